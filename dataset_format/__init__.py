@@ -1,0 +1,1 @@
+"""Bytes on disk. `docs/format.md` specifies them. Nothing here imports numba or torch."""

@@ -1,0 +1,77 @@
+"""A file that appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import hashlib
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from .errors import UsageError
+
+_SUFFIX = ".partial"
+
+
+@contextlib.contextmanager
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """Write beside `path`, then sync and rename. On any failure `path` stays as it was."""
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir():
+        raise UsageError(f"cannot write {path}: the folder {target.parent} does not exist. Create it first")
+    if target.exists() and not target.is_file():
+        raise UsageError(f"cannot write {path}: it exists and is not a file. Name a file, such as train.stoker")
+    # A digest, since the target's own name may already be as long as a name can be.
+    prefix = f".stoker-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}-"
+    _remove_abandoned(target.parent, prefix)
+    partial = target.with_name(prefix + secrets.token_hex(4) + _SUFFIX)
+    file = open(partial, "xb")  # noqa: SIM115 - closing can fail on a full disk, and must not hide the first error.
+    try:
+        _is_locked_elsewhere(file)
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        if sys.platform == "win32":
+            file.close()
+        os.replace(partial, target)
+    finally:
+        with contextlib.suppress(OSError):
+            file.close()
+        partial.unlink(missing_ok=True)
+    _sync_folder(target.parent)
+
+
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    """Delete what killed writers of the same target left. A live writer holds a lock on its file."""
+    for partial in folder.glob(f"{glob.escape(prefix)}*{_SUFFIX}"):
+        with contextlib.suppress(OSError):
+            with open(partial, "r+b") as file:
+                in_use = _is_locked_elsewhere(file)
+            if not in_use:
+                partial.unlink()
+
+
+def _is_locked_elsewhere(file: IO[bytes]) -> bool:
+    """Take the file's lock if it is free. Windows needs none: it refuses to delete an open file."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return True
+    return False
+
+
+def _sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Not every system or file system can.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,138 @@
+"""The JSON description at the end of a file: its schema, and the totals that planning needs."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from .errors import CorruptDatasetError, UsageError
+from .layout import member_offset, record_name, row_type
+from .record_types import type_from_json, type_to_json
+
+T = TypeVar("T")
+
+
+class Range(NamedTuple):
+    """The least and the greatest of some integers."""
+
+    low: int
+    high: int
+
+    def union(self, other: Range | None) -> Range:
+        return self if other is None else Range(min(self.low, other.low), max(self.high, other.high))
+
+
+@dataclass(frozen=True)
+class FieldEntry:
+    """One field of the schema. Entries are equal if their samples could share a file."""
+
+    name: str
+    type: str
+    parameters: dict[str, Any]
+    record_type: np.dtype[Any]
+    #: Over all samples, for each integer member of the record; "" names a record that is one integer.
+    ranges: dict[str, Range] = field(default_factory=dict, compare=False)
+    #: The range and the sum of the bytes that one sample's values take.
+    size_range: Range = field(default=Range(0, 0), compare=False)
+    total_size: int = field(default=0, compare=False)
+
+    def range_of(self, member: str) -> Range:
+        return self.ranges.get(member, Range(0, 0))
+
+
+@dataclass(frozen=True)
+class Description:
+    fields: tuple[FieldEntry, ...]
+    num_samples: int = 0
+    classes: list[str] | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    has_keys: bool = False
+    digest: str = ""
+
+    @cached_property
+    def row_type(self) -> np.dtype[Any]:
+        return row_type([entry.record_type for entry in self.fields])
+
+    @cached_property
+    def field_names(self) -> list[str]:
+        return [entry.name for entry in self.fields]
+
+    def field_number(self, name: str) -> int:
+        if name not in self.field_names:
+            raise UsageError(f"there is no field {name!r}; the fields are {', '.join(map(repr, self.field_names))}")
+        return self.field_names.index(name)
+
+    def record_offset(self, field_number: int) -> int:
+        return member_offset(self.row_type, record_name(field_number))
+
+    def to_bytes(self) -> bytes:
+        fields = [
+            {
+                "name": entry.name,
+                "type": entry.type,
+                "parameters": entry.parameters,
+                "record": type_to_json(entry.record_type),
+                "ranges": entry.ranges,
+                "size_range": entry.size_range,
+                "total_size": entry.total_size,
+            }
+            for entry in self.fields
+        ]
+        document = {
+            "fields": fields,
+            "num_samples": self.num_samples,
+            "classes": self.classes,
+            "metadata": self.metadata,
+            "has_keys": self.has_keys,
+            "digest": self.digest,
+        }
+        return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes, path: str) -> Description:
+        try:
+            document = json.loads(data)
+            classes = document["classes"]
+            description = cls(
+                fields=tuple(_parse_field(entry) for entry in _expect(document["fields"], list)),
+                num_samples=_expect(document["num_samples"], int),
+                classes=None if classes is None else [_expect(name, str) for name in _expect(classes, list)],
+                metadata=_expect(document["metadata"], dict),
+                has_keys=_expect(document["has_keys"], bool),
+                digest=_expect(document["digest"], str),
+            )
+            if not description.fields or len(set(description.field_names)) != len(description.fields):
+                raise ValueError("it needs at least one field, and distinct names")
+            description.row_type  # noqa: B018 - NumPy refuses impossible sizes here, not at first use.
+        except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise CorruptDatasetError(f"the description is invalid ({error!r}). Write the file again", path) from None
+        return description
+
+
+def _parse_field(entry: Any) -> FieldEntry:
+    return FieldEntry(
+        name=_expect(entry["name"], str),
+        type=_expect(entry["type"], str),
+        parameters=_expect(entry["parameters"], dict),
+        record_type=type_from_json(entry["record"]),
+        ranges={member: _parse_range(pair) for member, pair in _expect(entry["ranges"], dict).items()},
+        size_range=_parse_range(entry["size_range"]),
+        total_size=_expect(entry["total_size"], int),
+    )
+
+
+def _parse_range(pair: Any) -> Range:
+    low, high = (_expect(bound, int) for bound in pair)
+    if low > high:
+        raise ValueError(f"the range {low}..{high} is reversed")
+    return Range(low, high)
+
+
+def _expect(value: Any, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
+    return value

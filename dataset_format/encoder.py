@@ -1,0 +1,155 @@
+"""Turning one sample's values into a row and bytes, through the fields' `encode`."""
+
+from __future__ import annotations
+
+import operator
+import struct
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from .chunk import EncodedSample
+from .description import Description, FieldEntry
+from .errors import UsageError, describe_exception
+from .layout import (
+    ALIGNMENT,
+    KEY_FIELD,
+    POINTER_OFFSET_BITS,
+    POINTER_OFFSET_MASK,
+    POINTER_TAG,
+    VALUE_HEADER,
+    Array,
+    Buffer,
+    align,
+    record_name,
+)
+from .record_types import type_to_json
+
+Malloc: TypeAlias = Callable[[int], tuple[int, Array]]
+
+
+class WritableField(Protocol):
+    """The writer's view of `stoker.fields.Field`."""
+
+    @property
+    def metadata_type(self) -> np.dtype[Any]: ...
+
+    def encode(self, destination: Array, value: Any, malloc: Malloc, /) -> None: ...
+
+    def schema_entry(self) -> tuple[str, dict[str, Any]]: ...
+
+    def prepare_to_write(self) -> None: ...
+
+
+class Keyed(NamedTuple):
+    """A sample's values with its key, such as the path that it came from."""
+
+    key: str
+    values: Any
+
+
+class BadSampleError(UsageError):
+    """A sample could not be read or encoded."""
+
+    def __init__(self, index: int, key: str | None, field: str | None, cause: str) -> None:
+        super().__init__(index, key, field, cause)
+        self.index, self.key, self.field, self.cause = index, key, field, cause
+
+    def __str__(self) -> str:
+        key = "" if self.key is None else f" ({self.key})"
+        field = "" if self.field is None else f", field {self.field!r}"
+        return f"sample {self.index}{key}{field}: {self.cause}"
+
+
+class SampleEncoder:
+    def __init__(self, fields: Mapping[str, WritableField]) -> None:
+        if not isinstance(fields, Mapping) or not fields:
+            raise UsageError(f"fields must map names to fields, such as {{'label': IntField()}}; got {fields!r}")
+        self.fields = dict(fields)
+        self.schema = Description(tuple(_schema_entry(name, field) for name, field in fields.items()))
+
+    def encode(self, index: int, sample: Any, progress: Any) -> EncodedSample:
+        """`progress[1]` follows the field in hand, so that the parent can name it if this process dies."""
+        key, sample = sample if isinstance(sample, Keyed) else (None, sample)
+        try:
+            values = self._in_field_order(sample)
+        except UsageError as error:
+            raise BadSampleError(index, key, None, str(error)) from None
+        row_bytes = bytearray(self.schema.row_type.itemsize)
+        row, arena = np.frombuffer(row_bytes, self.schema.row_type), _Arena()
+        field_sizes = [0] * len(values)
+        for number, (name, field) in enumerate(self.fields.items()):
+            arena.field_number, progress[1], before = number, number, arena.payload_size
+            try:
+                field.encode(row[record_name(number)], values[number], arena.malloc)
+            except Exception as error:
+                raise BadSampleError(index, key, name, describe_exception(error)) from error
+            field_sizes[number] = arena.payload_size - before
+        if key is not None:
+            text = key.encode(errors="surrogateescape")
+            arena.field_number = KEY_FIELD
+            arena.malloc(len(text))[1][:] = np.frombuffer(text, np.uint8)
+        pieces, row["headers_checksum"] = arena.seal()
+        row["size"] = arena.size
+        return EncodedSample(row_bytes, pieces, field_sizes, key is not None)
+
+    def _in_field_order(self, sample: Any) -> list[Any]:
+        names = list(self.fields)
+        if isinstance(sample, Mapping):
+            if sample.keys() != self.fields.keys():
+                raise UsageError(f"it has the keys {list(sample)}, but the fields are {names}")
+            return [sample[name] for name in names]
+        if not isinstance(sample, tuple | list):
+            if len(names) == 1:
+                return [sample]
+            raise UsageError(f"it is a {type(sample).__name__}; give a tuple or a dict with the fields {names}")
+        if len(sample) != len(names):
+            advice = f"field {names[len(sample)]!r} has none" if len(sample) < len(names) else "the rest have no field"
+            raise UsageError(f"it has {len(sample)} values for the {len(names)} fields {names}: {advice}")
+        return list(sample)
+
+
+class _Arena:
+    """The values of one sample."""
+
+    def __init__(self) -> None:
+        self.field_number = 0
+        self.size = 0
+        self.payload_size = 0
+        self._values: list[tuple[int, Array]] = []
+
+    def malloc(self, size: int) -> tuple[int, Array]:
+        size = operator.index(size)
+        if not 0 <= size <= POINTER_OFFSET_MASK - self.size:
+            raise UsageError(f"malloc({size}): a size is not negative, and a sample holds at most 1 TiB")
+        pointer, data = POINTER_TAG << POINTER_OFFSET_BITS | self.size, np.zeros(size, np.uint8)
+        self._values.append((self.field_number, data))
+        self.size += align(VALUE_HEADER.size + size)
+        self.payload_size += size
+        return pointer, data
+
+    def seal(self) -> tuple[list[Buffer], int]:
+        """The sample's bytes, and the checksum of its values' headers."""
+        pieces: list[Buffer] = []
+        headers_checksum = 0
+        for field_number, data in self._values:
+            checksum = zlib.crc32(data.data, zlib.crc32(struct.pack("<QI", data.size, field_number)))
+            header = VALUE_HEADER.pack(data.size, field_number, checksum)
+            headers_checksum = zlib.crc32(header, headers_checksum)
+            pieces += [header, data.data, bytes(-data.size % ALIGNMENT)]
+        return pieces, headers_checksum
+
+
+def _schema_entry(name: str, field: WritableField) -> FieldEntry:
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"a field's name must be a non-empty string, not {name!r}")
+    if isinstance(field, type) or not hasattr(field, "schema_entry"):
+        raise UsageError(f"field {name!r} must be an instance of stoker.fields.Field, such as IntField(); got {field!r}")
+    record_type = np.dtype(field.metadata_type)
+    try:
+        type_to_json(record_type)
+    except ValueError as error:
+        raise UsageError(f"field {name!r} has a metadata_type that cannot be stored: {error}") from None
+    return FieldEntry(name, *field.schema_entry(), record_type)

@@ -1,0 +1,47 @@
+"""The exceptions that Stoker raises."""
+
+from __future__ import annotations
+
+
+class StokerError(Exception):
+    """The base of every error that Stoker raises on purpose."""
+
+
+class UsageError(StokerError, ValueError):
+    """An argument or a value is wrong."""
+
+
+class PipelineError(StokerError):
+    """A pipeline cannot work, or one of its operations failed on a batch."""
+
+
+class CorruptDatasetError(StokerError):
+    """A file is cut, damaged or not a Stoker file.
+
+    `path`, `sample` and `field` say where, and are None where the damage is not that local.
+    `sample` is an index into the dataset that was opened.
+    """
+
+    def __init__(
+        self, cause: str, path: str | None = None, sample: int | None = None, field: str | None = None
+    ) -> None:
+        super().__init__(cause, path, sample, field)
+        self.cause, self.path, self.sample, self.field = cause, path, sample, field
+
+    def __str__(self) -> str:
+        place = [self.path] if self.path is not None else []
+        if self.sample is not None:
+            place.append(f"sample {self.sample}")
+        if self.field is not None:
+            place.append(f"field {self.field!r}")
+        message = f"{', '.join(place)}: {self.cause}" if place else self.cause
+        if self.sample is not None:
+            message += ". Restore the file from a copy; `dump_dataset --verify` lists every damaged sample"
+        return message
+
+
+def describe_exception(error: BaseException) -> str:
+    """The error's text, with its type unless the text is one of ours and stands alone."""
+    if isinstance(error, StokerError):
+        return str(error)
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

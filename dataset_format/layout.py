@@ -1,0 +1,113 @@
+"""The fixed structures of format version 1: header, samples, index, description, trailer."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .errors import CorruptDatasetError, StokerError
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Buffer: TypeAlias = bytes | bytearray | memoryview
+
+MAGIC = b"\x89STOKER\n"
+END_MAGIC = b"\nREKOTS\x89"
+VERSION = 1
+
+HEADER = struct.Struct("<8sII44xI")  # magic, version, required features, checksum
+TRAILER = struct.Struct("<QQII8s")  # index offset, description offset, its checksum, own checksum, magic
+VALUE_HEADER = struct.Struct("<QII")  # size, field number, checksum
+VALUE_HEADER_SIZE = VALUE_HEADER.size
+VALUE_CHECKED_BYTES = 12  # The part of a value's header that its checksum covers.
+
+ALIGNMENT = 16
+KEY_FIELD = 0xFFFFFFFF
+
+# A pointer is this tag over the offset of a value's header within its own sample, so samples move
+# between files as they are. The tag lets a loader find the pointers in records that it does not know.
+POINTER_OFFSET_BITS = 40
+POINTER_OFFSET_MASK = (1 << POINTER_OFFSET_BITS) - 1
+POINTER_TAG = 0x53544B
+
+ROW_PREFIX = np.dtype([("checksum", "<u4"), ("headers_checksum", "<u4"), ("offset", "<u8"), ("size", "<u8")])
+RECORD_ALIGNMENT = 8
+
+
+def align(size: int, to: int = ALIGNMENT) -> int:
+    return -(-size // to) * to
+
+
+def row_type(record_types: Sequence[np.dtype[Any]]) -> np.dtype[Any]:
+    """The type of one index row. Field number `n` has its record under the name `record_name(n)`."""
+    names = list(ROW_PREFIX.names or ())
+    formats = [ROW_PREFIX[name] for name in names]
+    offsets = [member_offset(ROW_PREFIX, name) for name in names]
+    size = ROW_PREFIX.itemsize
+    for number, record_type in enumerate(record_types):
+        names.append(record_name(number))
+        formats.append(record_type)
+        offsets.append(size)
+        size += align(record_type.itemsize, RECORD_ALIGNMENT)
+    return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
+
+
+def record_name(field_number: int) -> str:
+    return f"record{field_number}"
+
+
+def member_offset(record_type: np.dtype[Any], name: str) -> int:
+    return int((record_type.fields or {})[name][1])
+
+
+def row_checksum(row: Buffer, position: int) -> int:
+    """Starting from the row's position makes a sound row in the wrong place fail too."""
+    return zlib.crc32(row[4:], position & 0xFFFFFFFF)
+
+
+def pack_header() -> bytes:
+    checked = HEADER.pack(MAGIC, VERSION, 0, 0)[:-4]
+    return checked + struct.pack("<I", zlib.crc32(checked))
+
+
+def check_header(header: bytes, path: str) -> int:
+    """Return the format version of a file that starts with `header`, if this release can read it."""
+    if not header:
+        raise CorruptDatasetError("the file is empty. Write it again with `write_dataset`", path)
+    if not MAGIC.startswith(header[: len(MAGIC)]):
+        raise CorruptDatasetError("this is not a Stoker file. Convert your data with `write_dataset` first", path)
+    if len(header) < HEADER.size:
+        raise CorruptDatasetError("the file is cut short within its header. Copy or write it again", path)
+    _, version, features, checksum = HEADER.unpack(header)
+    if zlib.crc32(header[:-4]) != checksum:
+        raise CorruptDatasetError("the header is damaged. Copy or write the file again", path)
+    if version != VERSION or features:
+        needs = f"format version {version}" if version != VERSION else f"the feature flags {features:#x}"
+        raise StokerError(f"{path} needs {needs}, and this release reads plain version {VERSION}. Upgrade Stoker")
+    return int(version)
+
+
+class Trailer(NamedTuple):
+    index_offset: int
+    description_offset: int
+    description_checksum: int
+
+    def pack(self) -> bytes:
+        return TRAILER.pack(*self, zlib.crc32(struct.pack("<QQI", *self)), END_MAGIC)
+
+    @classmethod
+    def unpack(cls, data: bytes, file_size: int, path: str) -> Trailer:
+        if len(data) != TRAILER.size or not data.endswith(END_MAGIC):
+            raise CorruptDatasetError(
+                f"the end marker is missing after {file_size:,} bytes, so the file is cut short or was never "
+                "finished. Copy or write it again",
+                path,
+            )
+        trailer = cls(*TRAILER.unpack(data)[:3])
+        in_order = HEADER.size <= trailer.index_offset <= trailer.description_offset <= file_size - TRAILER.size
+        if trailer.pack() != data or not in_order or trailer.index_offset % ALIGNMENT:
+            raise CorruptDatasetError("the trailer is damaged. Copy or write the file again", path)
+        return trailer

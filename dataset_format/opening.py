@@ -1,0 +1,18 @@
+"""From what a user names to the storage that serves it."""
+
+from __future__ import annotations
+
+import os
+from typing import TypeAlias
+
+from .errors import UsageError
+from .reader import DatasetFile
+from .storage import Storage
+
+DatasetSource: TypeAlias = str | os.PathLike[str]
+
+
+def open_storage(source: DatasetSource) -> Storage:
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"a dataset is named by its path, not by a {type(source).__name__}")
+    return DatasetFile(source)

@@ -1,0 +1,15 @@
+"""The one progress bar."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def progress_bar(label: str, total: int | None, enabled: bool = True, unit: str = " samples") -> Any:
+    """A tqdm bar on standard error, drawn at once."""
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # tqdm's monitor thread would outlive the bar, and be forked with the workers.
+
+    return Bar(desc=label, total=total, unit=unit, disable=not enabled, miniters=1, dynamic_ncols=True)

@@ -1,0 +1,103 @@
+"""One stored sample: its index row and its values, checked and read without compiled code."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .description import Description
+from .errors import CorruptDatasetError
+from .layout import (
+    KEY_FIELD,
+    POINTER_OFFSET_BITS,
+    POINTER_OFFSET_MASK,
+    POINTER_TAG,
+    VALUE_CHECKED_BYTES,
+    VALUE_HEADER,
+    Array,
+    align,
+    record_name,
+)
+
+
+class StoredValue(NamedTuple):
+    field_number: int
+    checksum: int
+    header: memoryview
+    data: memoryview
+
+    def is_intact(self) -> bool:
+        return zlib.crc32(self.data, zlib.crc32(self.header[:VALUE_CHECKED_BYTES])) == self.checksum
+
+
+class StoredSample(NamedTuple):
+    """A sample whose row has been checked. `verify` checks its values."""
+
+    description: Description
+    path: str
+    position: int
+    row: Array  # Of length one.
+    data: memoryview
+
+    def record(self, field_number: int) -> Any:
+        return self.row[record_name(field_number)][0]
+
+    def read(self, pointer: int) -> Array:
+        """The read-only bytes behind a pointer that `malloc` gave for this sample."""
+        pointer = int(pointer)
+        value = self._value_at(pointer & POINTER_OFFSET_MASK)
+        if pointer >> POINTER_OFFSET_BITS != POINTER_TAG or value is None:
+            raise self.damage(f"{pointer:#x} does not point at one of the sample's values")
+        return np.frombuffer(value.data.toreadonly(), np.uint8)
+
+    def key(self) -> str | None:
+        self.verify([KEY_FIELD])
+        stored = [value.data for value in self.values() if value.field_number == KEY_FIELD]
+        return bytes(stored[0]).decode(errors="surrogateescape") if stored else None
+
+    def values(self) -> Iterator[StoredValue]:
+        offset, previous = 0, None
+        while offset < len(self.data):
+            value = self._value_at(offset)
+            if value is None:
+                raise self.damage("a value's size is damaged", self._field_at(offset, previous))
+            yield value
+            offset, previous = offset + align(VALUE_HEADER.size + len(value.data)), value.field_number
+
+    def verify(self, field_numbers: Collection[int] | None = None) -> None:
+        """Check every value's header, and the data of the given fields (of all, by default)."""
+        headers_checksum = 0
+        for value in self.values():
+            headers_checksum = zlib.crc32(value.header, headers_checksum)
+            if (field_numbers is None or value.field_number in field_numbers) and not value.is_intact():
+                what = "the key" if value.field_number == KEY_FIELD else "a value"
+                raise self.damage(f"{what} fails its checksum", value.field_number)
+        if headers_checksum != self.row["headers_checksum"][0]:
+            if field_numbers is not None:
+                self.verify()  # The damaged header's own checksum tells which field it belongs to.
+            raise self.damage("the values are not those that the index describes")
+
+    def damage(self, cause: str, field_number: int | None = None) -> CorruptDatasetError:
+        names = self.description.field_names
+        field = names[field_number] if field_number is not None and field_number < len(names) else None
+        return CorruptDatasetError(cause, self.path, self.position, field)
+
+    def _value_at(self, offset: int) -> StoredValue | None:
+        start = offset + VALUE_HEADER.size
+        if start > len(self.data):
+            return None
+        size, field_number, checksum = VALUE_HEADER.unpack_from(self.data, offset)
+        if size > len(self.data) - start:
+            return None
+        return StoredValue(field_number, checksum, self.data[offset:start], self.data[start : start + size])
+
+    def _field_at(self, offset: int, previous: int | None) -> int | None:
+        """The field that a damaged header claims or, failing that, the field before it."""
+        if offset + VALUE_HEADER.size <= len(self.data):
+            claimed: int = VALUE_HEADER.unpack_from(self.data, offset)[1]
+            if claimed < len(self.description.fields) or claimed == KEY_FIELD:
+                return claimed
+        return previous
