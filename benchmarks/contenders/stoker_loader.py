@@ -1,0 +1,38 @@
+"""Stoker, through its public API and with its defaults, checksums included."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stoker import DatasetWriter, Loader, OrderOption, transforms
+from stoker.fields import ImageField, IntField, decoders
+
+from ..workload import Epochs, Job, Settings, Workload
+from .ffcv_api import image_pipeline
+
+
+def settings(workload: Workload) -> list[Settings]:
+    return [{}]
+
+
+def file_name(workload: Workload) -> str:
+    return "data.stoker"
+
+
+def write(job: Job, target: Path) -> None:
+    fields = {"image": ImageField(codec="raw" if job.workload.images.is_raw else "auto"), "label": IntField()}
+    DatasetWriter(target, fields, num_workers=job.workers, progress=False).from_indexed_dataset(job.corpus)
+
+
+def build(job: Job) -> Epochs:
+    return open_loader(job, {"image": image_pipeline(job.workload, decoders, transforms)})
+
+
+def open_loader(job: Job, pipelines: Mapping[str, Any]) -> Epochs:
+    """A shuffling loader over the fields `image` and `label`."""
+    loader = Loader(
+        job.file, job.workload.batch_size, job.workers, order=OrderOption.RANDOM, seed=0, pipelines=pipelines
+    )
+    return loader.__iter__

@@ -1,0 +1,16 @@
+"""Measurements other than a workload's rate.
+
+Each module has `measure(bench, races)`, which returns plain JSON, and `describe(data)`, which turns
+that into Markdown under the heading `TITLE`. `races` holds the outcomes of the workloads that ran.
+"""
+
+from . import busy_python, fill_limit, first_batch, memory, scaling, writing
+
+MEASUREMENTS = {
+    "fill-limit": fill_limit,
+    "busy-python": busy_python,
+    "scaling": scaling,
+    "first-batch": first_batch,
+    "memory": memory,
+    "writing": writing,
+}
