@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 FOLDERS := dataset_format pipeline fields loader tools
 
-.PHONY: demo test lint typecheck tree
+.PHONY: demo test integration lint typecheck tree
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest
+
+integration: $(VENV)/.installed-integration
+	$(BIN)/python -m pytest -m integration
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

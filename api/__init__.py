@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from .dataset_format.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from .dataset_format.errors import CorruptDatasetError, PipelineError, StokerError
@@ -36,13 +37,4 @@ _HOMES = {
     "PipelineSpec": ".pipeline.spec",
     "StokerError": ".dataset_format.errors",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'stoker' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
-
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+__getattr__ = lazy_attributes(__name__, _HOMES)

@@ -146,7 +146,9 @@ def _schema_entry(name: str, field: WritableField) -> FieldEntry:
     if not isinstance(name, str) or not name:
         raise UsageError(f"a field's name must be a non-empty string, not {name!r}")
     if isinstance(field, type) or not hasattr(field, "schema_entry"):
-        raise UsageError(f"field {name!r} must be an instance of stoker.fields.Field, such as IntField(); got {field!r}")
+        raise UsageError(
+            f"field {name!r} must be an instance of stoker.fields.Field, such as IntField(); got {field!r}"
+        )
     record_type = np.dtype(field.metadata_type)
     try:
         type_to_json(record_type)

@@ -60,7 +60,8 @@ def record_name(field_number: int) -> str:
 
 
 def member_offset(record_type: np.dtype[Any], name: str) -> int:
-    return int((record_type.fields or {})[name][1])
+    members: Any = record_type.fields
+    return int(members[name][1])
 
 
 def row_checksum(row: Buffer, position: int) -> int:

@@ -140,6 +140,7 @@ def _serve(work: Callable[[Any, Any], Any], connection: Any, progress: Any) -> N
             task = connection.recv()
         except EOFError:
             return
+        reply: tuple[Any, BaseException | None]
         try:
             reply = work(task, progress), None
         except Exception as error:

@@ -1,0 +1,1 @@
+"""Reading a dataset: `Loader` for training, `Dataset` for single samples."""

@@ -1,0 +1,28 @@
+"""What an operation is written with."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..dataset_format.lazy import lazy_attributes
+
+if TYPE_CHECKING:
+    from .compiler import Compiler
+    from .context import Context
+    from .memory import memcpy
+    from .operation import Operation
+    from .spec import PipelineSpec
+    from .state import AllocationQuery, State
+
+__all__ = ["AllocationQuery", "Compiler", "Context", "Operation", "PipelineSpec", "State", "memcpy"]
+
+_HOMES = {
+    "AllocationQuery": ".state",
+    "Compiler": ".compiler",
+    "Context": ".context",
+    "Operation": ".operation",
+    "PipelineSpec": ".spec",
+    "State": ".state",
+    "memcpy": ".memory",
+}
+__getattr__ = lazy_attributes(__name__, _HOMES)

@@ -1,0 +1,1 @@
+"""The commands `write_dataset` and `dump_dataset`."""

@@ -1,0 +1,1 @@
+"""`ImageField`, from what users give it to the pixels that its decoders write."""

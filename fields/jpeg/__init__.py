@@ -1,0 +1,1 @@
+"""The seekable JPEG decoder, and the index that makes it possible. `docs/architecture.md` explains both."""

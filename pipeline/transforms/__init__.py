@@ -1,0 +1,1 @@
+"""The transforms, one idea a file. `stoker.transforms` re-exports them."""

@@ -1,0 +1,30 @@
+"""What Stoker's own decoders share."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from ..dataset_format.description import FieldEntry
+from ..dataset_format.errors import PipelineError
+from ..pipeline.builtin import BuiltinOperation
+from .base import Field
+
+
+class BuiltinDecoder(BuiltinOperation):
+    is_decoder = True
+    per_sample = True
+
+    #: The fields that it can decode.
+    _field_types: ClassVar[tuple[type[Field], ...]]
+
+    def accept_field(self, field: Field) -> None:
+        if not isinstance(field, self._field_types):
+            raise PipelineError(
+                f"it decodes {' or '.join(kind.__name__ for kind in self._field_types)}, but the field is "
+                f"{type(field).__name__}. Use {field.get_decoder_class().__name__}"
+            )
+        super().accept_field(field)
+
+    @property
+    def _entry(self) -> FieldEntry:
+        return self._source.entry

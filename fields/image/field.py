@@ -1,0 +1,147 @@
+"""`ImageField`, and FFCV's name for it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from ...dataset_format.arguments import one_of, whole_number
+from ...dataset_format.encoder import Malloc
+from ...dataset_format.errors import CorruptDatasetError, UsageError
+from ...dataset_format.layout import Array
+from ..base import BuiltinField, Read
+from . import pillow
+from .encoding import ImageEncoder, StoredImage
+from .inputs import read_input
+from .record import CHANNELS, IMAGE_RECORD, RAW
+
+if TYPE_CHECKING:
+    from ...pipeline.operation import Operation
+
+
+class ImageField(BuiltinField):
+    """An 8-bit image of any size: encoded bytes, a path, a PIL image, or a uint8 array or tensor.
+
+    Args:
+        codec: "auto" loses nothing: it keeps encoded files as they are, and stores arrays, PIL images
+            and tiny images as pixels. "jpeg" keeps the JPEGs that Stoker's fast decoder can read, and
+            encodes all else as such. "raw" stores pixels.
+        mode: "RGB", "L" or "RGBA": the channels that decoders deliver.
+        max_resolution: The longest side. Larger images are shrunk, and with "auto" stored as JPEG if
+            they were lossy, and without loss if not.
+        quality: The quality of the JPEGs that are encoded.
+        layout: The order of an array's axes, "hwc" or "chw".
+        apply_orientation: Whether images are turned upright as their EXIF data says.
+    """
+
+    type_name = "image"
+
+    def __init__(
+        self,
+        codec: str = "auto",
+        mode: str = "RGB",
+        max_resolution: int | None = None,
+        quality: int = 90,
+        *,
+        layout: str = "hwc",
+        apply_orientation: bool = True,
+    ) -> None:
+        self.codec = one_of("codec", codec, ("auto", "jpeg", "raw"))
+        self.mode = one_of("mode", mode, tuple(CHANNELS))
+        self.max_resolution = None if max_resolution is None else whole_number("max_resolution", max_resolution, 1)
+        self.quality = whole_number("quality", quality, 1, 100)
+        self.layout = one_of("layout", layout, ("hwc", "chw"))
+        self.apply_orientation = apply_orientation
+        if (codec, mode) == ("jpeg", "RGBA"):
+            raise UsageError("JPEG has no alpha channel. Use codec='auto' or 'raw' with mode='RGBA'")
+
+    @property
+    def channels(self) -> int:
+        return CHANNELS[self.mode]
+
+    @property
+    def metadata_type(self) -> np.dtype[Any]:
+        return IMAGE_RECORD
+
+    def parameters(self) -> dict[str, Any]:
+        return {"mode": self.mode}
+
+    def prepare_to_write(self) -> None:
+        if self.codec != "raw":
+            ImageEncoder("jpeg", "L", None, self.quality, False).store(
+                Image.new("L", (8, 8))
+            )  # Loads the compiled indexer.
+
+    def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
+        stored = self._store(read_input(value, self.layout))
+        data_pointer, index_pointer = _place(stored.data, malloc), 0
+        if stored.seek_index is not None:
+            index_pointer = _place(stored.seek_index, malloc)
+        size = stored.height, stored.width
+        destination[0] = data_pointer, index_pointer, *size, stored.codec, self.channels, 8, stored.orientation
+
+    def decode(self, record: Any, read: Read) -> Any:
+        """An HWC array, with Pillow's pixels."""
+        return np.array(self.pixels(record, read))
+
+    def pixels(self, record: Any, read: Read) -> Array:
+        """As `decode`, but read-only, and raw pixels are not copied."""
+        data, shape = read(record["data_ptr"]), (int(record["height"]), int(record["width"]), self.channels)
+        if record["codec"] == RAW:
+            if len(data) != shape[0] * shape[1] * shape[2] or not len(data):
+                raise CorruptDatasetError("the pixels do not fit the image's size")
+            return data.reshape(shape)
+        try:
+            image = pillow.open_image(data.data)
+            if sorted(image.size) == sorted(shape[:2]):
+                image = pillow.in_mode(pillow.loaded(image), self.mode, int(record["orientation"]))
+        except UsageError as error:
+            raise CorruptDatasetError(f"Pillow cannot decode it here: {error}") from error
+        if (image.height, image.width) != shape[:2]:
+            raise CorruptDatasetError(f"the image's size is {image.height}x{image.width}, not that in its record")
+        return pillow.pixels_of(image)
+
+    def get_decoder_class(self) -> type[Operation]:
+        from .decoders import SimpleRGBImageDecoder
+
+        return SimpleRGBImageDecoder
+
+    def _store(self, source: bytes | Image.Image | Array) -> StoredImage:
+        return self._encoder(self.codec).store(source)
+
+    def _encoder(self, codec: str) -> ImageEncoder:
+        return ImageEncoder(codec, self.mode, self.max_resolution, self.quality, self.apply_orientation)
+
+
+class RGBImageField(ImageField):
+    """`ImageField` with FFCV's arguments.
+
+    Args:
+        write_mode: "raw" or "jpg".
+        max_resolution: The longest side.
+        smart_threshold: Unused by these modes.
+        jpeg_quality: The quality of the JPEGs that are encoded.
+        compress_probability: Unused by these modes.
+        mode: "RGB", "L" or "RGBA".
+    """
+
+    def __init__(
+        self,
+        write_mode: str = "raw",
+        max_resolution: int | None = None,
+        smart_threshold: int | None = None,
+        jpeg_quality: int = 90,
+        compress_probability: float = 0.5,
+        *,
+        mode: str = "RGB",
+    ) -> None:
+        self.write_mode = one_of("write_mode", write_mode, ("raw", "jpg"))
+        super().__init__("raw" if write_mode == "raw" else "jpeg", mode, max_resolution, jpeg_quality)
+
+
+def _place(data: Array, malloc: Malloc) -> int:
+    pointer, buffer = malloc(data.size)
+    buffer.reshape(data.shape)[...] = data
+    return pointer

@@ -1,0 +1,54 @@
+"""The forms in which an image can be given: encoded bytes, a path, a PIL image, an array or a tensor."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ...dataset_format.errors import UsageError
+from ...dataset_format.layout import Array
+from ...pipeline.interop import dtype_name, is_tensor, to_array
+
+
+def read_input(value: Any, layout: str) -> bytes | Image.Image | Array:
+    """Encoded bytes, a PIL image, or uint8 pixels in HWC order."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, str | os.PathLike):
+        try:
+            return Path(value).read_bytes()
+        except OSError as error:
+            raise UsageError(f"cannot read {os.fspath(value)}: {error.strerror}") from error
+    if isinstance(value, Image.Image):
+        if not value.width or not value.height:
+            raise UsageError(f"the image has no pixels: its size is {value.size}")
+        return value
+    if not (is_tensor(value) or hasattr(value, "__array__") or isinstance(value, list | tuple)):
+        raise UsageError(f"expected encoded bytes, a path, a PIL image or an array, but got {type(value).__name__}")
+    return _as_pixels(value.cpu() if is_tensor(value) else value, layout)
+
+
+def _as_pixels(value: Any, layout: str) -> Array:
+    pixels, name = to_array(value), dtype_name(value.dtype) if hasattr(value, "dtype") else None
+    if pixels.dtype.kind == "f" or name == "bfloat16":
+        raise UsageError(
+            f"pixels must be uint8, not {name or 'float'}. Convert them to 0..255, or keep floats in an NDArrayField"
+        )
+    if name is None and pixels.dtype.kind == "i" and pixels.size and pixels.min() >= 0 and pixels.max() <= 255:
+        pixels = pixels.astype(np.uint8)  # A list has no dtype of its own.
+    if pixels.dtype != np.uint8:
+        raise UsageError(f"pixels must be uint8, not {pixels.dtype}. Convert them, or keep them in an NDArrayField")
+    shape = pixels.shape
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    elif pixels.ndim == 3 and layout == "chw":
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
+        axes, other = ("(H, W, C)", "chw") if layout == "hwc" else ("(C, H, W)", "hwc")
+        advice = f" For the other order of axes, pass layout={other!r}" if len(shape) == 3 else ""
+        raise UsageError(f"an image has the shape (H, W) or {axes} with 1, 3 or 4 channels, not {shape}.{advice}")
+    return pixels

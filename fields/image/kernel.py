@@ -1,0 +1,122 @@
+"""The one kernel behind all image decoders. They differ only in their settings, so they share its cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...dataset_format.errors import CorruptDatasetError
+from ...dataset_format.layout import Array
+from ...pipeline.context import NEEDS_PYTHON, Context
+from ...pipeline.draws import Key, uniform
+from ...pipeline.imaging.arena import open_arena
+from ...pipeline.imaging.canvas import Canvas
+from ...pipeline.imaging.crops import Box, centre_box, random_box
+from ...pipeline.imaging.filters import mirrored, whole_axis
+from ...pipeline.imaging.formats import UINT8
+from ...pipeline.imaging.resize import Geometry, resize, rows_layer
+from ...pipeline.kernels import inline, kernel
+from ...pipeline.memory import prepared_span, value_span
+from ...pipeline.simd.scalars import i64
+from ...pipeline.simd.span import Span, copy, span_of
+from ..jpeg.decoder import decode_jpeg
+from ..jpeg.workspace import WORKSPACE_SIZE
+from .record import ENCODED, INDEXED_JPEG
+
+WHOLE, CENTRE, RANDOM = range(3)
+
+# Bit n is set if EXIF orientation n mirrors that axis, after any transposition.
+_MIRRORS_ACROSS, _MIRRORS_DOWN = 0b011001100, 0b110011000
+
+
+@kernel
+def decode_images(indices: Array, dst: Any, metadata: Array, storage_state: Array, context: Context) -> Array:
+    out, scratch = dst
+    for sample in range(len(indices)):
+        record, prepared = metadata[indices[sample]], prepared_span(storage_state, sample)
+        _check(record, context.settings)
+        if record.codec == ENCODED and not len(prepared):
+            context.errors[sample, 0] = NEEDS_PYTHON
+            continue
+        data = prepared if record.codec == ENCODED else value_span(record.data_ptr, storage_state)
+        index = value_span(record.index_ptr, storage_state) if record.codec == INDEXED_JPEG else data
+        canvas = _canvas(context.settings, span_of(out[sample]))
+        _decode(record, data, index, context.settings, context.keys[sample], canvas, span_of(scratch[sample]))
+    return out  # type: ignore[no-any-return]
+
+
+@inline
+def _check(record: Any, settings: Any) -> None:
+    if not (
+        settings.heights[0] <= record.height <= settings.heights[1]
+        and settings.widths[0] <= record.width <= settings.widths[1]
+        and record.codec <= ENCODED
+        and record.channels == settings.channels
+        and record.bit_depth == 8
+        and 1 <= record.orientation <= 8
+    ):
+        raise CorruptDatasetError("the image's record does not fit the file's description")
+
+
+@inline
+def _canvas(settings: Any, out: Span) -> Canvas:
+    return Canvas(
+        out,
+        settings.height,
+        settings.width,
+        settings.channels,
+        settings.planar,
+        settings.number_format,
+        settings.streaming,
+        span_of(settings.gain),
+        span_of(settings.bias),
+    )
+
+
+@inline
+def _decode(record: Any, data: Span, index: Span, settings: Any, key: Key, canvas: Canvas, scratch: Span) -> None:
+    geometry = _geometry(i64(record.height), i64(record.width), settings, key)
+    is_jpeg = record.codec == INDEXED_JPEG
+    if not is_jpeg and (
+        len(data) % canvas.channels or len(data) // canvas.channels != geometry.height * geometry.width
+    ):
+        raise CorruptDatasetError("the pixels do not fit the image's size")
+    if not is_jpeg and _is_copy(geometry, settings):
+        copy(data, canvas.out)
+        return
+    arena = open_arena(scratch[WORKSPACE_SIZE:])
+    main = chroma = rows_layer(data, geometry.width, canvas.channels)
+    has_chroma = False
+    if is_jpeg:
+        geometry = _unmirrored(geometry, i64(record.orientation))
+        workspace = scratch[:WORKSPACE_SIZE]
+        planes = decode_jpeg(data, index, geometry, record.orientation >= 5, canvas.channels > 1, workspace, arena)
+        main, chroma, has_chroma = planes.luma, planes.chroma, planes.has_chroma
+    resize(main, chroma, has_chroma, geometry, canvas, arena)
+
+
+@inline
+def _geometry(height: int, width: int, settings: Any, key: Key) -> Geometry:
+    if settings.crop == RANDOM:
+        scale, ratio = (settings.scale[0], settings.scale[1]), (settings.ratio[0], settings.ratio[1])
+        box = random_box(height, width, scale, ratio, key)
+    elif settings.crop == CENTRE:
+        box = centre_box(height, width, settings.ratio[0])
+    else:
+        box = Box(0, 0, height, width)
+    is_flipped = uniform(key ^ settings.flip_stream, 0) < settings.flip_probability
+    down = whole_axis(box.top, box.height, settings.height, False)
+    across = whole_axis(box.left, box.width, settings.width, is_flipped)
+    return Geometry(height, width, down, across, settings.interpolation, 0, 0)
+
+
+@inline
+def _is_copy(geometry: Geometry, settings: Any) -> bool:
+    is_whole = settings.crop == WHOLE and geometry.height == settings.height and geometry.width == settings.width
+    return bool(is_whole and settings.number_format == UINT8 and not (settings.planar or geometry.across.reversed))
+
+
+@inline
+def _unmirrored(geometry: Geometry, orientation: int) -> Geometry:
+    down = mirrored(geometry.down, geometry.height) if _MIRRORS_DOWN >> orientation & 1 else geometry.down
+    across = mirrored(geometry.across, geometry.width) if _MIRRORS_ACROSS >> orientation & 1 else geometry.across
+    return Geometry(geometry.height, geometry.width, down, across, geometry.interpolation, geometry.top, geometry.left)

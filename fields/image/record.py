@@ -1,0 +1,24 @@
+"""An image's record."""
+
+from __future__ import annotations
+
+import numpy as np
+
+#: Pixels in HWC order; a JPEG with its index; anything else that Pillow reads.
+RAW, INDEXED_JPEG, ENCODED = range(3)
+
+#: Height and width are those of the upright image. Raw pixels are stored upright.
+IMAGE_RECORD = np.dtype(
+    [
+        ("data_ptr", "<u8"),
+        ("index_ptr", "<u8"),
+        ("height", "<u4"),
+        ("width", "<u4"),
+        ("codec", "u1"),
+        ("channels", "u1"),
+        ("bit_depth", "u1"),
+        ("orientation", "u1"),  # As in EXIF, 1 to 8: what decoding must still do.
+    ]
+)
+
+CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}

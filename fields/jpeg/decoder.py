@@ -1,0 +1,197 @@
+"""Decoding the part of a JPEG that lies under a crop.
+
+The MCUs are cut into runs that each start at an index entry. Four readers take one run each; when
+one is done, its blocks are transformed while they are still in cache, and it takes the next run.
+Nothing here trusts the index or the JPEG: wrong ones give an error or wrong pixels, never a stray access.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...dataset_format.errors import CorruptDatasetError
+from ...pipeline.imaging.resize import Geometry
+from ...pipeline.kernels import inline, routine
+from ...pipeline.simd.access import prefetch, store
+from ...pipeline.simd.scalars import i64
+from ...pipeline.simd.span import Span, address_of, cast, clear
+from ...pipeline.simd.target import LANES
+from ...pipeline.simd.vector import splat
+from .cells import IDLE_CELL, START_CELL, arrange_cells, block_start, last_cell
+from .entropy import read_until_one_stops
+from .grid import Grid, component_of, grid_of
+from .huffman import build_tables
+from .idct import make_scales, transform_group
+from .index_layout import ENTRY, HEADER, HEADER_SIZE
+from .planes import Planes, make_planes, target_of
+from .unstuff import unstuff
+from .workspace import (
+    GROUP,
+    GROUP_LENGTH,
+    MOST_BLOCKS,
+    NUM_CELLS,
+    NUM_READERS,
+    SPARE_BLOCKS,
+    STREAM_LENGTH,
+    codes_in,
+    coefficients_in,
+    readers_in,
+    scales_in,
+    stream_in,
+    symbols_in,
+    targets_in,
+)
+
+# Longer runs restart the hot loop less often; shorter ones keep the coefficients in the first-level cache.
+_BLOCKS_PER_RUN = 24
+_OVERSHOOT_BITS = 2 * 32
+
+
+class _Scan(NamedTuple):
+    jpeg: Span
+    entries: Span
+    end: int
+    grid: Grid
+    planes: Planes
+    workspace: Span
+
+
+@routine
+def decode_jpeg(
+    jpeg: Span, index: Span, geometry: Geometry, transposed: bool, wants_colour: bool, workspace: Span, arena: Span
+) -> Planes:
+    """`geometry` is that of the planes: transposed if they are, and not mirrored."""
+    header = _checked_header(index, geometry, transposed)
+    grid, entries = grid_of(header), cast(index[HEADER_SIZE:], ENTRY)
+    if len(entries) != grid.rows * grid.entries_per_row or grid.step * grid.blocks > MOST_BLOCKS:
+        raise CorruptDatasetError("the JPEG's index has the wrong number of entries")
+    if not build_tables(jpeg, header, symbols_in(workspace), codes_in(workspace)):
+        raise CorruptDatasetError("the JPEG's Huffman tables are invalid")
+    arrange_cells(workspace, grid, transposed)
+    make_scales(jpeg, header, grid, transposed, scales_in(workspace))
+    planes = make_planes(header, geometry, transposed, wants_colour, arena)
+    _decode_runs(_Scan(jpeg, entries, i64(header.scan_end), grid, planes, workspace))
+    return planes
+
+
+@inline
+def _checked_header(index: Span, geometry: Geometry, transposed: bool) -> Any:
+    if len(index) < HEADER_SIZE:
+        raise CorruptDatasetError("the JPEG's index is cut short")
+    header = cast(index, HEADER)[0]
+    height, width = (geometry.width, geometry.height) if transposed else (geometry.height, geometry.width)
+    most_sampling = 2 if header.components == 3 else 1
+    if not (
+        header.height == height
+        and header.width == width
+        and (header.components == 1 or header.components == 3)
+        and 1 <= header.sampling_x <= most_sampling
+        and 1 <= header.sampling_y <= most_sampling
+        and header.step > 0
+    ):
+        raise CorruptDatasetError("the JPEG's index does not describe this image")
+    return header
+
+
+@inline
+def _decode_runs(scan: _Scan) -> None:
+    grid, planes, readers = scan.grid, scan.planes, readers_in(scan.workspace)
+    first_column = planes.first_column - planes.first_column % grid.step
+    run_length = max(_BLOCKS_PER_RUN // (grid.blocks * grid.step), 1) * grid.step
+    for number in range(NUM_READERS):
+        clear(coefficients_in(scan.workspace, number))
+        readers[number].cell = readers[number].stop = readers[number].count = readers[number].done = 0
+    row, column, busy = planes.first_row, first_column, NUM_READERS
+    while busy:
+        for number in range(NUM_READERS):
+            reader = readers[number]
+            if reader.cell == IDLE_CELL:
+                reader.position = 0
+            if reader.cell < reader.stop:
+                continue
+            if reader.count and reader.position > 8 * reader.stream_length + _OVERSHOOT_BITS:
+                raise CorruptDatasetError("the JPEG's data ends before its blocks do")
+            _clear_overshoot(coefficients_in(scan.workspace, number), reader.done * grid.blocks)
+            if reader.done == reader.count:
+                if reader.count:
+                    _transform_run(scan, reader, coefficients_in(scan.workspace, number))
+                if row == planes.stop_row:
+                    reader.cell, reader.stop, reader.position, busy = IDLE_CELL, NUM_CELLS, 0, busy - 1
+                    continue
+                _assign_run(scan, reader, row, column, min(run_length, planes.stop_column - column))
+                column += run_length
+                if column >= planes.stop_column:
+                    row, column = row + 1, first_column
+            _start_interval(scan, reader, stream_in(scan.workspace, number))
+        if busy:
+            read_until_one_stops(scan.workspace)
+
+
+@inline
+def _assign_run(scan: _Scan, reader: Any, row: int, column: int, count: int) -> None:
+    grid, entries = scan.grid, scan.entries
+    first = row * grid.entries_per_row + column // grid.step
+    after = first + -(-count // grid.step)
+    start = i64(entries[first].position)
+    reader.row, reader.column, reader.count, reader.done = row, column, count, 0
+    reader.source, reader.position = start >> 3, start & 7
+    reader.source_end = (i64(entries[after].position) >> 3) + 1 if after < len(entries) else scan.end
+    # A crop skips part of each row, which hides the next row's bytes from the CPU's own prefetcher.
+    if after + grid.entries_per_row < len(entries):
+        below = i64(entries[first + grid.entries_per_row].position) >> 3
+        for offset in range(0, min(reader.source_end - reader.source, STREAM_LENGTH) + 64, 64):
+            prefetch(address_of(scan.jpeg) + below + offset)
+
+
+@inline
+def _start_interval(scan: _Scan, reader: Any, stream: Span) -> None:
+    """Set a reader going, up to the end of its run or to a restart marker."""
+    grid, count = scan.grid, reader.count - reader.done
+    if grid.restart_interval:
+        mcu = reader.row * grid.columns + reader.column + reader.done
+        count = min(count, grid.restart_interval - mcu % grid.restart_interval)
+    if reader.done:
+        reader.position = 0
+    reader.cell = last_cell(reader.done * grid.blocks) if reader.done else START_CELL
+    reader.done += count
+    reader.stop = last_cell(reader.done * grid.blocks)
+    reader.stream_length, marker = unstuff(scan.jpeg, reader.source, reader.source_end, stream)
+    reader.source = marker + 2
+
+
+@inline
+def _clear_overshoot(coefficients: Span, blocks: int) -> None:
+    for block in range(blocks, blocks + SPARE_BLOCKS):
+        for row in range(8):
+            store(coefficients, block_start(block) + row * LANES, splat(0, np.int16, 8))
+
+
+@inline
+def _transform_run(scan: _Scan, reader: Any, coefficients: Span) -> None:
+    grid, planes, targets = scan.grid, scan.planes, targets_in(scan.workspace)
+    entry = scan.entries[reader.row * grid.entries_per_row + reader.column // grid.step]
+    luma, blue, red = i64(entry.predictors[0]), i64(entry.predictors[1]), i64(entry.predictors[2])
+    blocks = 0
+    for column in range(reader.column, reader.column + reader.count):
+        if grid.restart_interval and (reader.row * grid.columns + column) % grid.restart_interval == 0:
+            luma = blue = red = 0
+        for block in range(grid.blocks):
+            slot, component = block_start(blocks), component_of(block, grid.luma_blocks)
+            if component == 0:
+                coefficients[slot] = luma = luma + coefficients[slot]
+            elif component == 1:
+                coefficients[slot] = blue = blue + coefficients[slot]
+            else:
+                coefficients[slot] = red = red + coefficients[slot]
+            targets[2 * blocks], targets[2 * blocks + 1] = target_of(planes, grid, reader.row, column, block)
+            blocks += 1
+    targets[2 * blocks], targets[2 * blocks + 1] = 0, 8
+    skipped = max(planes.first_column - reader.column, 0) * grid.blocks // GROUP
+    clear(coefficients[: skipped * GROUP_LENGTH])
+    scales, pattern = scales_in(scan.workspace), skipped % grid.blocks
+    for group in range(skipped, -(-blocks // GROUP)):
+        own = coefficients[group * GROUP_LENGTH :]
+        transform_group(own, scales[pattern * GROUP_LENGTH :], planes.pixels, targets[2 * GROUP * group :])
+        pattern = pattern + 1 if pattern + 1 < grid.blocks else 0

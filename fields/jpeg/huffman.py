@@ -1,0 +1,119 @@
+"""Huffman tables in which one look-up gives a symbol's length, its zero run and its value."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ...pipeline.kernels import inline, routine
+from ...pipeline.simd.access import load_big_endian_word
+from ...pipeline.simd.scalars import i64
+from ...pipeline.simd.span import Span, cast
+
+Bits: TypeAlias = Any  # np.uint64, with the next bit of the stream on top.
+
+PEEK_BITS = 10
+TABLE_LENGTH = 1 << PEEK_BITS
+NUM_TABLES = 4  # Luma DC, luma AC, chroma DC, chroma AC.
+
+#: A symbol and the bits of its value take `-shift` bits. Read as one number, plus `bias`, they are
+#: the value: `bias` cancels the code and applies the sign, whose bit is part of the look-up.
+#: A `shift` of zero marks a symbol too long for the table.
+SYMBOL = np.dtype([("shift", "i1"), ("run", "u1"), ("bias", "i2")])
+END_OF_BLOCK = 64  # A run that leaves any block.
+BAD_CODE = 65
+
+#: One load of 57 or more bits then holds three symbols.
+_LONGEST_IN_TABLE = 19
+
+#: The canonical code, for long symbols. Codes of length `n`, padded to 16 bits, lie below `limits[n]`.
+CODE = np.dtype([("limits", "i4", 18), ("offsets", "i4", 18), ("symbols", "u1", 256)])
+
+
+@inline
+def peek(stream: Span, position: int) -> Bits:
+    return load_big_endian_word(stream, position >> 3) << np.uint64(position & 7)
+
+
+@inline
+def value_of(bits: Bits, shift: int, bias: int) -> int:
+    """Only the low 16 bits of the result count."""
+    return int(i64(bits >> np.uint64(shift & 63)) + bias)
+
+
+@routine
+def build_tables(jpeg: Span, header: Any, symbols: Span, codes: Span) -> bool:
+    """False if a table lies outside the JPEG or is not a valid code."""
+    for number in range(NUM_TABLES):
+        start = i64(header.huffman_tables[number])
+        table = cast(symbols[number * TABLE_LENGTH : (number + 1) * TABLE_LENGTH], np.uint32)
+        if start + 16 > len(jpeg) or not _build_table(jpeg[start:], number & 1 == 1, table, codes[number]):
+            return False
+    return True
+
+
+@inline
+def _build_table(definition: Span, is_ac: bool, table: Span, canonical: Any) -> bool:
+    code = count = filled = 0
+    for length in range(1, 17):
+        canonical.offsets[length] = count - code
+        with_length = definition[length - 1]
+        if count + with_length > min(256, len(definition) - 16) or code + with_length >= 1 << length:
+            return False
+        for _ in range(with_length):
+            symbol = definition[16 + count]
+            if not is_ac and symbol > 15:
+                return False
+            canonical.symbols[count] = symbol
+            if length <= PEEK_BITS:
+                filled = _fill_entries(table, code, length, symbol, is_ac)
+            code, count = code + 1, count + 1
+        canonical.limits[length] = code << 16 - length
+        code <<= 1
+    canonical.limits[17] = 1 << 16
+    _fill(table[filled:], 0)
+    return True
+
+
+@inline
+def _fill_entries(table: Span, code: int, length: int, symbol: int, is_ac: bool) -> int:
+    size, width = symbol & 15, 1 << PEEK_BITS - length
+    entries = table[code * width : (code + 1) * width]
+    if (size and width == 1) or length + size > _LONGEST_IN_TABLE:
+        _fill(entries, 0)
+    else:
+        entry = -(length + size) & 255 | _run_of(symbol, is_ac) << 8
+        _fill(entries[: width // 2], entry | _bias_of(code, size, False) << 16)
+        _fill(entries[width // 2 :], entry | _bias_of(code, size, True) << 16)
+    return (code + 1) * width
+
+
+@inline
+def _fill(entries: Span, entry: int) -> None:
+    for position in range(len(entries)):
+        entries[position] = entry
+
+
+@inline
+def _run_of(symbol: int, is_ac: bool) -> int:
+    return END_OF_BLOCK if is_ac and symbol & 15 == 0 and symbol != 0xF0 else symbol >> 4
+
+
+@inline
+def _bias_of(code: int, size: int, is_positive: bool) -> int:
+    return -(code << size) - (0 if is_positive else (1 << size) - 1)
+
+
+@inline
+def long_symbol(canonical: Any, is_ac: bool, bits: Bits) -> tuple[int, int, int]:
+    """The shift, run and bias of a symbol that the table does not hold."""
+    top, length = i64(bits >> np.uint64(48)), 5  # Shorter codes fit in the table with any value.
+    while top >= canonical.limits[length]:
+        length += 1
+    if length > 16:
+        return -16, BAD_CODE, 0
+    code = top >> 16 - length
+    symbol = i64(canonical.symbols[code + canonical.offsets[length] & 255])
+    is_positive = i64(bits << np.uint64(length)) < 0
+    return -(length + (symbol & 15)), _run_of(symbol, is_ac), _bias_of(code, symbol & 15, is_positive)

@@ -1,0 +1,38 @@
+"""Removing the zero that a JPEG's scan puts after each 0xFF, so that bits can be read without checks."""
+
+from __future__ import annotations
+
+from ...pipeline.kernels import inline
+from ...pipeline.simd.access import load, store
+from ...pipeline.simd.lanewise import first_true
+from ...pipeline.simd.span import Span
+from ...pipeline.simd.target import LANES
+
+#: Bytes taken at a time, and so the room that the target needs beyond the source's length.
+STRIDE = 4 * LANES
+
+
+@inline
+def unstuff(jpeg: Span, start: int, stop: int, target: Span) -> tuple[int, int]:
+    """Copy at least up to `stop`, or to a marker before it, while there is room.
+
+    Returns the bytes written and where reading ended.
+    """
+    at, length, stop = start, 0, min(stop, len(jpeg) - 1)
+    while at < stop and length + STRIDE <= len(target):
+        if at + STRIDE < len(jpeg):
+            chunk = load(jpeg, at, STRIDE)
+            store(target, length, chunk)
+            plain = first_true(chunk == 0xFF)
+            at, length = at + plain, length + plain
+            if plain == STRIDE:
+                continue
+        else:
+            target[length] = jpeg[at]
+            if jpeg[at] != 0xFF:
+                at, length = at + 1, length + 1
+                continue
+        if jpeg[at + 1] != 0:
+            break
+        at, length = at + 2, length + 1
+    return length, at

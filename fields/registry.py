@@ -1,0 +1,66 @@
+"""From a schema entry to a `Field`. Nothing that a file names is ever imported."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping
+from importlib import import_module
+from importlib.util import find_spec
+
+import numpy as np
+
+from ..dataset_format.errors import CorruptDatasetError, StokerError, UsageError, describe_exception
+from ..dataset_format.storage import Storage
+from .base import CUSTOM_TYPE, BuiltinField, Field
+from .bytes_field import BytesField
+from .image.field import ImageField
+from .scalar_fields import IntField
+
+BUILTIN_FIELDS: dict[str, type[BuiltinField]] = {
+    kind.type_name: kind
+    for kind in (
+        BytesField,
+        ImageField,
+        IntField,
+    )
+}
+
+for _module in ("scalar_fields", "array_fields", "json_field", "text_field", "mask_field", "box_field"):
+    if find_spec(f"{__package__}.{_module}"):
+        for _kind in vars(import_module(f".{_module}", __package__)).values():
+            if isinstance(_kind, type) and issubclass(_kind, BuiltinField) and "type_name" in vars(_kind):
+                BUILTIN_FIELDS[_kind.type_name] = _kind
+
+
+def load_field(storage: Storage, number: int, custom_fields: Mapping[str, type[Field]] | None = None) -> Field:
+    entry, custom_fields = storage.description.fields[number], custom_fields or {}
+    for name in custom_fields:
+        storage.description.field_number(name)
+    place = f"{storage.name}, field {entry.name!r}"
+    if entry.type == CUSTOM_TYPE:
+        class_name = entry.parameters.get("class")
+        if entry.name not in custom_fields:
+            raise UsageError(
+                f"{place} has the custom type {class_name!r}. Pass its class: custom_fields={{{entry.name!r}: ...}}"
+            )
+        try:
+            binary = np.frombuffer(base64.b64decode(entry.parameters["binary"]), np.uint8).copy()
+            field = custom_fields[entry.name].from_binary(binary)
+        except Exception as error:
+            raise UsageError(f"{place}: from_binary failed: {describe_exception(error)}") from error
+        if np.dtype(field.metadata_type) != entry.record_type:
+            raise UsageError(
+                f"{place} was written by {class_name!r} with records of {entry.record_type}, but "
+                f"{type(field).__name__} has {field.metadata_type}. Pass the class that wrote it"
+            )
+        return field
+    if entry.type not in BUILTIN_FIELDS:
+        raise StokerError(f"{place} has the type {entry.type!r}, which this release does not know. Upgrade Stoker")
+    try:
+        field = BUILTIN_FIELDS[entry.type].from_parameters(entry.parameters)
+        if field.metadata_type != entry.record_type:
+            raise ValueError(f"records of {entry.record_type}")
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        cause = f"its schema does not fit its type ({describe_exception(error)}). Write the file again"
+        raise CorruptDatasetError(cause, storage.name, field=entry.name) from None
+    return field

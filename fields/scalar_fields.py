@@ -1,0 +1,60 @@
+"""Fields whose record is the value itself."""
+
+from __future__ import annotations
+
+import numbers
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..dataset_format.encoder import Malloc
+from ..dataset_format.errors import UsageError
+from ..dataset_format.layout import Array
+from .base import BuiltinField, Read
+
+if TYPE_CHECKING:
+    from ..pipeline.operation import Operation
+
+
+class ScalarField(BuiltinField):
+    def decode(self, record: Any, read: Read) -> Any:
+        return record.item()
+
+    def default_operations(self) -> list[Operation]:
+        from .scalar_decoders import FlatScalarDecoder
+
+        return [FlatScalarDecoder()]
+
+
+class IntField(ScalarField):
+    """A signed 64-bit integer. A float is accepted only if it is whole."""
+
+    type_name = "int"
+
+    @property
+    def metadata_type(self) -> np.dtype[Any]:
+        return np.dtype("<i8")
+
+    def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
+        number = value if type(value) is int else one_number(value)
+        if not (isinstance(number, numbers.Integral) or float(number).is_integer()):
+            raise UsageError(f"{number!r} is not a whole number. Round it, or use FloatField")
+        if not -(2**63) <= int(number) < 2**63:
+            raise UsageError(f"{number} does not fit in a signed 64-bit integer")
+        destination[0] = int(number)
+
+    def get_decoder_class(self) -> type[Operation]:
+        from .scalar_decoders import IntDecoder
+
+        return IntDecoder
+
+
+def one_number(value: Any) -> Any:
+    """A Python number from a number, or from an array or tensor of one element."""
+    if hasattr(value, "shape") and hasattr(value, "item"):
+        if np.prod(value.shape) != 1:
+            raise UsageError(f"expected one number, but got shape {tuple(value.shape)}. Use NDArrayField for arrays")
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        raise UsageError(f"expected a number, but got {type(value).__name__} {value!r:.60}")
+    return value

@@ -1,0 +1,56 @@
+"""An epoch's plan: all outputs' steps, grouped into the stages that each batch goes through."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+
+from ..dataset_format.storage import Storage
+from ..pipeline.step import Step
+from .allocator import Allocator
+from .batch_stage import BatchStage
+from .buffers import Pools
+from .program import Run
+from .sample_stage import SampleStage
+
+
+class Plan:
+    """Per-sample steps of all outputs share a stage, so most pipelines cost one pass over the workers."""
+
+    def __init__(
+        self, chains: Sequence[Sequence[Step]], storage: Storage, pools: Pools, batch_size: int, num_workers: int
+    ) -> None:
+        self.storage = storage
+        self.last_steps = [chain[-1] for chain in chains]
+        devices = {torch.device(step.state.device) for chain in chains for step in chain}
+        self.cuda_devices = [device for device in devices if device.type == "cuda"]
+        allocator = Allocator(pools, batch_size, {id(step) for chain in chains if (step := _staged_step(chain))})
+        wanted_fields = {chain[0].source.number for chain in chains}
+        self.stages: list[SampleStage | BatchStage] = []
+        waiting = [deque(zip([None, *chain], chain, strict=False)) for chain in chains]
+        while not self.stages or any(waiting):
+            runs = [run for steps in waiting if (run := _take_run(steps)) is not None]
+            self.stages.append(
+                SampleStage(runs, storage, allocator, num_workers, None if self.stages else wanted_fields)
+            )
+            for steps in waiting:
+                while steps and not steps[0][1].per_sample:
+                    self.stages.append(BatchStage(steps.popleft()[1], allocator))
+
+
+def _take_run(steps: deque[tuple[Step | None, Step]]) -> Run | None:
+    taken = []
+    while steps and steps[0][1].per_sample:
+        taken.append(steps.popleft())
+    return Run([step for _, step in taken], taken[0][0]) if taken else None
+
+
+def _staged_step(chain: Sequence[Step]) -> Step | None:
+    """The step that should write to pinned memory, since a copy to a GPU reads its output."""
+    on_cpu = list(itertools.takewhile(lambda step: step.state.on_cpu, chain))
+    if len(on_cpu) == len(chain) or torch.device(chain[len(on_cpu)].state.device).type != "cuda":
+        return None
+    return next((step for step in reversed(on_cpu) if step.per_sample or step.queries), None)

@@ -1,0 +1,35 @@
+"""One sample of a field that has a decoder but no `decode` method."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..dataset_format.storage import Storage
+from ..fields.base import Field
+from ..pipeline.memory import DATA, DATA_SIZE, STATE_COLUMNS, array_address
+from ..pipeline.operation import Source
+from ..pipeline.planner import Chain, Planner
+from .batch_stage import arguments_for, context_for
+
+
+def run_decoder(storage: Storage, number: int, field: Field, index: int) -> Any:
+    """Run the field's decoder as plain Python, which for one sample is faster than compiling it."""
+    source, sample = Source(storage, number, field), storage.sample(index)
+    (step,) = Planner().plan(Chain(source.entry.name, source, [field.get_decoder_class()()]))
+    data, record_type = np.frombuffer(sample.data, np.uint8), source.entry.record_type
+    storage_state = np.zeros((1, STATE_COLUMNS), np.int64)
+    storage_state[0, DATA], storage_state[0, DATA_SIZE] = array_address(data), len(data)
+    metadata = np.broadcast_to(sample.record(number), (len(storage), *record_type.shape))
+    dst = step.as_dst([np.zeros((1, *query.shape), step.seen_dtype(query.dtype)) for query in step.queries])
+    context = context_for(step, np.zeros(1, np.uint64))
+    arguments = arguments_for(step, metadata, dst, np.array([index], np.int64), storage_state, context)
+    function = step.function.py_func if step.may_use_global_random else step.function
+    try:
+        result = function(*arguments)
+    except Exception as error:
+        raise step.failure(error, index) from error
+    if context is not None and context.errors[0, 0]:
+        raise step.failure(step.operation.describe_error(*context.errors[0].tolist()), index)
+    return step.as_declared(np.array(result))[0]

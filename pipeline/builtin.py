@@ -1,0 +1,61 @@
+"""What the planner knows about Stoker's own operations, beyond the public protocol."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from ..dataset_format.layout import Array
+from ..dataset_format.sample import StoredSample
+from .operation import Operation
+from .state import State
+
+_BYTE = np.dtype(np.uint8)
+
+
+class Role(Enum):
+    """What an operation does, as far as reordering goes."""
+
+    OPAQUE = auto()
+    WRAPPER = auto()  # Changes only the kind of object that holds the data.
+    LAYOUT = auto()  # Moves an image's channels first.
+    PIXELS = auto()  # Has the same effect on arrays and tensors, before or after a change of layout.
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What an image decoder does to its pixels as it writes them, in this order."""
+
+    flip_probability: float | None = None
+    flip_stream: int = 0
+    gain: Array | None = None
+    bias: Array | None = None
+    dtype: Any = _BYTE
+    planar: bool = False
+
+
+class BuiltinOperation(Operation):
+    """Each plan works on its own copy of these, so they may keep what `declare_state_and_memory` learns."""
+
+    fills_dst = True
+    _role = Role.OPAQUE
+    #: This operation's random stream; see `draws`.
+    _stream = 0
+
+    def _extend_finish(self, finish: Finish) -> Finish | None:
+        """`finish` with this operation added, if a decoder could do its work."""
+        return None
+
+    def _absorb(self, following: BuiltinOperation, state: State) -> bool:
+        """Take over the next operation, which would give `state`, if possible."""
+        return False
+
+    def _prepare_sample(self, sample: StoredSample) -> Array:
+        """Bytes for a decoder that reported `NEEDS_PYTHON`. They may depend on the sample and the field only."""
+        raise NotImplementedError
+
+    def _describe(self) -> str:
+        return type(self).__name__

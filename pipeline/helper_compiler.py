@@ -1,0 +1,51 @@
+"""Compiling functions that only other compiled functions call.
+
+numba optimises and assembles every function on its own, and then again within each caller. A kernel
+written as many small steps would take several times as long to compile as one long function. These
+helpers stop at LLVM IR, and the kernel that links them is optimised and assembled once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import types
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
+from numba.core.registry import CPUDispatcher
+
+
+class _LinkOnlyLibrary(JITCodeLibrary):  # type: ignore[misc]
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _LinkOnlyCompiler(Compiler):  # type: ignore[misc]
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        context = self.state.targetctx
+        self.state.library = _LinkOnlyLibrary(context.codegen(), function.__qualname__)
+        self.state.flags.no_compile = True
+        result = super().compile_extra(function)
+        handle = object()  # Callers find a function by its entry point, of which there is none.
+        context.insert_user_function(handle, result.fndesc, [result.library])
+        return result._replace(entry_point=handle)
+
+
+class Helper(CPUDispatcher):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        options = {**options, "nopython": True, "no_cpython_wrapper": True}
+        super().__init__(function, targetoptions=options, pipeline_class=_LinkOnlyCompiler)
+
+    def get_call_template(self, arguments: Any, keywords: Any) -> Any:
+        """One version for all constant arguments; LLVM folds them when it inlines."""
+        return super().get_call_template([types.unliteral(argument) for argument in arguments], keywords)
+
+    def add_overload(self, result: Any) -> None:
+        self.overloads[tuple(result.signature.args)] = result
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        raise TypeError(f"{self.py_func.__name__} can only be called from compiled code")

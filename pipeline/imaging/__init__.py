@@ -1,0 +1,1 @@
+"""Compiled building blocks for pixels, shared by decoders and transforms."""

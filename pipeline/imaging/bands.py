@@ -1,0 +1,94 @@
+"""Bands: `LANES` rows of an image, held column by column, so that one vector is one column of a channel.
+
+Resizing across a band then needs no shuffling: each output column is a weighted sum of vectors.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..kernels import inline
+from ..simd.access import load, prefetch, store
+from ..simd.lanewise import convert
+from ..simd.shuffles import transpose_tile
+from ..simd.span import Span, address_of, cast, copy
+from ..simd.target import LANES
+from .filters import Filter
+
+TILE_BYTES = 4 * LANES * LANES
+_TILE_ROW_BYTES = 4 * LANES
+
+
+class Layer(NamedTuple):
+    """Interleaved 8-bit channels that share a resolution."""
+
+    data: Span
+    in_bands: bool  # Or in rows.
+    stride: int  # Bytes from one band or row to the next.
+    channels: int
+    left: int  # The coordinates of the first sample in `data`.
+    top: int
+    subsampling_x: int
+    subsampling_y: int
+
+
+@inline
+def load_band(layer: Layer, row: int, left: int, width: int, columns: Span, tile: Span) -> None:
+    """Fill `columns` with floats for the band from `row` on. For a layer in bands, `row` starts one."""
+    first, count = (left - layer.left) * layer.channels, width * layer.channels
+    if layer.in_bands:
+        source = layer.data[(row - layer.top) // LANES * layer.stride + first * LANES :]
+        for at in range(0, count * LANES, LANES):
+            store(columns, at, convert(load(source, at, LANES), np.float32))
+        return
+    for column in range(0, count, _TILE_ROW_BYTES):
+        _load_tile(layer.data[(row - layer.top) * layer.stride + first + column :], layer.stride, tile)
+        words = cast(tile, np.int32)
+        for word in range(LANES):
+            four = load(words, word * LANES, LANES)
+            for byte in range(4):
+                store(columns, (column + 4 * word + byte) * LANES, convert(four >> 8 * byte & 255, np.float32))
+
+
+@inline
+def _load_tile(source: Span, stride: int, tile: Span) -> None:
+    """Transpose rows of bytes in groups of four, which takes a quarter of the shuffles."""
+    if (LANES - 1) * stride + _TILE_ROW_BYTES <= len(source):
+        for row in range(LANES):
+            store(tile, row * _TILE_ROW_BYTES, load(source, row * stride, _TILE_ROW_BYTES))
+            prefetch(address_of(source) + (row + LANES) * stride)
+    else:  # What lies past the image's end stays as it is in the tile, and is never used.
+        for row in range(min(LANES, (len(source) + stride - 1) // stride)):
+            copy(source[row * stride : min(row * stride + _TILE_ROW_BYTES, len(source))], tile[row * _TILE_ROW_BYTES :])
+    words = cast(tile, np.int32)
+    transpose_tile(words, LANES, words, LANES, LANES)
+
+
+@inline
+def resize_band(columns: Span, channels: int, across: Filter, rows: Span, row_stride: int, tile: Span) -> None:
+    """Resize a band's columns, and write them as `LANES` rows in which each channel has `across.stride` floats."""
+    sums, step = cast(tile, np.float32), channels * LANES
+    for channel in range(channels):
+        plane = columns[channel * LANES :]
+        for start in range(0, across.stride, LANES):
+            for n in range(start, start + LANES, 4):
+                _sum_four_columns(plane, step, across, n, sums[(n - start) * LANES :])
+            transpose_tile(sums, LANES, rows[channel * across.stride + start :], row_stride, LANES)
+
+
+@inline
+def _sum_four_columns(plane: Span, step: int, across: Filter, n: int, sums: Span) -> None:
+    first, weights = across.first, across.weights
+    at_a, at_b, at_c, at_d = first[n] * step, first[n + 1] * step, first[n + 2] * step, first[n + 3] * step
+    a, b = load(plane, at_a, LANES) * weights[n], load(plane, at_b, LANES) * weights[n + 1]
+    c, d = load(plane, at_c, LANES) * weights[n + 2], load(plane, at_d, LANES) * weights[n + 3]
+    for tap in range(1, across.taps):
+        source, weight = plane[tap * step :], weights[tap * across.stride + n :]
+        a, b = a + load(source, at_a, LANES) * weight[0], b + load(source, at_b, LANES) * weight[1]
+        c, d = c + load(source, at_c, LANES) * weight[2], d + load(source, at_d, LANES) * weight[3]
+    store(sums, 0, a)
+    store(sums, LANES, b)
+    store(sums, 2 * LANES, c)
+    store(sums, 3 * LANES, d)

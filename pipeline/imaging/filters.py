@@ -1,0 +1,137 @@
+"""The weights of a resize along one axis, as Pillow defines them: antialiased, and cut off at the crop."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..kernels import inline, routine
+from ..simd.access import load, store
+from ..simd.lanewise import absolute, convert, floor, maximum, minimum, select
+from ..simd.span import Span
+from ..simd.target import LANES
+from ..simd.vector import Vector, ramp, splat
+from .arena import round_up, take
+
+NEAREST, BILINEAR, BICUBIC = range(3)
+
+
+class Axis(NamedTuple):
+    """Output `n` of `size` is centred on source coordinate `start + (n + 0.5) * scale`."""
+
+    low: int  # Only the source pixels from `low`
+    high: int  # up to `high` count.
+    start: float
+    scale: float
+    size: int
+    reversed: bool  # Whether the outputs are delivered last first.
+
+
+class Filter(NamedTuple):
+    """Output `n` is the sum over `t < taps` of sample `first[n] + t` times `weights[t * stride + n]`.
+
+    Every output has the same number of taps, so that the loops over them are predictable.
+    """
+
+    first: Span
+    weights: Span
+    taps: int
+    stride: int
+
+
+@inline
+def whole_axis(low: int, extent: int, size: int, reverse: bool) -> Axis:
+    """Stretch `extent` source pixels over `size` outputs."""
+    return Axis(low, low + extent, float(low), extent / size, size, reverse)
+
+
+@inline
+def mirrored(axis: Axis, extent: int) -> Axis:
+    """The same outputs, from a source of `extent` pixels that is stored back to front."""
+    start = extent - (axis.start + axis.size * axis.scale)
+    return Axis(extent - axis.high, extent - axis.low, start, axis.scale, axis.size, not axis.reversed)
+
+
+@inline
+def sample_range(axis: Axis, subsampling: int, extent: int) -> tuple[int, int]:
+    """The samples that an axis reads from a plane which has one for `subsampling` of `extent` pixels."""
+    if subsampling == 1:
+        return axis.low, axis.high
+    return max(axis.low - 1 >> 1, 0), min((axis.high >> 1) + 1, extent + 1 >> 1)
+
+
+def most_taps(scale: float) -> int:
+    return math.ceil(4 * max(scale, 1)) + 2
+
+
+@routine
+def make_filter(axis: Axis, subsampling: int, extent: int, interpolation: int, reverse: bool, arena: Span) -> Filter:
+    """The filter for one plane. `first` counts from the start of its `sample_range`.
+
+    For a plane at half resolution, the weights also do libjpeg's upsampling, in which a pixel is 3/4
+    of its own sample and 1/4 of the next nearest. So the plane is never enlarged before it is resized.
+    """
+    low, high = sample_range(axis, subsampling, extent)
+    stretch = 1.0 if interpolation == NEAREST else max(axis.scale, 1.0)
+    support = stretch * (0.5 if interpolation == NEAREST else 1.0 if interpolation == BILINEAR else 2.0)
+    pixel_taps = math.ceil(2 * support)
+    taps, stride = min(pixel_taps if subsampling == 1 else pixel_taps // 2 + 2, high - low), round_up(axis.size, LANES)
+    first, weights = take(arena, 4 * stride, np.int32), take(arena, 4 * taps * stride, np.float32)
+    # Coordinates count from `low`, which keeps them precise in float32.
+    origin = low * subsampling
+    for n in range(0, stride, LANES):
+        outputs = minimum(ramp(np.float32, LANES) + n, axis.size - 1)
+        centres = ((axis.size - 1) - outputs if reverse else outputs) * axis.scale
+        centres += axis.start - origin + 0.5 * axis.scale
+        window = _Window(centres, 1 / stretch, float(axis.low - origin), float(axis.high - origin), interpolation)
+        start = floor(centres + (0.5 - support))
+        if subsampling == 2:
+            start = floor((start - 1.0) * 0.5)
+        start = minimum(maximum(start, 0.0), high - low - taps)
+        store(first, n, convert(start, np.int32))
+        total = splat(0, np.float32, LANES)
+        for tap in range(taps):
+            if subsampling == 1:
+                weight = _pixel_weight(window, start + tap)
+            else:
+                weight = _sample_weight(window, start + tap, -low, (extent - 1 >> 1) - low)
+            store(weights, tap * stride + n, weight)
+            total += weight
+        inverse = 1.0 / maximum(total, 1e-20)
+        for tap in range(taps):
+            store(weights, tap * stride + n, load(weights, tap * stride + n, LANES) * inverse)
+    return Filter(first, weights, taps, stride)
+
+
+class _Window(NamedTuple):
+    centres: Vector
+    sharpness: float
+    low: float
+    high: float
+    interpolation: int
+
+
+@inline
+def _pixel_weight(window: _Window, pixels: Vector) -> Vector:
+    distance = absolute(pixels + 0.5 - window.centres) * window.sharpness
+    if window.interpolation == BILINEAR:
+        weight = maximum(1.0 - distance, 0.0)
+    elif window.interpolation == BICUBIC:  # Keys' kernel with a = -0.5.
+        near = (distance * 1.5 - 2.5) * distance * distance + 1.0
+        far = (((distance - 5.0) * distance + 8.0) * distance - 4.0) * -0.5
+        weight = select(distance < 1.0, near, select(distance < 2.0, far, 0.0))
+    else:
+        nearest = minimum(maximum(floor(window.centres), window.low), window.high - 1)
+        weight = select(pixels == nearest, splat(1, np.float32, LANES), 0.0)
+    return select((pixels >= window.low) & (pixels < window.high), weight, 0.0)
+
+
+@inline
+def _sample_weight(window: _Window, samples: Vector, first_sample: int, last_sample: int) -> Vector:
+    """At the image's edge a sample also stands in for its missing neighbour."""
+    even, odd = _pixel_weight(window, samples * 2.0), _pixel_weight(window, samples * 2.0 + 1.0)
+    before = select(samples == first_sample, even, _pixel_weight(window, samples * 2.0 - 1.0))
+    after = select(samples == last_sample, odd, _pixel_weight(window, samples * 2.0 + 2.0))
+    return (even + odd) * 3.0 + before + after

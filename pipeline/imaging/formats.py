@@ -1,0 +1,74 @@
+"""Storing float32 vectors as the types that batches have."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..interop import dtype_name
+from ..kernels import inline
+from ..simd.access import store, stream
+from ..simd.lanewise import convert, minimum, native_half_bits, reinterpret, select
+from ..simd.span import Span, address_of, cast
+from ..simd.target import HAS_HALF_FLOATS
+from ..simd.vector import Vector
+
+UINT8, FLOAT16, BFLOAT16, FLOAT32 = range(4)
+
+_FORMATS = {"uint8": UINT8, "float16": FLOAT16, "bfloat16": BFLOAT16, "float32": FLOAT32}
+
+
+def format_of(dtype: Any) -> int | None:
+    return _FORMATS.get(dtype_name(dtype))
+
+
+@inline
+def item_size(number_format: int) -> int:
+    return 4 if number_format == FLOAT32 else 1 if number_format == UINT8 else 2
+
+
+@inline
+def can_stream(out: Span) -> bool:
+    """Streaming pays only for whole cache lines."""
+    return bool((address_of(out) | len(out)) % 64 == 0)
+
+
+@inline
+def put(out: Span, offset: int, values: Vector, number_format: int) -> None:
+    """Store lanes at element `offset` of a span of bytes. For UINT8 they are whole and within range."""
+    if number_format == FLOAT32:
+        store(cast(out, np.float32), offset, values)
+    elif number_format == UINT8:
+        store(out, offset, convert(values, np.uint8))
+    else:
+        store(cast(out, np.uint16), offset, _half_bits(values) if number_format == FLOAT16 else _brain_bits(values))
+
+
+@inline
+def put_streaming(out: Span, offset: int, values: Vector, number_format: int) -> None:
+    """As `put`, for a float format, past the caches."""
+    if number_format == FLOAT32:
+        stream(cast(out, np.float32), offset, values)
+    else:
+        stream(cast(out, np.uint16), offset, _half_bits(values) if number_format == FLOAT16 else _brain_bits(values))
+
+
+@inline
+def _brain_bits(values: Vector) -> Vector:
+    bits = reinterpret(values, np.uint32)
+    return convert(bits + 0x7FFF + (bits >> 16 & 1) >> 16, np.uint16)
+
+
+@inline
+def _portable_half_bits(values: Vector) -> Vector:
+    """Round finite values to float16, ties to even."""
+    bits = reinterpret(values, np.uint32)
+    magnitude = bits & 0x7FFFFFFF
+    normal = minimum(magnitude + (0xFFF - (112 << 23)) + (magnitude >> 13 & 1) >> 13, 0x7C00)
+    # Adding a half leaves a tiny value's float16 mantissa in the low bits, rounded by the addition.
+    subnormal = reinterpret(reinterpret(magnitude, np.float32) + 0.5, np.uint32) - (126 << 23)
+    return convert(select(magnitude < 113 << 23, subnormal, normal) | bits >> 16 & 0x8000, np.uint16)
+
+
+_half_bits = native_half_bits if HAS_HALF_FLOATS else _portable_half_bits

@@ -1,0 +1,122 @@
+"""The antialiased resize: across each band, into a ring of rows, and down from there to the canvas.
+
+Only a few rows exist at a time, so the work stays in cache for an image of any size.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..kernels import inline, routine
+from ..simd.access import end_streaming, load, store
+from ..simd.span import Span
+from ..simd.target import LANES
+from .arena import OVERHEAD, round_up, take
+from .bands import TILE_BYTES, Layer, load_band, resize_band
+from .canvas import AS_THEY_ARE, GRAY, YCBCR, Canvas, write_row
+from .filters import Axis, Filter, make_filter, most_taps, sample_range
+
+_PAIR = 2 * LANES
+
+
+class Geometry(NamedTuple):
+    """Which part of a source of `height` by `width` goes where on the canvas, and how."""
+
+    height: int
+    width: int
+    down: Axis
+    across: Axis
+    interpolation: int
+    top: int
+    left: int
+
+
+class _Ring(NamedTuple):
+    """A layer's rows, resized across. Row `first_band + n` is at place `n & mask`."""
+
+    layer: Layer
+    across: Filter
+    down: Filter
+    left: int
+    width: int
+    top: int
+    first_band: int
+    rows: Span
+    row_stride: int
+    mask: int
+
+
+def scratch_size(source_side: int, out_height: int, out_width: int, most_scale: float) -> int:
+    """Arena bytes for `resize`, if no side of the source is longer and no axis shrinks by more."""
+    taps, width, height = most_taps(most_scale), out_width + _PAIR, out_height + LANES
+    filters = 2 * (taps + 1) * (width + height)
+    rings = 2 * (taps + LANES) * 4 * width
+    return 4 * (filters + rings + 4 * (source_side + LANES) * LANES + 8 * width) + TILE_BYTES + 20 * OVERHEAD
+
+
+@inline
+def rows_layer(pixels: Span, width: int, channels: int) -> Layer:
+    """An ordinary HWC image."""
+    return Layer(pixels, False, width * channels, channels, 0, 0, 1, 1)
+
+
+@routine
+def resize(main: Layer, chroma: Layer, has_chroma: bool, geometry: Geometry, canvas: Canvas, arena: Span) -> None:
+    """`main` is the whole image or, with `has_chroma`, the luma beside a layer of Cb and Cr."""
+    main_ring = _make_ring(main, geometry, arena)
+    chroma_ring = _make_ring(chroma, geometry, arena) if has_chroma else main_ring
+    colour = YCBCR if has_chroma else AS_THEY_ARE if main.channels == canvas.channels else GRAY
+    stride, down = main_ring.across.stride, geometry.down
+    most_columns = max(main_ring.width * main.channels, chroma_ring.width * chroma_ring.layer.channels)
+    columns = take(arena, 4 * LANES * round_up(most_columns, 4 * LANES), np.float32)
+    tile = take(arena, TILE_BYTES, np.uint8)
+    planes, line = take(arena, 4 * (4 * stride + _PAIR), np.float32), take(arena, 4 * 4 * stride, np.float32)
+    main_rows, chroma_rows = main_ring.first_band, chroma_ring.first_band
+    for n in range(down.size):
+        main_rows = _resize_row(main_ring, n, main_rows, columns, tile, planes)
+        if has_chroma:
+            chroma_rows = _resize_row(chroma_ring, n, chroma_rows, columns, tile, planes[stride:])
+        y = geometry.top + (down.size - 1 - n if down.reversed else n)
+        write_row(canvas, y, geometry.left, geometry.across.size, planes, stride, colour, line)
+    if canvas.streaming:
+        end_streaming()
+
+
+@inline
+def _make_ring(layer: Layer, geometry: Geometry, arena: Span) -> _Ring:
+    x, y, interpolation = geometry.across, geometry.down, geometry.interpolation
+    across = make_filter(x, layer.subsampling_x, geometry.width, interpolation, x.reversed, arena)
+    down = make_filter(y, layer.subsampling_y, geometry.height, interpolation, False, arena)
+    left, right = sample_range(x, layer.subsampling_x, geometry.width)
+    top = sample_range(y, layer.subsampling_y, geometry.height)[0]
+    first_band = top - (top - layer.top) % LANES if layer.in_bands else top
+    places = _PAIR
+    while places < down.taps + LANES:
+        places *= 2
+    row_stride = layer.channels * across.stride
+    rows = take(arena, 4 * (places * row_stride + LANES), np.float32)
+    return _Ring(layer, across, down, left, right - left, top, first_band, rows, row_stride, places - 1)
+
+
+@routine
+def _resize_row(ring: _Ring, n: int, next_band: int, columns: Span, tile: Span, out: Span) -> int:
+    """Write output row `n` of a layer, after resizing the bands that it needs. Returns the next band's row."""
+    first, down = ring.top + ring.down.first[n], ring.down
+    while next_band < first + down.taps:
+        load_band(ring.layer, next_band, ring.left, ring.width, columns, tile)
+        rows = ring.rows[(next_band - ring.first_band & ring.mask) * ring.row_stride :]
+        resize_band(columns, ring.layer.channels, ring.across, rows, ring.row_stride, tile)
+        next_band += LANES
+    place = first - ring.first_band
+    for x in range(0, ring.row_stride, _PAIR):
+        row, weight = ring.rows[(place & ring.mask) * ring.row_stride + x :], down.weights[n]
+        a, b = load(row, 0, LANES) * weight, load(row, LANES, LANES) * weight
+        for tap in range(1, down.taps):
+            row = ring.rows[(place + tap & ring.mask) * ring.row_stride + x :]
+            weight = down.weights[tap * down.stride + n]
+            a, b = a + load(row, 0, LANES) * weight, b + load(row, LANES, LANES) * weight
+        store(out, x, a)
+        store(out, x + LANES, b)
+    return next_band

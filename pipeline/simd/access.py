@@ -1,0 +1,97 @@
+"""Moving vectors and words between registers and spans. Offsets count the span's elements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from .emit import I8, I32, I64, as_index, call_llvm, primitive
+from .span import SpanType, element_pointer
+from .target import IS_X86
+from .vector import VectorType
+
+
+def _vector_pointer(context: Any, builder: Any, span: Any, value: Any, start: Any, vector: VectorType) -> Any:
+    pointer = element_pointer(context, builder, span, value, start, I64(vector.lanes))
+    return builder.bitcast(pointer, vector.llvm.as_pointer())
+
+
+@primitive
+def load(span: Any, offset: Any, lanes: Any) -> Any:
+    if not (isinstance(span, SpanType) and isinstance(lanes, types.IntegerLiteral)):
+        return None
+    vector = VectorType(span.dtype, lanes.literal_value)
+
+    def emit(context: Any, builder: Any, value: Any, start: Any, _: Any) -> Any:
+        start = as_index(context, builder, start, offset)
+        return builder.load(_vector_pointer(context, builder, span, value, start, vector), align=1)
+
+    return vector, emit
+
+
+def _store(span: Any, offset: Any, vector: Any, streaming: bool) -> Any:
+    if not (isinstance(span, SpanType) and isinstance(vector, VectorType) and span.dtype == vector.dtype):
+        return None
+
+    def emit(context: Any, builder: Any, value: Any, start: Any, lanes: Any) -> None:
+        pointer = _vector_pointer(context, builder, span, value, as_index(context, builder, start, offset), vector)
+        instruction = builder.store(lanes, pointer, align=vector.lanes * vector.dtype.bitwidth // 8 if streaming else 1)
+        if streaming:
+            instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+    return types.none, emit
+
+
+@primitive
+def store(span: Any, offset: Any, vector: Any) -> Any:
+    return _store(span, offset, vector, streaming=False)
+
+
+@primitive
+def stream(span: Any, offset: Any, vector: Any) -> Any:
+    """Store past the caches, at an address aligned to the vector's size. `end_streaming` publishes it."""
+    return _store(span, offset, vector, streaming=True)
+
+
+@primitive
+def end_streaming() -> Any:
+    def emit(context: Any, builder: Any) -> None:
+        if IS_X86:  # LLVM's own fence may become a locked instruction, which AMD does not promise is enough.
+            call_llvm(builder, "llvm.x86.sse.sfence", ir.VoidType(), [])
+        else:
+            builder.fence("seq_cst")
+
+    return types.none, emit
+
+
+def _word(span: Any, offset: Any, swap: bool) -> Any:
+    def emit(context: Any, builder: Any, value: Any, start: Any) -> Any:
+        pointer = element_pointer(context, builder, span, value, as_index(context, builder, start, offset), I64(8))
+        word = builder.load(builder.bitcast(pointer, I64.as_pointer()), align=1)
+        return builder.bswap(word) if swap else word
+
+    return (types.uint64, emit) if span == SpanType(types.uint8) else None
+
+
+@primitive
+def load_word(span: Any, offset: Any) -> Any:
+    """Eight bytes as a little-endian integer."""
+    return _word(span, offset, swap=False)
+
+
+@primitive
+def load_big_endian_word(span: Any, offset: Any) -> Any:
+    return _word(span, offset, swap=True)
+
+
+@primitive
+def prefetch(address: Any) -> Any:
+    """Start to bring a cache line in. Any address is harmless."""
+
+    def emit(context: Any, builder: Any, value: Any) -> None:
+        pointer = builder.inttoptr(as_index(context, builder, value, address), I8.as_pointer())
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, I32(0), I32(3), I32(1)])
+
+    return types.none, emit

@@ -1,0 +1,126 @@
+"""Functions of vectors, lane by lane."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from .emit import call_llvm, element_type, primitive
+from .target import HAS_ROUNDING
+from .vector import VectorType, broadcast, common_vector, compare
+
+
+def _choose(symbol: str, first: Any, second: Any) -> Any:
+    vector = common_vector(first, second)
+    if vector is None:
+        return None
+
+    def emit(context: Any, builder: Any, left: Any, right: Any) -> Any:
+        left, right = (
+            broadcast(context, builder, left, first, vector),
+            broadcast(context, builder, right, second, vector),
+        )
+        return builder.select(compare(builder, vector, symbol, left, right), left, right)
+
+    return vector, emit
+
+
+@primitive
+def minimum(first: Any, second: Any) -> Any:
+    """A NaN in `first` gives `second`."""
+    return _choose("<", first, second)
+
+
+@primitive
+def maximum(first: Any, second: Any) -> Any:
+    """A NaN in `first` gives `second`."""
+    return _choose(">", first, second)
+
+
+@primitive
+def select(mask: Any, if_true: Any, if_false: Any) -> Any:
+    vector = common_vector(if_true, if_false)
+    if vector is None:
+        return None
+
+    def emit(context: Any, builder: Any, condition: Any, first: Any, second: Any) -> Any:
+        first = broadcast(context, builder, first, if_true, vector)
+        return builder.select(condition, first, broadcast(context, builder, second, if_false, vector))
+
+    return vector, emit
+
+
+def _float_function(name: str, vector: VectorType) -> Any:
+    full_name = f"llvm.{name}.v{vector.lanes}f{vector.dtype.bitwidth}"
+    return vector, lambda context, builder, value: call_llvm(builder, full_name, value.type, [value])
+
+
+@primitive
+def absolute(vector: Any) -> Any:
+    return _float_function("fabs", vector)
+
+
+@primitive
+def floor(vector: Any) -> Any:
+    return _float_function("floor", vector)
+
+
+@primitive
+def rint(vector: Any) -> Any:
+    """Round float32 lanes below 2**22 in size to the nearest integer, ties to even."""
+    if HAS_ROUNDING:
+        return _float_function("rint", vector)
+    shifter = ir.Constant(vector.llvm, [1.5 * 2**23] * vector.lanes)  # Without it, LLVM calls libm for each lane.
+    return vector, lambda context, builder, value: builder.fsub(builder.fadd(value, shifter), shifter)
+
+
+@primitive
+def convert(vector: Any, dtype: Any) -> Any:
+    """As `astype`: floats are truncated and must fit, integers wrap."""
+    result = VectorType(element_type(dtype), vector.lanes)
+    words = VectorType(types.int32, vector.lanes)
+
+    def step(builder: Any, value: Any, source: VectorType, target: VectorType) -> Any:
+        narrows = target.dtype.bitwidth < source.dtype.bitwidth
+        if source.is_float and target.is_float:
+            instruction = builder.fptrunc if narrows else builder.fpext
+        elif source.is_float or target.is_float:
+            instruction = builder.fptosi if source.is_float else builder.sitofp if source.is_signed else builder.uitofp
+        else:
+            instruction = builder.trunc if narrows else builder.sext if source.is_signed else builder.zext
+        return instruction(value, target.llvm)
+
+    def emit(context: Any, builder: Any, value: Any, _: Any) -> Any:
+        # CPUs convert only between floats and 32-bit integers.
+        if vector.is_float != result.is_float and min(vector.dtype.bitwidth, result.dtype.bitwidth) < 32:
+            return step(builder, step(builder, value, vector, words), words, result)
+        return step(builder, value, vector, result)
+
+    return result, emit
+
+
+@primitive
+def reinterpret(vector: Any, dtype: Any) -> Any:
+    """The same bits as lanes of another type."""
+    result = VectorType(element_type(dtype), vector.lanes * vector.dtype.bitwidth // element_type(dtype).bitwidth)
+    return result, lambda context, builder, value, _: builder.bitcast(value, result.llvm)
+
+
+@primitive
+def native_half_bits(vector: Any) -> Any:
+    """The float16 encodings of float32 lanes. Needs `HAS_HALF_FLOATS`."""
+    result, halves = VectorType(types.uint16, vector.lanes), ir.VectorType(ir.HalfType(), vector.lanes)
+    return result, lambda context, builder, value: builder.bitcast(builder.fptrunc(value, halves), result.llvm)
+
+
+@primitive
+def first_true(mask: Any) -> Any:
+    """The first true lane, or the number of lanes if there is none."""
+
+    def emit(context: Any, builder: Any, value: Any) -> Any:
+        bits = builder.bitcast(value, ir.IntType(mask.lanes))
+        return builder.zext(builder.cttz(bits, ir.IntType(1)(0)), ir.IntType(64))
+
+    return types.int64, emit

@@ -1,0 +1,23 @@
+"""`PipelineSpec`: where an output comes from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .operation import Operation
+
+
+@dataclass
+class PipelineSpec:
+    """A pipeline that names its field, so that one field can feed several outputs.
+
+    Args:
+        source: The name of the field.
+        decoder: By default the first transform, if it is a decoder, or else the field's own.
+        transforms: The operations after the decoder.
+    """
+
+    source: str
+    decoder: Operation | None = None
+    transforms: Sequence[Operation] | None = None

@@ -1,0 +1,64 @@
+"""What operations declare: the state of the data after them, and the memory that they need."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import numpy as np
+
+from .interop import dtype_name, storage_dtype
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass
+class State:
+    """One sample's data between two operations. Derive the next with `dataclasses.replace`."""
+
+    #: Whether the operation that declares this state is compiled. If not, it runs as Python.
+    jit_mode: bool
+    device: torch.device
+    #: Without the batch axis.
+    shape: tuple[int, ...]
+    #: A NumPy or torch dtype. Compiled code sees float16 and bfloat16 as their bits, in uint16.
+    dtype: Any
+    #: Whether batches are torch tensors. Compiled code sees them as arrays all the same.
+    is_tensor: bool = False
+    #: The order of an image's axes.
+    layout: Literal["hwc", "chw"] = "hwc"
+
+    @property
+    def storage_dtype(self) -> np.dtype[Any]:
+        return storage_dtype(self.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.storage_dtype.itemsize
+
+    @property
+    def on_cpu(self) -> bool:
+        return str(self.device).partition(":")[0] == "cpu"
+
+    def __str__(self) -> str:
+        kind = "array" if not self.is_tensor else "tensor" if self.on_cpu else f"tensor on {self.device}"
+        return f"{dtype_name(self.dtype)} {tuple(self.shape)} {kind}"
+
+
+@dataclass(frozen=True)
+class AllocationQuery:
+    """Memory for one sample. The operation's `dst` has this shape after the batch axis."""
+
+    shape: tuple[int, ...]
+    #: A torch dtype gives a Python operation a tensor; anything else is an array.
+    dtype: Any
+    device: torch.device | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * storage_dtype(self.dtype).itemsize
+
+
+Allocation: TypeAlias = AllocationQuery | tuple[AllocationQuery, ...] | None

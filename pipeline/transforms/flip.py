@@ -1,0 +1,83 @@
+"""`RandomHorizontalFlip`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ...dataset_format.arguments import probability
+from ...dataset_format.layout import Array
+from ..builtin import BuiltinOperation, Finish, Role
+from ..context import Context
+from ..draws import uniform
+from ..kernels import inline, kernel
+from ..simd.access import load, store
+from ..simd.shuffles import reverse_pixels
+from ..simd.span import Span, copy, span_of
+from ..state import Allocation, AllocationQuery, State
+from .image_state import image_shape, require_cpu
+
+_PIXELS = 16
+
+
+class RandomHorizontalFlip(BuiltinOperation):
+    """Mirrors each image from left to right with probability `flip_prob`, which torchvision calls `p`."""
+
+    per_sample = True
+    with_context = True
+    _role = Role.PIXELS
+    _sees_bytes = True
+
+    def __init__(self, flip_prob: float = 0.5, *, p: float | None = None) -> None:
+        self.flip_prob = probability("flip_prob", flip_prob if p is None else p)
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        require_cpu(previous_state)
+        _, self._width, channels = image_shape(previous_state)
+        self._pixel_size = previous_state.storage_dtype.itemsize * (channels if previous_state.layout == "hwc" else 1)
+        return previous_state, AllocationQuery(previous_state.shape, previous_state.dtype)
+
+    def generate_code(self) -> Callable[..., Any]:
+        return flip_images
+
+    def settings(self) -> dict[str, Any]:
+        return {"probability": float(self.flip_prob), "width": self._width, "pixel_size": self._pixel_size}
+
+    def _extend_finish(self, finish: Finish) -> Finish | None:
+        if finish.flip_probability is not None:
+            return None
+        return replace(finish, flip_probability=float(self.flip_prob), flip_stream=self._stream)
+
+
+@kernel
+def flip_images(images: Array, dst: Array, context: Context) -> Array:
+    settings = context.settings
+    row_size = settings.width * settings.pixel_size
+    for sample in range(len(images)):
+        source, target = span_of(images[sample]), span_of(dst[sample])
+        if uniform(context.keys[sample], 0) < settings.probability:
+            for start in range(0, len(source), max(row_size, 1)):
+                mirror_row(source[start : start + row_size], target[start:], settings.width, settings.pixel_size)
+        else:
+            copy(source, target)
+    return dst
+
+
+@inline
+def mirror_row(source: Span, target: Span, width: int, pixel_size: int) -> None:
+    if width < _PIXELS or (pixel_size != 1 and pixel_size != 3):
+        for x in range(width):
+            for byte in range(pixel_size):
+                target[x * pixel_size + byte] = source[(width - 1 - x) * pixel_size + byte]
+        return
+    for start in range(0, width, _PIXELS):
+        x = min(start, width - _PIXELS)  # The last step overlaps the one before.
+        left, right = target[x * pixel_size :], source[(width - _PIXELS - x) * pixel_size :]
+        if pixel_size == 1:
+            store(left, 0, reverse_pixels((load(right, 0, _PIXELS),))[0])
+        else:
+            parts = reverse_pixels((load(right, 0, _PIXELS), load(right, 16, _PIXELS), load(right, 32, _PIXELS)))
+            store(left, 0, parts[0])
+            store(left, 16, parts[1])
+            store(left, 32, parts[2])
