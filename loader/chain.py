@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..pipeline.context import SKIP
 from ..pipeline.kernels import brief_kernel, inline, kernel, routine
 from ..pipeline.memory import ROW as ROW_COLUMN
 from ..pipeline.operands import (
@@ -20,9 +21,9 @@ from ..pipeline.operands import (
     STORAGE_STATE,
     VALUE,
 )
-from ..pipeline.simd.control import rethrow, try_call
+from ..pipeline.simd.control import atomic_add, read_clock, rethrow, try_call
 from ..pipeline.simd.span import Span, address_of, clear, copy, span_at
-from .job import DAMAGED, DONE, RAISED, REPORTED, STEP, Job, job_at, outcome_of
+from .job import DAMAGED, DONE, RAISED, REPORTED, STEP, TIMED_EVERY, Job, job_at, outcome_of
 from .locate import locate, prefetch_row, prefetch_values, state_of, verify
 
 
@@ -58,21 +59,30 @@ def _end(step: Any, registers: Span) -> None:
 
 @routine
 def _run_steps(job: Job, scratch: int, sample: int, first: int, last: int) -> bool:
+    """If it gets through, the outcome's `step` is the next one to run: `last`, or later after a jump."""
     registers, steps = _registers_for(job, scratch, sample), span_at(job.steps, last, STEP)
-    outcome = outcome_of(job, sample)
-    for number in range(first, last):
-        step = steps[number]
+    outcome, number = outcome_of(job, sample), first
+    is_timed = job.ticks != 0 and sample % TIMED_EVERY == 0
+    while number < last:
+        step, started = steps[number], read_clock() if is_timed else 0
         _begin(job, step, registers, sample)
         status, exception = try_call(step.entry, step.words, scratch)
         if status:
             outcome.kind, outcome.step, outcome.first, outcome.second = RAISED, number, status, exception
             return False
-        if registers[ERROR_CODE]:
+        if registers[ERROR_CODE] != 0 and registers[ERROR_CODE] != SKIP:
             outcome.kind, outcome.step = REPORTED, number
             outcome.first, outcome.second = registers[ERROR_CODE], registers[ERROR_VALUE]
             return False
         _end(step, registers)
-    outcome.kind = DONE
+        if is_timed:
+            atomic_add(span_at(job.ticks, last, np.int64), number, read_clock() - started)
+        number += 1
+        if registers[ERROR_CODE] == SKIP:
+            for skipped in range(number, number + registers[ERROR_VALUE]):
+                _end(span_at(job.steps, skipped + 1, STEP)[skipped], registers)  # It may be its output's last step.
+            number += registers[ERROR_VALUE]
+    outcome.kind, outcome.step = DONE, number
     return True
 
 

@@ -43,6 +43,7 @@ JOB = np.dtype(
             "num_buffers",
             "scratch",  # An address for each worker.
             "cancelled",
+            "ticks",  # If not 0: a sum of clock ticks for each step, over every TIMED_EVERY-th sample.
             # For finding and checking the samples. `segments` is 0 if an earlier job did that.
             "segments",
             "segment_of",
@@ -52,6 +53,9 @@ JOB = np.dtype(
         )
     ]
 )
+
+#: Reading the clock around every step would slow the smallest images down.
+TIMED_EVERY = 8
 
 #: How a sample ended. After RAISED come a status and an exception, after REPORTED a code and a value.
 OUTCOME = np.dtype([("kind", "i8"), ("step", "i8"), ("first", "i8"), ("second", "i8")])

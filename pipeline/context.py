@@ -13,6 +13,8 @@ from .draws import integer, normal, uniform
 
 #: The code by which a decoder asks for `prepare_sample` to run, and then to be called again.
 NEEDS_PYTHON = -1
+#: The code by which a per-sample step has the chain jump over the next `value` steps.
+SKIP = -2
 
 
 class Context(NamedTuple):

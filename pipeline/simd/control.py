@@ -10,6 +10,7 @@ from numba.core import cgutils
 
 from .emit import I1, I8, I32, I64, as_index, call_llvm, primitive
 from .span import SpanType, element_pointer
+from .target import IS_ARM, IS_X86
 
 _POINTER = I8.as_pointer()
 
@@ -17,6 +18,18 @@ _POINTER = I8.as_pointer()
 @primitive
 def unlikely(condition: Any) -> Any:
     return types.boolean, lambda context, builder, value: call_llvm(builder, "llvm.expect.i1", I1, [value, I1(0)])
+
+
+@primitive
+def read_clock() -> Any:
+    """A counter that runs at a constant but unknown rate. It stays at zero on CPUs that offer none."""
+
+    def emit(context: Any, builder: Any) -> Any:
+        if IS_ARM:  # The cycle counter is privileged there.
+            return builder.asm(ir.FunctionType(I64, []), "mrs $0, cntvct_el0", "=r", [], side_effect=True)
+        return call_llvm(builder, "llvm.readcyclecounter", I64, []) if IS_X86 else I64(0)
+
+    return types.int64, emit
 
 
 def _atomic(operation: str, span: Any, index: Any, operand: Any) -> Any:
