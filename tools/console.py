@@ -1,0 +1,109 @@
+"""What the commands share: exit codes, errors without tracebacks, and text that is safe in a terminal."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, NoReturn
+
+from ..dataset_format.encoder import BadSampleError
+from ..dataset_format.errors import StokerError, UsageError
+
+OK, BAD_DATA, BAD_USAGE = 0, 1, 2
+#: What a shell reports for a command that Ctrl-C or a closed pipe ended.
+INTERRUPTED, PIPE_CLOSED = 130, 141
+
+
+def printable(text: object) -> str:
+    """One line, with control characters, direction marks and undecodable bytes written as escapes."""
+    text = str(text)
+    return text if text.isprintable() else "".join(map(_visible, text))
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    """Such as "1 class" or "1,000 classes"."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def say(line: object = "", file: IO[str] | None = None) -> None:
+    """Print one line safely, whatever it holds and whatever the terminal's encoding is."""
+    file = file or sys.stdout
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=file)
+
+
+def warn(message: object) -> None:
+    say(f"warning: {message}", sys.stderr)
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser whose complaints are safe to print: a shell's wildcards put files' names among the arguments."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
+def run_command(
+    parser: argparse.ArgumentParser, command: Callable[[argparse.Namespace], int | None], argv: Sequence[str] | None
+) -> int:
+    """Parse `argv`, run `command`, and turn whatever bad input raises into one line and an exit code."""
+    try:
+        arguments = parser.parse_intermixed_args(None if argv is None else [os.fspath(word) for word in argv])
+    except SystemExit as stop:
+        return BAD_USAGE if stop.code else OK
+    try:
+        with _termination_as_interrupt():
+            code = command(arguments) or OK
+            sys.stdout.flush()
+        return code
+    except KeyboardInterrupt:
+        say(f"{parser.prog}: interrupted", sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        with contextlib.suppress(OSError):  # Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    except (StokerError, OSError, MemoryError) as error:
+        say(f"{parser.prog}: error: {_explain(error)}", sys.stderr)
+        is_usage = isinstance(error, UsageError | FileNotFoundError) and not isinstance(error, BadSampleError)
+        return BAD_USAGE if is_usage else BAD_DATA
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
+
+
+def _visible(character: str) -> str:
+    if 0xDC80 <= ord(character) <= 0xDCFF:  # How Python keeps a byte of a name that is not UTF-8.
+        return f"\\x{ord(character) - 0xDC00:02x}"
+    return character if character.isprintable() else character.encode("unicode_escape").decode()
+
+
+@contextlib.contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    """A scheduler's SIGTERM then removes the partial file and the workers, as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    owner = os.getpid()
+
+    def interrupt(number: int, frame: object) -> None:
+        if os.getpid() != owner:  # A forked worker inherits the handler, and should simply die.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

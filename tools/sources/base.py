@@ -1,0 +1,94 @@
+"""The one interface behind every source.
+
+A source's module has `open_source(paths, options) -> Source`, and a line in `detection.py`.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...dataset_format.encoder import Keyed
+from ...dataset_format.errors import StokerError
+from ...fields.base import Field
+from ...fields.image.field import ImageField
+
+
+class SourceError(StokerError):
+    """A source is damaged, or cannot be read without guessing."""
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """The command's flags, as far as they concern sources."""
+
+    codec: str = "auto"
+    mode: str = "RGB"
+    max_resolution: int | None = None
+    quality: int = 90
+    apply_orientation: bool = True
+    #: The class names of `--classes-from`, in label order.
+    classes: Sequence[str] | None = None
+    masks: Path | None = None
+    #: The folder that a manifest's paths start from.
+    root: Path | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    #: Whether "1,234" is a fraction (","), or a thousand ("."). None refuses to guess.
+    decimal: str | None = None
+    encoding: str | None = None
+    progress: bool = True
+
+    def image_field(self) -> ImageField:
+        return ImageField(
+            self.codec, self.mode, self.max_resolution, self.quality, apply_orientation=self.apply_orientation
+        )
+
+
+class Unreadable(NamedTuple):
+    """A stream's stand-in for one bad sample. It ends the conversion, unless `--skip-bad` lists it."""
+
+    key: str
+    cause: str
+
+
+class Source:
+    """What `write_dataset` needs to know before the first sample. Subclass one of the two kinds below."""
+
+    def __init__(
+        self, fields: dict[str, Field], classes: Sequence[str] | None = None, metadata: dict[str, Any] | None = None
+    ) -> None:
+        self.fields, self.classes, self.metadata = fields, classes, metadata or {}
+        #: Shown before writing starts, or afterwards if a stream adds them.
+        self.warnings: list[str] = []
+        #: How many entries were passed over, by what they are. The summary shows it.
+        self.ignored: Counter[str] = Counter()
+
+
+class IndexedSource(Source, ABC):
+    """Samples by number. The workers read them, so it must be picklable, and usable in a forked process."""
+
+    #: A name for each sample, such as its relative path.
+    keys: Sequence[str] | None = None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Any:
+        """A tuple or dict of the fields' values. An exception marks this one sample as bad."""
+
+
+class StreamSource(Source, ABC):
+    """Samples in one pass, read by the main process."""
+
+    #: The number of samples, if known, for the progress bar.
+    total: int | None = None
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Keyed | Unreadable | tuple[Any, ...] | dict[str, Any]]:
+        """Picklable samples. An exception ends the conversion, even with `--skip-bad`."""
