@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from . import limits
 from .errors import CorruptDatasetError, UsageError
 from .layout import member_offset, record_name, row_type
 from .record_types import type_from_json, type_to_json
@@ -70,6 +71,8 @@ class Description:
         return member_offset(self.row_type, record_name(field_number))
 
     def to_bytes(self) -> bytes:
+        """Refuses what a reader with the same limits would refuse."""
+        limits.FIELDS.check(len(self.fields), "the schema has")
         fields = [
             {
                 "name": entry.name,
@@ -90,15 +93,19 @@ class Description:
             "has_keys": self.has_keys,
             "digest": self.digest,
         }
-        return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+        data = json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+        _check_limits(data, "the schema, with its classes and metadata, has")
+        return data
 
     @classmethod
     def from_bytes(cls, data: bytes, path: str) -> Description:
+        _check_limits(data, f"{path}: the schema has")
         try:
-            document = json.loads(data)
+            document = json.loads(data.decode())
+            limits.FIELDS.check(len(_expect(document["fields"], list)), f"{path}: the schema has")
             classes = document["classes"]
             description = cls(
-                fields=tuple(_parse_field(entry) for entry in _expect(document["fields"], list)),
+                fields=tuple(_parse_field(entry) for entry in document["fields"]),
                 num_samples=_expect(document["num_samples"], int),
                 classes=None if classes is None else [_expect(name, str) for name in _expect(classes, list)],
                 metadata=_expect(document["metadata"], dict),
@@ -111,6 +118,11 @@ class Description:
         except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise CorruptDatasetError(f"the description is invalid ({error!r}). Write the file again", path) from None
         return description
+
+
+def _check_limits(data: bytes, subject: str) -> None:
+    limits.SCHEMA_BYTES.check(len(data), subject)
+    limits.check_json_depth(data, subject)
 
 
 def _parse_field(entry: Any) -> FieldEntry:

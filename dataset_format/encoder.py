@@ -69,6 +69,7 @@ class SampleEncoder:
             raise UsageError(f"fields must map names to fields, such as {{'label': IntField()}}; got {fields!r}")
         self.fields = dict(fields)
         self.schema = Description(tuple(_schema_entry(name, field) for name, field in fields.items()))
+        self.schema.to_bytes()  # A schema past a limit is refused now, and not after the last sample.
 
     def encode(self, index: int, sample: Any, progress: Any) -> EncodedSample:
         """`progress[1]` follows the field in hand, so that the parent can name it if this process dies."""

@@ -11,6 +11,10 @@ class UsageError(StokerError, ValueError):
     """An argument or a value is wrong."""
 
 
+class LimitError(StokerError):
+    """An input is past one of the stated limits. The message says how to raise it."""
+
+
 class PipelineError(StokerError):
     """A pipeline cannot work, or one of its operations failed on a batch."""
 

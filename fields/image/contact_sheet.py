@@ -1,0 +1,125 @@
+"""Drawing samples side by side, with their captions, masks and boxes."""
+
+from __future__ import annotations
+
+import colorsys
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from ...dataset_format.atomic import atomic_write
+from ...dataset_format.errors import StokerError, UsageError
+from ...dataset_format.layout import Array
+from . import pillow
+
+_PAPER, _INK, _CHECKS = (255, 255, 255), (32, 32, 32), (204, 240)
+_GAP, _FONT_SIZE, _LINE_HEIGHT, _CHECK_SIDE = 8, 12, 15, 8
+_MASK_OPACITY = 0.5
+_MOST_COLUMNS, _MOST_LINES = 8, 3
+
+
+class Tile(NamedTuple):
+    """One picture of a sheet."""
+
+    pixels: Array  # uint8, (H, W) or (H, W, C) with 1, 3 or 4 channels.
+    caption: str = ""  # Up to three lines. Each is cut to the tile's width.
+    mask: Array | None = None  # Integer labels, (H, W). Label 0 is left clear.
+    boxes: Array | None = None  # (N, 4): left, top, right and bottom, in the image's pixels.
+    box_labels: Sequence[str] | None = None
+
+    def fitted(self, side: int) -> Tile:
+        """This tile with a longer side of `side`, so that a sheet of large photos need not hold them all."""
+        image = pillow.image_from(np.atleast_3d(self.pixels))
+        scale = side / max(image.size)
+        size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
+        # Small images keep their hard edges: a preview should show the pixels that there are.
+        resized = image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS)
+        mask, boxes = self.mask, self.boxes
+        if mask is not None:
+            labels = Image.fromarray(np.asarray(mask, np.int32).reshape(mask.shape[:2]))
+            mask = np.asarray(labels.resize(size, Image.Resampling.NEAREST))
+        if boxes is not None:
+            boxes = np.asarray(boxes, np.float64).reshape(-1, 4) * scale
+        return self._replace(pixels=pillow.pixels_of(resized), mask=mask, boxes=boxes)
+
+
+def draw_sheet(tiles: Sequence[Tile], columns: int | None = None, side: int = 160) -> Image.Image:
+    """The tiles in rows, each scaled to a longer side of `side`. A notebook shows the result inline."""
+    if not tiles:
+        raise UsageError("there are no samples to draw")
+    columns = min(columns or min(math.ceil(math.sqrt(len(tiles) * 1.5)), _MOST_COLUMNS), len(tiles))
+    captions = [tile.caption.splitlines()[:_MOST_LINES] for tile in tiles]
+    across, down = side + _GAP, side + _GAP + 2 + _LINE_HEIGHT * max(map(len, captions))
+    sheet = Image.new("RGB", (_GAP + columns * across, _GAP + math.ceil(len(tiles) / columns) * down), _PAPER)
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(_FONT_SIZE)
+    for number, (tile, lines) in enumerate(zip(tiles, captions, strict=True)):
+        left, top = _GAP + number % columns * across, _GAP + number // columns * down
+        picture = _picture(tile.fitted(side), font)
+        sheet.paste(picture, (left + (side - picture.width) // 2, top + side - picture.height))
+        for row, line in enumerate(lines):
+            text = _shortened(line, font, side)
+            pen.text((left + (side - font.getlength(text)) // 2, top + side + 2 + row * _LINE_HEIGHT), text, _INK, font)
+    return sheet
+
+
+def save_sheet(sheet: Image.Image, path: str | os.PathLike[str]) -> None:
+    """Save in the format that the extension names."""
+    file_format = Image.registered_extensions().get(os.path.splitext(path)[1].lower())
+    if file_format not in ("PNG", "JPEG", "WEBP"):
+        raise UsageError(f"cannot write {os.fspath(path)}: a preview's name ends in .png, .jpg or .webp")
+    try:
+        with atomic_write(path) as file:
+            sheet.save(file, file_format)
+    except OSError as error:
+        raise StokerError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from error
+
+
+def _picture(tile: Tile, font: Any) -> Image.Image:
+    pixels = tile.pixels.astype(np.float32)
+    if pixels.shape[2] == 4:
+        rows, columns = np.indices(pixels.shape[:2]) // _CHECK_SIDE
+        alpha = pixels[..., 3:] / 255
+        pixels = pixels[..., :3] * alpha + np.take(_CHECKS, (rows + columns) % 2)[..., None] * (1 - alpha)
+    pixels = np.broadcast_to(pixels, (*pixels.shape[:2], 3))
+    if tile.mask is not None:
+        labels, places = np.unique(tile.mask, return_inverse=True)
+        colours = np.array([_colour(int(label)) for label in labels])[places.reshape(tile.mask.shape)]
+        pixels = pixels + (colours - pixels) * (_MASK_OPACITY * (tile.mask != 0))[..., None]
+    picture = Image.fromarray(np.rint(pixels).astype(np.uint8))
+    if tile.boxes is not None:
+        _draw_boxes(picture, tile.boxes, tile.box_labels, font)
+    return picture
+
+
+def _draw_boxes(picture: Image.Image, boxes: Array, labels: Sequence[str] | None, font: Any) -> None:
+    pen = ImageDraw.Draw(picture)
+    inside = np.clip(np.nan_to_num(boxes), 0, [picture.width - 1, picture.height - 1] * 2)
+    for number, box in enumerate(inside.tolist()):
+        (left, right), (top, bottom) = sorted(box[::2]), sorted(box[1::2])
+        label = _shortened(labels[number], font, picture.width) if labels else ""
+        colour = _colour(sum(label.encode()) if label else number)
+        pen.rectangle((left, top, right, bottom), outline=colour, width=2)
+        if label:
+            pen.rectangle((left, top, left + font.getlength(label) + 3, top + _LINE_HEIGHT - 1), colour)
+            pen.text((left + 2, top), label, _INK, font)
+
+
+def _colour(label: int) -> tuple[int, ...]:
+    """Steps of the golden ratio keep neighbouring labels far apart in hue."""
+    return tuple(round(255 * level) for level in colorsys.hsv_to_rgb(label * 0.618034 % 1, 0.75, 1))
+
+
+def _shortened(text: str, font: Any, width: int) -> str:
+    """Cut in the middle, since the ends of paths and class names tell them apart."""
+    # Without FreeType, Pillow's own font knows only Latin-1.
+    known = 0x10FFFF if isinstance(font, ImageFont.FreeTypeFont) else 0xFF
+    text = text if len(text) <= width else text[: width // 2] + text[-width // 2 :]
+    text = "".join(mark if mark.isprintable() and ord(mark) <= known else "?" for mark in text)
+    short, keep = text, len(text) // 2
+    while font.getlength(short) > width and keep > 0:
+        short, keep = f"{text[:keep]}...{text[-keep:]}", keep - 1
+    return short
