@@ -61,8 +61,9 @@ class Loader:
         fname: DatasetSource,
         batch_size: int = 32,
         num_workers: int = -1,
-        *,
+        os_cache: bool = True,
         order: OrderOption | str = OrderOption.SEQUENTIAL,
+        distributed: bool = False,
         seed: int | None = None,
         indices: Sequence[int] | None = None,
         pipelines: Pipelines | None = None,
@@ -70,9 +71,12 @@ class Loader:
         drop_last: bool = False,
         batches_ahead: int | None = None,
         recompile: bool = False,
+        *,
         with_indices: bool = False,
         as_dict: bool = False,
     ) -> None:
+        if distributed:
+            raise UsageError("distributed=True is not available yet")
         self.batch_size = whole_number("batch_size", batch_size, 1)
         self.num_workers = worker_count(num_workers)
         self.seed = secrets.randbits(63) if seed is None else whole_number("seed", seed)
