@@ -42,6 +42,8 @@ class Operation(ABC):
     fills_dst = False
     #: Whether this is a decoder. One that derives from its field's decoder class need not say so.
     is_decoder = False
+    #: Whether every pixel stays in its place, so that masks and boxes can follow an image past this operation.
+    keeps_geometry = False
 
     #: The field that the pipeline starts from.
     field: Any = None
@@ -52,6 +54,11 @@ class Operation(ABC):
     _metadata: Array | None = None
     #: Whether `f` sees each sample of its batch and `dst` as a flat row of bytes, whatever their types.
     _sees_bytes = False
+    #: What a user is told when `f` does not compile.
+    _python_advice = (
+        "To run it as Python, declare its state with jit_mode=False, or call Compiler.set_enabled(False) "
+        "to debug every operation that way"
+    )
 
     @abstractmethod
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
