@@ -10,12 +10,16 @@ from PIL import Image
 
 from ...dataset_format.layout import Array
 from . import pillow
+from .inputs import ImageSource
 from .record import CHANNELS, ENCODED, INDEXED_JPEG, RAW
 
 #: Decoding so few pixels would cost more than storing them, and their subsampled colour resizes badly.
 RAW_UP_TO_BYTES = 16 << 10
 
-_LOSSY_FORMATS = {"JPEG", "MPO", "AVIF", "JPEG2000"}
+_JPEG_FORMATS = ("JPEG", "MPO")
+_LOSSY_FORMATS = (*_JPEG_FORMATS, "AVIF", "JPEG2000")
+
+Size = tuple[int, int]  # Width and height, as Pillow orders them.
 
 
 class StoredImage(NamedTuple):
@@ -27,7 +31,7 @@ class StoredImage(NamedTuple):
     seek_index: Array | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class ImageEncoder:
     codec: str
     mode: str
@@ -35,50 +39,77 @@ class ImageEncoder:
     quality: int
     apply_orientation: bool
 
-    def store(self, source: bytes | Image.Image | Array) -> StoredImage:
+    def store(self, source: ImageSource) -> StoredImage:
         if isinstance(source, bytes):
             return self._store_encoded(source)
         if isinstance(source, Image.Image):
-            pillow.loaded(source)
-            return self._store_decoded(source, self._orientation(source), "raw")
-        if self.codec != "jpeg" and source.shape[2] == CHANNELS[self.mode] and self._fits(source.shape[:2]):
+            codec = self._codec_for(pillow.loaded(source), source.size)
+            return self._store_pixels(self._prepared(source, self._turns_pil_images()), codec)
+        size = source.shape[1], source.shape[0]
+        codec = self._codec_for(source, size)
+        if codec != "jpeg" and source.shape[2] == CHANNELS[self.mode] and self._stored_size(size) == size:
             return _raw(source)
-        return self._store_decoded(pillow.image_from(source), 1, "raw")
+        return self._store_pixels(self._prepared(pillow.image_from(source), False), codec)
+
+    def _codec_for(self, source: ImageSource, size: Size) -> str:
+        """Which of "raw", "jpeg" and "auto" applies to this image."""
+        return "raw" if self.codec == "auto" and self._raw_bytes(size) <= RAW_UP_TO_BYTES else self.codec
+
+    def _scaled(self, side: int, ratio: float) -> int:
+        return round(side * ratio)
+
+    def _turns_pil_images(self) -> bool:
+        return self.apply_orientation
 
     def _store_encoded(self, data: bytes) -> StoredImage:
         image = pillow.open_image(data)
-        is_tiny = image.width * image.height * CHANNELS[self.mode] <= RAW_UP_TO_BYTES
-        may_keep = self._fits(image.size) and (self.codec == "jpeg" or (self.codec == "auto" and not is_tiny))
-        if may_keep and image.format in ("JPEG", "MPO") and (stored := _indexed(data, image, self._orientation(image))):
+        codec = self._codec_for(data, image.size)
+        may_keep = codec != "raw" and self._stored_size(image.size) == image.size
+        is_jpeg = image.format in _JPEG_FORMATS
+        if may_keep and is_jpeg and (stored := _indexed(data, image.size, self._orientation(image))):
             return stored
-        # Decoding it whole now keeps a damaged file from failing in the middle of a training run.
-        orientation = self._orientation(pillow.loaded(image))
-        if may_keep and self.codec == "auto":
-            pillow.in_mode(image, self.mode)
+        if may_keep and codec == "auto":
+            # Decoding it whole now keeps a damaged file from failing in the middle of a training run.
+            orientation = self._orientation(pillow.loaded(image))
+            pillow.in_mode(image.crop((0, 0, 1, 1)), self.mode)
             size = pillow.upright_size(image.size, orientation)
             return StoredImage(ENCODED, np.frombuffer(data, np.uint8), *size, orientation)
-        return self._store_decoded(image, orientation, "jpeg" if _is_lossy(image, data) else "png")
-
-    def _store_decoded(self, image: Image.Image, orientation: int, natural_codec: str) -> StoredImage:
-        image = pillow.in_mode(image, self.mode, orientation)
-        if self.max_resolution is not None and not self._fits(image.size):
-            image = pillow.shrunk(image, self.max_resolution)
-        codec = self.codec
         if codec == "auto":
-            is_tiny = image.width * image.height * CHANNELS[self.mode] <= RAW_UP_TO_BYTES
-            codec = "raw" if is_tiny else "png" if self.mode == "RGBA" and natural_codec == "jpeg" else natural_codec
-        if codec == "raw":
-            return _raw(pillow.pixels_of(image))
-        if codec == "jpeg":
-            data = pillow.encoded(image, "JPEG", quality=self.quality)
-            if stored := _indexed(data, image, 1):
-                return stored
+            codec = "jpeg" if _is_lossy(image, data) and self.mode != "RGBA" else "png"
+        return self._store_pixels(self._prepared(image, self.apply_orientation, may_draft=True), codec)
+
+    def _prepared(self, image: Image.Image, turn: bool, may_draft: bool = False) -> Image.Image:
+        """The image at its final size, in the field's mode, and upright if `turn`."""
+        if image.format not in _JPEG_FORMATS:
+            pillow.loaded(image)  # Loading turns a TIFF, which can change its size.
+        size = self._stored_size(image.size)
+        if size == image.size:
+            result = pillow.in_mode(pillow.loaded(image), self.mode)
         else:
+            result = pillow.shrunk(image, self.mode, size, may_draft)
+        return pillow.upright(result, pillow.orientation_of(image)) if turn else result
+
+    def _store_pixels(self, image: Image.Image, codec: str) -> StoredImage:
+        if codec == "jpeg":
+            # Subsampling an image of a few columns would save nothing, and take it off the fast path.
+            data = pillow.encoded(image, "JPEG", quality=self.quality, subsampling=2 if image.width >= 8 else 0)
+            if stored := _indexed(data, image.size, 1):
+                return stored
+        elif codec == "png":
             data = pillow.encoded(image, "PNG", compress_level=1)
+        else:
+            return _raw(pillow.pixels_of(image))
         return StoredImage(ENCODED, np.frombuffer(data, np.uint8), image.height, image.width)
 
-    def _fits(self, size: tuple[int, ...]) -> bool:
-        return self.max_resolution is None or max(size) <= self.max_resolution
+    def _stored_size(self, size: Size) -> Size:
+        if self.max_resolution is None or max(size) <= self.max_resolution:
+            return size
+        ratio = self.max_resolution / max(size)
+        return max(self._scaled(size[0], ratio), 1), max(self._scaled(size[1], ratio), 1)
+
+    def _raw_bytes(self, size: Size) -> int:
+        width, height = self._stored_size(size)
+        return width * height * CHANNELS[self.mode]
 
     def _orientation(self, image: Image.Image) -> int:
         return pillow.orientation_of(image) if self.apply_orientation else 1
@@ -88,14 +119,14 @@ def _raw(pixels: Array) -> StoredImage:
     return StoredImage(RAW, pixels, pixels.shape[0], pixels.shape[1])
 
 
-def _indexed(data: bytes, image: Image.Image, orientation: int) -> StoredImage | None:
+def _indexed(data: bytes, size: Size, orientation: int) -> StoredImage | None:
     from ..jpeg.indexer import build_index
 
     index = build_index(data)
     if index is None:
         return None
-    size = pillow.upright_size(image.size, orientation)
-    return StoredImage(INDEXED_JPEG, np.frombuffer(data, np.uint8), *size, orientation, index)
+    height, width = pillow.upright_size(size, orientation)
+    return StoredImage(INDEXED_JPEG, np.frombuffer(data, np.uint8), height, width, orientation, index)
 
 
 def _is_lossy(image: Image.Image, data: bytes) -> bool:

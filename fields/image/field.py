@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
 
-from ...dataset_format.arguments import one_of, whole_number
+from ...dataset_format.arguments import one_of, probability, real_number, whole_number
 from ...dataset_format.encoder import Malloc
-from ...dataset_format.errors import CorruptDatasetError, UsageError
+from ...dataset_format.errors import CorruptDatasetError, StokerError, UsageError
 from ...dataset_format.layout import Array
+from ...dataset_format.limits import check_image_size
 from ..base import BuiltinField, Read
 from . import pillow
-from .encoding import ImageEncoder, StoredImage
+from .encoding import ImageEncoder
+from .ffcv_modes import WRITE_MODES, FfcvEncoder
 from .inputs import read_input
-from .record import CHANNELS, IMAGE_RECORD, RAW
+from .record import CHANNELS, ENCODED, IMAGE_RECORD, RAW
 
 if TYPE_CHECKING:
     from ...pipeline.operation import Operation
@@ -69,13 +72,17 @@ class ImageField(BuiltinField):
         return {"mode": self.mode}
 
     def prepare_to_write(self) -> None:
-        if self.codec != "raw":
-            ImageEncoder("jpeg", "L", None, self.quality, False).store(
-                Image.new("L", (8, 8))
-            )  # Loads the compiled indexer.
+        if self.codec != "raw":  # Loads the compiled indexer.
+            ImageEncoder("jpeg", "L", None, self.quality, False).store(Image.new("L", (8, 8)))
 
     def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
-        stored = self._store(read_input(value, self.layout))
+        source = read_input(value, self.layout)
+        try:
+            stored = self._encoder().store(source)
+        except StokerError as error:
+            if isinstance(value, str | os.PathLike):
+                raise type(error)(f"{os.fspath(value)}: {error}") from error.__cause__
+            raise
         data_pointer, index_pointer = _place(stored.data, malloc), 0
         if stored.seek_index is not None:
             index_pointer = _place(stored.seek_index, malloc)
@@ -89,7 +96,10 @@ class ImageField(BuiltinField):
     def pixels(self, record: Any, read: Read) -> Array:
         """As `decode`, but read-only, and raw pixels are not copied."""
         data, shape = read(record["data_ptr"]), (int(record["height"]), int(record["width"]), self.channels)
+        if record["codec"] > ENCODED or record["channels"] != self.channels or not 1 <= record["orientation"] <= 8:
+            raise CorruptDatasetError("the image's record does not fit the file's description")
         if record["codec"] == RAW:
+            check_image_size(*shape[:2])
             if len(data) != shape[0] * shape[1] * shape[2] or not len(data):
                 raise CorruptDatasetError("the pixels do not fit the image's size")
             return data.reshape(shape)
@@ -108,22 +118,21 @@ class ImageField(BuiltinField):
 
         return SimpleRGBImageDecoder
 
-    def _store(self, source: bytes | Image.Image | Array) -> StoredImage:
-        return self._encoder(self.codec).store(source)
-
-    def _encoder(self, codec: str) -> ImageEncoder:
-        return ImageEncoder(codec, self.mode, self.max_resolution, self.quality, self.apply_orientation)
+    def _encoder(self) -> ImageEncoder:
+        return ImageEncoder(self.codec, self.mode, self.max_resolution, self.quality, self.apply_orientation)
 
 
 class RGBImageField(ImageField):
-    """`ImageField` with FFCV's arguments.
+    """`ImageField` with FFCV's arguments. As in FFCV, a PIL image's pixels are stored without turning them.
 
     Args:
-        write_mode: "raw" or "jpg".
-        max_resolution: The longest side.
-        smart_threshold: Unused by these modes.
+        write_mode: "raw" stores pixels and "jpg" JPEGs. "smart" stores large images as JPEGs, and
+            "proportion" a share of all images.
+        max_resolution: The longest side. Larger images are shrunk.
+        smart_threshold: With "smart", the most bytes of pixels that are stored raw. None stores all raw.
         jpeg_quality: The quality of the JPEGs that are encoded.
-        compress_probability: Unused by these modes.
+        compress_probability: With "proportion", the share of JPEGs. Each image's content decides its
+            lot, so the same images always give the same file.
         mode: "RGB", "L" or "RGBA".
     """
 
@@ -137,8 +146,17 @@ class RGBImageField(ImageField):
         *,
         mode: str = "RGB",
     ) -> None:
-        self.write_mode = one_of("write_mode", write_mode, ("raw", "jpg"))
-        super().__init__("raw" if write_mode == "raw" else "jpeg", mode, max_resolution, jpeg_quality)
+        self.write_mode = one_of("write_mode", write_mode, WRITE_MODES)
+        self.smart_threshold = None if smart_threshold is None else real_number("smart_threshold", smart_threshold, 0)
+        self.jpeg_quality = int(real_number("jpeg_quality", jpeg_quality, 1, 100))
+        self.proportion = probability("compress_probability", compress_probability)
+        if mode == "RGBA" and write_mode != "raw":
+            raise UsageError("JPEG has no alpha channel. Use write_mode='raw' with mode='RGBA'")
+        super().__init__("raw" if write_mode == "raw" else "jpeg", mode, max_resolution, self.jpeg_quality)
+
+    def _encoder(self) -> ImageEncoder:
+        shared = self.codec, self.mode, self.max_resolution, self.jpeg_quality, self.apply_orientation
+        return FfcvEncoder(*shared, self.write_mode, self.smart_threshold, self.proportion)
 
 
 def _place(data: Array, malloc: Malloc) -> int:

@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from PIL import Image
 
 from ...dataset_format.errors import UsageError
 from ...dataset_format.layout import Array
+from ...dataset_format.limits import check_image_size
 from ...pipeline.interop import dtype_name, is_tensor, to_array
 
+#: Encoded bytes, a PIL image, or uint8 pixels in HWC order.
+ImageSource: TypeAlias = bytes | Image.Image | Array
 
-def read_input(value: Any, layout: str) -> bytes | Image.Image | Array:
-    """Encoded bytes, a PIL image, or uint8 pixels in HWC order."""
+
+def read_input(value: Any, layout: str) -> ImageSource:
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if isinstance(value, str | os.PathLike):
         try:
-            return Path(value).read_bytes()
+            with open(value, "rb", buffering=0) as file:
+                return file.read()
         except OSError as error:
             raise UsageError(f"cannot read {os.fspath(value)}: {error.strerror}") from error
     if isinstance(value, Image.Image):
         if not value.width or not value.height:
             raise UsageError(f"the image has no pixels: its size is {value.size}")
+        check_image_size(value.height, value.width)
         return value
     if not (is_tensor(value) or hasattr(value, "__array__") or isinstance(value, list | tuple)):
         raise UsageError(f"expected encoded bytes, a path, a PIL image or an array, but got {type(value).__name__}")
@@ -49,6 +53,10 @@ def _as_pixels(value: Any, layout: str) -> Array:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
         axes, other = ("(H, W, C)", "chw") if layout == "hwc" else ("(C, H, W)", "hwc")
-        advice = f" For the other order of axes, pass layout={other!r}" if len(shape) == 3 else ""
+        advice = {
+            1: " If these are an encoded file's bytes, pass bytes(array)",
+            3: f" For the other order of axes, pass layout={other!r}",
+        }.get(len(shape), "")
         raise UsageError(f"an image has the shape (H, W) or {axes} with 1, 3 or 4 channels, not {shape}.{advice}")
+    check_image_size(*pixels.shape[:2])
     return pixels

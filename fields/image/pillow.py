@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import struct
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, PngImagePlugin
 
-from ...dataset_format.errors import UsageError, describe_exception
+from ...dataset_format.errors import LimitError, UsageError, describe_exception
 from ...dataset_format.layout import Array, Buffer
+from ...dataset_format.limits import check_image_size
+
+#: Decoding these would run another program on the file.
+_REFUSED_FORMATS = ("EPS",)
+
+#: Cheap reduction stops at this multiple of the final size, where Pillow says that it leaves no trace.
+_REDUCING_GAP = 3
+
+#: Marks what we encode, so that an export can tell it from a source whose extension was always wrong.
+_SIGNATURE = "Stoker"
 
 _ORIENTATION_TAG = 0x0112
 _TURNS = {
@@ -24,25 +37,59 @@ _TURNS = {
 
 
 def open_image(data: Buffer) -> Image.Image:
-    """Read the header only. The type is told by content."""
+    """Read the header only, and check the size. The type is told by content."""
     if not len(data):
         raise UsageError("the image is empty (0 bytes). Replace or remove it")
-    try:
-        return Image.open(io.BytesIO(data))
-    except UnidentifiedImageError:
-        raise UsageError(f"it is not an image that Pillow can read: it starts with {bytes(data[:12])!r}") from None
-    except Exception as error:
-        raise _unreadable(error) from error
+    with _errors_explained():
+        image = _identified(data)
+    if image is None:
+        raise UsageError(f"it is not an image that Pillow can read: it starts with {bytes(data[:12])!r}")
+    check_image_size(image.height, image.width)
+    return image
 
 
 def loaded(image: Image.Image) -> Image.Image:
-    try:
+    with _errors_explained():
         image.load()
+    return image
+
+
+def _identified(data: Buffer) -> Image.Image | None:
+    """`Image.open` without its guard, which warns from 89 megapixels and can only be moved for the whole process."""
+    file, prefix, tried = io.BytesIO(data), bytes(data[:16]), set(_REFUSED_FORMATS)
+    recognised: Exception | None = None
+    for register_formats in (Image.preinit, Image.init):
+        register_formats()
+        names = [name for name in Image.ID if name not in tried]
+        for name in names:
+            factory, accepts = Image.OPEN[name]
+            verdict = False
+            try:
+                if (verdict := accepts is None or accepts(prefix)) and not isinstance(verdict, str):
+                    file.seek(0)
+                    return factory(file, "")
+            except (SyntaxError, IndexError, TypeError, struct.error) as error:  # How a plugin says "not mine".
+                recognised = recognised or (error if accepts and verdict else None)
+        tried.update(names)
+    if recognised:
+        raise recognised
+    return None
+
+
+@contextlib.contextmanager
+def _errors_explained() -> Iterator[None]:
+    try:
+        yield
     except MemoryError:
         raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:  # TIFF, GIF and WebP ask again.
+        raise LimitError(
+            f"Pillow has a limit of its own for this format: {error} If the image is as it should be, raise "
+            "PIL.Image.MAX_IMAGE_PIXELS, or save it as PNG or JPEG"
+        ) from None
     except Exception as error:
-        raise _unreadable(error) from error
-    return image
+        cause = describe_exception(error)
+        raise UsageError(f"the image is cut short or damaged ({cause}). Replace or remove it") from error
 
 
 def orientation_of(image: Image.Image) -> int:
@@ -62,15 +109,26 @@ def upright_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
 def in_mode(image: Image.Image, mode: str, orientation: int = 1) -> Image.Image:
     """The image upright and in `mode`."""
     if image.mode.startswith("I"):  # `convert` would clip 16-bit gray to white.
-        levels = np.clip(np.asarray(image), 0, 65535).astype(np.uint32)
-        image = Image.fromarray(((levels + 128) // 257).astype(np.uint8))
+        image = _narrowed(image)
     elif image.mode == "P" and "transparency" in image.info:
         image = image.convert("RGBA")
     elif image.mode == "LAB":
         image = image.convert("RGB")
     if image.mode != mode:
         image = image.convert(mode)
+    return upright(image, orientation)
+
+
+def upright(image: Image.Image, orientation: int) -> Image.Image:
     return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+
+
+def _narrowed(image: Image.Image) -> Image.Image:
+    levels = np.clip(np.asarray(image).astype(np.int32), 0, 65535)
+    gray = Image.fromarray(((levels + 128) // 257).astype(np.uint8))
+    if "transparency" in image.info:
+        gray.putalpha(Image.fromarray(levels != image.info["transparency"]))
+    return gray
 
 
 def pixels_of(image: Image.Image) -> Array:
@@ -82,19 +140,25 @@ def image_from(pixels: Array) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
 
 
-def shrunk(image: Image.Image, longest_side: int) -> Image.Image:
-    ratio = longest_side / max(image.size)
-    size = max(round(image.width * ratio), 1), max(round(image.height * ratio), 1)
-    return image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3.0)
+def shrunk(image: Image.Image, mode: str, size: tuple[int, int], may_draft: bool = False) -> Image.Image:
+    """The image in `mode` at (width, height). `may_draft` lets a JPEG be decoded at a fraction of its size."""
+    drafted = image.draft(None, (_REDUCING_GAP * size[0], _REDUCING_GAP * size[1])) if may_draft else None
+    box = drafted[1] if drafted else None
+    return in_mode(loaded(image), mode).resize(size, Image.Resampling.LANCZOS, box, _REDUCING_GAP)
 
 
 def encoded(image: Image.Image, file_format: str, **options: Any) -> bytes:
     """Pixels only: a profile or an orientation from the source would no longer be true."""
     image, file = image.copy(), io.BytesIO()
     image.info = {}
+    if file_format == "PNG":
+        options["pnginfo"] = text = PngImagePlugin.PngInfo()
+        text.add_text("Software", _SIGNATURE)
+    else:
+        options["comment"] = _SIGNATURE
     image.save(file, file_format, **options)
     return file.getvalue()
 
 
-def _unreadable(error: Exception) -> UsageError:
-    return UsageError(f"the image is cut short or damaged ({describe_exception(error)}). Replace or remove it")
+def is_own_encoding(image: Image.Image) -> bool:
+    return bool(image.info.get("Software") == _SIGNATURE or image.info.get("comment") == _SIGNATURE.encode())

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...dataset_format.layout import Array
+
 #: Pixels in HWC order; a JPEG with its index; anything else that Pillow reads.
 RAW, INDEXED_JPEG, ENCODED = range(3)
+STORAGE_KINDS = ("raw", "indexed JPEG", "decoded by Pillow")
 
 #: Height and width are those of the upright image. Raw pixels are stored upright.
 IMAGE_RECORD = np.dtype(
@@ -22,3 +25,9 @@ IMAGE_RECORD = np.dtype(
 )
 
 CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
+
+
+def count_kinds(records: Array) -> dict[str, int]:
+    """How many of these images are stored in each way that occurs."""
+    counts = np.bincount(records["codec"], minlength=len(STORAGE_KINDS)).tolist()
+    return {kind: count for kind, count in zip(STORAGE_KINDS, counts, strict=False) if count}
