@@ -67,4 +67,3 @@ def test_whole_odd_files_match_pillow_and_only_indexed_jpegs_differ_at_all(tmp_p
             assert not difference.any(), source.name
     assert_accurate(differences)
     assert fast >= {f"landscape_orientation_{number}.jpg" for number in range(9)}
-    print(sorted((round(np.abs(differences[name]).mean(), 2), name) for name in fast))
