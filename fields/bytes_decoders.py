@@ -1,4 +1,4 @@
-"""Decoders of `BytesField`."""
+"""`BytesDecoder`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from ..pipeline.memory import value_span
 from ..pipeline.simd.scalars import i64
 from ..pipeline.simd.span import clear, copy, span_of
 from ..pipeline.state import Allocation, AllocationQuery, State
+from .array_length_decoders import LengthDecoder as LengthDecoder
 from .builtin_decoder import BuiltinDecoder
 from .bytes_field import BytesField
 
@@ -22,7 +23,8 @@ from .bytes_field import BytesField
 class BytesDecoder(BuiltinDecoder):
     """Decodes a `BytesField` to uint8 rows, padded with zeros to the dataset's longest value.
 
-    For the true lengths, add an output: `"lengths": PipelineSpec("data", LengthDecoder())`.
+    `PaddedDecoder` pads only to the batch's longest. For the true lengths, add an output:
+    `"lengths": PipelineSpec("data", LengthDecoder())`.
     """
 
     _field_types = (BytesField,)
@@ -35,18 +37,6 @@ class BytesDecoder(BuiltinDecoder):
         return decode_bytes
 
 
-class LengthDecoder(BuiltinDecoder):
-    """Gives the length of each sample's value, as int64 of shape (B,)."""
-
-    _field_types = (BytesField,)
-
-    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        return replace(previous_state, shape=(), dtype=np.dtype(np.int64)), AllocationQuery((), np.int64)
-
-    def generate_code(self) -> Callable[..., Any]:
-        return decode_lengths
-
-
 @kernel
 def decode_bytes(indices: Array, dst: Array, metadata: Array, storage_state: Array) -> Array:
     for sample in range(len(indices)):
@@ -56,11 +46,4 @@ def decode_bytes(indices: Array, dst: Array, metadata: Array, storage_state: Arr
             raise CorruptDatasetError("the value's size does not fit its record or the file's description")
         copy(data, row)
         clear(row[len(data) :])
-    return dst
-
-
-@kernel
-def decode_lengths(indices: Array, dst: Array, metadata: Array, storage_state: Array) -> Array:
-    for sample in range(len(indices)):
-        dst[sample] = metadata[indices[sample]]["size"]
     return dst

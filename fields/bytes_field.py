@@ -33,10 +33,14 @@ class BytesField(BuiltinField):
         destination["size"], buffer[:] = len(data), data
 
     def decode(self, record: Any, read: Read) -> Any:
+        return self._view(record, read).copy()
+
+    def _view(self, record: Any, read: Read) -> Array:
+        """The stored bytes, in place."""
         data = read(record["ptr"])
         if len(data) != record["size"]:
             raise CorruptDatasetError("the value's size is not that in its record")
-        return data.copy()
+        return data
 
     def get_decoder_class(self) -> type[Operation]:
         from .bytes_decoders import BytesDecoder
@@ -48,7 +52,7 @@ def _as_bytes(value: Any) -> Array:
     if isinstance(value, bytes | bytearray | memoryview):
         return np.frombuffer(bytes(value), np.uint8)
     if isinstance(value, str):
-        raise UsageError("expected bytes, but got a str. Encode it first: text.encode()")
+        raise UsageError("expected bytes, but got a str. Use TextField, or encode it first: text.encode()")
     if isinstance(value, list | tuple):
         try:
             return np.frombuffer(bytes(value), np.uint8)

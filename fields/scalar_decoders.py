@@ -11,7 +11,7 @@ from ..pipeline.kernels import kernel
 from ..pipeline.simd.span import span_of
 from ..pipeline.state import Allocation, AllocationQuery, State
 from .builtin_decoder import BuiltinDecoder
-from .scalar_fields import IntField, ScalarField
+from .scalar_fields import FloatField, IntField, ScalarField
 
 
 class ScalarDecoder(BuiltinDecoder):
@@ -29,6 +29,12 @@ class IntDecoder(ScalarDecoder):
     """Decodes an `IntField` to int64 of shape (B, 1). `Squeeze()` makes that (B,)."""
 
     _field_types = (IntField,)
+
+
+class FloatDecoder(ScalarDecoder):
+    """Decodes a `FloatField` to float64 of shape (B, 1). `Squeeze()` makes that (B,)."""
+
+    _field_types = (FloatField,)
 
 
 class FlatScalarDecoder(ScalarDecoder):

@@ -49,6 +49,24 @@ class IntField(ScalarField):
         return IntDecoder
 
 
+class FloatField(ScalarField):
+    """A 64-bit float. Batches are float64 too; `Convert(np.float32)` narrows them."""
+
+    type_name = "float"
+
+    @property
+    def metadata_type(self) -> np.dtype[Any]:
+        return np.dtype("<f8")
+
+    def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
+        destination[0] = float(one_number(value))
+
+    def get_decoder_class(self) -> type[Operation]:
+        from .scalar_decoders import FloatDecoder
+
+        return FloatDecoder
+
+
 def one_number(value: Any) -> Any:
     """A Python number from a number, or from an array or tensor of one element."""
     if hasattr(value, "shape") and hasattr(value, "item"):

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
-from ..dataset_format.errors import CorruptDatasetError, StokerError
+from ..dataset_format.errors import CorruptDatasetError, StokerError, UsageError
+from ..dataset_format.layout import Array
 from ..dataset_format.opening import DatasetSource, open_storage
+from ..dataset_format.sample import StoredSample
 from ..dataset_format.storage import Storage
+from ..fields.array_fields import NDArrayField
 from ..fields.base import Field
+from ..fields.bytes_field import BytesField
 from ..fields.registry import load_field
+from ..pipeline.interop_copy import copy_into
+
+Out = TypeVar("Out")
 
 
 class Dataset:
@@ -19,13 +27,32 @@ class Dataset:
     It is map-style and picklable, so it also works under torch's `DataLoader`. Every read is checked.
 
     Args:
-        fname: The dataset.
+        fname: The dataset: a path, a URL, a glob or a list of shards.
         custom_fields: The `Field` class of each field that is not one of Stoker's.
+        os_cache: Whether to map local files and let the system cache them.
+        cache_size: Bytes, or text such as "8GB": memory with `os_cache=False`, disk for URLs.
+        cache_dir: Where fetched blocks of URLs are kept.
+        storage_options: For the URL's fsspec filesystem. A pickled `Dataset` contains them.
     """
 
-    def __init__(self, fname: DatasetSource, custom_fields: Mapping[str, type[Field]] | None = None) -> None:
-        self._arguments = {"fname": fname, "custom_fields": custom_fields}
-        self._storage = storage = open_storage(fname)
+    def __init__(
+        self,
+        fname: DatasetSource,
+        custom_fields: Mapping[str, type[Field]] | None = None,
+        *,
+        os_cache: bool = True,
+        cache_size: int | str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        options: dict[str, Any] = {
+            "os_cache": os_cache,
+            "cache_size": cache_size,
+            "cache_dir": cache_dir,
+            "storage_options": storage_options,
+        }
+        self._storage = storage = open_storage(fname, **options)
+        self._arguments = {"fname": _anchored(fname), "custom_fields": custom_fields, **options}
         names = storage.description.field_names
         #: The file's fields, by name.
         self.fields = {name: load_field(storage, number, custom_fields) for number, name in enumerate(names)}
@@ -51,23 +78,66 @@ class Dataset:
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         sample = self._storage.sample(_position(index, self._storage))
         sample.verify(range(len(self.fields)))
-        values = []
-        for number, field in enumerate(self.fields.values()):
-            try:
-                values.append(field.decode(sample.record(number), sample.read))
-            except NotImplementedError:
-                from .single_sample import run_decoder
+        return tuple(self._decode(sample, number, field) for number, field in enumerate(self.fields.values()))
 
-                values.append(run_decoder(self._storage, number, field, sample.position))
-            except CorruptDatasetError as error:
-                raise sample.damage(error.cause, number) from error.__cause__
-        return tuple(values)
+    def view(self, field: str, index: int) -> Array:
+        """One value of an array, bytes, text or JSON field, as a read-only array over the stored bytes.
+
+        Nothing is copied. bfloat16 and float8 come as their bits, in uint16 and uint8.
+        """
+        sample, number = self._checked_sample(field, index)
+        stored = self.fields[field]
+        if not isinstance(stored, NDArrayField | BytesField):
+            raise UsageError(f"field {field!r}, {type(stored).__name__}, is not stored as an array. Use read_into")
+        try:
+            return stored._view(sample.record(number), sample.read)
+        except CorruptDatasetError as error:
+            raise sample.damage(error.cause, number) from error.__cause__
+
+    def read_into(self, field: str, index: int, out: Out) -> Out:
+        """Fill `out`, an array or a tensor on any device, with one value, and return it. No other field is read.
+
+        `out` must have the value's shape and dtype. Bytes, text and JSON are their stored uint8.
+        """
+        self._storage.description.field_number(field)
+        stored = self.fields[field]
+        if isinstance(stored, NDArrayField | BytesField):
+            value = self.view(field, index)
+        else:
+            value = self._decode(*self._checked_sample(field, index), stored)
+        try:
+            copy_into(out, value, stored.dtype if isinstance(stored, NDArrayField) else None)
+        except UsageError as error:
+            raise UsageError(f"{self._storage.name}, sample {index}, field {field!r}: {error}") from None
+        return out
+
+    def _checked_sample(self, field: str, index: int) -> tuple[StoredSample, int]:
+        number = self._storage.description.field_number(field)
+        sample = self._storage.sample(_position(index, self._storage))
+        sample.verify([number])
+        return sample, number
+
+    def _decode(self, sample: StoredSample, number: int, field: Field) -> Any:
+        try:
+            return field.decode(sample.record(number), sample.read)
+        except NotImplementedError:
+            from .single_sample import run_decoder
+
+            return run_decoder(self._storage, number, field, sample.position)
+        except CorruptDatasetError as error:
+            raise sample.damage(error.cause, number) from error.__cause__
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self._storage.name}: {len(self)} samples of {', '.join(self.fields)}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"arguments": self._arguments, "digest": self._storage.description.digest}
+        """The storage is opened again. Anything else, such as a subclass's transform, travels."""
+        attributes = {name: value for name, value in vars(self).items() if name not in ("_storage", "fields")}
+        return {"attributes": attributes, "digest": self._storage.description.digest}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Dataset.__init__(self, **state["arguments"])
+        Dataset.__init__(self, **state["attributes"]["_arguments"])
+        vars(self).update(state["attributes"])
         if self._storage.description.digest != state["digest"]:
             raise StokerError(f"{self._storage.name} was replaced after this Dataset was made. Open it again")
 
@@ -97,3 +167,10 @@ def _position(index: int, storage: Storage) -> int:
     if not -len(storage) <= position < len(storage):
         raise IndexError(f"{storage.name} has {len(storage)} samples, so there is no sample {position}")
     return position % len(storage)
+
+
+def _anchored(source: Any) -> Any:
+    """Paths that name the same files from another working directory."""
+    if isinstance(source, list | tuple):
+        return [_anchored(part) for part in source]
+    return os.path.realpath(source) if os.path.exists(source) else source

@@ -7,7 +7,7 @@ tensor is ready on any stream, and no pinned buffer is released while a copy sti
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,7 +22,8 @@ class SideStreams:
     def begin_epoch(self, devices: Iterable[torch.device]) -> None:
         for device in devices:
             if device not in self._streams:
-                self._streams[device] = torch.cuda.Stream(device)
+                # With a high priority, our short kernels do not queue behind a whole training step.
+                self._streams[device] = torch.cuda.Stream(device, priority=-1)
             # Operations may use tensors, such as a module's weights, that the caller has just written.
             self._streams[device].wait_stream(torch.cuda.current_stream(device))
 
@@ -46,3 +47,5 @@ class SideStreams:
                 value.record_stream(torch.cuda.current_stream(value.device))
             elif isinstance(value, tuple | list):
                 self.hand_over(value)
+            elif isinstance(value, Mapping):
+                self.hand_over(value.values())

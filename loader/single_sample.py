@@ -8,7 +8,7 @@ import numpy as np
 
 from ..dataset_format.storage import Storage
 from ..fields.base import Field
-from ..pipeline.memory import DATA, DATA_SIZE, STATE_COLUMNS, array_address
+from ..pipeline.memory import DATA, DATA_SIZE, ROW, STATE_COLUMNS, array_address
 from ..pipeline.operation import Source
 from ..pipeline.planner import Chain, Planner
 from .batch_stage import arguments_for, context_for
@@ -21,6 +21,7 @@ def run_decoder(storage: Storage, number: int, field: Field, index: int) -> Any:
     data, record_type = np.frombuffer(sample.data, np.uint8), source.entry.record_type
     storage_state = np.zeros((1, STATE_COLUMNS), np.int64)
     storage_state[0, DATA], storage_state[0, DATA_SIZE] = array_address(data), len(data)
+    storage_state[0, ROW] = array_address(sample.row)
     metadata = np.broadcast_to(sample.record(number), (len(storage), *record_type.shape))
     dst = step.as_dst([np.zeros((1, *query.shape), step.seen_dtype(query.dtype)) for query in step.queries])
     context = context_for(step, np.zeros(1, np.uint64))

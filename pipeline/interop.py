@@ -13,6 +13,12 @@ from ..dataset_format.layout import Array
 if TYPE_CHECKING:
     import torch
 
+#: Float types that NumPy lacks, and the integers that hold their bits in an array.
+BIT_TYPES: dict[str, np.dtype[Any]] = {
+    "bfloat16": np.dtype(np.uint16),
+    **{f"float8_{kind}": np.dtype(np.uint8) for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+}
+
 
 def is_torch_dtype(dtype: Any) -> bool:
     return "torch" in sys.modules and isinstance(dtype, sys.modules["torch"].dtype)
@@ -24,14 +30,29 @@ def is_tensor(value: Any) -> bool:
 
 def dtype_name(dtype: Any) -> str:
     """The name that both libraries would give a type, such as "float32" or "bfloat16"."""
-    if is_torch_dtype(dtype) or (isinstance(dtype, str) and dtype.removeprefix("torch.") != dtype):
+    if isinstance(dtype, str) and dtype.startswith("torch."):
+        import torch
+
+        dtype = getattr(torch, dtype.removeprefix("torch."), dtype)  # "torch.float" is float32, unlike "float".
+    if is_torch_dtype(dtype):
         return str(dtype).removeprefix("torch.")
-    if isinstance(dtype, str) and dtype == "bfloat16":
+    if isinstance(dtype, str) and dtype in BIT_TYPES:
         return dtype
     try:
         return str(np.dtype(dtype).name)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         raise UsageError(f"{dtype!r} is not a dtype; give one such as np.float32 or torch.float16") from None
+
+
+def describe_type(dtype: Any) -> str:
+    return str(dtype) if isinstance(dtype, np.dtype) and dtype.names else dtype_name(dtype)
+
+
+def is_same_type(first: Any, second: Any) -> bool:
+    """Whether two types of either library are the same, apart from their byte order."""
+    if isinstance(first, np.dtype) and isinstance(second, np.dtype):
+        return bool(first.newbyteorder("<") == second.newbyteorder("<"))
+    return dtype_name(first) == dtype_name(second)
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
@@ -46,10 +67,10 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 def array_dtype(dtype: Any) -> np.dtype[Any]:
     """The NumPy type that holds `dtype`. NumPy has no bfloat16, so its bits are held as uint16."""
     name = dtype_name(dtype)
-    if name == "bfloat16":
-        return np.dtype(np.uint16)
+    if name in BIT_TYPES:
+        return BIT_TYPES[name]
     try:
-        return np.dtype(name if is_torch_dtype(dtype) or isinstance(dtype, str) else dtype)
+        return np.dtype(name if _is_from_torch(dtype) else dtype)
     except TypeError:
         raise UsageError(f"NumPy has no counterpart of the dtype {name}") from None
 
@@ -64,9 +85,8 @@ def to_array(value: Any) -> Array:
     """A view of a CPU tensor as an array of its `array_dtype`; other values go through `np.asarray`."""
     if not is_tensor(value):
         return np.asarray(value)
-    import torch
-
-    array: Array = (value.view(torch.uint16) if value.dtype == torch.bfloat16 else value).detach().numpy()
+    tensor, held = value.detach().resolve_conj().resolve_neg(), BIT_TYPES.get(dtype_name(value.dtype))
+    array: Array = (tensor if held is None else tensor.view(torch_dtype(held))).numpy()
     return array
 
 
@@ -76,7 +96,16 @@ def to_tensor(value: Any, dtype: Any) -> torch.Tensor:
 
     if isinstance(value, torch.Tensor):
         return value
-    if not value.flags.writeable or min(value.strides, default=0) < 0:
+    has_odd_strides = any(stride < 0 or stride % value.itemsize for stride in value.strides)
+    if has_odd_strides or not (value.flags.writeable and value.flags.aligned):
         value = value.copy()
+    if not value.dtype.isnative:
+        value = value.astype(value.dtype.newbyteorder("="))
     tensor = torch.from_numpy(value)
-    return tensor.view(torch.bfloat16) if value.dtype == np.uint16 and dtype_name(dtype) == "bfloat16" else tensor
+    if value.dtype.kind == "u" and (name := dtype_name(dtype)) in BIT_TYPES and value.dtype == BIT_TYPES[name]:
+        return tensor.view(torch_dtype(name))
+    return tensor
+
+
+def _is_from_torch(dtype: Any) -> bool:
+    return is_torch_dtype(dtype) or (isinstance(dtype, str) and dtype.startswith("torch."))

@@ -1,0 +1,53 @@
+"""`NDArrayDecoder`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..dataset_format.errors import CorruptDatasetError, PipelineError
+from ..dataset_format.layout import Array
+from ..pipeline.kernels import kernel
+from ..pipeline.memory import value_span
+from ..pipeline.simd.span import cast, copy, span_of
+from ..pipeline.state import Allocation, AllocationQuery, State
+from .array_fields import NDArrayField
+from .builtin_decoder import BuiltinDecoder
+
+
+class NDArrayDecoder(BuiltinDecoder):
+    """Decodes an `NDArrayField` or a `TorchTensorField` of fixed shape."""
+
+    _field_types = (NDArrayField,)
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        field = self.field
+        if field._is_ragged:
+            raise PipelineError(
+                f"it needs a fixed shape, but the field has {field.shape}. "
+                "Use PaddedDecoder, PackedDecoder or RandomWindowDecoder"
+            )
+        if len(self._source.storage) and self._entry.size_range.high < field._row_size:
+            cause = "its shape is larger than its values. Write the file again"
+            raise CorruptDatasetError(cause, self._source.storage.name, field=self._entry.name)
+        # One kernel then serves every dtype. A subclass's own code expects typed arrays.
+        self._sees_bytes = type(self).generate_code is NDArrayDecoder.generate_code
+        return replace(previous_state, shape=field.shape, dtype=field.dtype), AllocationQuery(field.shape, field.dtype)
+
+    def generate_code(self) -> Callable[..., Any]:
+        return decode_arrays
+
+
+@kernel
+def decode_arrays(indices: Array, dst: Array, metadata: Array, storage_state: Array) -> Array:
+    target = cast(span_of(dst), np.uint8)
+    size = len(target) // max(len(dst), 1)
+    for sample in range(len(indices)):
+        data = value_span(metadata[indices[sample]], storage_state)
+        if len(data) != size:
+            raise CorruptDatasetError("the value's size does not fit the field's shape")
+        copy(data, target[sample * size :])
+    return dst

@@ -1,0 +1,138 @@
+"""`NDArrayField` and `TorchTensorField`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from ..dataset_format.arguments import whole_number
+from ..dataset_format.encoder import Malloc
+from ..dataset_format.errors import CorruptDatasetError, UsageError
+from ..dataset_format.layout import POINTER_OFFSET_MASK, Array
+from ..pipeline.interop import array_dtype, describe_type, to_tensor
+from .array_types import (
+    as_elements,
+    clear_padding,
+    element_from_parameters,
+    element_parameters,
+    element_type,
+    has_torch_type,
+)
+from .base import BuiltinField, Read
+
+if TYPE_CHECKING:
+    from ..pipeline.operation import Operation
+
+_FIXED_RECORD = np.dtype("<u8")
+_FREE_RECORD = np.dtype([("ptr", "<u8"), ("length", "<u8")])
+_MOST_AXES = 31  # With the batch axis, NumPy 1's limit.
+
+
+class NDArrayField(BuiltinField):
+    """An array of one dtype and shape. It takes arrays, tensors and lists; `Dataset` gives an array.
+
+    Args:
+        dtype: Any numeric, bool or structured NumPy dtype, in either byte order, or a torch dtype.
+            NumPy has no bfloat16 or float8, so `Dataset` gives those as tensors.
+        shape: One sample's shape. If it starts with None, the first axis may differ between samples.
+    """
+
+    type_name = "array"
+
+    def __init__(self, dtype: Any, shape: Sequence[int | None] | int) -> None:
+        self.dtype, self.shape = element_type(dtype), _checked_shape(shape)
+        self._held = array_dtype(self.dtype)
+        #: The shape and the size in bytes of one step along the free axis or, if there is none, of a sample.
+        self._row_shape = tuple(extent for extent in self.shape if extent is not None)
+        self._row_size = math.prod(self._row_shape) * self._held.itemsize
+        if math.prod(extent or 1 for extent in self.shape) * self._held.itemsize > POINTER_OFFSET_MASK:
+            raise UsageError(f"an array of shape {self.shape} is too large: a sample holds at most 1 TiB")
+        if self._is_ragged and not self._row_size:
+            raise UsageError(f"the axes after a free one cannot be empty; got the shape {self.shape}")
+
+    @property
+    def _is_ragged(self) -> bool:
+        return self.shape[:1] == (None,)
+
+    @property
+    def _has_tensor_form(self) -> bool:
+        return has_torch_type(self.dtype)
+
+    @property
+    def metadata_type(self) -> np.dtype[Any]:
+        return _FREE_RECORD if self._is_ragged else _FIXED_RECORD
+
+    def parameters(self) -> dict[str, Any]:
+        return {**element_parameters(self.dtype), "shape": list(self.shape)}
+
+    @classmethod
+    def from_parameters(cls, parameters: dict[str, Any]) -> Self:
+        return cls(element_from_parameters(parameters), parameters["shape"])
+
+    def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
+        array = as_elements(value, self.dtype)
+        if self._is_ragged and array.shape == (0,):  # An empty list cannot show its other axes.
+            array = array.reshape(0, *self._row_shape)
+        if array.ndim != len(self.shape) or array.shape[self._is_ragged :] != self._row_shape:
+            may_vary = not self._is_ragged and array.ndim == len(self.shape) and array.shape[1:] == self.shape[1:]
+            advice = f"For lengths that vary, use {(None, *self.shape[1:])}" if may_vary else "Reshape it"
+            raise UsageError(f"expected shape {self.shape}, but got {array.shape}. {advice}")
+        pointer, buffer = malloc(array.nbytes)
+        stored = buffer.view(self._held).reshape(array.shape)
+        stored[...] = array
+        clear_padding(stored)
+        destination[0] = (pointer, len(array)) if self._is_ragged else pointer
+
+    def decode(self, record: Any, read: Read) -> Any:
+        array = self._view(record, read).copy()
+        return to_tensor(array, self.dtype) if isinstance(self.dtype, str) else array
+
+    def _view(self, record: Any, read: Read) -> Array:
+        """The stored array, in place."""
+        pointer, length = (record["ptr"], int(record["length"])) if self._is_ragged else (record, 1)
+        data = read(pointer)
+        if len(data) != length * self._row_size:
+            raise CorruptDatasetError("the value's size does not fit the field's shape")
+        return data.view(self._held).reshape((length, *self._row_shape) if self._is_ragged else self._row_shape)
+
+    def get_decoder_class(self) -> type[Operation]:
+        from .array_decoders import NDArrayDecoder
+        from .array_ragged_decoders import PaddedDecoder
+
+        return PaddedDecoder if self._is_ragged else NDArrayDecoder
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({describe_type(self.dtype)}, {self.shape})"
+
+
+class TorchTensorField(NDArrayField):
+    """An `NDArrayField` whose values `Dataset` gives as tensors."""
+
+    type_name = "tensor"
+
+    def __init__(self, dtype: Any, shape: Sequence[int | None] | int) -> None:
+        super().__init__(dtype, shape)
+        if not self._has_tensor_form:
+            raise UsageError(f"torch has no counterpart of the dtype {describe_type(self.dtype)}. Use NDArrayField")
+
+    def decode(self, record: Any, read: Read) -> Any:
+        return to_tensor(super().decode(record, read), self.dtype)
+
+
+def _checked_shape(shape: Any) -> tuple[int | None, ...]:
+    try:
+        extents = (shape,) if isinstance(shape, numbers.Integral) else tuple(shape)
+    except TypeError:
+        raise UsageError(f"shape must be a tuple, such as (3, 4) or (None, 4); got {shape!r}") from None
+    if len(extents) > _MOST_AXES:
+        raise UsageError(f"an array has at most {_MOST_AXES} axes, not {len(extents)}")
+    if None in extents[1:]:
+        raise UsageError(f"only the first axis may be free, but the shape is {extents}. Move that axis to the front")
+    return tuple(
+        None if extent is None else whole_number("an axis of shape (None makes the first one free)", extent, 0)
+        for extent in extents
+    )
