@@ -1,0 +1,94 @@
+"""`MaskField`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..dataset_format.arguments import one_of, whole_number
+from ..dataset_format.encoder import Malloc
+from ..dataset_format.errors import CorruptDatasetError, UsageError
+from ..dataset_format.layout import Array
+from ..pipeline.interop import dtype_name
+from .base import BuiltinField, Read
+from .mask_inputs import read_labels, shrunk
+
+if TYPE_CHECKING:
+    from ..pipeline.operation import Operation
+
+#: PLAIN is the labels, row by row. RUNS is `height + 1` uint32, the number of each row's first run and then
+#: the total, followed by the runs: a uint16 length and a uint16 label each.
+PLAIN, RUNS = range(2)
+MASK_RECORD = np.dtype([("data_ptr", "<u8"), ("height", "<u4"), ("width", "<u4"), ("codec", "u1")])
+
+_LONGEST_RUN = 65535
+
+
+class MaskField(BuiltinField):
+    """A label for each pixel, kept exactly: encoded bytes, a path, a PIL image, or an integer array or tensor.
+
+    A palette image gives its indices, not its colours. `Dataset` gives an array of shape (H, W).
+
+    Args:
+        dtype: "uint8", or "uint16" for labels above 255.
+        max_resolution: The longest side. Give it the value that the image's field has.
+        apply_orientation: Whether masks are turned upright as their own EXIF data says.
+    """
+
+    type_name = "mask"
+
+    def __init__(
+        self, dtype: Any = "uint8", max_resolution: int | None = None, *, apply_orientation: bool = True
+    ) -> None:
+        name = dtype if isinstance(dtype, str) else dtype_name(dtype)
+        self.dtype = np.dtype(one_of("dtype", name, ("uint8", "uint16")))
+        self.max_resolution = None if max_resolution is None else whole_number("max_resolution", max_resolution, 1)
+        self.apply_orientation = apply_orientation
+
+    @property
+    def metadata_type(self) -> np.dtype[Any]:
+        return MASK_RECORD
+
+    def parameters(self) -> dict[str, Any]:
+        return {"dtype": self.dtype.name}
+
+    def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
+        labels = read_labels(value, self.apply_orientation)
+        low, high, most = int(labels.min()), int(labels.max()), np.iinfo(self.dtype).max
+        if low < 0 or high > most:
+            advice = "Use MaskField('uint16')" if low >= 0 and high <= 65535 else "Renumber the labels"
+            raise UsageError(f"labels must be from 0 to {most}, but the mask has {low if low < 0 else high}. {advice}")
+        labels = np.ascontiguousarray(shrunk(labels, self.max_resolution), self.dtype)
+        runs = _as_runs(labels)
+        codec, data = (RUNS, runs) if runs.nbytes < labels.nbytes else (PLAIN, labels.reshape(-1).view(np.uint8))
+        pointer, buffer = malloc(len(data))
+        buffer[:] = data
+        destination[0] = pointer, *labels.shape, codec
+
+    def decode(self, record: Any, read: Read) -> Any:
+        data, height, width = read(record["data_ptr"]), int(record["height"]), int(record["width"])
+        if record["codec"] == PLAIN and 0 < len(data) == height * width * self.dtype.itemsize:
+            return data.view(self.dtype).reshape(height, width).copy()
+        if record["codec"] == RUNS and height and width and len(data) % 4 == 0 and len(data) > 4 * (height + 1):
+            firsts, runs = data[: 4 * (height + 1)].view("<u4"), data[4 * (height + 1) :].view("<u2").reshape(-1, 2)
+            starts = np.concatenate([[0], np.cumsum(runs[:, 0], dtype=np.int64)])
+            is_whole = firsts.max() == firsts[-1] == len(runs) and runs[:, 1].max() <= np.iinfo(self.dtype).max
+            if is_whole and np.array_equal(starts[firsts], np.arange(height + 1) * width):
+                return np.repeat(runs[:, 1].astype(self.dtype), runs[:, 0]).reshape(height, width)
+        raise CorruptDatasetError("the mask's data does not fit its size")
+
+    def get_decoder_class(self) -> type[Operation]:
+        from .mask_decoder import MaskDecoder
+
+        return MaskDecoder
+
+
+def _as_runs(labels: Array) -> Array:
+    begins = np.ones(labels.shape, bool)
+    begins[:, 1:] = labels[:, 1:] != labels[:, :-1]
+    begins[:, ::_LONGEST_RUN] = True
+    starts = np.flatnonzero(begins)
+    firsts = np.searchsorted(starts, np.arange(len(labels) + 1) * labels.shape[1]).astype("<u4")
+    runs = np.stack([np.diff(starts, append=labels.size), labels.reshape(-1)[starts]], axis=1).astype("<u2")
+    return np.concatenate([firsts.view(np.uint8), runs.reshape(-1).view(np.uint8)])

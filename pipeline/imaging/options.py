@@ -1,0 +1,43 @@
+"""The `interpolation` and `fill` arguments, in the forms that torchvision accepts."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from ...dataset_format.arguments import real_number
+from ...dataset_format.errors import UsageError
+from .filters import BICUBIC, BILINEAR, NEAREST
+
+Fill: TypeAlias = float | Sequence[float] | None
+
+# The numbers are Pillow's. On PIL images, torchvision's two nearest modes are the same.
+_INTERPOLATIONS = {"nearest": NEAREST, "nearest-exact": NEAREST, "bilinear": BILINEAR, "bicubic": BICUBIC}
+_PILLOW_NAMES = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+
+
+def interpolation_code(interpolation: Any) -> int:
+    """From a name, torchvision's `InterpolationMode` or Pillow's `Resampling`."""
+    name = getattr(interpolation, "value", interpolation)
+    name = _PILLOW_NAMES.get(name) if isinstance(name, int) else name
+    if not isinstance(name, str) or name not in _INTERPOLATIONS:
+        raise UsageError(f"interpolation must be 'nearest', 'bilinear' or 'bicubic', not {interpolation!r}")
+    return _INTERPOLATIONS[name]
+
+
+def fill_levels(fill: Fill) -> list[int]:
+    if isinstance(fill, dict):
+        raise UsageError(f"fill is the image's colour, not {fill!r}. A mask's label is set by MaskDecoder(fill=...)")
+    levels: Any = [fill or 0] if isinstance(fill, numbers.Real | str | None) else fill
+    if not hasattr(levels, "__len__") or not 1 <= len(levels) <= 4:
+        raise UsageError(f"fill must be one level, or one for each channel, not {fill!r}")
+    return [int(real_number("fill", level, 0, 255)) for level in levels]
+
+
+def packed_fill(fill: Fill, channels: int) -> int:
+    """Byte `n` is the level of channel `n`."""
+    levels = fill_levels(fill)
+    if len(levels) not in (1, channels):
+        raise UsageError(f"fill has {len(levels)} levels, {fill!r}, but the image has {channels} channels")
+    return int.from_bytes(bytes(levels * (channels // len(levels)))[:4], "little")

@@ -1,0 +1,137 @@
+"""The affine warp, sampled as Pillow's `transform` samples. A pixel of up to four bytes is one lane."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..kernels import inline, routine
+from ..simd.access import store
+from ..simd.gather import gather_words, three_of_four
+from ..simd.lanewise import convert, first_true, floor, maximum, minimum, reinterpret, select
+from ..simd.span import Span, cast, copy, stack_span
+from ..simd.target import LANES
+from ..simd.vector import Vector, ramp, splat
+from .affine import Matrix, applied
+from .filters import BILINEAR, NEAREST
+
+#: Offsets are int32 lanes.
+MOST_BYTES = 2**31 - 1
+
+_VECTOR_BYTES = 4 * LANES
+# Pillow truncates. Without this, float32's error would take a level off flat areas.
+_NUDGE = 1 / 256
+
+
+class _Image(NamedTuple):
+    pixels: Span  # At least four bytes.
+    height: int
+    width: int
+    channels: int
+
+
+@routine
+def warp(
+    source: Span,
+    height: int,
+    width: int,
+    target: Span,
+    out_height: int,
+    out_width: int,
+    channels: int,
+    matrix: Matrix,
+    interpolation: int,
+    fill: int,
+) -> None:
+    """Warp HWC bytes of 1 to 4 channels. `matrix` leads from output to input; byte `n` of `fill` is channel `n`."""
+    tiny, rest = stack_span(8), stack_span(_VECTOR_BYTES)
+    pixels = source[: height * width * channels]
+    if len(pixels) < 4:
+        copy(pixels, tiny)
+        pixels = tiny
+    image, end = _Image(pixels, height, width, channels), out_height * out_width * channels
+    steps_x, steps_y = ramp(np.float32, LANES) * matrix.a, ramp(np.float32, LANES) * matrix.d
+    for row in range(out_height):
+        for column in range(0, out_width, LANES):
+            first_x, first_y = applied(matrix, column + 0.5, row + 0.5)
+            words = _sample(image, steps_x + first_x, steps_y + first_y, interpolation, fill)
+            at = (row * out_width + column) * channels
+            if at + _VECTOR_BYTES <= end:  # What spills over is overwritten by the pixels that follow.
+                _store_pixels(target[at:], words, channels)
+            else:
+                _store_pixels(rest, words, channels)
+                copy(rest[: min(LANES, out_width - column) * channels], target[at:])
+
+
+@inline
+def _sample(image: _Image, x: Vector, y: Vector, interpolation: int, fill: int) -> Vector:
+    inside = (x >= 0.0) & (x < image.width) & (y >= 0.0) & (y < image.height)
+    if first_true(inside) == LANES:
+        return splat(fill, np.int32, LANES)
+    # The order of the operands makes a NaN harmless.
+    x, y = minimum(maximum(x, 0.0), image.width), minimum(maximum(y, 0.0), image.height)
+    if interpolation == NEAREST:
+        words = _fetch(image, convert(x, np.int32), convert(y, np.int32))
+    elif interpolation == BILINEAR:
+        words = _interpolate(image, x - 0.5, y - 0.5, 2)
+    else:
+        words = _interpolate(image, x - 0.5, y - 0.5, 4)
+    return select(inside, words, fill)
+
+
+@inline
+def _fetch(image: _Image, column: Vector, row: Vector) -> Vector:
+    column, row = minimum(maximum(column, 0), image.width - 1), minimum(maximum(row, 0), image.height - 1)
+    offsets = row * (image.width * image.channels) + column * image.channels
+    starts = minimum(offsets, len(image.pixels) - 4)  # The last pixel's word must not reach past the image.
+    return gather_words(image.pixels, starts) >> (offsets - starts << 3)
+
+
+@inline
+def _interpolate(image: _Image, x: Vector, y: Vector, taps: int) -> Vector:
+    left, top = floor(x), floor(y)
+    column, row = convert(left, np.int32) + (1 - taps // 2), convert(top, np.int32) + (1 - taps // 2)
+    red = green = blue = alpha = splat(_NUDGE, np.float32, LANES)
+    for down in range(taps):
+        row_weight = _weight(y - top, down, taps)
+        for across in range(taps):
+            words, weight = _fetch(image, column + across, row + down), row_weight * _weight(x - left, across, taps)
+            red += _channel(words, 0) * weight
+            green += _channel(words, 8) * weight
+            blue += _channel(words, 16) * weight
+            alpha += _channel(words, 24) * weight
+    return _level(red) | _level(green) << 8 | _level(blue) << 16 | _level(alpha) << 24
+
+
+@inline
+def _weight(fraction: Vector, tap: int, taps: int) -> Vector:
+    """Linear, or Keys' cubic with a = -1, which Pillow's warp uses although its resize does not."""
+    distance = fraction if 2 * tap < taps else 1.0 - fraction
+    if taps == 2:
+        return 1.0 - distance
+    if tap == 1 or tap == 2:
+        return (distance - 2.0) * distance * distance + 1.0
+    return ((2.0 - distance) * distance - 1.0) * distance
+
+
+@inline
+def _channel(words: Vector, shift: int) -> Vector:
+    return convert(words >> shift & 255, np.float32)
+
+
+@inline
+def _level(values: Vector) -> Vector:
+    return convert(minimum(maximum(values, 0.0), 255.0), np.int32)
+
+
+@inline
+def _store_pixels(target: Span, words: Vector, channels: int) -> None:
+    if channels == 3:
+        store(target, 0, three_of_four(reinterpret(words, np.uint8)))
+    elif channels == 1:
+        store(target, 0, convert(words, np.uint8))
+    elif channels == 2:
+        store(cast(target, np.uint16), 0, convert(words, np.uint16))
+    else:
+        store(target, 0, reinterpret(words, np.uint8))
