@@ -10,6 +10,7 @@ from ..dataset_format.arguments import one_of, whole_number
 from ..dataset_format.encoder import Malloc
 from ..dataset_format.errors import CorruptDatasetError, UsageError
 from ..dataset_format.layout import Array
+from ..dataset_format.limits import check_image_size
 from ..pipeline.interop import dtype_name
 from .base import BuiltinField, Read
 from .mask_inputs import read_labels, shrunk
@@ -68,6 +69,7 @@ class MaskField(BuiltinField):
 
     def decode(self, record: Any, read: Read) -> Any:
         data, height, width = read(record["data_ptr"]), int(record["height"]), int(record["width"])
+        check_image_size(height, width, "the mask")
         if record["codec"] == PLAIN and 0 < len(data) == height * width * self.dtype.itemsize:
             return data.view(self.dtype).reshape(height, width).copy()
         if record["codec"] == RUNS and height and width and len(data) % 4 == 0 and len(data) > 4 * (height + 1):

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 
 from ..dataset_format.errors import UsageError
 from ..dataset_format.layout import Array
+from ..dataset_format.limits import check_image_size
 from ..pipeline.interop import is_tensor, to_array
 from .image import pillow
 from .image.inputs import read_input
@@ -37,6 +38,7 @@ def read_labels(value: Any, apply_orientation: bool) -> Array:
             f"a mask has one label for each pixel, in the shape (H, W), not {labels.shape}. "
             "Turn colours or one-hot planes into label numbers first"
         )
+    check_image_size(labels.shape[0], labels.shape[1], "the mask")
     if labels.dtype.kind not in "biu":
         raise UsageError(f"labels must be integers, not {labels.dtype}. Convert them, or use an NDArrayField")
     return labels != 0 if labels.dtype == bool else labels  # Pillow's true is the byte 255.

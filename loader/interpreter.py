@@ -88,7 +88,7 @@ class Interpreter:
             state = work.batch.storage_state[sample]
             state[PREPARED], state[PREPARED_SIZE] = (0, 0) if data is None else (array_address(data), data.nbytes)
             if run_steps(work.job_address, scratch, sample, number, last):
-                number = last
+                number = int(outcome["step"])
             elif not needs_python(outcome) or data is not None:
                 raise outcome_error(placed[outcome["step"]].step, outcome, index)
 

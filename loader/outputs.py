@@ -8,9 +8,12 @@ from typing import Any, TypeAlias
 from ..dataset_format.errors import PipelineError
 from ..dataset_format.storage import Storage
 from ..fields.base import Field
+from ..fields.image.field import ImageField
 from ..fields.registry import load_field
+from ..pipeline.chains import Chain, as_operation
+from ..pipeline.following import Follower
+from ..pipeline.fork import Fork
 from ..pipeline.operation import Operation, Source
-from ..pipeline.planner import Chain
 from ..pipeline.spec import PipelineSpec
 from ..pipeline.transforms.to_tensor import ToTensor
 
@@ -24,40 +27,105 @@ def resolve_outputs(
     names = storage.description.field_names
     if not isinstance(pipelines, Mapping):
         raise PipelineError(f"pipelines must be a dict from field names ({_listed(names)}) to lists of operations")
-    chains = []
-    for name in [*names, *(name for name in pipelines if name not in names)]:
+    order = [*names, *(name for name in pipelines if name not in names)]
+    chains: dict[str, Chain] = {}
+    forked: dict[str, PipelineSpec] = {}
+    for name in order:
         given = pipelines.get(name, PipelineSpec(name))
         spec = given if isinstance(given, PipelineSpec) else PipelineSpec(name, transforms=given)
-        if spec.source not in names:
+        if isinstance(as_operation(spec.source), Operation):
+            forked[name] = spec
+        elif spec.source not in names:
             raise PipelineError(f"{storage.name} has no field {spec.source!r}; its fields are {_listed(names)}")
-        if given is not None:
+        elif given is not None:
             number = names.index(spec.source)
             source = Source(storage, number, load_field(storage, number, custom_fields))
-            chains.append(Chain(name, source, _operations(name, spec, source)))
-    return chains
+            chains[name] = Chain(name, source, _operations(name, spec, source))
+    decoders = [(chain.source.number, chain.operations[0]) for chain in chains.values()]
+    for name, chain in chains.items():
+        chains[name] = chain._replace(views=[decoder for number, decoder in decoders if number == chain.source.number])
+    _add_forks(storage, chains, forked)
+    return [chains[name]._replace(leader=_leader(chains[name], chains)) for name in order if name in chains]
 
 
 def _operations(name: str, spec: PipelineSpec, source: Source) -> list[Operation]:
-    place = f"{source.storage.name}, field {name!r}"
+    operations = _given_operations(f"{source.storage.name}, field {name!r}", spec)
+    if not operations:
+        return [*source.field.default_operations(), *[ToTensor()] * getattr(source.field, "_has_tensor_form", True)]
+    decoder_class = source.field.get_decoder_class()
+    if spec.decoder is None and not (isinstance(operations[0], decoder_class) or operations[0].is_decoder):
+        operations.insert(0, decoder_class())
+    return operations
+
+
+def _given_operations(place: str, spec: PipelineSpec) -> list[Operation]:
     if not isinstance(spec.transforms, Sequence | None):
         raise PipelineError(f"{place}: a pipeline is a list of operations, not {spec.transforms!r}")
-    operations = [*([] if spec.decoder is None else [spec.decoder]), *(spec.transforms or ())]
-    if not operations:
-        return [*source.field.default_operations(), ToTensor()]
-    for operation in operations:
+    given = [*([] if spec.decoder is None else [spec.decoder]), *(spec.transforms or ())]
+    operations = [as_operation(operation) for operation in given]
+    for position, operation in enumerate(operations):
         if isinstance(operation, type):
             raise PipelineError(
                 f"{place}: {operation.__name__} is a class. Give an instance: {operation.__name__}(...)"
             )
         if not isinstance(operation, Operation):
             raise PipelineError(f"{place}: {operation!r} is not a stoker.pipeline.Operation")
-    decoder_class = source.field.get_decoder_class()
-    if spec.decoder is None and not (isinstance(operations[0], decoder_class) or operations[0].is_decoder):
-        operations.insert(0, decoder_class())
-    for operation in operations[1:]:
-        if operation.is_decoder:
+        if position and operation.is_decoder:
             raise PipelineError(f"{place}: {type(operation).__name__} is a decoder, so it must come first")
     return operations
+
+
+def _add_forks(storage: Storage, chains: dict[str, Chain], waiting: dict[str, PipelineSpec]) -> None:
+    """Add the outputs whose source is an operation, each once the output that holds it is there."""
+    while waiting:
+        places = {name: _places_of(spec.source, chains) for name, spec in waiting.items()}
+        name = max(places, key=lambda name: bool(places[name]))
+        spec, place = waiting.pop(name), f"{storage.name}, field {name!r}"
+        if len(places[name]) != 1:
+            raise PipelineError(
+                f"{place}: its source, a {type(spec.source).__name__}, must be in exactly one other pipeline, "
+                f"but is there {len(places[name])} times. Pass the very object that that pipeline holds"
+            )
+        own = _given_operations(place, spec)
+        if spec.decoder is not None or (own and own[0].is_decoder):
+            raise PipelineError(f"{place}: it starts from an operation's result, so it takes no decoder")
+        owner, end = places[name][0]
+        shared = [*owner.operations[:end], Fork(owner.name, name)]
+        chains[owner.name] = owner._replace(operations=[*shared, *owner.operations[end:]])
+        chains[name] = owner._replace(name=name, operations=[*shared, *own])
+
+
+def _places_of(wanted: Any, chains: dict[str, Chain]) -> list[tuple[Chain, int]]:
+    """Each chain that runs an operation, and the position after it."""
+    places: list[tuple[Chain, int]] = []
+    for chain in chains.values():
+        own: list[tuple[Chain, int]] = []
+        for end, operation in enumerate(chain.operations, 1):
+            if isinstance(operation, Fork) and operation.branch == chain.name:
+                own = []
+            elif operation is wanted or getattr(operation, "module", None) is wanted:
+                own.append((chain, end))
+        places += own
+    return places
+
+
+def _leader(chain: Chain, chains: dict[str, Chain]) -> Chain | None:
+    decoder = chain.operations[0]
+    if not isinstance(decoder, Follower) or decoder.follow is False:
+        return None
+    images = [name for name, other in chains.items() if isinstance(other.source.field, ImageField)]
+    place = f"{chain.source.storage.name}, field {chain.name!r}"
+    if decoder.follow is True:
+        if len(images) > 1:
+            raise PipelineError(
+                f"{place} could follow any of {_listed(images)}. Name one: {type(decoder).__name__}({images[0]!r})"
+            )
+        return chains[images[0]] if images else None
+    if decoder.follow not in images:
+        raise PipelineError(
+            f"{place} cannot follow {decoder.follow!r}: the outputs that are images are {_listed(images) or 'none'}"
+        )
+    return chains[decoder.follow]
 
 
 def _listed(names: Sequence[str]) -> str:

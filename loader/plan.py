@@ -9,8 +9,10 @@ from collections.abc import Sequence
 import torch
 
 from ..dataset_format.storage import Storage
+from ..pipeline.fork import Fork
 from ..pipeline.step import Step
 from .allocator import Allocator
+from .batch import Batch
 from .batch_stage import BatchStage
 from .buffers import Pools
 from .program import Run
@@ -30,7 +32,8 @@ class Plan:
         allocator = Allocator(pools, batch_size, {id(step) for chain in chains if (step := _staged_step(chain))})
         wanted_fields = {chain[0].source.number for chain in chains}
         self.stages: list[SampleStage | BatchStage] = []
-        waiting = [deque(zip([None, *chain], chain, strict=False)) for chain in chains]
+        queues = {chain[0].output: deque(zip([None, *chain], chain, strict=False)) for chain in chains}
+        waiting = [steps for steps in queues.values() if not _drop_inherited(steps)]
         while not self.stages or any(waiting):
             runs = [run for steps in waiting if (run := _take_run(steps)) is not None]
             self.stages.append(
@@ -38,7 +41,29 @@ class Plan:
             )
             for steps in waiting:
                 while steps and not steps[0][1].per_sample:
-                    self.stages.append(BatchStage(steps.popleft()[1], allocator))
+                    step = steps.popleft()[1]
+                    if isinstance(step.operation, Fork):
+                        waiting.append(queues[step.operation.branch])
+                        self.stages.append(_ForkStage(waiting[-1].popleft()[1], allocator))
+                    else:
+                        self.stages.append(BatchStage(step, allocator))
+
+
+class _ForkStage(BatchStage):
+    def run(self, batch: Batch) -> None:
+        assert isinstance(self.step.operation, Fork)
+        batch.values[self.step.output] = batch.values[self.step.operation.owner]
+        super().run(batch)
+
+
+def _drop_inherited(steps: deque[tuple[Step | None, Step]]) -> bool:
+    """Leave out the steps before the fork that an output starts from. Returns whether there is one."""
+    for position, (_, step) in enumerate(steps):
+        if isinstance(step.operation, Fork) and step.operation.branch == step.output:
+            for _ in range(position):
+                steps.popleft()
+            return True
+    return False
 
 
 def _take_run(steps: deque[tuple[Step | None, Step]]) -> Run | None:

@@ -45,6 +45,8 @@ class SampleStage:
         self._job["steps"] = array_address(self.program.table)
         self._job["num_steps"] = len(self.program.table) if self.is_compiled else 0
         self._job["num_buffers"], self._job["scratch"] = 2 * len(runs), array_address(self._scratch_addresses)
+        self.ticks = np.zeros(len(self.program.table), np.int64)
+        self._job["ticks"] = array_address(self.ticks)
         self._job["row_size"] = storage.description.row_type.itemsize
         self._job["wanted_fields"], self._job["num_fields"] = array_address(self._wanted), len(self._wanted)
 

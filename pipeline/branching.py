@@ -53,5 +53,5 @@ class Branching(BuiltinOperation):
 def pass_gate(batch: Array, dst: None, context: Context) -> Array:
     for sample in range(len(batch)):
         if not context.settings.low <= uniform(context.keys[sample], 0) < context.settings.high:
-            context.fail(sample, SKIP, context.settings.skip)
+            context.errors[sample, 0], context.errors[sample, 1] = SKIP, context.settings.skip
     return batch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from ..dataset_format.layout import Array
 from ..dataset_format.sample import StoredSample
+from .moves import Move
 from .operation import Operation
 from .state import State
 
@@ -44,6 +46,12 @@ class BuiltinOperation(Operation):
     _role = Role.OPAQUE
     #: This operation's random stream; see `draws`.
     _stream = 0
+    #: The decoders of all outputs that read this field.
+    _views: Sequence[Operation] = ()
+
+    def _move(self) -> Move | None:
+        """What it does to an image's geometry, for masks and boxes to replay. Asked after declaring."""
+        return None
 
     def _extend_finish(self, finish: Finish) -> Finish | None:
         """`finish` with this operation added, if a decoder could do its work."""

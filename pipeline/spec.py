@@ -13,11 +13,11 @@ class PipelineSpec:
     """A pipeline that names its field, so that one field can feed several outputs.
 
     Args:
-        source: The name of the field.
+        source: The name of the field, or an operation in another pipeline, whose result this one starts from.
         decoder: By default the first transform, if it is a decoder, or else the field's own.
         transforms: The operations after the decoder.
     """
 
-    source: str
+    source: str | Operation
     decoder: Operation | None = None
     transforms: Sequence[Operation] | None = None

@@ -21,7 +21,7 @@ class State:
     #: Whether the operation that declares this state is compiled. If not, it runs as Python.
     jit_mode: bool
     device: torch.device
-    #: Without the batch axis.
+    #: Without the batch axis. A first extent of -1 differs from batch to batch.
     shape: tuple[int, ...]
     #: A NumPy or torch dtype. Compiled code sees float16 and bfloat16 as their bits, in uint16.
     dtype: Any
@@ -29,6 +29,13 @@ class State:
     is_tensor: bool = False
     #: The order of an image's axes.
     layout: Literal["hwc", "chw"] = "hwc"
+    #: Whether the batch's first axis counts the steps of all its sequences, and not its samples.
+    is_packed: bool = False
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether batches differ in shape, so that every operation sees them whole."""
+        return self.is_packed or self.shape[:1] == (-1,)
 
     @property
     def storage_dtype(self) -> np.dtype[Any]:
@@ -36,7 +43,7 @@ class State:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.storage_dtype.itemsize
+        return abs(math.prod(self.shape)) * self.storage_dtype.itemsize
 
     @property
     def on_cpu(self) -> bool:
@@ -58,7 +65,7 @@ class AllocationQuery:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * storage_dtype(self.dtype).itemsize
+        return abs(math.prod(self.shape)) * storage_dtype(self.dtype).itemsize
 
 
 Allocation: TypeAlias = AllocationQuery | tuple[AllocationQuery, ...] | None

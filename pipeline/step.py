@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,10 @@ from .state import Allocation, AllocationQuery, State
 
 _SOURCE_LINE = re.compile(r'File "(.+?)", line (\d+)')
 _TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def _is_library(path: str) -> bool:
+    return "numba" in path or os.path.realpath(path).startswith(os.path.dirname(os.path.realpath(__file__)) + os.sep)
 
 
 @dataclass(frozen=True)
@@ -98,12 +103,10 @@ class Step:
     def compile_failure(self, error: Exception) -> StokerError:
         text = _TERMINAL_STYLE.sub("", str(error))
         reason = next((line for line in text.splitlines() if line.strip() and not line.startswith("Failed in")), "")
-        lines = [found for found in _SOURCE_LINE.findall(text) if "numba" not in found[0]]
+        lines = [found for found in _SOURCE_LINE.findall(text) if not _is_library(found[0])]
         code = self.function.py_func.__code__
         path, line = lines[0] if lines else (code.co_filename, code.co_firstlineno)
-        failure = self.failure(
-            f"numba cannot compile it, at {path}, line {line}: {reason.strip()}\nTo run it as Python, declare its "
-            "state with jit_mode=False, or call Compiler.set_enabled(False) to debug every operation that way"
-        )
+        advice = self.operation._python_advice
+        failure = self.failure(f"numba cannot compile it, at {path}, line {line}: {reason.strip()}\n{advice}")
         failure.__cause__ = error
         return failure
