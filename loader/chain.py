@@ -79,8 +79,6 @@ def _run_steps(job: Job, scratch: int, sample: int, first: int, last: int) -> bo
             atomic_add(span_at(job.ticks, last, np.int64), number, read_clock() - started)
         number += 1
         if registers[ERROR_CODE] == SKIP:
-            for skipped in range(number, number + registers[ERROR_VALUE]):
-                _end(span_at(job.steps, skipped + 1, STEP)[skipped], registers)  # It may be its output's last step.
             number += registers[ERROR_VALUE]
     outcome.kind, outcome.step = DONE, number
     return True

@@ -17,6 +17,13 @@ from numba.core.registry import CPUDispatcher
 
 
 class _LinkOnlyLibrary(JITCodeLibrary):  # type: ignore[misc]
+    def add_ir_module(self, module: Any) -> None:
+        # Inlined into a large caller, a hot loop would lose its registers to the code around it.
+        for function in module.functions:
+            if function.blocks and "alwaysinline" not in function.attributes and "stoker" in function.name:
+                function.attributes.add("noinline")
+        super().add_ir_module(module)
+
     def _optimize_final_module(self) -> None:
         pass
 

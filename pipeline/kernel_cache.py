@@ -24,6 +24,7 @@ import llvmlite
 import numba
 from numba.core import serialize
 from numba.core.compiler import CompileResult
+from numba.core.runtime import rtsys
 
 from .simd.target import CHECK_BOUNDS
 
@@ -43,7 +44,7 @@ class KernelCache:
         return str(_folders()[0])
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        rtsys.initialize(context)  # All that cached code needs; `context.refresh()` would import every lowering.
         name = "-".join(self._name_parts(signature, context))
         for folder in _folders():
             with contextlib.suppress(OSError):

@@ -12,7 +12,8 @@ from .kernel_cache import KernelCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+# numba hands `forceinline` down to whatever is compiled on the way, unless that sets its own.
+OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "forceinline": False}
 
 
 def kernel(function: Function) -> Function:
@@ -31,7 +32,7 @@ def inline(function: Function) -> Function:
 
 
 def routine(function: Function) -> Function:
-    """A larger step that only compiled code calls."""
+    """A larger step that only compiled code calls, and that stays a function of its own."""
     return cast(Function, Helper(function, OPTIONS))
 
 

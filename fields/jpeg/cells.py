@@ -8,7 +8,7 @@ from ...pipeline.kernels import inline, routine
 from ...pipeline.simd.span import Span, cast, span_of
 from ...pipeline.simd.target import LANES
 from .grid import Grid
-from .huffman import NUM_TABLES, TABLE_LENGTH
+from .huffman import NUM_TABLES, TABLE_LENGTH, symbol_word
 from .workspace import (
     CELLS_PER_BLOCK,
     COEFFICIENTS_LENGTH,
@@ -26,7 +26,6 @@ START_CELL = CELLS_PER_BLOCK - 1
 
 _NOWHERE = COEFFICIENTS_LENGTH - 1
 _IDLE_TABLE = NUM_TABLES * TABLE_LENGTH
-_ONE_BIT = 0xFF  # A SYMBOL with a shift of -1.
 
 _ZIGZAG = np.array(sorted(range(64), key=lambda n: (n // 8 + n % 8, n // 8 if (n // 8 + n % 8) % 2 else n % 8)))
 
@@ -61,7 +60,7 @@ def arrange_cells(workspace: Span, grid: Grid, transposed: bool) -> None:
     cells[IDLE_CELL], cells[START_CELL] = _cell(_NOWHERE, IDLE_CELL, _IDLE_TABLE), _cell(_NOWHERE, CELLS_PER_BLOCK, 0)
     idle_table = cast(symbols_in(workspace)[_IDLE_TABLE:], np.uint32)
     for position in range(TABLE_LENGTH):
-        idle_table[position] = _ONE_BIT
+        idle_table[position] = symbol_word(1, 0, 0)
     for block in range(NUM_CELLS // CELLS_PER_BLOCK - 1):
         first = (block + 1) * CELLS_PER_BLOCK
         ac_table, next_dc_table = _dc_table(grid, block) + TABLE_LENGTH, _dc_table(grid, block + 1)
@@ -80,4 +79,4 @@ def _dc_table(grid: Grid, block: int) -> int:
 
 @inline
 def _cell(slot: int, following: int, table: int) -> int:
-    return slot | following << 16 | table << 32
+    return slot | table << 16 | following << 32

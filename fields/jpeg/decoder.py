@@ -168,7 +168,7 @@ def _clear_overshoot(coefficients: Span, blocks: int) -> None:
             store(coefficients, block_start(block) + row * LANES, splat(0, np.int16, 8))
 
 
-@inline
+@routine
 def _transform_run(scan: _Scan, reader: Any, coefficients: Span) -> None:
     grid, planes, targets = scan.grid, scan.planes, targets_in(scan.workspace)
     entry = scan.entries[reader.row * grid.entries_per_row + reader.column // grid.step]

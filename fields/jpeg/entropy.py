@@ -12,8 +12,8 @@ import numpy as np
 from ...pipeline.kernels import inline, routine
 from ...pipeline.simd.control import unlikely
 from ...pipeline.simd.scalars import i64
-from ...pipeline.simd.span import Span
-from .huffman import END_OF_BLOCK, PEEK_BITS, Bits, long_symbol, peek, value_of
+from ...pipeline.simd.span import Span, cast
+from .huffman import END_OF_BLOCK, PEEK_BITS, Bits, consume, long_symbol, peek
 from .workspace import cells_in, codes_in, coefficients_in, readers_in, stream_in, symbols_in
 
 
@@ -43,17 +43,17 @@ def _read_three(workspace: Span, reader: int, position: int, cell: int) -> tuple
 
 @inline
 def _read_one(workspace: Span, reader: int, bits: Bits, position: int, cell: int) -> tuple[Bits, int, int]:
-    cells, stream = cells_in(workspace), stream_in(workspace, reader)
+    cells, stream, symbols = cells_in(workspace), stream_in(workspace, reader), symbols_in(workspace)
     table = i64(cells[cell].table)
-    symbol = symbols_in(workspace)[table + i64(bits >> np.uint64(64 - PEEK_BITS))]
-    shift, run = i64(symbol.shift), i64(symbol.run)
-    if unlikely(shift == 0):
+    entry = table + i64(bits >> np.uint64(64 - PEEK_BITS))
+    length, run = i64(symbols[entry].length), i64(symbols[entry].run)
+    if unlikely(length == 0):
         number, bits = table >> PEEK_BITS, peek(stream, position)
-        shift, run, bias = long_symbol(codes_in(workspace)[number], number & 1 == 1, bits)
-        # The writer refused scans with bad codes, so this one is in the padding after a run.
-        value, run, bits = value_of(bits, shift, bias), min(run, END_OF_BLOCK), peek(stream, position - shift)
+        length, run, bias = long_symbol(codes_in(workspace)[number], number & 1 == 1, bits)
+        # The writer refused scans with bad codes, so one here is in the padding after a run.
+        value, run, bits = consume(bits, length, bias)[1], min(run, END_OF_BLOCK), peek(stream, position + length)
     else:
-        value, bits = value_of(bits, shift, i64(symbol.bias)), bits << np.uint64(-shift & 63)
-    cell = i64(cells[cell].following) + run
+        bits, value = consume(bits, length, cast(symbols, np.uint32)[entry])  # The bias is its low half.
+    cell = i64(np.uint32(cells[cell].following + run))
     coefficients_in(workspace, reader)[i64(cells[cell].slot)] = value
-    return bits, position - shift, cell
+    return bits, position + length, cell

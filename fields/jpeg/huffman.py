@@ -8,7 +8,7 @@ import numpy as np
 
 from ...pipeline.kernels import inline, routine
 from ...pipeline.simd.access import load_big_endian_word
-from ...pipeline.simd.scalars import i64
+from ...pipeline.simd.scalars import i64, rotate_left
 from ...pipeline.simd.span import Span, cast
 
 Bits: TypeAlias = Any  # np.uint64, with the next bit of the stream on top.
@@ -17,10 +17,10 @@ PEEK_BITS = 10
 TABLE_LENGTH = 1 << PEEK_BITS
 NUM_TABLES = 4  # Luma DC, luma AC, chroma DC, chroma AC.
 
-#: A symbol and the bits of its value take `-shift` bits. Read as one number, plus `bias`, they are
-#: the value: `bias` cancels the code and applies the sign, whose bit is part of the look-up.
-#: A `shift` of zero marks a symbol too long for the table.
-SYMBOL = np.dtype([("shift", "i1"), ("run", "u1"), ("bias", "i2")])
+#: A symbol and its value take `length` bits. Read as one number, plus `bias`, those are the value:
+#: `bias` cancels the code and applies the sign, whose bit is part of the look-up. A length of zero
+#: marks a symbol too long for the table.
+SYMBOL = np.dtype([("bias", "i2"), ("length", "u1"), ("run", "u1")])
 END_OF_BLOCK = 64  # A run that leaves any block.
 BAD_CODE = 65
 
@@ -37,9 +37,15 @@ def peek(stream: Span, position: int) -> Bits:
 
 
 @inline
-def value_of(bits: Bits, shift: int, bias: int) -> int:
-    """Only the low 16 bits of the result count."""
-    return int(i64(bits >> np.uint64(shift & 63)) + bias)
+def consume(bits: Bits, length: int, bias: int) -> tuple[Bits, int]:
+    """The bits after a symbol, and its value in the low 16 bits. Rotating serves for both."""
+    rotated = rotate_left(bits, length)
+    return rotated, i64(rotated & (np.uint64(1) << np.uint64(length)) - np.uint64(1)) + bias
+
+
+@inline
+def symbol_word(length: int, run: int, bias: int) -> int:
+    return bias & 0xFFFF | length << 16 | run << 24
 
 
 @routine
@@ -83,9 +89,9 @@ def _fill_entries(table: Span, code: int, length: int, symbol: int, is_ac: bool)
     if (size and width == 1) or length + size > _LONGEST_IN_TABLE:
         _fill(entries, 0)
     else:
-        entry = -(length + size) & 255 | _run_of(symbol, is_ac) << 8
-        _fill(entries[: width // 2], entry | _bias_of(code, size, False) << 16)
-        _fill(entries[width // 2 :], entry | _bias_of(code, size, True) << 16)
+        run = _run_of(symbol, is_ac)
+        _fill(entries[: width // 2], symbol_word(length + size, run, _bias_of(code, size, False)))
+        _fill(entries[width // 2 :], symbol_word(length + size, run, _bias_of(code, size, True)))
     return (code + 1) * width
 
 
@@ -107,13 +113,13 @@ def _bias_of(code: int, size: int, is_positive: bool) -> int:
 
 @inline
 def long_symbol(canonical: Any, is_ac: bool, bits: Bits) -> tuple[int, int, int]:
-    """The shift, run and bias of a symbol that the table does not hold."""
+    """The length, run and bias of a symbol that the table does not hold."""
     top, length = i64(bits >> np.uint64(48)), 5  # Shorter codes fit in the table with any value.
     while top >= canonical.limits[length]:
         length += 1
     if length > 16:
-        return -16, BAD_CODE, 0
+        return 16, BAD_CODE, 0
     code = top >> 16 - length
     symbol = i64(canonical.symbols[code + canonical.offsets[length] & 255])
     is_positive = i64(bits << np.uint64(length)) < 0
-    return -(length + (symbol & 15)), _run_of(symbol, is_ac), _bias_of(code, symbol & 15, is_positive)
+    return length + (symbol & 15), _run_of(symbol, is_ac), _bias_of(code, symbol & 15, is_positive)

@@ -21,9 +21,9 @@ from .huffman import (
     TABLE_LENGTH,
     Bits,
     build_tables,
+    consume,
     long_symbol,
     peek,
-    value_of,
 )
 from .index_layout import ENTRY, ENTRY_SIZE, HEADER, HEADER_SIZE, MOST_BLOCKS_PER_STEP
 from .markers import parse_frame
@@ -119,20 +119,20 @@ def _index_interval(
 def _skip_block(stream: Span, position: int, dc_table: int, symbols: Span, codes: Span) -> tuple[int, int]:
     """The position after a block, or _UNSOUND, and the block's change of DC."""
     bits = peek(stream, position)
-    shift, run, bias = _read_symbol(stream, position, bits, dc_table, symbols, codes)
-    change, coefficient = i64(np.int16(value_of(bits, shift, bias))), 1
+    length, run, bias = _read_symbol(stream, position, bits, dc_table, symbols, codes)
+    change, coefficient = i64(np.int16(consume(bits, length, bias)[1])), 1
     while run < END_OF_BLOCK and coefficient < 64:
         # The look-up needs only the top of the word, which the last load already holds.
-        bits, position = peek(stream, position) << np.uint64(-shift), position - shift
-        shift, run, _ = _read_symbol(stream, position, bits, dc_table + 1, symbols, codes)
+        bits, position = peek(stream, position) << np.uint64(length), position + length
+        length, run, _ = _read_symbol(stream, position, bits, dc_table + 1, symbols, codes)
         coefficient += run + 1
     is_sound = run == END_OF_BLOCK or (run < END_OF_BLOCK and coefficient == 64)
-    return position - shift if is_sound else _UNSOUND, change
+    return position + length if is_sound else _UNSOUND, change
 
 
 @inline
 def _read_symbol(stream: Span, position: int, bits: Bits, table: int, symbols: Span, codes: Span) -> tuple[Any, ...]:
     symbol = symbols[table * TABLE_LENGTH + i64(bits >> np.uint64(64 - PEEK_BITS))]
-    if unlikely(symbol.shift == 0):
+    if unlikely(symbol.length == 0):
         return long_symbol(codes[table], table & 1 == 1, peek(stream, position))
-    return i64(symbol.shift), i64(symbol.run), i64(symbol.bias)
+    return i64(symbol.length), i64(symbol.run), i64(symbol.bias)

@@ -30,7 +30,7 @@ STREAM_LENGTH = 4 * COEFFICIENTS_LENGTH + STRIDE
 
 #: A reader's place in its run is a cell: `CELLS_PER_BLOCK * (block + 1) + k` once it has read the
 #: coefficient with zigzag number k. A cell says where that coefficient goes and how the next is read.
-CELL = np.dtype([("slot", "u2"), ("following", "u2"), ("table", "u2"), ("unused", "u2")])
+CELL = np.dtype([("slot", "u2"), ("table", "u2"), ("following", "u4")])
 CELLS_PER_BLOCK = 128  # So that an end of block, from any coefficient, stays within its block's cells.
 NUM_CELLS = CELLS_PER_BLOCK * (MOST_BLOCKS + SPARE_BLOCKS + 2)
 

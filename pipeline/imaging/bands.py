@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels import inline
+from ..kernels import inline, routine
 from ..simd.access import load, prefetch, store
 from ..simd.lanewise import convert
 from ..simd.shuffles import transpose_tile
@@ -34,7 +34,7 @@ class Layer(NamedTuple):
     subsampling_y: int
 
 
-@inline
+@routine
 def load_band(layer: Layer, row: int, left: int, width: int, columns: Span, tile: Span) -> None:
     """Fill `columns` with floats for the band from `row` on. For a layer in bands, `row` starts one."""
     first, count = (left - layer.left) * layer.channels, width * layer.channels
@@ -66,7 +66,7 @@ def _load_tile(source: Span, stride: int, tile: Span) -> None:
     transpose_tile(words, LANES, words, LANES, LANES)
 
 
-@inline
+@routine
 def resize_band(columns: Span, channels: int, across: Filter, rows: Span, row_stride: int, tile: Span) -> None:
     """Resize a band's columns, and write them as `LANES` rows in which each channel has `across.stride` floats."""
     sums, step = cast(tile, np.float32), channels * LANES

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels import inline, routine
+from ..kernels import inline
 from ..simd.access import load, store
 from ..simd.lanewise import maximum, minimum, rint
 from ..simd.shuffles import interleave
@@ -33,7 +33,7 @@ class Canvas(NamedTuple):
     bias: Span
 
 
-@routine
+@inline
 def write_row(canvas: Canvas, y: int, x: int, count: int, planes: Span, stride: int, colour: int, line: Span) -> None:
     """Write `count` pixels from (y, x) on. `planes` holds a row of each plane, `stride` floats apart."""
     if canvas.channels == 3:

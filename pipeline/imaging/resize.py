@@ -5,7 +5,7 @@ Only a few rows exist at a time, so the work stays in cache for an image of any 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from .arena import OVERHEAD, round_up, take
 from .bands import TILE_BYTES, Layer, load_band, resize_band
 from .canvas import AS_THEY_ARE, GRAY, YCBCR, Canvas, write_row
 from .filters import Axis, Filter, make_filter, most_taps, sample_range
-
-_PAIR = 2 * LANES
 
 
 class Geometry(NamedTuple):
@@ -50,7 +48,7 @@ class _Ring(NamedTuple):
 
 def scratch_size(source_side: int, out_height: int, out_width: int, most_scale: float) -> int:
     """Arena bytes for `resize`, if no side of the source is longer and no axis shrinks by more."""
-    taps, width, height = most_taps(most_scale), out_width + _PAIR, out_height + LANES
+    taps, width, height = most_taps(most_scale), out_width + LANES, out_height + LANES
     filters = 2 * (taps + 1) * (width + height)
     rings = 2 * (taps + LANES) * 4 * width
     return 4 * (filters + rings + 4 * (source_side + LANES) * LANES + 8 * width) + TILE_BYTES + 20 * OVERHEAD
@@ -72,7 +70,7 @@ def resize(main: Layer, chroma: Layer, has_chroma: bool, geometry: Geometry, can
     most_columns = max(main_ring.width * main.channels, chroma_ring.width * chroma_ring.layer.channels)
     columns = take(arena, 4 * LANES * round_up(most_columns, 4 * LANES), np.float32)
     tile = take(arena, TILE_BYTES, np.uint8)
-    planes, line = take(arena, 4 * (4 * stride + _PAIR), np.float32), take(arena, 4 * 4 * stride, np.float32)
+    planes, line = take(arena, 4 * 4 * stride, np.float32), take(arena, 4 * 4 * stride, np.float32)
     main_rows, chroma_rows = main_ring.first_band, chroma_ring.first_band
     for n in range(down.size):
         main_rows = _resize_row(main_ring, n, main_rows, columns, tile, planes)
@@ -92,31 +90,36 @@ def _make_ring(layer: Layer, geometry: Geometry, arena: Span) -> _Ring:
     left, right = sample_range(x, layer.subsampling_x, geometry.width)
     top = sample_range(y, layer.subsampling_y, geometry.height)[0]
     first_band = top - (top - layer.top) % LANES if layer.in_bands else top
-    places = _PAIR
+    places = 2 * LANES
     while places < down.taps + LANES:
         places *= 2
     row_stride = layer.channels * across.stride
-    rows = take(arena, 4 * (places * row_stride + LANES), np.float32)
+    rows = take(arena, 4 * places * row_stride, np.float32)
     return _Ring(layer, across, down, left, right - left, top, first_band, rows, row_stride, places - 1)
 
 
-@routine
+@inline
 def _resize_row(ring: _Ring, n: int, next_band: int, columns: Span, tile: Span, out: Span) -> int:
     """Write output row `n` of a layer, after resizing the bands that it needs. Returns the next band's row."""
-    first, down = ring.top + ring.down.first[n], ring.down
-    while next_band < first + down.taps:
+    first = ring.top + ring.down.first[n]
+    while next_band < first + ring.down.taps:
         load_band(ring.layer, next_band, ring.left, ring.width, columns, tile)
         rows = ring.rows[(next_band - ring.first_band & ring.mask) * ring.row_stride :]
         resize_band(columns, ring.layer.channels, ring.across, rows, ring.row_stride, tile)
         next_band += LANES
-    place = first - ring.first_band
-    for x in range(0, ring.row_stride, _PAIR):
-        row, weight = ring.rows[(place & ring.mask) * ring.row_stride + x :], down.weights[n]
-        a, b = load(row, 0, LANES) * weight, load(row, LANES, LANES) * weight
-        for tap in range(1, down.taps):
-            row = ring.rows[(place + tap & ring.mask) * ring.row_stride + x :]
-            weight = down.weights[tap * down.stride + n]
-            a, b = a + load(row, 0, LANES) * weight, b + load(row, LANES, LANES) * weight
-        store(out, x, a)
-        store(out, x + LANES, b)
+    for tap in range(0, ring.down.taps, 4):
+        (a, weight_a), (b, weight_b) = _tap(ring, n, first, tap), _tap(ring, n, first, tap + 1)
+        (c, weight_c), (d, weight_d) = _tap(ring, n, first, tap + 2), _tap(ring, n, first, tap + 3)
+        for x in range(0, ring.row_stride, LANES):
+            total = load(a, x, LANES) * weight_a + load(b, x, LANES) * weight_b
+            total = total + load(c, x, LANES) * weight_c + load(d, x, LANES) * weight_d
+            store(out, x, total + load(out, x, LANES) if tap else total)
     return next_band
+
+
+@inline
+def _tap(ring: _Ring, n: int, first: int, tap: int) -> tuple[Span, Any]:
+    """A row and its weight. Past the last tap it is the last row again, with no weight."""
+    last = min(tap, ring.down.taps - 1)
+    row = ring.rows[(first + last - ring.first_band & ring.mask) * ring.row_stride :]
+    return row, ring.down.weights[last * ring.down.stride + n] if tap == last else np.float32(0)

@@ -29,6 +29,7 @@ class Scaling(BuiltinOperation):
     """Compiled from uint8 to the float types of training. Any other case runs in NumPy or torch."""
 
     with_context = True
+    keeps_geometry = True
     _role = Role.PIXELS
     _sees_bytes = True
 

@@ -15,6 +15,8 @@ from ..state import Allocation, State
 class Squeeze(BuiltinOperation):
     """Removes axes of length one: all of them, or those given. The batch is axis 0, and always stays."""
 
+    keeps_geometry = True
+
     def __init__(self, *dims: int) -> None:
         self.dims = tuple(whole_number("an axis", dim) for dim in dims)
 

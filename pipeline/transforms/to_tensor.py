@@ -14,6 +14,7 @@ from ..state import Allocation, State
 class ToTensor(BuiltinOperation):
     """Views the batch as a torch tensor. Unlike torchvision's, it neither scales nor reorders anything."""
 
+    keeps_geometry = True
     _role = Role.WRAPPER
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:

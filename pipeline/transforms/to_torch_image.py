@@ -28,6 +28,7 @@ class ToTorchImage(BuiltinOperation):
     """
 
     with_context = True
+    keeps_geometry = True
     _role = Role.LAYOUT
     _sees_bytes = True
 
