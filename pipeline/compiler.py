@@ -8,17 +8,30 @@ from typing import Any
 import numba
 from numba.core.dispatcher import Dispatcher
 
+from ..dataset_format.cores import worker_count
+from .memory import memcpy, memory_read
+
+#: Compiled code can call these as they are, and their Python bodies would not compile.
+_NEED_NO_COMPILING = (memcpy, memory_read)
+
 
 class Compiler:
     """Compiles the functions that operations generate, and the helpers that those call."""
 
     #: Whether users' operations are compiled. Change it with `set_enabled`.
     is_enabled = True
+    #: What `set_num_threads` was last given.
+    num_threads = 1
 
     @classmethod
     def set_enabled(cls, b: bool) -> None:
         """With False, loaders built from now on run users' operations as plain Python, for debugging."""
         cls.is_enabled = bool(b)
+
+    @classmethod
+    def set_num_threads(cls, n: int) -> None:
+        """Records `n` for FFCV's scripts and changes nothing else: each loader has its own `num_workers` threads."""
+        cls.num_threads = worker_count(n if n >= 1 else -1)
 
     @classmethod
     def compile(cls, code: Callable[..., Any], signature: Any = None) -> Any:
@@ -27,7 +40,7 @@ class Compiler:
         Indexing is checked, so that a mistake raises IndexError and corrupts nothing. A function that
         is known to be right can set `code.boundscheck = False`, which lets its loops use vectors.
         """
-        if not cls.is_enabled or isinstance(code, Dispatcher):
+        if not cls.is_enabled or isinstance(code, Dispatcher) or code in _NEED_NO_COMPILING:
             return code
         return numba.njit(signature, nogil=True, error_model="numpy", boundscheck=getattr(code, "boundscheck", True))(
             code

@@ -20,7 +20,7 @@ from ..trial import leaving_no_draws, trial_batch
 
 
 class ModuleWrapper(BuiltinOperation):
-    """Calls a torch module on each whole batch, as a tensor. A bare module in a pipeline is wrapped in this.
+    """Calls a torch module on each whole batch, without gradients. A bare module in a pipeline is wrapped in this.
 
     A torchvision transform makes one draw for all that it is given, so here a batch shares it. For a
     draw for each sample, use `PythonTransform`.
@@ -53,7 +53,7 @@ class ModuleWrapper(BuiltinOperation):
 
         def call_module(batch: Any, dst: None, context: Context) -> Any:
             tensor = to_tensor(batch, dtype) if isinstance(batch, np.ndarray) else batch
-            with KeyedTorch(int(context.keys[0])):
+            with torch.no_grad(), KeyedTorch(int(context.keys[0])):
                 return module(tensor)
 
         return call_module
@@ -68,7 +68,7 @@ class ModuleWrapper(BuiltinOperation):
             # The copy keeps made-up data out of running statistics. It shares the weights, which may be large.
             module = copy.deepcopy(self.module, {id(weight): weight for weight in weights})
             batch = to_tensor(trial_batch(state, 2), state.dtype).to(state.device)
-            with leaving_no_draws(), KeyedTorch(0), torch.no_grad():
+            with leaving_no_draws(), torch.no_grad(), KeyedTorch(0):
                 return module(batch)
         except Exception:
             return None
