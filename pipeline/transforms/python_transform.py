@@ -1,0 +1,172 @@
+"""`PythonTransform`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ...dataset_format.arguments import one_of
+from ...dataset_format.errors import PipelineError, UsageError, describe_exception
+from ...dataset_format.layout import Array
+from ..builtin import BuiltinOperation
+from ..context import Context
+from ..draws import derive_key
+from ..interop import array_dtype, dtype_name, to_array, to_tensor, torch_dtype
+from ..keyed_torch import KeyedTorch
+from ..state import Allocation, State
+from ..trial import leaving_no_draws, trial_batch
+from .image_state import require_cpu
+
+_ADVICE = {
+    "random": "Give it an argument named `rng`, and draw from that",
+    "np.random": "Give it an argument named `rng`, and draw from that",
+    "torch": "Draw with a function that takes a generator, such as torch.rand",
+}
+
+
+class PythonTransform(BuiltinOperation):
+    """Runs a torchvision or albumentations transform, or any callable, on each sample, on the loader's threads.
+
+    Draws from torch and albumentations follow the loader's seed, as do those from `rng`: a callable
+    with an argument of that name gets a `numpy.random.Generator` for the sample.
+
+    Args:
+        function: It takes one sample and returns one, always of the same shape and dtype. It is tried
+            on a made-up sample to learn those, and later called from several threads at once.
+        input: What it takes: "array", "tensor" (an image has its channels first) or "pil". With "auto",
+            torchvision and timm get a PIL image where the data can be one, other torch modules a
+            tensor, and all else an array. After `ToTensor`, all but albumentations get a tensor.
+        example: A sample to try it on, if it cannot work on a made-up one.
+        keeps_geometry: Whether every pixel stays in its place, so that masks and boxes can follow the image.
+    """
+
+    per_sample = True
+    with_context = True
+
+    def __init__(
+        self, function: Callable[..., Any], input: str = "auto", *, example: Any = None, keeps_geometry: bool = False
+    ) -> None:
+        if isinstance(function, type) or not callable(function):
+            raise UsageError(f"function must be a function or an instance of a transform, not {function!r}")
+        self.function, self.input = function, one_of("input", input, ("auto", "array", "tensor", "pil"))
+        self.example, self.keeps_geometry = example, keeps_geometry
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        require_cpu(previous_state)
+        self._call = call = _Call(self.function, self.input, previous_state)
+        sample = trial_batch(previous_state, 1)[0] if self.example is None else to_array(self.example).copy()
+        try:
+            with leaving_no_draws() as generators:
+                result = call(np.asarray(sample, array_dtype(previous_state.dtype)), 0)
+        except Exception as error:
+            raise RuntimeError(
+                f"{self._describe()} failed when it was tried on {previous_state}, given as {call.form!r} "
+                f"({describe_exception(error)}). Choose another `input`, or give it an `example`"
+            ) from error
+        for name in generators:
+            warnings.warn(
+                f"{self._describe()} draws from the global generator of {name}, so its results do not follow the "
+                f"loader's seed, and it moves your program's own draws. {_ADVICE[name]}",
+                stacklevel=1,
+            )
+        is_tensor = previous_state.is_tensor or (isinstance(result, torch.Tensor) and call.form != "tensor")
+        is_tensor |= dtype_name(result.dtype) == "bfloat16"
+        dtype = torch_dtype(result.dtype) if is_tensor else array_dtype(result.dtype)
+        shape, layout = tuple(result.shape), call.layout_of(result)
+        return replace(previous_state, shape=shape, dtype=dtype, is_tensor=is_tensor, layout=layout), None
+
+    def generate_code(self) -> Callable[..., Any]:
+        call = self._call
+
+        def transform(batch: Array, dst: None, context: Context) -> Array:
+            results = [to_array(call(batch[n, ...], int(key))) for n, key in enumerate(context.keys)]
+            return results[0][None] if len(results) == 1 else np.stack(results)
+
+        return transform
+
+    def _describe(self) -> str:
+        return f"PythonTransform({getattr(self.function, '__name__', type(self.function).__name__)})"
+
+
+class _Call:
+    """Hands a sample to the function in the form that it takes, with randomness that follows a key."""
+
+    def __init__(self, function: Any, form: str, state: State) -> None:
+        self._function, self._state, self._local = function, state, threading.local()
+        libraries = {kind.__module__.partition(".")[0] for kind in type(function).__mro__}
+        libraries.add(str(getattr(function, "__module__", "")).partition(".")[0])
+        self._is_albumentations, self._takes_rng = "albumentations" in libraries, _takes_rng(function)
+        self._is_image = len(state.shape) == 3
+        channels = state.shape[2 if state.layout == "hwc" else 0] if self._is_image else 0
+        suits_pillow = channels in (1, 3, 4) and dtype_name(state.dtype) == "uint8"
+        if form == "auto" and not self._is_albumentations:
+            wants_images = bool(libraries & {"torchvision", "timm"})
+            if wants_images and suits_pillow and not state.is_tensor:
+                form = "pil"
+            elif wants_images or state.is_tensor or isinstance(function, torch.nn.Module):
+                form = "tensor"
+        self.form = "array" if form == "auto" else form
+        if self.form == "pil" and not suits_pillow:
+            raise PipelineError(f"a PIL image is uint8 with 1, 3 or 4 channels, so {state} cannot be one")
+        self._given_layout = "chw" if form == "tensor" else "hwc" if form == "pil" else state.layout
+        if self._is_albumentations:
+            self._given_layout = "hwc"
+
+    def __call__(self, sample: Array, key: int) -> Array | torch.Tensor:
+        value: Any = self._moved(sample, self._state.layout, self._given_layout)
+        if self.form == "pil":
+            value = Image.fromarray(value[..., 0] if value.shape[2] == 1 else value)
+        elif self.form == "tensor":
+            value = to_tensor(value, self._state.dtype)
+        if self._is_albumentations:
+            result = self._seeded_copy(key)(image=np.ascontiguousarray(value))["image"]
+        else:
+            with KeyedTorch(key):
+                result = self._function(value, **({"rng": np.random.default_rng(key)} if self._takes_rng else {}))
+        return self._received(result)
+
+    def layout_of(self, result: Array | torch.Tensor) -> Any:
+        """A tensor made from a PIL image, or by albumentations, has its channels first. All else keeps its layout."""
+        is_converted = isinstance(result, torch.Tensor) and (self.form == "pil" or self._is_albumentations)
+        return "chw" if is_converted and result.ndim == 3 else self._state.layout
+
+    def _received(self, result: Any) -> Array | torch.Tensor:
+        if isinstance(result, Image.Image):
+            return self._moved(np.atleast_3d(np.asarray(result)), "hwc", self._state.layout)
+        if isinstance(result, torch.Tensor):
+            tensor = result.detach().as_subclass(torch.Tensor)
+            return self._moved(tensor, "chw", self._state.layout) if self.form == "tensor" else tensor
+        if isinstance(result, tuple | dict) or (array := np.asarray(result)).dtype.kind not in "biufc":
+            raise PipelineError(f"it must return one array, tensor, PIL image or number, not {result!r:.80}")
+        return self._moved(array, self._given_layout, self._state.layout)
+
+    def _moved(self, image: Any, source: str, target: str) -> Any:
+        if source == target or image.ndim != 3 or not self._is_image:
+            return image
+        move = torch.movedim if isinstance(image, torch.Tensor) else np.moveaxis
+        return move(image, 0, 2) if source == "chw" else move(image, 2, 0)
+
+    def _seeded_copy(self, key: int) -> Any:
+        """An albumentations transform owns its generators, so each thread needs a copy of its own."""
+        if not hasattr(self._local, "transform"):
+            self._local.transform = copy.deepcopy(self._function)
+        transform = self._local.transform
+        if hasattr(transform, "set_random_seed"):  # Old releases use the global generators, which the trial reports.
+            transform.set_random_seed(derive_key(key))
+        return transform
+
+
+def _takes_rng(function: Any) -> bool:
+    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
+        return "rng" in inspect.signature(function).parameters
+    return False
