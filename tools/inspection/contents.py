@@ -1,0 +1,77 @@
+"""Reading a dataset whose custom fields are unknown."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...dataset_format.errors import CorruptDatasetError
+from ...dataset_format.sample import StoredSample
+from ...dataset_format.storage import Storage
+from ...fields.registry import BUILTIN_FIELDS, load_field
+from ...pipeline.interop import is_tensor
+
+
+class Contents:
+    """A storage, with a `Field` for each built-in type. Other fields can be checked and copied, but not decoded."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage, self.entries = storage, storage.description.fields
+        self.fields = {
+            number: load_field(storage, number)
+            for number, entry in enumerate(self.entries)
+            if entry.type in BUILTIN_FIELDS
+        }
+        self.images = self.of_type("image")
+        integers = self.of_type("int")
+        named = [number for number in integers if self.entries[number].name.lower() in ("label", "cls", "target")]
+        #: The field that the class names belong to, as far as one can tell.
+        self.label = next(iter(named or (integers if storage.description.classes else [])), None)
+
+    def of_type(self, *types: str) -> list[int]:
+        return [number for number, entry in enumerate(self.entries) if entry.type in types]
+
+    def sample(self, index: int) -> StoredSample:
+        sample = self.storage.sample(index)
+        sample.verify()
+        return sample
+
+    def value(self, sample: StoredSample, number: int) -> Any:
+        try:
+            return self.fields[number].decode(sample.record(number), sample.read)
+        except CorruptDatasetError as error:
+            raise sample.damage(error.cause, number) from None
+
+    def class_name(self, label: int) -> str | None:
+        classes = self.storage.description.classes or []
+        return classes[label] if 0 <= label < len(classes) else None
+
+    def class_of(self, sample: StoredSample) -> str | None:
+        return None if self.label is None else self.class_name(int(sample.record(self.label)))
+
+
+def as_array(value: Any) -> Any:
+    """A tensor as an array. The floats that NumPy lacks are widened, which loses nothing."""
+    if not is_tensor(value):
+        return value
+    try:
+        return value.numpy()
+    except TypeError:
+        return value.float().numpy()
+
+
+def plain(value: Any) -> Any:
+    """Strict JSON: what it has no word for, such as NaN or a complex number, becomes text."""
+    if isinstance(value, np.void) and value.dtype.names:
+        return {name: plain(value[name]) for name in value.dtype.names}
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {name: plain(member) for name, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(member) for member in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    return value if isinstance(value, str | int | None) else str(value)

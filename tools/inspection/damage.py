@@ -1,0 +1,81 @@
+"""Finding damaged samples, and saving the others."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from ...dataset_format.chunk import Chunk, EncodedSample
+from ...dataset_format.errors import CorruptDatasetError
+from ...dataset_format.layout import KEY_FIELD
+from ...dataset_format.output import build_file
+from ...dataset_format.progress import progress_bar
+from ...dataset_format.sample import StoredSample
+from ...dataset_format.storage import Storage
+from ..console import counted
+
+_CHUNK_BYTES = 2 << 20
+
+
+def verify(storage: Storage, progress: bool) -> list[dict[str, Any]]:
+    """An entry for each damaged sample."""
+    damaged: list[dict[str, Any]] = []
+    for _ in _intact(storage, damaged, "verifying", progress):
+        pass
+    return damaged
+
+
+def salvage(storage: Storage, path: str, progress: bool) -> list[dict[str, Any]]:
+    """Copy the intact samples, without decoding them. Returns what `verify` would."""
+    description = storage.description
+    damaged: list[dict[str, Any]] = []
+    with build_file(path, description) as builder:
+        samples, size = [], 0
+        for sample in _intact(storage, damaged, "salvaging", progress):
+            samples.append(sample)
+            size += len(sample.row) + sum(map(len, sample.pieces))
+            if size >= _CHUNK_BYTES:
+                builder.append(Chunk.join(samples, description))
+                samples, size = [], 0
+        builder.append(Chunk.join(samples, description))
+        builder.finish(description.classes, description.metadata)
+    return damaged
+
+
+def damage_lines(storage: Storage, damaged: list[dict[str, Any]], salvaged_to: str | None) -> Iterator[str]:
+    for entry in damaged:
+        place = f"sample {entry['sample']}" + ("" if entry["key"] is None else f" ({entry['key']})")
+        place += "" if entry["field"] is None else f", field {entry['field']!r}"
+        yield f"{entry['file']}, {place}: {entry['cause']}"
+    total = counted(len(storage), "sample")
+    if salvaged_to is not None:
+        yield f"wrote {len(storage) - len(damaged):,} of {total} to {salvaged_to}; {len(damaged):,} lost"
+    elif damaged:
+        yield f"{len(damaged):,} of {total} damaged. Restore a copy, or keep the rest with --salvage OUT.stoker"
+    else:
+        yield f"{storage.name}: {total} checked, all intact"
+
+
+def _intact(storage: Storage, damaged: list[dict[str, Any]], label: str, progress: bool) -> Iterator[EncodedSample]:
+    with progress_bar(label, len(storage), progress) as bar:
+        for index in range(len(storage)):
+            sample = None
+            try:
+                sample = storage.sample(index)
+                encoded = EncodedSample.from_stored(sample)
+            except CorruptDatasetError as error:
+                place = {"file": storage.path_of(index), "sample": index, "key": _key(sample), "field": error.field}
+                damaged.append(place | {"cause": error.cause})
+            else:
+                yield encoded
+            bar.update()
+
+
+def _key(sample: StoredSample | None) -> str | None:
+    """A damaged sample's key, if that part of it is sound: it tells the user which source to fetch again."""
+    with contextlib.suppress(CorruptDatasetError):
+        for value in sample.values() if sample else ():
+            if value.field_number == KEY_FIELD and value.is_intact():
+                return bytes(value.data).decode(errors="surrogateescape")
+    return None

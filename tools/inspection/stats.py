@@ -1,0 +1,113 @@
+"""Channel statistics, class balance and the spread of sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...dataset_format.layout import Array
+from ...dataset_format.progress import progress_bar
+from ...fields.image import pillow
+from ..console import counted
+from .contents import Contents, plain
+from .text import columns
+
+#: All of CIFAR, or a few thousand photos, which fix a mean to within about half a level.
+_PIXELS_READ = 500_000_000
+_QUANTILES = {"min": 0, "5%": 0.05, "median": 0.5, "95%": 0.95, "max": 1}
+_SIZE_MEMBERS = ("height", "width", "length", "count", "size")
+_CLASSES_SHOWN = 20
+
+
+def measure(contents: Contents, count: int | None, progress: bool) -> dict[str, Any]:
+    """A report for each field. `count` is the number of images whose pixels are read."""
+    reports: dict[str, Any] = {}
+    for number in contents.fields if len(contents.storage) else ():
+        entry, records = contents.entries[number], contents.storage.records(number)
+        members = {name: records[name] for name in _SIZE_MEMBERS if name in (records.dtype.names or ())}
+        if entry.type in ("int", "float"):
+            members = {"value": records}
+        report: dict[str, Any] = {"spread": {name: _spread(values) for name, values in members.items()}}
+        if number in contents.images:
+            report |= _channels(contents, number, count, progress)
+        if number == contents.label:
+            report["balance"] = _balance(contents, records)
+        reports[entry.name] = report
+    return reports
+
+
+def stats_lines(reports: dict[str, Any], num_samples: int) -> Iterator[str]:
+    if not num_samples:
+        yield "there are no samples to measure"
+    for name, report in reports.items():
+        if report["spread"]:
+            yield name
+        if "mean" in report:
+            share = "all" if report["images_read"] == num_samples else f"a random {report['images_read']:,} of"
+            yield f"  over the pixels of {share} {counted(num_samples, 'image')}:"
+            rows = [
+                (measure, "in 0..255", _numbers(report[measure], 1, 2), "in 0..1", _numbers(report[measure], 255, 4))
+                for measure in ("mean", "std")
+            ]
+            yield from columns(rows, "    ")
+        if "balance" in report:
+            yield from _balance_lines(report["balance"], num_samples)
+        elif report["spread"]:
+            spreads = [(member, *map(_number, spread.values())) for member, spread in report["spread"].items()]
+            yield from columns([("", *_QUANTILES, "mean"), *spreads])
+
+
+def _spread(values: Array) -> dict[str, Any]:
+    with np.errstate(all="ignore"):
+        quantiles = np.quantile(values, list(_QUANTILES.values()), method="nearest")
+        numbers = [*quantiles.tolist(), float(values.mean())]
+    return dict(zip([*_QUANTILES, "mean"], plain(numbers), strict=True))
+
+
+def _channels(contents: Contents, number: int, count: int | None, progress: bool) -> dict[str, Any]:
+    records = contents.storage.records(number)
+    order = np.random.RandomState(0).permutation(len(records))
+    if count is None:
+        pixels = np.cumsum(records["height"][order].astype(np.float64) * records["width"][order])
+        count = int(np.searchsorted(pixels, _PIXELS_READ)) + 1
+    chosen = np.sort(order[:count]).tolist()
+    histogram: Any = 0
+    with progress_bar("reading pixels", len(chosen), progress) as bar:
+        for index in chosen:
+            image = pillow.image_from(contents.value(contents.sample(index), number))
+            histogram += np.reshape(image.histogram(), (-1, 256))
+            bar.update()
+    shares, levels = histogram / histogram.sum(axis=1, keepdims=True), np.arange(256)
+    mean = shares @ levels
+    deviation = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(axis=1))
+    return {"mean": mean.tolist(), "std": deviation.tolist(), "images_read": len(chosen)}
+
+
+def _balance(contents: Contents, labels: Array) -> list[dict[str, Any]]:
+    counts = dict.fromkeys(range(len(contents.storage.description.classes or ())), 0)
+    counts.update(zip(*(part.tolist() for part in np.unique(labels, return_counts=True)), strict=True))
+    return [{"label": label, "class": contents.class_name(label), "count": counts[label]} for label in sorted(counts)]
+
+
+def _balance_lines(balance: list[dict[str, Any]], num_samples: int) -> Iterator[str]:
+    ranked = sorted(balance, key=lambda entry: -entry["count"])
+    empty = sum(not entry["count"] for entry in ranked)
+    sizes = f"largest {ranked[0]['count']:,}, smallest {ranked[-1]['count']:,}" + (f", {empty:,} empty" * bool(empty))
+    yield f"  {counted(len(ranked), 'class', 'classes')}: {sizes}"
+    rows = [
+        (entry["label"], entry["class"] or "", f"{entry['count']:,}", f"{entry['count'] / num_samples:.1%}")
+        for entry in ranked
+    ]
+    if len(rows) > _CLASSES_SHOWN:
+        rows[_CLASSES_SHOWN // 2 : -_CLASSES_SHOWN // 2] = [("...", "", "", "")]
+    yield from columns(rows, "    ")
+
+
+def _numbers(values: list[float], divisor: int, digits: int) -> str:
+    return f"[{', '.join(f'{value / divisor:.{digits}f}' for value in values)}]"
+
+
+def _number(value: object) -> str:
+    return f"{value:,.6g}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)
