@@ -5,33 +5,29 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .description import Description
+from .storage import block_length
 
 # Three times a power of two, so that the usual numbers of ranks divide them.
 _FEWEST_STREAMS, _MOST_STREAMS = 384, 3072
 _SAMPLES_PER_STREAM = 256
-# A run that two streams share is read twice, so this bounds the waste at a sixteenth.
+# With fewer, a batch's mix of classes would hardly change, and the runs that two streams share would add up.
 _RUNS_PER_STREAM = 16
-# Longer runs would read no faster, and mix worse.
-_LONGEST_RUN_BYTES = 8 << 20
 
 
 class Interleaving(NamedTuple):
     """The order takes one sample from each stream in turn. A stream goes through runs of consecutive samples.
 
-    `run_length` is a power of two, and runs start at its multiples. Within a run, each aligned block of
-    a power of two samples is finished before the next is begun, so a stream needs one block at a time.
+    `run_length` is a power of two, and runs start at its multiples. A run is a whole block, unless the
+    dataset is too small to be mixed well from runs that long.
     """
 
     streams: int
     run_length: int
 
 
-def interleaving(description: Description, length: int | None = None) -> Interleaving:
-    """For the whole dataset, or for `length` of its samples."""
-    length = description.num_samples if length is None else length
+def interleaving(description: Description) -> Interleaving:
     streams = _FEWEST_STREAMS
-    while streams < _MOST_STREAMS and 2 * streams * _SAMPLES_PER_STREAM <= length:
+    while streams < _MOST_STREAMS and 2 * streams * _SAMPLES_PER_STREAM <= description.num_samples:
         streams *= 2
-    value_bytes = sum(entry.total_size for entry in description.fields) // max(description.num_samples, 1)
-    longest = _LONGEST_RUN_BYTES // (max(value_bytes, 0) + description.row_type.itemsize)
-    return Interleaving(streams, 1 << max(min(length // (streams * _RUNS_PER_STREAM), longest), 1).bit_length() - 1)
+    longest = max(description.num_samples // (streams * _RUNS_PER_STREAM), 1)
+    return Interleaving(streams, min(1 << longest.bit_length() - 1, block_length(description)))

@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import secrets
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-import torch
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 from ..dataset_format.arguments import whole_number
-from ..dataset_format.cores import worker_count
-from ..dataset_format.errors import UsageError
+from ..dataset_format.errors import CorruptDatasetError
 from ..dataset_format.indices import checked_indices
+from ..dataset_format.layout import Array
 from ..dataset_format.opening import DatasetSource, open_storage
 from ..fields.base import Field
 from ..pipeline.draws import derive_key
-from ..pipeline.planner import Planner
-from .buffers import Pools
-from .devices import SideStreams
-from .engine import Engine
-from .epoch import EpochIterator, Producer
+from .damage import DamageLog
+from .epoch import EpochIterator
 from .explain import explain_plan
-from .orders import Draw, Order, OrderOption, parse_order
+from .filtering import matching_indices, scan_arguments
+from .orders import OrderOption, Population
 from .outputs import Pipelines, resolve_outputs
 from .plan import Plan
-
-# By default, batches in flight and in the caller's hands get this much memory for each worker.
-_BATCH_BYTES_PER_WORKER = 128 << 20
-_MOST_BATCHES_AHEAD = 3
+from .progress import Progress, dataset_identity
+from .ranks import agree, find_ranks, thread_count
+from .runtime import Assembler, Runtime
+from .sampling import Sampling
+from .schedule import Cut
+from .scheduling import make_schedule
+from .stats import LoaderStats, Stopwatch
 
 
 class Loader:
@@ -39,11 +36,14 @@ class Loader:
     keep: its memory is reused only once nothing refers to it.
 
     Args:
-        fname: The dataset.
-        batch_size: Samples in a batch.
-        num_workers: Threads that decode; -1 is one for each core that this process may use.
-        order: An `OrderOption`.
-        seed: Decides the order and every random draw. By default it is drawn afresh; see `.seed`.
+        fname: The dataset: a path, a URL, a glob, or a list of those.
+        batch_size: Samples in a batch, on each rank.
+        num_workers: Threads that decode. -1 shares this process's cores among the node's ranks.
+        os_cache: Whether to map local files and let the system cache them. False reads ahead into
+            `cache_size` bytes of memory.
+        order: An `OrderOption`, or a `WeightedOrder`, `ClassBalancedOrder`, `RepeatedOrder` or `BucketedOrder`.
+        distributed: Whether to split each epoch among torch.distributed's ranks. All must build the loader.
+        seed: Decides the order and every random draw. By default it is drawn afresh, or is 0 with `rank`.
         indices: The samples to use. One that is listed twice is delivered twice.
         pipelines: For each field, its operations, a `PipelineSpec`, or None to drop it. An unlisted
             field is decoded to a tensor.
@@ -54,6 +54,15 @@ class Loader:
         recompile: Whether users' operations generate and compile their code anew for each epoch.
         with_indices: Whether to append the samples' indices to each batch.
         as_dict: Whether batches are dicts, keyed by output name and "indices".
+        rank: With `world_size`, this loader's share of each epoch. It needs no torch.distributed.
+        world_size: The number of shares.
+        pad: Whether to repeat a few samples so that all ranks take equal steps. If not, each comes once.
+        sampler: A torch `Sampler`, or any iterable of indices, in place of `order`.
+        batch_sampler: An iterable of lists of indices, in place of `order` and `batch_size`.
+        skip_damaged: Whether another sample takes a damaged one's place, with a warning. See `damaged`.
+        cache_size: Bytes, or text such as "8GB": memory with `os_cache=False`, disk for URLs.
+        cache_dir: Where fetched blocks of URLs are kept. A node's ranks share it.
+        storage_options: For the URL's fsspec filesystem.
     """
 
     def __init__(
@@ -62,10 +71,10 @@ class Loader:
         batch_size: int = 32,
         num_workers: int = -1,
         os_cache: bool = True,
-        order: OrderOption | str = OrderOption.SEQUENTIAL,
+        order: OrderOption | Sampling | str = OrderOption.SEQUENTIAL,
         distributed: bool = False,
         seed: int | None = None,
-        indices: Sequence[int] | None = None,
+        indices: Sequence[int] | Array | None = None,
         pipelines: Pipelines | None = None,
         custom_fields: Mapping[str, type[Field]] | None = None,
         drop_last: bool = False,
@@ -74,55 +83,106 @@ class Loader:
         *,
         with_indices: bool = False,
         as_dict: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        pad: bool = True,
+        sampler: Iterable[int] | None = None,
+        batch_sampler: Iterable[Sequence[int]] | None = None,
+        skip_damaged: bool = False,
+        cache_size: int | str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if distributed:
-            raise UsageError("distributed=True is not available yet")
-        self.batch_size = whole_number("batch_size", batch_size, 1)
-        self.num_workers = worker_count(num_workers)
-        self.seed = secrets.randbits(63) if seed is None else whole_number("seed", seed)
-        self.drop_last = drop_last
-        self._storage = storage = open_storage(fname)
-        subset = None if indices is None else checked_indices(indices, len(storage))
-        self._order = Order(parse_order(order), self.seed, len(storage), subset)
-        self._chains = resolve_outputs(storage, {} if pipelines is None else pipelines, custom_fields)
-        names = [chain.name for chain in self._chains]
-        if as_dict and with_indices and "indices" in names:
-            raise UsageError("with_indices and as_dict need the key 'indices', but an output has that name")
-        self._assemble = functools.partial(_assemble, names, with_indices, as_dict)
-        self._planner, self._pools, self._streams = Planner(recompile), Pools(), SideStreams()
-        self._engine: Engine | None = None
-        self._next_epoch = 0
-        plan = self._plan()  # So that a pipeline that cannot work fails here.
-        self.batches_ahead = (
-            self._affordable_batches_ahead(plan)
-            if batches_ahead is None
-            else whole_number("batches_ahead", batches_ahead, 0)
+        given = {name: value for name, value in locals().items() if name != "self"}
+        ranks = find_ranks(distributed, rank, world_size)
+        self.fname, self.rank, self.world_size = fname, ranks.rank, ranks.world_size
+        self.batch_size, self.drop_last, self._pad = batch_size, bool(drop_last), bool(pad)
+        self._storage = storage = open_storage(
+            fname, os_cache=os_cache, cache_size=cache_size, cache_dir=cache_dir, storage_options=storage_options
         )
-        self._pools.keep = self.batches_ahead + 2
+        subset = None if indices is None else checked_indices(indices, len(storage))
+        self._population = Population(storage, subset)
+        self._schedule = make_schedule(self._population, order, sampler, batch_sampler, cut := self._cut())
+        agreement = agree(ranks, seed, {"dataset": dataset_identity(storage), **self._schedule.terms(), **cut.terms()})
+        self.num_workers = thread_count(num_workers, agreement.neighbours)
+        self._progress = Progress(storage, self._schedule, agreement.seed)
+        chains = resolve_outputs(storage, {} if pipelines is None else pipelines, custom_fields)
+        self._assemble = Assembler([chain.name for chain in chains], with_indices, as_dict)
+        self._runtime = Runtime(storage, chains, cut.batch_size, self.num_workers, batches_ahead, recompile)
+        self._damage, self._stopwatch = DamageLog() if skip_damaged else None, Stopwatch()
+        # A copy must not call the other ranks, so it gets what they have settled.
+        settled = {"distributed": False, "rank": self.rank, "world_size": self.world_size}
+        threads = self.num_workers if ranks.are_connected else num_workers
+        self._arguments = (
+            given | settled | {"num_workers": threads, "indices": subset, "pipelines": {**(pipelines or {})}}
+        )
 
     @property
     def classes(self) -> list[str] | None:
         """The class names that the file stores."""
         return self._storage.description.classes
 
+    @property
+    def indices(self) -> Array:
+        """The samples that epochs are made from, on all ranks together."""
+        return self._population.all_indices()
+
+    @property
+    def seed(self) -> int:
+        """The seed in use: given, drawn or restored."""
+        return self._progress.seed
+
+    @property
+    def next_epoch(self) -> int:
+        """The epoch that the next `iter()` starts or, after `load_state_dict`, continues."""
+        return self._progress.next_epoch
+
+    @next_epoch.setter
+    def next_epoch(self, epoch: int) -> None:
+        self.set_epoch(epoch)
+
+    @property
+    def batches_ahead(self) -> int:
+        """The number of batches that are prepared while the caller works."""
+        return self._runtime.batches_ahead
+
+    @property
+    def damaged(self) -> dict[int, CorruptDatasetError]:
+        """What is wrong with each sample that `skip_damaged` has replaced on this rank, by index."""
+        return {} if self._damage is None else self._damage.errors.copy()
+
     def __len__(self) -> int:
-        """The number of batches in an epoch."""
-        full, rest = divmod(len(self._order), self.batch_size)
-        return full + bool(rest and not self.drop_last)
+        """The number of batches that this rank gets in a whole epoch."""
+        return self._schedule.num_steps(self._cut())
 
     def __iter__(self) -> EpochIterator:
-        plan, epoch = self._plan(), self._next_epoch
-        if self._engine is None or self._engine.process != os.getpid():
-            self._engine = Engine(self.num_workers, self.batches_ahead + 1)
-        self._next_epoch += 1
-        self._streams.begin_epoch(plan.cuda_devices)
-        producer = Producer(plan, self._engine, self._streams, derive_key("samples", self.seed, epoch))
-        draws = self._order.batches(epoch, self.batch_size, len(self))
-        return EpochIterator(producer, draws, len(self), self.batches_ahead, self._assemble)
+        start, route = self._progress.prepare(self._cut())
+        key = derive_key("samples", self.seed, start.epoch)
+        producer = self._runtime.producer(route.largest_batch, key, self._damage, route.spare)
+        self._progress.begin(start)
+        self._stopwatch = Stopwatch(producer.plan)
+        return EpochIterator(producer, route, self._progress, self._stopwatch, self.batches_ahead, self._assemble)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch that the next `iter()` runs. Those after it count on from there."""
-        self._next_epoch = whole_number("epoch", epoch, 0)
+        """Choose the epoch that the next `iter()` runs. A restored position within that epoch is kept."""
+        self._progress.choose(whole_number("epoch", epoch, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the run stands after the last batch delivered: small, JSON-able and the same on every rank."""
+        return self._progress.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next `iter()` go on from a state, with its seed. Ranks, batch size and threads may differ."""
+        self._progress.restore(state)
+
+    def filter(self, field_name: str, condition: Callable[[Any], Any]) -> Self:
+        """A loader like this one, of the samples for which `condition` holds on what the field's pipeline gives."""
+        scan = self._like(**scan_arguments(self._arguments, self._population, field_name))
+        return self._like(indices=matching_indices(scan, condition, self._population))
+
+    def stats(self) -> LoaderStats:
+        """The time in each stage, and the share of time that the caller waited, in the latest epoch so far."""
+        return self._stopwatch.stats()
 
     def explain(self) -> str:
         """Print the stages that a batch goes through, with shapes and buffers. Also returns the text."""
@@ -130,19 +190,26 @@ class Loader:
         print(text)
         return text
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"arguments": self._current_arguments(), "progress": self._progress.snapshot()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Loader.__init__(self, **state["arguments"])
+        self._progress.adopt(state["progress"])
+
+    def _cut(self) -> Cut:
+        return Cut(
+            whole_number("batch_size", self.batch_size, 1), self.rank, self.world_size, self._pad, self.drop_last
+        )
+
     def _plan(self) -> Plan:
-        """Planned anew for each epoch, since operations may have changed. That compiles nothing twice."""
-        chains = [self._planner.plan(chain) for chain in self._chains]
-        return Plan(chains, self._storage, self._pools, min(self.batch_size, len(self._order)), self.num_workers)
+        return self._runtime.plan(self.batch_size)
 
-    def _affordable_batches_ahead(self, plan: Plan) -> int:
-        batch_bytes = self.batch_size * sum(step.state.nbytes for step in plan.last_steps if step.state.on_cpu)
-        # The caller holds one batch while it waits for another.
-        return max(1, min(_BATCH_BYTES_PER_WORKER * self.num_workers // max(batch_bytes, 1) - 2, _MOST_BATCHES_AHEAD))
+    def _current_arguments(self) -> dict[str, Any]:
+        return self._arguments | {"seed": self.seed, "batch_size": self.batch_size, "drop_last": self.drop_last}
 
-
-def _assemble(names: list[str], with_indices: bool, as_dict: bool, values: dict[str, Any], draw: Draw) -> Any:
-    outputs = [(name, values[name]) for name in names]
-    if with_indices:
-        outputs.append(("indices", torch.from_numpy(draw.indices)))
-    return dict(outputs) if as_dict else tuple(value for _, value in outputs)
+    def _like(self, **changes: Any) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))  # A subclass's own attributes.
+        Loader.__init__(other, **self._current_arguments() | changes)
+        return other

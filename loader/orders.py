@@ -1,26 +1,29 @@
-"""Which samples an epoch has, and in which order."""
+"""Which samples an epoch has, and in which order. An order is the same on every rank."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..dataset_format.errors import UsageError
 from ..dataset_format.layout import Array
-from ..pipeline.draws import derive_key
+from ..dataset_format.storage import Storage
 from .permutation import permute
 
 
 class OrderOption(Enum):
-    """The order of an epoch's samples."""
+    """The order of an epoch's samples. Each depends only on the seed and the epoch."""
 
     #: As stored, or as `indices` lists them.
     SEQUENTIAL = auto()
-    #: A uniform shuffle that depends only on the seed and the epoch.
+    #: A uniform shuffle.
     RANDOM = auto()
+    #: A shuffle that reads the file in blocks, for data that is larger than memory or remote.
+    QUASI_RANDOM = auto()
 
 
 class Draw(NamedTuple):
@@ -29,36 +32,65 @@ class Draw(NamedTuple):
     indices: Array
     occurrences: Array
 
-
-def parse_order(order: OrderOption | str) -> OrderOption:
-    if isinstance(order, str) and order.upper() in OrderOption.__members__:
-        return OrderOption[order.upper()]
-    if not isinstance(order, OrderOption):
-        raise UsageError(f"order must be one of {', '.join(map(str, OrderOption))}; got {order!r}")
-    return order
+    def at(self, where: Array | slice) -> Draw:
+        return Draw(self.indices[where], self.occurrences[where])
 
 
-class Order:
-    """An order of a dataset's samples, or of those in `indices`."""
+#: The samples at some positions of one epoch.
+Arrangement: TypeAlias = Callable[[Array], Draw]
 
-    def __init__(self, option: OrderOption, seed: int, num_samples: int, indices: Array | None) -> None:
-        self._option, self._seed = option, seed
+
+class Population:
+    """The samples that a loader may use: the whole dataset, or those in `indices`. They are its members."""
+
+    def __init__(self, storage: Storage, indices: Array | None) -> None:
+        self.storage, self.indices = storage, indices
         self._subset = None if indices is None else Draw(indices, count_occurrences(indices))
-        self._length = num_samples if indices is None else len(indices)
 
     def __len__(self) -> int:
-        return self._length
+        return len(self.storage if self.indices is None else self.indices)
 
-    def batches(self, epoch: int, batch_size: int, num_batches: int) -> Iterator[Draw]:
-        key = derive_key("order", self._seed, epoch)
-        for start in range(0, num_batches * batch_size, batch_size):
-            positions = np.arange(start, min(start + batch_size, self._length), dtype=np.int64)
-            if self._option is OrderOption.RANDOM:
-                positions = permute(positions, self._length, key)
-            if self._subset is None:
-                yield Draw(positions, np.zeros(len(positions), np.int64))
-            else:
-                yield Draw(self._subset.indices[positions], self._subset.occurrences[positions])
+    def __str__(self) -> str:
+        return "all samples" if self.indices is None else f"{len(self)} indices ({fingerprint(self.indices)})"
+
+    def all_indices(self) -> Array:
+        return np.arange(len(self)) if self.indices is None else self.indices.copy()
+
+    def draw(self, members: Array) -> Draw:
+        return Draw(members, np.zeros(len(members), np.int64)) if self._subset is None else self._subset.at(members)
+
+    def select(self, values: Array) -> Array:
+        """From a value for each sample of the dataset, one for each member."""
+        return values if self.indices is None else values[self.indices]
+
+
+class Order(ABC):
+    """An order that can be computed at any position, so that ranks and resumed runs skip for free."""
+
+    #: With the population, it tells orders apart: a saved state fits only an order of the same name.
+    name: str
+
+    def __init__(self, population: Population, length: int | None = None) -> None:
+        self.population = population
+        self.length = len(population) if length is None else length
+
+    @abstractmethod
+    def arrange(self, key: int) -> Arrangement:
+        """The epoch that `key` names."""
+
+
+class SequentialOrder(Order):
+    name = "sequential"
+
+    def arrange(self, key: int) -> Arrangement:
+        return self.population.draw
+
+
+class RandomOrder(Order):
+    name = "random"
+
+    def arrange(self, key: int) -> Arrangement:
+        return lambda positions: self.population.draw(permute(positions, self.length, key))
 
 
 def count_occurrences(indices: Array) -> Array:
@@ -67,3 +99,7 @@ def count_occurrences(indices: Array) -> Array:
     in_order, occurrences = indices[order], np.empty(len(indices), np.int64)
     occurrences[order] = np.arange(len(indices)) - np.searchsorted(in_order, in_order)
     return occurrences
+
+
+def fingerprint(values: Array) -> str:
+    return hashlib.sha256(np.ascontiguousarray(values).data).hexdigest()[:16]
