@@ -1,0 +1,128 @@
+"""Tone curves: tables of 256 levels for each channel, with Pillow's rounding.
+
+A curve is composed onto the tables, so that any number of them costs one pass over the image.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..kernels import inline, routine
+from ..simd.access import load, store
+from ..simd.lanewise import convert, maximum, minimum, select
+from ..simd.shuffles import deinterleave, interleave, lane
+from ..simd.span import Span, cast, stack_span
+from ..simd.tables import look_up
+from ..simd.target import LANES
+from ..simd.vector import Vector, ramp, splat
+from .blocks import BYTES, SPILL_SIZE, close_block, open_block
+
+#: Gray images have three equal tables, so that one loop serves them too.
+TABLES_SIZE = 3 * 256
+_COUNTS_SIZE = 2 * TABLES_SIZE * 8
+
+
+@inline
+def blend(base: Vector, values: Vector, factor: float) -> Vector:
+    """Bytes from float levels: `base` at a factor of 0, `values` at 1."""
+    return convert(minimum(maximum((values - base) * factor + base, 0.0), 255.0), np.uint8)
+
+
+@inline
+def reset_tables(tables: Span) -> None:
+    for at in range(0, TABLES_SIZE, BYTES):
+        store(tables, at, ramp(np.uint8, BYTES) + at)
+
+
+@inline
+def blend_tables(tables: Span, base: int, factor: float) -> None:
+    for at in range(0, TABLES_SIZE, LANES):
+        store(tables, at, blend(splat(base, np.float32, LANES), convert(load(tables, at, LANES), np.float32), factor))
+
+
+@inline
+def mask_tables(tables: Span, mask: int) -> None:
+    for at in range(0, TABLES_SIZE, BYTES):
+        store(tables, at, load(tables, at, BYTES) & mask)
+
+
+@inline
+def invert_tables(tables: Span, threshold: int) -> None:
+    """Invert the levels from `threshold` up."""
+    for at in range(0, TABLES_SIZE if threshold < 256 else 0, BYTES):
+        levels = load(tables, at, BYTES)
+        store(tables, at, select(levels >= threshold, levels ^ 255, levels))
+
+
+@routine
+def apply_tables(tables: Span, image: Span) -> None:
+    spill = stack_span(SPILL_SIZE)
+    for at in range(0, len(image), 3 * BYTES):
+        block = open_block(image, at, 3 * BYTES, spill)
+        red, green, blue = deinterleave(
+            (load(block, 0, BYTES), load(block, BYTES, BYTES), load(block, 2 * BYTES, BYTES))
+        )
+        parts = interleave((look_up(tables, red), look_up(tables[256:], green), look_up(tables[512:], blue)))
+        store(block, 0, parts[0])
+        store(block, BYTES, parts[1])
+        store(block, 2 * BYTES, parts[2])
+        close_block(image, at, 3 * BYTES, spill)
+
+
+@inline
+def _extremes(image: Span, start: int, channels: int) -> tuple[int, int]:
+    """The lowest and the highest level of the channel of byte `start`."""
+    lows, highs = splat(255, np.uint8, BYTES), splat(0, np.uint8, BYTES)
+    step = BYTES - BYTES % channels  # So each lane stays on its channel.
+    at, low, high = start, 255, 0
+    while at + BYTES <= len(image):
+        levels = load(image, at, BYTES)
+        lows, highs = minimum(lows, levels), maximum(highs, levels)
+        at += step
+    for number in range(0, BYTES, channels):
+        low, high = min(low, lane(lows, number)), max(high, lane(highs, number))
+    for rest in range(at, len(image), channels):
+        low, high = min(low, image[rest]), max(high, image[rest])
+    return low, high
+
+
+@routine
+def stretch_tables(tables: Span, image: Span, channels: int) -> None:
+    """Make fresh tables spread each channel of the image over all levels."""
+    low = high = 0
+    for channel in range(3):
+        if channel < channels:
+            low, high = _extremes(image, channel, channels)
+        if low < high:
+            scale = 255.0 / (high - low)
+            for level in range(256):
+                tables[256 * channel + level] = min(max(int(level * scale - low * scale), 0), 255)
+
+
+@inline
+def _histograms(image: Span, channels: int, counts: Span) -> None:
+    # Neighbouring pixels often share a level. With a second set of counters they need not wait for each other.
+    whole = len(image) - len(image) % 6
+    for at in range(0, whole, 6):
+        for place in range(6):
+            counts[256 * place + image[at + place]] += 1
+    for at in range(whole, len(image)):
+        counts[256 * (at - whole) + image[at]] += 1
+    for entry in range(256 * channels, len(counts)):
+        counts[entry & 255 if channels == 1 else entry - TABLES_SIZE] += counts[entry]
+
+
+@routine
+def equalize_tables(tables: Span, image: Span, channels: int) -> None:
+    """Make fresh tables flatten the histogram of each channel of the image."""
+    all_counts = cast(stack_span(_COUNTS_SIZE), np.int64)
+    _histograms(image, channels, all_counts)
+    for channel in range(3):
+        counts, top = all_counts[256 * (channel % channels) :], 255
+        while top and not counts[top]:
+            top -= 1
+        step = (len(image) // channels - counts[top]) // 255
+        below = step // 2
+        for level in range(256 if step else 0):
+            tables[256 * channel + level] = min(int(below / step), 255)
+            below += counts[level]

@@ -1,0 +1,72 @@
+"""Looking up a vector of bytes in a table of 256."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from .emit import I8, I32, I64, call_llvm, lane_list, primitive
+from .span import SpanType, element_pointer
+from .target import _FEATURES
+from .vector import VectorType
+
+
+def _bytes(value: int, lanes: int) -> Any:
+    return ir.Constant(ir.VectorType(I8, lanes), [value] * lanes)
+
+
+def _part(builder: Any, table: Any, start: int, lanes: int) -> Any:
+    pointer = builder.bitcast(builder.gep(table, [I64(start)]), ir.VectorType(I8, lanes).as_pointer())
+    return builder.load(pointer, align=1)
+
+
+def _by_permutes(builder: Any, table: Any, indices: Any) -> Any:
+    """One instruction covers half of the table."""
+    quarters = [_part(builder, table, start, 64) for start in range(0, 256, 64)]
+    low, high = (
+        call_llvm(builder, "llvm.x86.avx512.vpermi2var.qi.512", indices.type, [first, indices, second])
+        for first, second in (quarters[:2], quarters[2:])
+    )
+    return builder.select(builder.icmp_signed("<", indices, _bytes(0, 64)), high, low)
+
+
+def _by_shuffles(builder: Any, table: Any, indices: Any) -> Any:
+    """One instruction covers 16 entries, and gives zero where the index has its top bit set."""
+    lanes = indices.type.count
+    name = "llvm.x86.avx512.pshuf.b.512" if lanes == 64 else "llvm.x86.avx2.pshuf.b"
+    found = _bytes(0, lanes)
+    for start in range(0, 256, 16):
+        entries = _part(builder, table, start, 16)
+        repeated = builder.shuffle_vector(entries, entries, lane_list([n % 16 for n in range(lanes)]))
+        offsets = builder.sub(indices, _bytes(start, lanes))
+        picks = call_llvm(builder, f"llvm.uadd.sat.v{lanes}i8", indices.type, [offsets, _bytes(0x70, lanes)])
+        found = builder.or_(found, call_llvm(builder, name, indices.type, [repeated, picks]))
+    return found
+
+
+def _by_loads(builder: Any, table: Any, indices: Any) -> Any:
+    found = indices
+    for lane in map(I32, range(indices.type.count)):
+        entry = builder.load(builder.gep(table, [builder.zext(builder.extract_element(indices, lane), I64)]))
+        found = builder.insert_element(found, entry, lane)
+    return found
+
+
+@primitive
+def look_up(table: Any, indices: Any) -> Any:
+    """`table[index]` for each lane. It is fastest on a whole register: `4 * LANES` bytes."""
+    if not (table == SpanType(types.uint8) and isinstance(indices, VectorType) and indices.dtype == types.uint8):
+        return None
+    if indices.lanes == 64 and "avx512vbmi" in _FEATURES:
+        method = _by_permutes
+    elif {64: "avx512bw", 32: "avx2"}.get(indices.lanes) in _FEATURES:
+        method = _by_shuffles
+    else:
+        method = _by_loads
+
+    def emit(context: Any, builder: Any, entries: Any, lanes: Any) -> Any:
+        return method(builder, element_pointer(context, builder, table, entries, I64(0), I64(256)), lanes)
+
+    return indices, emit

@@ -1,0 +1,157 @@
+"""`RandomErasing`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from ...dataset_format.arguments import positive_range, probability, real_number
+from ...dataset_format.errors import PipelineError, UsageError
+from ...dataset_format.layout import Array
+from ..builtin import BuiltinOperation, Role
+from ..context import Context
+from ..draws import Key, integer, random_bits, uniform
+from ..imaging.painting import fill_row, paint, stored_values
+from ..interop import dtype_name
+from ..kernels import inline, kernel
+from ..packing import pack, unpack
+from ..simd.scalars import i64
+from ..simd.span import Span, cast, span_of
+from ..state import Allocation, State
+from .image_state import image_shape, require_cpu
+
+_ATTEMPTS = 10
+#: Noise is looked up among this many quantiles of the normal distribution, which stay in the nearest cache.
+_QUANTILES = 4096
+_NOISE_DRAW = 3 + 2 * _ATTEMPTS
+
+
+class RandomErasing(BuiltinOperation):
+    """With probability `p`, paints over a random rectangle. As in torchvision, it usually follows normalisation.
+
+    Args:
+        p: The probability.
+        scale: The range of the rectangle's area, as a share of the image's.
+        ratio: The range of its height over its width.
+        value: A number, one for each channel, or "random" for standard normal noise in float images.
+        inplace: Ignored: it always works in place, on the loader's own memory.
+    """
+
+    per_sample = True
+    with_context = True
+    keeps_geometry = True
+    _role = Role.PIXELS
+    _sees_bytes = True
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        scale: Sequence[float] = (0.02, 0.33),
+        ratio: Sequence[float] = (0.3, 3.3),
+        value: float | Sequence[float] | str = 0.0,
+        inplace: bool = False,
+    ) -> None:
+        self.p, self.scale, self.ratio, self.value = p, scale, ratio, value
+        self._odds()
+        self._colour()
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        require_cpu(previous_state)
+        (height, width, channels), colour = image_shape(previous_state), self._colour()
+        item_size, planes = previous_state.storage_dtype.itemsize, 1 if previous_state.layout == "hwc" else channels
+        if colour is not None:
+            if len(colour) not in (1, channels):
+                raise PipelineError(f"value has {len(colour)} numbers, for images of {channels} channels")
+            stored_values("value", colour, previous_state.dtype)
+            pattern = fill_row(colour, previous_state)
+        elif "float" in dtype_name(previous_state.dtype) and item_size <= 8:
+            pattern = stored_values("value", _normal_quantiles(), previous_state.dtype).view(np.uint8)
+        else:
+            raise PipelineError(
+                f"value='random' is normal noise, which needs floats, but it is given {previous_state}. "
+                "Put it after NormalizeImage"
+            )
+        sizes = [height, width, planes, item_size * channels // planes, item_size if colour is None else 0]
+        self._settings = pack(np.array(sizes, np.int64), self._odds(), pattern)
+        return previous_state, None
+
+    def generate_code(self) -> Callable[..., Any]:
+        return erase_images
+
+    def settings(self) -> Array:
+        return self._settings
+
+    def _odds(self) -> Array:
+        try:
+            low, high = (probability("scale", share) for share in self.scale)
+        except (TypeError, ValueError):
+            low, high = 1, 0
+        if low > high:
+            raise UsageError(f"scale must be a pair with 0 <= low <= high <= 1, not {self.scale!r}")
+        return np.array([probability("p", self.p), low, high, *np.log(positive_range("ratio", self.ratio))])
+
+    def _colour(self) -> Array | None:
+        """None stands for noise."""
+        if isinstance(self.value, str):
+            if self.value != "random":
+                raise UsageError(f"value must be a number, one for each channel, or 'random'; got {self.value!r}")
+            return None
+        return np.array([real_number("value", level) for level in np.ravel(self.value).tolist()])
+
+
+@functools.cache
+def _normal_quantiles() -> Array:
+    return np.array([NormalDist().inv_cdf((number + 0.5) / _QUANTILES) for number in range(_QUANTILES)])
+
+
+@inline
+def _draw_size(key: Key, odds: Span, height: int, width: int) -> tuple[int, int]:
+    """(rows, columns), or zeros if the image is left alone."""
+    for attempt in range(_ATTEMPTS if uniform(key, 0) < odds[0] else 0):
+        area = height * width * (odds[1] + (odds[2] - odds[1]) * uniform(key, 3 + 2 * attempt))
+        ratio = math.exp(odds[3] + (odds[4] - odds[3]) * uniform(key, 4 + 2 * attempt))
+        rows, columns = np.rint(math.sqrt(area * ratio)), np.rint(math.sqrt(area / ratio))
+        if rows < height and columns < width:
+            return int(rows), int(columns)
+    return 0, 0
+
+
+@inline
+def _fill_noise(key: Key, row: Span, quantiles: Span) -> None:
+    whole = len(row) & -4
+    for at in range(0, whole, 4):
+        bits = i64(random_bits(key, at))
+        for part in range(4):
+            row[at + part] = quantiles[bits >> 16 * part & _QUANTILES - 1]
+    for at in range(whole, len(row)):
+        row[at] = quantiles[i64(random_bits(key, at)) & _QUANTILES - 1]
+
+
+@kernel
+def erase_images(images: Array, dst: None, context: Context) -> Array:
+    sizes, odds = unpack(context.settings, 0, np.int64), unpack(context.settings, 1, np.float64)
+    height, width, planes, pixel_size, noise_size = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]
+    pattern, row_size = unpack(context.settings, 2, np.uint8), width * pixel_size
+    for sample in range(len(images)):
+        key, image = context.keys[sample], span_of(images[sample])
+        rows, columns = _draw_size(key, odds, height, width)
+        top, left = integer(key, 1, 0, height - rows + 1), integer(key, 2, 0, width - columns + 1)
+        for plane in range(planes):
+            start, size = (plane * height + top) * row_size + left * pixel_size, columns * pixel_size
+            if not noise_size:
+                paint(image, start, row_size, rows, size, pattern[plane * row_size :])
+                continue
+            for at in range(start, start + rows * row_size, row_size):
+                row_key, row = random_bits(key, _NOISE_DRAW + at), image[at : at + size]
+                if noise_size == 2:
+                    _fill_noise(row_key, cast(row, np.int16), cast(pattern, np.int16))
+                elif noise_size == 4:
+                    _fill_noise(row_key, cast(row, np.int32), cast(pattern, np.int32))
+                else:
+                    _fill_noise(row_key, cast(row, np.int64), cast(pattern, np.int64))
+    return images
