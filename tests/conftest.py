@@ -24,3 +24,22 @@ def real_data():
 @pytest.fixture(scope="session")
 def photo_paths(real_data):
     return sorted((real_data / "imagenet").glob("*/*"))
+
+
+@pytest.fixture(scope="session")
+def numbers(tmp_path_factory):
+    """A file of 100 samples whose one field, `n`, is the sample's index."""
+    from stoker.fields import IntField
+    from support import write
+
+    return write(tmp_path_factory.mktemp("numbers") / "numbers.stoker", {"n": IntField()}, [(n,) for n in range(100)])
+
+
+@pytest.fixture(scope="session")
+def mixed_images(tmp_path_factory):
+    """A file of 24 images of many sizes, stored in turn as JPEG, PNG and pixels. Labels are indices."""
+    from support import encode, picture, write_images
+
+    pictures = [picture(90 + 7 * n, 200 - 5 * n, n) for n in range(24)]
+    images = [(encode(pixels, quality=90), encode(pixels, "PNG"), pixels)[n % 3] for n, pixels in enumerate(pictures)]
+    return write_images(tmp_path_factory.mktemp("mixed") / "mixed.stoker", images)
