@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from .dataset_format.lazy import lazy_attributes
 
 if TYPE_CHECKING:
-    from .dataset_format.errors import CorruptDatasetError, PipelineError, StokerError
+    from .dataset_format.errors import CorruptDatasetError, LimitError, PipelineError, StokerError
     from .dataset_format.writer import DatasetWriter
     from .loader.dataset import Dataset
     from .loader.loader import Loader
@@ -20,6 +20,7 @@ __all__ = [
     "CorruptDatasetError",
     "Dataset",
     "DatasetWriter",
+    "LimitError",
     "Loader",
     "OrderOption",
     "PipelineError",
@@ -31,6 +32,7 @@ _HOMES = {
     "CorruptDatasetError": ".dataset_format.errors",
     "Dataset": ".loader.dataset",
     "DatasetWriter": ".dataset_format.writer",
+    "LimitError": ".dataset_format.errors",
     "Loader": ".loader.loader",
     "OrderOption": ".loader.orders",
     "PipelineError": ".dataset_format.errors",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 import struct
 import zlib
 from collections.abc import Sequence
@@ -74,10 +76,18 @@ def pack_header() -> bytes:
     return checked + struct.pack("<I", zlib.crc32(checked))
 
 
+def is_beton(head: bytes) -> bool:
+    """FFCV's files have no magic number: they start with a version, a count of fields and a page size."""
+    return head[:2] == b"\2\0" and head[2:4] != b"\0\0" and int.from_bytes(head[4:8], "little").bit_count() == 1
+
+
 def check_header(header: bytes, path: str) -> int:
     """Return the format version of a file that starts with `header`, if this release can read it."""
     if not header:
         raise CorruptDatasetError("the file is empty. Write it again with `write_dataset`", path)
+    if is_beton(header):
+        command = shlex.join(["write_dataset", path, os.path.splitext(path)[0].removesuffix(".stoker") + ".stoker"])
+        raise CorruptDatasetError(f"this is an FFCV file. Convert it once, with `{command}`", path)
     if not MAGIC.startswith(header[: len(MAGIC)]):
         raise CorruptDatasetError("this is not a Stoker file. Convert your data with `write_dataset` first", path)
     if len(header) < HEADER.size:

@@ -1,24 +1,26 @@
 """The types that a sample's parts can have. Their decoders are in `stoker.fields.decoders`."""
 
+from .array_fields import NDArrayField, TorchTensorField
 from .base import Field
+from .box_field import BoxField
 from .bytes_field import BytesField
 from .image.field import ImageField, RGBImageField
-from .scalar_fields import IntField
+from .json_field import JSONField
+from .mask_field import MaskField
+from .scalar_fields import FloatField, IntField
+from .text_field import TextField
 
-__all__ = ["BytesField", "Field", "ImageField", "IntField", "RGBImageField"]
-
-from ..dataset_format.lazy import lazy_attributes
-
-_HOMES = {
-    name: home
-    for home, names in {
-        ".scalar_fields": "FloatField",
-        ".array_fields": "NDArrayField TorchTensorField",
-        ".json_field": "JSONField",
-        ".text_field": "TextField",
-        ".mask_field": "MaskField",
-        ".box_field": "BoxField",
-    }.items()
-    for name in names.split()
-}
-__getattr__ = lazy_attributes(__package__, _HOMES)
+__all__ = [
+    "BoxField",
+    "BytesField",
+    "Field",
+    "FloatField",
+    "ImageField",
+    "IntField",
+    "JSONField",
+    "MaskField",
+    "NDArrayField",
+    "RGBImageField",
+    "TextField",
+    "TorchTensorField",
+]

@@ -86,7 +86,10 @@ class BuiltinField(Field):
 
     @classmethod
     def from_binary(cls, binary: Array) -> Field:
-        return cls.from_parameters(json.loads(bytes(binary).rstrip(b"\0")))
+        own: Any = next(kind for kind in cls.__mro__ if kind.__module__.startswith("stoker."))
+        field: Field = own.from_parameters(json.loads(bytes(binary).rstrip(b"\0")))
+        field.__class__ = cls  # Not made directly, since a user's subclass may take other arguments.
+        return field
 
     def to_binary(self) -> Any:
         return np.frombuffer(json.dumps(self.parameters()).encode(), np.uint8)

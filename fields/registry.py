@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Mapping
-from importlib import import_module
-from importlib.util import find_spec
 
 import numpy as np
 
 from ..dataset_format.errors import CorruptDatasetError, StokerError, UsageError, describe_exception
 from ..dataset_format.storage import Storage
+from .array_fields import NDArrayField, TorchTensorField
 from .base import CUSTOM_TYPE, BuiltinField, Field
+from .box_field import BoxField
 from .bytes_field import BytesField
 from .image.field import ImageField
-from .scalar_fields import IntField
+from .json_field import JSONField
+from .mask_field import MaskField
+from .scalar_fields import FloatField, IntField
+from .text_field import TextField
 
-BUILTIN_FIELDS: dict[str, type[BuiltinField]] = {
-    kind.type_name: kind
-    for kind in (
-        BytesField,
-        ImageField,
-        IntField,
-    )
-}
-
-for _module in ("scalar_fields", "array_fields", "json_field", "text_field", "mask_field", "box_field"):
-    if find_spec(f"{__package__}.{_module}"):
-        for _kind in vars(import_module(f".{_module}", __package__)).values():
-            if isinstance(_kind, type) and issubclass(_kind, BuiltinField) and "type_name" in vars(_kind):
-                BUILTIN_FIELDS[_kind.type_name] = _kind
+_TYPES = (
+    BoxField,
+    BytesField,
+    FloatField,
+    ImageField,
+    IntField,
+    JSONField,
+    MaskField,
+    NDArrayField,
+    TextField,
+    TorchTensorField,
+)
+BUILTIN_FIELDS: dict[str, type[BuiltinField]] = {kind.type_name: kind for kind in _TYPES}
 
 
 def load_field(storage: Storage, number: int, custom_fields: Mapping[str, type[Field]] | None = None) -> Field:

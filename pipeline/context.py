@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,7 @@ def _compile_method(name: str) -> None:
     def choose(self: Any, *arguments: Any) -> Any:
         return method if self.instance_class is Context else None
 
+    choose.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]
     overload_method(types.BaseNamedTuple, name, strict=False, jit_options={"forceinline": True})(choose)
 
 

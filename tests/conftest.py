@@ -29,8 +29,9 @@ def photo_paths(real_data):
 @pytest.fixture(scope="session")
 def numbers(tmp_path_factory):
     """A file of 100 samples whose one field, `n`, is the sample's index."""
-    from stoker.fields import IntField
     from support import write
+
+    from stoker.fields import IntField
 
     return write(tmp_path_factory.mktemp("numbers") / "numbers.stoker", {"n": IntField()}, [(n,) for n in range(100)])
 

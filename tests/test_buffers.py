@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from support import MEAN, STD, load
 
 from stoker import Loader
 from stoker.fields.decoders import CenterCropRGBImageDecoder, IntDecoder, RandomResizedCropRGBImageDecoder
 from stoker.loader import buffers
 from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTensor, ToTorchImage
-from support import MEAN, STD, load
 
 
 @pytest.mark.parametrize("batches_ahead", [0, 1, 5])

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support import write
 
 from stoker import Dataset, Loader, PipelineError, StokerError
 from stoker.fields import Field
 from stoker.pipeline import AllocationQuery, Compiler, Operation, memcpy
-from support import write
 
 WORDS = [("stoker" * (n % 4), str(n)) for n in range(50)]
 
@@ -74,7 +74,9 @@ def test_a_custom_field_round_trips(pairs, per_sample, compiled, monkeypatch):
     monkeypatch.setattr(PairDecoder, "per_sample", per_sample)
     indices = [*range(50), 7, 7]
     loader = Loader(pairs, 8, order="random", indices=indices, custom_fields={"pair": PairField}, with_indices=True)
-    found = [(int(index), rows) for batch, batch_indices in loader for rows, index in zip(batch, batch_indices, strict=True)]
+    found = [
+        (int(index), rows) for batch, batch_indices in loader for rows, index in zip(batch, batch_indices, strict=True)
+    ]
     assert sorted(index for index, _ in found) == sorted(indices)
     assert all(words_in(rows) == WORDS[index] and rows.shape == (2, 21) for index, rows in found)
 

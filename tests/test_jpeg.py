@@ -6,6 +6,7 @@ import numba
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
+from support import encode, load, picture, write_images
 
 from stoker import Dataset
 from stoker.dataset_format.reader import DatasetFile
@@ -15,7 +16,6 @@ from stoker.fields.jpeg.indexer import build_index
 from stoker.pipeline.draws import derive_key, fill_sample_keys
 from stoker.pipeline.imaging.crops import random_box
 from stoker.transforms import RandomHorizontalFlip
-from support import encode, load, picture, write_images
 
 SAMPLINGS = ["gray", "4:4:4", "4:2:2", "4:2:0"]
 
@@ -151,9 +151,8 @@ def test_unresized_raw_and_lossless_images_are_exact(tmp_path):
 
 
 def test_boxes_have_torchvisions_distribution():
-    from torchvision.transforms import RandomResizedCrop
-
     import torch
+    from torchvision.transforms import RandomResizedCrop
 
     torch.manual_seed(0)
     for size in ((400, 300), (500, 40)):

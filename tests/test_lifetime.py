@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-
 from operations import Custom
+from support import encode, picture, write_images
+
 from stoker import Dataset, Loader
 from stoker.dataset_format import cores
 from stoker.fields.decoders import CenterCropRGBImageDecoder, IntDecoder
-from support import encode, picture, write_images
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's /proc")
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
@@ -35,6 +35,7 @@ def eventually(condition):
     deadline = time.monotonic() + 60
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.01)
+        gc.collect()
     return condition()
 
 
@@ -75,7 +76,6 @@ def test_leaving_an_epoch_stops_its_work(numbers):
     assert eventually(lambda: calls)
     del iterator
     gate.set()
-    gc.collect()
     assert eventually(lambda: not loader_threads() - before) and len(calls) == 1
 
 

@@ -5,12 +5,12 @@ import copy
 import numpy as np
 import pytest
 import torch
+from support import MEAN, STD, load, write
 
 from stoker import Loader, OrderOption, PipelineError, PipelineSpec, StokerError
 from stoker.fields import IntField
 from stoker.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
 from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTensor, ToTorchImage
-from support import MEAN, STD, load, write
 
 
 def epoch(loader):
@@ -83,7 +83,9 @@ def test_outputs_come_in_field_order_then_extras_then_indices(mixed_images):
 
 
 def test_a_plain_decoder_on_mixed_sizes_names_the_decoders_to_use(mixed_images):
-    with pytest.raises(PipelineError, match=r"sizes differ.*RandomResizedCropRGBImageDecoder or CenterCropRGBImageDecoder"):
+    with pytest.raises(
+        PipelineError, match=r"sizes differ.*RandomResizedCropRGBImageDecoder or CenterCropRGBImageDecoder"
+    ):
         Loader(mixed_images)
 
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-
 from operations import MODES, Custom, add_one
+from support import load
+
 from stoker import Loader, PipelineError
 from stoker.fields.decoders import IntDecoder
 from stoker.pipeline import AllocationQuery, Compiler, Operation, memcpy
 from stoker.transforms import ToTensor
-from support import load
 
 every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 compiled_modes = pytest.mark.parametrize("per_sample", [True, False])
@@ -58,7 +58,9 @@ def test_dst_arrives_zeroed_and_indices_are_the_datasets(numbers, mode):
     mark.with_indices = True
     chosen = np.arange(99, 0, -2)
     expected = np.eye(3, dtype=int)[chosen % 3] * chosen[:, None]
-    np.testing.assert_array_equal(run(numbers, Custom(mark, shape=(3,), **mode), indices=chosen, batch_size=2), expected)
+    np.testing.assert_array_equal(
+        run(numbers, Custom(mark, shape=(3,), **mode), indices=chosen, batch_size=2), expected
+    )
 
 
 def test_a_result_may_be_the_input_a_new_array_or_a_strided_view(numbers):
@@ -205,7 +207,9 @@ def test_context_draws_have_their_distributions_and_differ_for_repeats(numbers):
     uniform, integer, normal = run(numbers, operation, indices=[5] * 20_000, batch_size=4096).T
     assert np.abs(np.sort(uniform) - np.linspace(0, 1, 20_000)).max() < 0.015
     np.testing.assert_allclose(np.bincount(integer.astype(int)) / 20_000, [0, 0, 0, 1 / 3, 1 / 3, 1 / 3], atol=0.015)
-    assert abs(normal.mean()) < 0.03 and abs(normal.std() - 1) < 0.03 and abs(np.corrcoef(uniform, integer)[0, 1]) < 0.03
+    assert (
+        abs(normal.mean()) < 0.03 and abs(normal.std() - 1) < 0.03 and abs(np.corrcoef(uniform, integer)[0, 1]) < 0.03
+    )
 
 
 @compiled_modes
@@ -232,7 +236,7 @@ def test_np_random_in_compiled_code_follows_the_seed(numbers, per_sample):
         ({"n": [3]}, "not a stoker.pipeline.Operation"),
         ({"n": ToTensor()}, "list of operations"),
         ({"n": [ToTensor(), IntDecoder()]}, "IntDecoder is a decoder, so it must come first"),
-        ({"n": [Custom(add_one, shape=(-1,))]}, "Custom: a shape is"),
+        ({"n": [Custom(add_one, shape=(-2,))]}, "Custom: a shape is"),
         ({"n": [Custom(None)]}, "Custom: generate_code must return a function"),
     ],
 )

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-
 from operations import Custom
+from support import MEAN, STD, load, picture, write_images
+
 from stoker import Loader, PipelineError, StokerError
 from stoker.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder, SimpleRGBImageDecoder
 from stoker.transforms import Convert, NormalizeImage, RandomHorizontalFlip, Squeeze, ToDevice, ToTensor, ToTorchImage
-from support import MEAN, STD, load, picture, write_images
 
 PIXELS = np.stack([picture(19, 37, seed) for seed in range(6)])
 NORMALISED = torch.from_numpy((PIXELS - MEAN) / STD)

@@ -12,6 +12,7 @@ from ..builtin import BuiltinOperation, Finish, Role
 from ..context import Context
 from ..draws import uniform
 from ..kernels import inline, kernel
+from ..moves import FLIP_ACROSS, Move
 from ..simd.access import load, store
 from ..simd.shuffles import reverse_pixels
 from ..simd.span import Span, copy, span_of
@@ -43,6 +44,9 @@ class RandomHorizontalFlip(BuiltinOperation):
 
     def settings(self) -> dict[str, Any]:
         return {"probability": float(self.flip_prob), "width": self._width, "pixel_size": self._pixel_size}
+
+    def _move(self) -> Move:
+        return Move(FLIP_ACROSS, chance=(0.0, float(self.flip_prob)))
 
     def _extend_finish(self, finish: Finish) -> Finish | None:
         if finish.flip_probability is not None:

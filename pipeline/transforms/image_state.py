@@ -8,7 +8,7 @@ from ..state import State
 
 def image_shape(state: State) -> tuple[int, int, int]:
     """(height, width, channels), in either layout."""
-    if len(state.shape) != 3:
+    if len(state.shape) != 3 or state.is_ragged:
         raise PipelineError(f"it works on images, with three axes, but is given {state}")
     first, second, third = state.shape
     return (first, second, third) if state.layout == "hwc" else (second, third, first)

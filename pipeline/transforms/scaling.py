@@ -41,6 +41,7 @@ class Scaling(BuiltinOperation):
         self._dtype = torch_dtype(dtype) if needs_torch else array_dtype(dtype)
         self.per_sample = (
             previous.on_cpu
+            and not previous.is_ragged
             and dtype_name(previous.dtype) == "uint8"
             and format_of(dtype) not in (None, UINT8)
             and _PERIOD % len(self._gain) == 0
