@@ -10,6 +10,7 @@ from stoker.dataset_format.errors import UsageError
 from stoker.fields import IntField, NDArrayField
 from stoker.fields.decoders import IntDecoder
 from stoker.pipeline.transforms.cutout import Cutout
+from stoker.pipeline.transforms.ffcv_colour import RandomBrightness, RandomContrast, RandomSaturation
 from stoker.pipeline.transforms.ffcv_mixup import ImageMixup, LabelMixup, MixupToOneHot
 from stoker.pipeline.transforms.module_wrapper import ModuleWrapper
 from stoker.pipeline.transforms.poison import Poison, ReplaceLabel
@@ -90,6 +91,20 @@ def test_what_cannot_work_is_refused_when_the_loader_is_built(path, operation, m
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(UsageError, match=message):
         make()
+
+
+@pytest.mark.parametrize("kind", [RandomBrightness, RandomContrast, RandomSaturation])
+def test_colour_transforms_blend_with_a_uniform_factor_with_probability_p(tmp_path, kind):
+    image = np.random.default_rng(2).integers(70, 170, (12, 12, 3), np.uint8)
+    gray = (image @ [0.299, 0.587, 0.114])[..., None]
+    base = {RandomBrightness: 0.0, RandomContrast: gray.mean(), RandomSaturation: gray}[kind]
+    path = write_images(tmp_path / "one.stoker", [image])
+    results = load(path, [ToTensor(), kind(0.4, p=0.75)], indices=[0] * 2000, batch_size=500)
+    changed = results[(results != image).any(axis=(1, 2, 3))] + 0.5 - base
+    factors = (changed * (image - base)).sum(axis=(1, 2, 3)) / ((image - base) ** 2).sum()
+    assert np.abs(changed - factors.reshape(-1, 1, 1, 1) * (image - base)).max() < 1
+    assert abs(len(changed) / 2000 - 0.75) < 0.04
+    np.testing.assert_allclose(np.quantile(factors, [0, 0.25, 0.5, 0.75, 1]), [0.6, 0.8, 1, 1.2, 1.4], atol=0.03)
 
 
 def test_poison_blends_only_the_chosen_samples(path):

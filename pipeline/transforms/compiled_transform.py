@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self, overload
@@ -38,6 +39,14 @@ class CompiledTransform(Operation):
         configured = type(self)(self._function, self.keeps_geometry, *args, **kwargs)
         configured._arguments()
         return configured
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A decorated function cannot be pickled by its name, which now belongs to the operation."""
+        named = getattr(sys.modules.get(self._function.__module__), self._function.__qualname__, None)
+        if named is self:
+            return self._function.__qualname__
+        is_decorated = isinstance(named, CompiledTransform) and named._function is self._function
+        return _restore, (named if is_decorated else self._function, self.keeps_geometry, *self._given)
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         require_cpu(previous_state)
@@ -111,3 +120,10 @@ def compiled_transform(function: Callable[..., Any] | None = None, /, *, keeps_g
     # Errors, `explain` and random streams all know an operation by its class's name.
     kind = type(plain.__name__, (CompiledTransform,), {"__doc__": plain.__doc__, "__module__": plain.__module__})
     return kind(plain, keeps_geometry)
+
+
+def _restore(function: Any, keeps_geometry: bool, args: Any, kwargs: Any) -> CompiledTransform:
+    plain = function._function if isinstance(function, CompiledTransform) else function
+    operation = compiled_transform(keeps_geometry=keeps_geometry)(plain)
+    operation._given = args, kwargs
+    return operation
