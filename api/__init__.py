@@ -12,31 +12,43 @@ if TYPE_CHECKING:
     from .loader.dataset import Dataset
     from .loader.loader import Loader
     from .loader.orders import OrderOption
+    from .loader.sampling import BucketedOrder, ClassBalancedOrder, RepeatedOrder, WeightedOrder
+    from .loader.stats import LoaderStats
     from .pipeline.spec import PipelineSpec
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BucketedOrder",
+    "ClassBalancedOrder",
     "CorruptDatasetError",
     "Dataset",
     "DatasetWriter",
     "LimitError",
     "Loader",
+    "LoaderStats",
     "OrderOption",
     "PipelineError",
     "PipelineSpec",
+    "RepeatedOrder",
     "StokerError",
+    "WeightedOrder",
 ]
 
 _HOMES = {
+    "BucketedOrder": ".loader.sampling",
+    "ClassBalancedOrder": ".loader.sampling",
     "CorruptDatasetError": ".dataset_format.errors",
     "Dataset": ".loader.dataset",
     "DatasetWriter": ".dataset_format.writer",
     "LimitError": ".dataset_format.errors",
     "Loader": ".loader.loader",
+    "LoaderStats": ".loader.stats",
     "OrderOption": ".loader.orders",
     "PipelineError": ".dataset_format.errors",
     "PipelineSpec": ".pipeline.spec",
+    "RepeatedOrder": ".loader.sampling",
     "StokerError": ".dataset_format.errors",
+    "WeightedOrder": ".loader.sampling",
 }
 __getattr__ = lazy_attributes(__name__, _HOMES)

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import encode, picture
 
 from stoker.tools.write_dataset import main as write_dataset
-from support import encode, picture
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

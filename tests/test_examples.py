@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-
 from support import encode, picture, write
+
 from stoker.fields import ImageField, IntField
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -50,7 +50,10 @@ def test_the_wheel_holds_every_module(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=tmp_path, check=True)
     (wheel,) = (tmp_path / "dist").iterdir()
     expected = {installed_path(source) for folder in ["api", *LAYERS] for source in (ROOT / folder).rglob("*.py")}
-    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name} == {*expected, "stoker/py.typed"}
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name} == {
+        *expected,
+        "stoker/py.typed",
+    }
 
 
 def test_the_commands_and_the_fields_import_neither_torch_nor_numba():
