@@ -11,6 +11,7 @@ import torch
 from ..dataset_format.arguments import whole_number
 from ..dataset_format.errors import UsageError
 from ..dataset_format.storage import Storage
+from ..pipeline.mixing_plan import plan_with_mixing
 from ..pipeline.planner import Chain, Planner
 from .buffers import Pools
 from .damage import DamageLog, Mender
@@ -47,7 +48,7 @@ class Runtime:
 
     def plan(self, batch_size: int) -> Plan:
         """Planned anew for each epoch, since operations may have changed. That compiles nothing twice."""
-        chains = [self._planner.plan(chain) for chain in self._chains]
+        chains = plan_with_mixing(self._chains, self._planner.plan)
         return Plan(chains, self._storage, self._pools, batch_size, self._num_workers)
 
     def producer(self, batch_size: int, key: int, log: DamageLog | None, spare: Callable[[int], int]) -> Producer:
