@@ -74,7 +74,7 @@ class NDArrayField(BuiltinField):
         return cls(element_from_parameters(parameters), parameters["shape"])
 
     def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
-        array = as_elements(value, self.dtype)
+        array = self._as_array(value)
         if self._is_ragged and array.shape == (0,):  # An empty list cannot show its other axes.
             array = array.reshape(0, *self._row_shape)
         if array.ndim != len(self.shape) or array.shape[self._is_ragged :] != self._row_shape:
@@ -86,6 +86,9 @@ class NDArrayField(BuiltinField):
         stored[...] = array
         clear_padding(stored)
         destination[0] = (pointer, len(array)) if self._is_ragged else pointer
+
+    def _as_array(self, value: Any) -> Array:
+        return as_elements(value, self.dtype)
 
     def decode(self, record: Any, read: Read) -> Any:
         array = self._view(record, read).copy()

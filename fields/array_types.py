@@ -78,7 +78,7 @@ def as_elements(value: Any, element: Any) -> Array:
 
 def clear_padding(array: Array) -> None:
     """An x87 number leaves six bytes undefined, which would make equal inputs give different files."""
-    if array.dtype.name in _LONG and _LONG_MANTISSA == _X87_MANTISSA:
+    if array.dtype.char in "gG" and _LONG_MANTISSA == _X87_MANTISSA:
         array.reshape(-1).view(np.uint8).reshape(-1, np.dtype(np.longdouble).itemsize)[:, _X87_BYTES:] = 0
 
 
