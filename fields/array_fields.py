@@ -55,6 +55,11 @@ class NDArrayField(BuiltinField):
             raise UsageError(f"the axes after a free one cannot be empty; got the shape {self.shape}")
 
     @property
+    def element_size(self) -> int:
+        """The bytes of one sample or, with a free axis, of one step along it."""
+        return self._row_size
+
+    @property
     def _is_ragged(self) -> bool:
         return self.shape[:1] == (None,)
 

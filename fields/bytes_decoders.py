@@ -15,7 +15,6 @@ from ..pipeline.memory import value_span
 from ..pipeline.simd.scalars import i64
 from ..pipeline.simd.span import clear, copy, span_of
 from ..pipeline.state import Allocation, AllocationQuery, State
-from .array_length_decoders import LengthDecoder as LengthDecoder
 from .builtin_decoder import BuiltinDecoder
 from .bytes_field import BytesField
 

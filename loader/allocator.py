@@ -6,11 +6,17 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from ..dataset_format.layout import Array
 from ..pipeline.interop import is_torch_dtype, to_tensor, torch_dtype
 from ..pipeline.step import Step
 from .batch import Batch
-from .buffers import Pools
+from .buffers import Pools, reserve
+
+_BYTE = np.dtype(np.uint8)
+#: Batches of varying shape share pools by powers of two. One rare, huge batch is not kept for reuse.
+_SMALLEST_CLASS, _LARGEST_CLASS = 1 << 12, 1 << 26
 
 
 class Allocator:
@@ -21,33 +27,55 @@ class Allocator:
 
     def output(self, step: Step, batch: Batch) -> Array:
         """The batch that a run of per-sample steps, ending with `step`, fills."""
-        return self._array(step, -1, step.state.shape, step.state.storage_dtype, batch)
+        return self.array(step, -1, (len(batch), *step.state.shape), step.state.storage_dtype, batch)
 
     def dst(self, step: Step, batch: Batch) -> Any:
         """The `dst` of a step that sees whole batches."""
         buffers: list[Any] = []
         for number, query in enumerate(step.queries):
+            shape = _batch_shape(step, query.shape, batch)
             device = query.device if query.device is not None else step.state.device
             wants_tensor = is_torch_dtype(query.dtype) and not step.state.jit_mode and not step.is_compiled
             if str(device).partition(":")[0] != "cpu":
                 import torch
 
                 make = torch.empty if step.operation.fills_dst else torch.zeros
-                buffers.append(make((len(batch), *query.shape), dtype=torch_dtype(query.dtype), device=device))
+                buffers.append(make(shape, dtype=torch_dtype(query.dtype), device=device))
                 continue
-            array = self._array(step, number, query.shape, step.seen_dtype(query.dtype), batch)
+            array = self.array(step, number, shape, step.seen_dtype(query.dtype), batch)
             if not step.operation.fills_dst:
                 array.reshape(-1).view("u1").fill(0)
             buffers.append(to_tensor(array, query.dtype) if wants_tensor else array)
         return step.as_dst(buffers)
 
-    def _array(self, step: Step, number: int, shape: tuple[int, ...], dtype: Any, batch: Batch) -> Array:
-        shape = (len(batch), *shape)
-        if id(step) not in self._staged or number > 0:
-            return self._pools.take((step.output, step.stream, number), self._batch_size, shape, dtype)
-        import torch
+    def array(self, step: Step, number: int, shape: tuple[int, ...], dtype: Any, batch: Batch) -> Array:
+        """Uninitialised memory for the step's query `number`. `shape` includes the batch axis."""
+        place, nbytes = (step.output, step.stream, number), math.prod(shape) * dtype.itemsize
+        if id(step) in self._staged and number <= 0 and nbytes:
+            memory = _pinned(nbytes, batch)
+        elif not (step.state.is_ragged or step.input_state.is_ragged):
+            return self._pools.take(place, self._batch_size, shape, dtype)
+        elif nbytes > _LARGEST_CLASS:
+            memory = reserve(nbytes, dense=True)
+        else:
+            size = max(1 << (nbytes - 1).bit_length(), _SMALLEST_CLASS)
+            memory = self._pools.take((*place, size), size, (nbytes,), _BYTE)
+        return np.ndarray(shape, dtype, memory)
 
-        pinned = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8, pin_memory=True)
-        batch.staged.append(pinned)
-        array: Array = pinned.numpy().view(dtype).reshape(shape)
-        return array
+
+def _batch_shape(step: Step, shape: tuple[int, ...], batch: Batch) -> tuple[int, ...]:
+    """After a step whose batches differ in shape, `dst` follows the batch in hand."""
+    if not step.input_state.is_ragged:
+        return len(batch), *shape
+    given = batch.values[step.output].shape
+    return (given[0], given[1], *shape[1:]) if shape[:1] == (-1,) else (given[0], *shape)
+
+
+def _pinned(nbytes: int, batch: Batch) -> Array:
+    """torch caches pinned blocks. It cannot tie a copy from an array to its block, so the batch holds the block."""
+    import torch
+
+    pinned = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+    batch.staged.append(pinned)
+    memory: Array = pinned.numpy()
+    return memory

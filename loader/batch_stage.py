@@ -8,8 +8,10 @@ import numba
 import numpy as np
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
-from ..dataset_format.errors import PipelineError
+from ..dataset_format.errors import CorruptDatasetError, PipelineError
 from ..dataset_format.layout import Array
+from ..fields.array_ragged_decoders import RaggedDecoder
+from ..pipeline.builtin import BuiltinOperation
 from ..pipeline.context import Context
 from ..pipeline.global_random import seed_generators
 from ..pipeline.interop import is_tensor, to_array
@@ -24,10 +26,29 @@ class BatchStage:
     def __init__(self, step: Step, allocator: Allocator) -> None:
         self.step, self._allocator = step, allocator
         self._takes_arrays = step.is_compiled or step.state.jit_mode
+        if (reason := _conflict_with_shape(step)) is not None:
+            raise step.failure(reason)
         if step.is_compiled:
             self._compile()
 
     def run(self, batch: Batch) -> None:
+        is_ragged = isinstance(self.step.operation, RaggedDecoder)
+        batch.values[self.step.output] = self._decode_ragged(batch) if is_ragged else self._call(batch)
+
+    def _decode_ragged(self, batch: Batch) -> Any:
+        step = self.step
+
+        def allocate(shape: tuple[int, ...]) -> Array:
+            return self._allocator.array(step, 0, shape, step.seen_dtype(step.state.dtype), batch)
+
+        try:
+            return step.function(batch.storage_state, allocate)
+        except CorruptDatasetError as error:
+            raise step.failure(error, None if error.sample is None else int(batch.indices[error.sample])) from None
+        except Exception as error:
+            raise step.failure(error, batch=batch.indices) from error
+
+    def _call(self, batch: Batch) -> Any:
         step = self.step
         keys = batch.keys ^ np.uint64(step.stream) if step.operation.with_context or step.is_compiled else batch.keys
         context = context_for(step, keys)
@@ -48,7 +69,7 @@ class BatchStage:
             sample = int(np.flatnonzero(context.errors[:, 0])[0])
             message = step.operation.describe_error(*context.errors[sample].tolist())
             raise step.failure(message, int(batch.indices[sample]))
-        batch.values[step.output] = result
+        return result
 
     def _input(self, value: Any) -> Any:
         if not self._takes_arrays or not (is_tensor(value) or isinstance(value, np.ndarray)):
@@ -61,7 +82,7 @@ class BatchStage:
         step = self.step
 
         def empty(shape: tuple[int, ...], dtype: Any) -> Array:
-            return np.empty((0, *shape), step.seen_dtype(dtype))
+            return np.empty((0, *map(abs, shape)), step.seen_dtype(dtype))
 
         before = step.input_state
         source = np.empty(0, step.source.entry.record_type) if step.is_decoder else empty(before.shape, before.dtype)
@@ -73,6 +94,19 @@ class BatchStage:
                 step.function.compile(tuple(numba.typeof(argument) for argument in arguments))
         except (NumbaError, UnsupportedBytecodeError, TypeError) as error:
             raise step.compile_failure(error) from error
+
+
+def _conflict_with_shape(step: Step) -> str | None:
+    """Why the step cannot work on, or make, batches whose shape varies."""
+    before, operation = step.input_state, step.operation
+    if before.is_ragged and operation.per_sample and isinstance(operation, BuiltinOperation):
+        return "it needs samples of one shape, but these vary in length. Start with RandomWindowDecoder"
+    if before.is_packed and step.is_compiled and (operation.with_context or step.with_indices):
+        return "it expects a row for each sample, but a packed batch has one for each step. Start with PaddedDecoder"
+    has_free_query = any(-1 in query.shape for query in step.queries)
+    if has_free_query and before.shape[:1] != (-1,) and not isinstance(operation, RaggedDecoder):
+        return f"it asks for memory with a free axis (-1), but its input, {before}, has none to take the length from"
+    return None
 
 
 def context_for(step: Step, keys: Array) -> Context | None:
