@@ -74,7 +74,9 @@ def feeds(path: Path, batch_size: int, steps: int, workers: int) -> dict[str, Fe
         "no loading: one batch stays on the GPU": lambda: itertools.repeat(resident),
         "ToDevice, then NormalizeImage": from_loader(device, normalize, layout),
         "NormalizeImage, then ToDevice": from_loader(normalize, layout, device),
-        "no loading: one pinned batch, copied and normalised in the loop": lambda: map(by_hand, itertools.repeat(pinned)),
+        "no loading: one pinned batch, copied and normalised in the loop": lambda: map(
+            by_hand, itertools.repeat(pinned)
+        ),
         "CPU batches, copied and normalised in the loop": lambda: map(by_hand, on_cpu()),
     }
 

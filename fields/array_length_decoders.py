@@ -75,7 +75,8 @@ class RandomWindowDecoder(SequenceDecoder):
 def decode_lengths(indices: Array, dst: Array, metadata: Array, storage_state: Array, context: Context) -> Array:
     layout = context.settings
     for sample in range(len(indices)):
-        dst[sample] = min(len(sequence_span(storage_state, sample, layout)) // layout.row_size, layout.limit)
+        data = sequence_span(storage_state, sample, layout.record_offset, layout.row_size)
+        dst[sample] = min(len(data) // layout.row_size, layout.limit)
     return dst
 
 
@@ -83,7 +84,8 @@ def decode_lengths(indices: Array, dst: Array, metadata: Array, storage_state: A
 def decode_windows(indices: Array, dst: Array, metadata: Array, storage_state: Array, context: Context) -> Array:
     layout = context.settings
     for sample in range(len(indices)):
-        data, window = sequence_span(storage_state, sample, layout), cast(span_of(dst[sample]), np.uint8)
+        data = sequence_span(storage_state, sample, layout.record_offset, layout.row_size)
+        window = cast(span_of(dst[sample]), np.uint8)
         size = min(len(data), len(window))
         spare_steps = (len(data) - size) // layout.row_size
         start = integer(context.keys[sample] ^ layout.to_shared_stream, 0, 0, spare_steps + 1) * layout.row_size

@@ -20,7 +20,6 @@ from .text_field import TextField, parse_text
 
 #: A copy of fewer bytes takes less time than winning the GIL back from a busy thread.
 _BRIEF_COPY = 1 << 20
-_LAYOUT = np.dtype([("record_offset", np.int64), ("row_size", np.int64)])
 
 
 class RaggedDecoder(SequenceDecoder):
@@ -36,7 +35,7 @@ class RaggedDecoder(SequenceDecoder):
         self.max_length = max_length
 
     def generate_code(self) -> Callable[..., Any]:
-        self._limit, self._record = length_limit(self.max_length), np.array([tuple(self._layout().values())], _LAYOUT)
+        self._limit, self._where = length_limit(self.max_length), tuple(self._layout().values())
         return self._decode
 
     def _decode(self, storage_state: Array, allocate: Callable[[tuple[int, ...]], Array]) -> Any:
@@ -45,7 +44,7 @@ class RaggedDecoder(SequenceDecoder):
     def _lengths(self, storage_state: Array) -> Array:
         lengths = np.full(len(storage_state), -1, np.int64)
         try:
-            _measure(storage_state, self._record, self._limit, lengths)
+            _measure(storage_state, self._where, self._limit, lengths)
         except CorruptDatasetError as error:
             raise CorruptDatasetError(error.cause, sample=int(np.argmax(lengths < 0))) from None
         return lengths
@@ -58,7 +57,7 @@ class RaggedDecoder(SequenceDecoder):
     def _place(self, storage_state: Array, starts: Array, lengths: Array, padding: Array, batch: Array) -> Array:
         """Copy the sequences to the rows of `batch` at `starts`, and pad the rows between them."""
         place = _place_briefly if batch.nbytes < _BRIEF_COPY else _place_sequences
-        place(storage_state, self._record, starts, lengths, padding, batch.reshape(-1).view(np.uint8))
+        place(storage_state, self._where, starts, lengths, padding, batch.reshape(-1).view(np.uint8))
         return batch
 
 
@@ -135,7 +134,7 @@ class TextDecoder(RaggedDecoder):
         super().__init__()
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        return replace(previous_state, jit_mode=False, shape=(), dtype=np.dtype(object)), None
+        return replace(previous_state, jit_mode=False, shape=(-1,), dtype=np.dtype(object)), None
 
     def _decode(self, storage_state: Array, allocate: Callable[[tuple[int, ...]], Array]) -> Any:
         offsets = self._offsets(storage_state)
@@ -151,18 +150,19 @@ class TextDecoder(RaggedDecoder):
 
 
 @brief_kernel
-def _measure(storage_state: Array, record: Array, limit: int, lengths: Array) -> None:
+def _measure(storage_state: Array, where: tuple[int, int], limit: int, lengths: Array) -> None:
+    record_offset, row_size = where
     for sample in range(len(lengths)):
-        lengths[sample] = min(len(sequence_span(storage_state, sample, record[0])) // record[0].row_size, limit)
+        lengths[sample] = min(len(sequence_span(storage_state, sample, record_offset, row_size)) // row_size, limit)
 
 
 @kernel
 def _place_sequences(
-    storage_state: Array, record: Array, starts: Array, lengths: Array, padding: Array, batch: Array
+    storage_state: Array, where: tuple[int, int], starts: Array, lengths: Array, padding: Array, batch: Array
 ) -> None:
-    target, row_size, done = span_of(batch), record[0].row_size, 0
+    (record_offset, row_size), target, done = where, span_of(batch), 0
     for sample in range(len(lengths)):
-        data, start = sequence_span(storage_state, sample, record[0]), starts[sample] * row_size
+        data, start = sequence_span(storage_state, sample, record_offset, row_size), starts[sample] * row_size
         size = min(lengths[sample] * row_size, len(data))
         fill(target[done:start], span_of(padding))
         copy(data[:size], target[start:])
@@ -172,6 +172,6 @@ def _place_sequences(
 
 @brief_kernel
 def _place_briefly(
-    storage_state: Array, record: Array, starts: Array, lengths: Array, padding: Array, batch: Array
+    storage_state: Array, where: tuple[int, int], starts: Array, lengths: Array, padding: Array, batch: Array
 ) -> None:
-    _place_sequences(storage_state, record, starts, lengths, padding, batch)
+    _place_sequences(storage_state, where, starts, lengths, padding, batch)

@@ -58,14 +58,14 @@ def length_limit(max_length: int | None) -> int:
 
 
 @inline
-def sequence_span(storage_state: Array, sample: int, layout: Any) -> Span:
+def sequence_span(storage_state: Array, sample: int, record_offset: int, row_size: int) -> Span:
     """One sample's bytes, if they are as many as its record says.
 
     Reading the record from the index row lets one kernel serve arrays, bytes and text, in slices and whole batches.
     """
-    record = span_at(storage_state[sample, ROW] + layout.record_offset, 2, np.int64)
+    record = span_at(storage_state[sample, ROW] + record_offset, 2, np.int64)
     data = value_span(record[0], storage_state[sample : sample + 1])
-    if len(data) % layout.row_size or len(data) // layout.row_size != record[1]:
+    if len(data) % row_size or len(data) // row_size != record[1]:
         raise CorruptDatasetError("the value's size does not fit the length in its record")
     return data
 

@@ -67,8 +67,8 @@ def _batch_shape(step: Step, shape: tuple[int, ...], batch: Batch) -> tuple[int,
     """After a step whose batches differ in shape, `dst` follows the batch in hand."""
     if not step.input_state.is_ragged:
         return len(batch), *shape
-    given = batch.values[step.output].shape
-    return (given[0], given[1], *shape[1:]) if shape[:1] == (-1,) else (given[0], *shape)
+    given = batch.values[step.output]
+    return (len(given), given.shape[1], *shape[1:]) if shape[:1] == (-1,) else (len(given), *shape)
 
 
 def _pinned(nbytes: int, batch: Batch) -> Array:

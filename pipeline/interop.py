@@ -33,7 +33,8 @@ def dtype_name(dtype: Any) -> str:
     if isinstance(dtype, str) and dtype.startswith("torch."):
         import torch
 
-        dtype = getattr(torch, dtype.removeprefix("torch."), dtype)  # "torch.float" is float32, unlike "float".
+        found = vars(torch).get(dtype.removeprefix("torch."))  # "torch.float" is float32, unlike "float".
+        dtype = found if is_torch_dtype(found) else dtype
     if is_torch_dtype(dtype):
         return str(dtype).removeprefix("torch.")
     if isinstance(dtype, str) and dtype in BIT_TYPES:

@@ -72,7 +72,9 @@ def fail_on_warnings(worker):
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_it_works_under_torchs_loader_without_warnings(dataset, start_method):
-    loader = DataLoader(dataset, 3, num_workers=1, multiprocessing_context=start_method, worker_init_fn=fail_on_warnings)
+    loader = DataLoader(
+        dataset, 3, num_workers=1, multiprocessing_context=start_method, worker_init_fn=fail_on_warnings
+    )
     _, (images, labels, arrays, halves, _, texts) = loader
     assert np.array_equal(images[0], picture(8, 9, 3))
     assert np.array_equal(arrays[2], array_of(5))

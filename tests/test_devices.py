@@ -161,7 +161,10 @@ def test_batches_arrive_while_the_consumers_stream_is_busy(path):
 @cuda
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("channels_last", [True, False])
-@pytest.mark.parametrize("order", ["device layout normalize", "layout device normalize", "device normalize layout", "normalize layout device"])
+@pytest.mark.parametrize(
+    "order",
+    ["device layout normalize", "layout device normalize", "device normalize layout", "normalize layout device"],
+)
 def test_normalised_images_have_the_type_the_layout_and_the_values(path, dtype, channels_last, order):
     steps = {
         "device": ToDevice("cuda"),

@@ -18,6 +18,7 @@ from stoker.fields.decoders import (
     PaddedDecoder,
     RandomWindowDecoder,
 )
+from stoker.loader.buffers import BufferPool
 from stoker.pipeline import AllocationQuery, Operation
 from stoker.transforms import Convert, RandomHorizontalFlip, ToTensor
 
@@ -65,7 +66,9 @@ def test_packed_batches_are_cut_apart_by_their_offsets(path, limit):
             assert np.array_equal(x[offsets[row] : offsets[row + 1]], SEQUENCES[label][:limit])
 
 
-def test_one_long_sample_enlarges_only_its_own_batch(tmp_path):
+def test_one_long_sample_enlarges_only_its_own_batch(tmp_path, monkeypatch):
+    buffer_sizes, take = [], BufferPool.take
+    monkeypatch.setattr(BufferPool, "take", lambda pool, *rest: buffer_sizes.append(pool.nbytes) or take(pool, *rest))
     sequences = [np.full(3_000_000 if i == 5 else 4, i, np.uint8) for i in range(32)]
     path = write(tmp_path / "a.stoker", {"x": NDArrayField(np.uint8, (None,))}, sequences)
     loader = Loader(path, 4, pipelines={"x": [PaddedDecoder(255)]})
@@ -75,8 +78,7 @@ def test_one_long_sample_enlarges_only_its_own_batch(tmp_path):
             assert x[:, 3].tolist() == list(range(4 * number, 4 * number + 4))
             if number == 1:
                 assert (x[1] == 5).all() and (x[[0, 2, 3], 4:] == 255).all()
-    sizes = sorted(pool.nbytes for pool in loader._pools._pools.values())
-    assert sizes == [4096, 1 << 24]
+    assert sorted(buffer_sizes) == [4096] * 14 + [1 << 24] * 2
 
 
 def test_a_window_is_a_run_of_steps_and_short_sequences_are_padded(path):
@@ -125,6 +127,25 @@ def test_text_is_a_list_of_strings_or_padded_bytes(tmp_path):
     assert [sample[0] for sample in Dataset(path)] == texts
     ((rows, lengths),) = batches(path, [PaddedDecoder(), Convert(np.float32)], LengthDecoder())
     assert [bytes(row[:n].astype(np.uint8)).decode() for row, n in zip(rows, lengths, strict=True)] == texts
+
+
+class Tokenize(Operation):
+    def declare_state_and_memory(self, previous_state):
+        return replace(previous_state, shape=(2,), dtype=np.dtype(np.int64)), AllocationQuery((2,), np.int64)
+
+    def generate_code(self):
+        def tokenize(texts, dst):
+            for row, text in zip(dst, texts, strict=True):
+                row[: len(text.split())] = [len(word) for word in text.split()]
+            return dst
+
+        return tokenize
+
+
+def test_a_python_operation_can_tokenise_the_strings(tmp_path):
+    path = write(tmp_path / "a.stoker", {"x": TextField()}, ["ab c", "", "def"])
+    ((tokens,),) = batches(path, [Tokenize(), Doubled()])
+    assert tokens.tolist() == [[4, 2], [0, 0], [6, 0]]
 
 
 class Doubled(Operation):

@@ -102,7 +102,9 @@ def _header(storage: Storage, tensors: list[_Tensor]) -> bytes:
     metadata = storage.description.metadata
     entries: dict[str, Any] = {}
     if metadata:
-        entries[_METADATA] = {key: text if isinstance(text, str) else json.dumps(text) for key, text in metadata.items()}
+        entries[_METADATA] = {
+            key: text if isinstance(text, str) else json.dumps(text) for key, text in metadata.items()
+        }
     offset = 0
     for tensor in tensors:
         shape = (len(storage), *tensor.row_shape)

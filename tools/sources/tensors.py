@@ -106,7 +106,7 @@ def _field_for(tensor: MappedTensor) -> Field:
         return _StoredArrayField(tensor.dtype, tensor.shape[1:])
     except UsageError:
         raise SourceError(
-            f"{tensor} is {tensor.held} {tensor.shape}, which no field holds. Save it as numbers, or one string a sample"
+            f"{tensor} is {tensor.held} {tensor.shape}, which no field holds. Save numbers, or one string a sample"
         ) from None
 
 
