@@ -1,0 +1,44 @@
+import argparse
+import faulthandler
+import os
+import random
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+# Before any kernel is defined. numba's own checks do not see spans and vectors, which have their own.
+os.environ["STOKER_CHECK_BOUNDS"] = os.environ["NUMBA_BOUNDSCHECK"] = "1"
+
+HANG_SECONDS = 240
+
+
+def main():
+    from .container import ContainerTarget
+    from .jpeg import DecoderTarget, IndexerTarget
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--cases", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--container-share", type=float, default=0.02, help="these cases are about 30 times slower")
+    parser.add_argument("--only", type=int, help="run just the case with this number")
+    options = parser.parse_args()
+    faulthandler.enable()
+    outcomes = Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        targets = [kind(Path(folder)) for kind in (ContainerTarget, IndexerTarget, DecoderTarget)]
+        rest = (1 - options.container_share) / 2
+        for case in range(options.cases) if options.only is None else [options.only]:
+            if case % 256 == 0:
+                faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+            rng = random.Random(f"{options.seed} {case}")
+            (target,) = rng.choices(targets, [options.container_share, rest, rest])
+            try:
+                outcomes[type(target).__name__, target.run(rng)] += 1
+            except BaseException as error:
+                error.add_note(f"To repeat it: python -m fuzz --seed {options.seed} --only {case}")
+                raise
+    for (target, outcome), count in sorted(outcomes.items()):
+        print(target, outcome, count)
+
+
+main()
