@@ -6,12 +6,12 @@ import warnings
 import zlib
 
 import numpy as np
+from support import encode, picture, write
 
 from stoker import Dataset, Loader, PipelineError, PipelineSpec, StokerError, fields
 from stoker.dataset_format.layout import HEADER, TRAILER, VALUE_HEADER, Trailer, align, row_checksum
 from stoker.dataset_format.reader import DatasetFile
 from stoker.fields import decoders
-from support import encode, picture, write
 
 from .mutations import mutate_bytes, mutate_json
 

@@ -3,6 +3,7 @@
 import struct
 
 import numpy as np
+from support import encode, picture, write_images
 
 from stoker import CorruptDatasetError, Loader
 from stoker.dataset_format.layout import POINTER_OFFSET_BITS, POINTER_TAG
@@ -13,7 +14,6 @@ from stoker.fields.jpeg.indexer import build_index
 from stoker.loader.batch_stage import context_for
 from stoker.pipeline.memory import STATE_COLUMNS
 from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTorchImage
-from support import encode, picture, write_images
 
 from .mutations import mutate_bytes
 
