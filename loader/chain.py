@@ -80,6 +80,7 @@ def _run_steps(job: Job, scratch: int, sample: int, first: int, last: int) -> bo
         number += 1
         if registers[ERROR_CODE] == SKIP:
             number += registers[ERROR_VALUE]
+            _end(span_at(job.steps, number, STEP)[number - 1], registers)  # It may be its output's last step.
     outcome.kind, outcome.step = DONE, number
     return True
 

@@ -45,7 +45,7 @@ def sound_files(folder):
         (
             {"image": fields.ImageField(), "mask": fields.MaskField(), "boxes": fields.BoxField()},
             [[pixels[:height, :width] for height, width in SIZES], masks, [[[0, 1, 3, 2]] * n for n in counts]],
-            {"image": [crop], "mask": [decoders.MaskDecoder("image")], "boxes": [decoders.BoxDecoder("image")]},
+            {"image": [crop], "mask": [decoders.MaskDecoder()], "boxes": [decoders.BoxDecoder()]},
         ),
     ]
     for schema, columns, pipelines in plans:
