@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import shutil
 import zlib
 from dataclasses import replace
@@ -13,6 +11,7 @@ import numpy as np
 
 from .chunk import Chunk
 from .description import Description, FieldEntry, Range
+from .digest import Digest
 from .layout import HEADER, Array, Trailer, pack_header, record_name, row_checksum
 
 
@@ -23,7 +22,7 @@ class FileBuilder:
         self._file, self._spool, self._row_type = file, spool, schema.row_type
         self._fields = [replace(entry, ranges={}, size_range=Range(0, 0), total_size=0) for entry in schema.fields]
         self._has_keys = False
-        self._digest = hashlib.sha256()
+        self._digest = Digest()
         self.num_samples = 0
         self.size = HEADER.size
         file.write(pack_header())
@@ -33,13 +32,14 @@ class FileBuilder:
             return
         row_bytes = memoryview(bytearray(chunk.rows))
         rows, width = np.frombuffer(row_bytes, self._row_type), self._row_type.itemsize
+        rows["offset"] = rows["checksum"] = 0
+        self._digest.add_rows(row_bytes)
         rows["offset"] = self.size + np.cumsum(rows["size"]) - rows["size"]
         rows["checksum"] = [
             row_checksum(row_bytes[i * width : (i + 1) * width], self.num_samples + i) for i in range(len(rows))
         ]
         self._file.write(chunk.data)
         self._spool.write(row_bytes)
-        self._digest.update(row_bytes)
         self._fields = [
             self._widen(entry, rows[record_name(number)], chunk.field_sizes[:, number])
             for number, entry in enumerate(self._fields)
@@ -49,11 +49,8 @@ class FileBuilder:
         self.size += len(chunk.data)
 
     def finish(self, classes: list[str] | None, metadata: dict[str, Any]) -> Description:
-        identity = [[[entry.name, entry.type] for entry in self._fields], classes]
-        self._digest.update(json.dumps(identity, separators=(",", ":")).encode())
-        description = Description(
-            tuple(self._fields), self.num_samples, classes, metadata, self._has_keys, self._digest.hexdigest()
-        )
+        description = Description(tuple(self._fields), self.num_samples, classes, metadata, self._has_keys)
+        description = replace(description, digest=self._digest.text(description))
         text = description.to_bytes()
         self._spool.seek(0)
         shutil.copyfileobj(self._spool, self._file)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from .description import Description
-from .layout import Array
+from .layout import Array, Buffer, record_name
 from .sample import StoredSample
+from .shard import Shard
 
 #: Consecutive samples of one file whose rows and bytes are in memory.
 SEGMENT = np.dtype(
@@ -47,26 +49,17 @@ class HasIndices(Protocol):
 
 BatchT = TypeVar("BatchT", bound=HasIndices)
 
-# Large enough that the cost of a request to an object store is small beside that of its bytes.
-_BLOCK_BYTES = 4 << 20
-
-
-def block_length(description: Description) -> int:
-    """The samples in a block, the unit that is fetched and cached: a power of two, of 2 to 4 MiB on average.
-
-    Block `b` starts at index `b * length`. Shards have the length of their merge.
-    """
-    total = sum(entry.total_size for entry in description.fields)
-    sample_size = max(total, 0) // max(description.num_samples, 1) + description.row_type.itemsize
-    return 1 << max((_BLOCK_BYTES // sample_size).bit_length() - 1, 0)
-
 
 class Storage(ABC):
     """A dataset's samples, by index. Methods may be called from several threads at once."""
 
-    #: What errors call this dataset.
-    name: str
-    description: Description
+    def __init__(self, name: str, description: Description, shards: list[Shard]) -> None:
+        #: What errors call this dataset. It holds no credentials.
+        self.name = name
+        self.description, self.shards = description, shards
+        self._firsts = [shard.first_index for shard in shards]
+        #: Each shard's first index, and then the dataset's length.
+        self.shard_bounds = np.array([*self._firsts, description.num_samples], np.int64)
 
     def __len__(self) -> int:
         return self.description.num_samples
@@ -75,22 +68,53 @@ class Storage(ABC):
     def acquire(self, indices: Array) -> Resident:
         """Bring these samples into memory for compiled code, which checks them. May block."""
 
-    def read_ahead(self, batches: Iterator[BatchT]) -> Iterator[tuple[BatchT, Claim]]:
-        """Pair each batch with what acquires it. A storage that reads ahead draws from `batches` early."""
+    @abstractmethod
+    def read(self, shard_number: int, start: int, stop: int) -> Buffer:
+        """Bytes of one file, unchecked."""
+
+    def read_ahead(self, batches: Iterator[BatchT], own_share: bool = False) -> Iterator[tuple[BatchT, Claim]]:
+        """Pair each batch with what acquires it. A storage that reads ahead draws from `batches` early.
+
+        `own_share` says that other nodes read the rest of the dataset, so that little else should be fetched.
+        """
         return ((batch, partial(self.acquire, batch.indices)) for batch in batches)
 
-    def scan(self) -> Iterator[StoredSample]:
-        """Every sample in order, read ahead where that helps."""
-        return map(self.sample, range(len(self)))
+    def sample(self, index: int) -> StoredSample:
+        """One sample, for Python code. Its row is checked; its values are not yet."""
+        number, row_type = self.shard_number(index), self.description.row_type
+        shard = self.shards[number]
+        row = shard.check_row(self.read_rows(number, index, 1), index, row_type)
+        start = int(row["offset"][0])
+        data = self.read(number, start, start + int(row["size"][0]))
+        return StoredSample(self.description, shard.name, index, row, memoryview(data))
+
+    def scan(self, order: Array | None = None) -> Iterator[StoredSample]:
+        """The samples that `order` lists, by default all, read ahead where that helps."""
+        return map(self.sample, range(len(self)) if order is None else map(int, order))
+
+    def records(self, field_number: int) -> Array:
+        """One field's checked records for all samples. This reads the whole index."""
+        return self._checked_rows[record_name(field_number)]
+
+    def read_rows(self, shard_number: int, index: int, count: int) -> Buffer:
+        """The index rows of consecutive samples of one file."""
+        start, stop = self.shards[shard_number].row_range(index, count, self.description.row_type.itemsize)
+        return self.read(shard_number, start, stop)
+
+    def shard_number(self, index: int) -> int:
+        return bisect_right(self._firsts, index) - 1
+
+    def shard_numbers(self, indices: Array) -> Array:
+        return np.searchsorted(self.shard_bounds[1:-1], indices, "right").astype(np.int64, copy=False)
 
     def path_of(self, index: int) -> str:
         """The file that holds a sample, for errors."""
-        return self.name
+        return self.shards[self.shard_number(index)].name
 
-    @abstractmethod
-    def sample(self, index: int) -> StoredSample:
-        """One sample, for Python code. Its row is checked; its values are not yet."""
-
-    @abstractmethod
-    def records(self, field_number: int) -> Array:
-        """One field's checked records for all samples. This reads the whole index."""
+    @cached_property
+    def _checked_rows(self) -> Array:
+        parts = []
+        for number, shard in enumerate(self.shards):
+            parts.append(self.read_rows(number, shard.first_index, shard.num_samples))
+            shard.check_index(parts[-1], self.description.row_type)
+        return np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), self.description.row_type)

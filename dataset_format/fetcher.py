@@ -1,0 +1,113 @@
+"""Fetching runs of samples from objects. Whatever comes is checked, and asked for again if it fails.
+
+The object's version is compared after index rows are fetched. Those rows then vouch for every value, through its
+checksum, so the far more numerous requests for samples need no such second request.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from .description import Description
+from .disk_cache import DiskCache
+from .errors import CorruptDatasetError
+from .layout import Array, align
+from .memo import Memo
+from .pieces import Piece, Runs
+from .remote import RemoteFile
+from .storage import Storage
+
+#: Tells whether all samples of some segments are intact, and marks them as verified.
+SegmentCheck: TypeAlias = Callable[[Array, Description], bool]
+
+_PAGE_BYTES = 64 << 10
+_MOST_PAGES = 2048
+
+
+class Fetcher:
+    """Methods take the storage, and do not keep it, so that no cycle delays the freeing of its blocks."""
+
+    def __init__(self, files: Sequence[RemoteFile], cache: DiskCache, check: SegmentCheck | None) -> None:
+        self._files, self._cache, self._check = files, cache, check
+        self._pages: Memo[bytes] = Memo(_MOST_PAGES)
+
+    def rows(self, storage: Storage, number: int, first: int, count: int) -> bytes:
+        """Index rows. They are fetched in pages, which the runs near each other share."""
+        row_size, shard = storage.description.row_type.itemsize, storage.shards[number]
+        length = max(_PAGE_BYTES // row_size, 1)
+        if count >= length or not count:
+            return self._fetch_rows(storage, number, first, count)
+
+        def page(start: int) -> bytes:
+            size = min(length, shard.first_index + shard.num_samples - start)
+            return self._pages.get(start, lambda: self._fetch_rows(storage, number, start, size))
+
+        skipped = (first - shard.first_index) % length
+        pages = b"".join(page(start) for start in range(first - skipped, first + count, length))
+        return pages[skipped * row_size : (skipped + count) * row_size]
+
+    def locate(self, storage: Storage, run: Runs) -> Piece:
+        """A piece of one run, without its bytes."""
+        first, count = int(run.firsts[0]), int(run.counts[0])
+        rows = self.rows(storage, storage.shard_number(first), first, count)
+        return Piece(storage, run, np.frombuffer(rows, np.uint8))
+
+    def fill(self, storage: Storage, piece: Piece) -> bool:
+        """Fetch a piece's bytes. False means that the object itself is damaged, which using the sample reports."""
+        file, segment = self._files[piece.shard_numbers[0]], piece.segments[0]
+        for _ in range(file.attempts):
+            piece.attach(np.frombuffer(file.read(int(segment["start"]), int(segment["stop"])), np.uint8))
+            if self._is_intact(storage, piece):
+                return True
+            file.check_unchanged()
+        return False
+
+    def block(self, storage: Storage, run: Runs) -> Piece:
+        """One run through the disk cache. An entry is its rows and then its bytes."""
+        first, count = int(run.firsts[0]), int(run.counts[0])
+        number = storage.shard_number(first)
+        file, shard = self._files[number], storage.shards[number]
+        key = f"{file.name} {file.version} {storage.description.digest} {first - shard.first_index} {count}"
+        if (cached := self._cached(storage, run, self._cache.get(key))) is not None:
+            return cached
+        with self._cache.fetching(key):
+            if (cached := self._cached(storage, run, self._cache.get(key))) is not None:
+                return cached
+            piece = self.locate(storage, run)
+            if self.fill(storage, piece):
+                padding = bytes(align(len(piece.rows)) - len(piece.rows))
+                entry = self._cache.put(key, [piece.rows.data, padding, piece.data.data])
+                if entry is not None and len(entry) == align(len(piece.rows)) + piece.data_size:
+                    piece.move(entry[align(len(piece.rows)) :])
+        return piece
+
+    def _cached(self, storage: Storage, run: Runs, entry: Array | None) -> Piece | None:
+        rows_size = int(run.counts[0]) * storage.description.row_type.itemsize
+        if entry is None or len(entry) < align(rows_size):
+            return None
+        piece = Piece(storage, run, entry[:rows_size])
+        piece.attach(entry[align(rows_size) :])
+        return piece if len(piece.data) == piece.data_size and self._is_intact(storage, piece) else None
+
+    def _fetch_rows(self, storage: Storage, number: int, first: int, count: int) -> bytes:
+        file, shard, row_type = self._files[number], storage.shards[number], storage.description.row_type
+        for _ in range(file.attempts):
+            rows = file.read(*shard.row_range(first, count, row_type.itemsize))
+            file.check_unchanged()
+            if shard.intact_rows(rows, first, row_type).all():
+                break
+        return rows
+
+    def _is_intact(self, storage: Storage, piece: Piece) -> bool:
+        if self._check is not None:
+            return self._check(piece.segments, storage.description)
+        first, count = piece.segments[0][["first_index", "count"]].tolist()
+        try:
+            for index in range(first, first + count):
+                piece.sample(storage, 0, index).verify()
+        except CorruptDatasetError:
+            return False
+        return True

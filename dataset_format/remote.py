@@ -1,0 +1,155 @@
+"""Objects behind fsspec URLs: finding them, reading ranges and uploading."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, Any, TypeVar, cast
+
+from .errors import StokerError, UsageError
+from .extras import import_extra
+from .locations import public_name
+from .remote_calls import Caller, RemoteError
+
+T = TypeVar("T")
+
+MOST_REQUESTS = 32
+# S3 takes 10,000 parts, so this allows an object of 670 GB.
+_PART_BYTES = 64 << 20
+# A listing of a hundred thousand objects is given as long as a transfer of this size.
+_LISTING_BYTES = 64 << 20
+_VERSION_NAMES = ("ETag", "etag", "generation", "md5Hash", "blob_id", "mtime", "LastModified", "last_modified", "created")
+
+
+class RemoteStore:
+    def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
+        if storage_options is not None and not isinstance(storage_options, Mapping):
+            raise UsageError(f"storage_options must be a dict, not a {type(storage_options).__name__}")
+        self._options = dict(storage_options or {})
+        self._caller = Caller(self._options)
+        self.attempts = self._caller.attempts
+        self._systems: dict[tuple[int, str], Any] = {}
+        self._listed: dict[str, dict[str, Any]] = {}
+
+    def open(self, url: str) -> RemoteFile:
+        return RemoteFile(self, url, self._listed.pop(url, None) or self.info(url))
+
+    def info(self, url: str, retries: bool = True) -> dict[str, Any]:
+        def look(system: Any, path: str) -> dict[str, Any]:
+            system.invalidate_cache(path)
+            return dict(system.info(path))
+
+        return self.call("open", url, look, retries=retries)
+
+    def exists(self, url: str) -> bool:
+        try:
+            self._listed[url] = info = self.info(url)  # Opening it is usually next.
+            return bool(info["type"] == "file")
+        except RemoteError as error:
+            if error.is_missing:
+                return False
+            raise
+
+    def glob(self, pattern: str) -> list[str]:
+        def search(system: Any, path: str) -> dict[str, dict[str, Any]]:
+            system.invalidate_cache()
+            # The file system drops the start of a URL from its paths: the protocol, and often a login and a host.
+            start = pattern[: pattern.rindex(path)] if path in pattern else pattern.partition("://")[0] + "://"
+            found = system.glob(path, detail=True)
+            return {start + name: info for name, info in found.items() if info["type"] == "file"}
+
+        found = self.call("list", pattern, search, _LISTING_BYTES)
+        self._listed |= {url: info for url, info in found.items() if "ETag" in info}  # Saves a request for each.
+        return list(found)
+
+    def remove(self, url: str) -> None:
+        if self.exists(url):
+            self.call("remove", url, lambda system, path: system.rm_file(path))
+
+    @contextlib.contextmanager
+    def create(self, url: str) -> Iterator[IO[bytes]]:
+        """An upload, which becomes the object only if the block ends well."""
+        self._listed.pop(url, None)
+        file = self.call("write", url, lambda system, path: system.open(path, "wb", _PART_BYTES, autocommit=False))
+        upload = _Upload(self, url, file)
+        try:
+            yield cast(IO[bytes], upload)
+            upload.step(file.close)
+            upload.step(file.commit)
+        except BaseException:
+            with contextlib.suppress(StokerError):
+                upload.step(file.discard)
+            with contextlib.suppress(AttributeError):
+                file.closed = True  # Or its finalizer would upload what it has buffered.
+            raise
+
+    def call(self, action: str, url: str, function: Callable[[Any, str], T], size: int = 0, retries: bool = True) -> T:
+        """Call `function(file system, path)`."""
+        system, path = self._locate(url)
+        return self._caller.call(action, url, lambda: function(system, path), size, retries)
+
+    def _locate(self, url: str) -> tuple[Any, str]:
+        # A client does not survive a fork. Shards in one folder share one, and with it its connections.
+        folder, _, name = url.rpartition("/")
+        if (known := self._systems.get((os.getpid(), folder))) is not None:
+            return known[0], known[1] + name
+        system, path = self._connect(url)
+        if path.endswith(name):
+            self._systems[os.getpid(), folder] = system, path.removesuffix(name)
+        return system, path
+
+    def _connect(self, url: str) -> tuple[Any, str]:
+        purpose, options = f"Opening {public_name(url)}", dict(self._options)
+        fsspec = import_extra("fsspec", "remote", purpose)
+        if url.startswith(("s3://", "s3a://")):
+            import_extra("s3fs", "remote", purpose)
+            configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {}) | options.get("config_kwargs", {})
+            options["config_kwargs"] = {"max_pool_connections": 2 * MOST_REQUESTS} | configured
+        system, path = self._caller.call("open", url, lambda: fsspec.core.url_to_fs(url, **options), retries=False)
+        return system, path
+
+
+class RemoteFile:
+    """An object as it was when it was first opened."""
+
+    def __init__(self, store: RemoteStore, url: str, info: dict[str, Any]) -> None:
+        self._store, self._url, self.name = store, url, public_name(url)
+        if info["type"] != "file" or info.get("size") is None:
+            raise UsageError(f"{self.name} is not an object of a known size. To open shards, name a glob of them")
+        self.size, self.version, self.attempts = int(info["size"]), _version(info), store.attempts
+
+    def read(self, start: int, stop: int) -> bytes:
+        def fetch(system: Any, path: str) -> bytes:
+            data: bytes = system.cat_file(path, start=start, end=stop)
+            if len(data) != stop - start:
+                raise OSError(f"{len(data):,} bytes came for a range of {stop - start:,}")
+            return data
+
+        try:
+            return self._store.call("read", self._url, fetch, stop - start) if start < stop else b""
+        except RemoteError:
+            with contextlib.suppress(RemoteError):
+                self.check_unchanged(retries=False)
+            raise
+
+    def check_unchanged(self, retries: bool = True) -> None:
+        if _version(self._store.info(self._url, retries)) != self.version:
+            raise StokerError(f"{self.name} changed while it was in use. Open it again, or write new data to a new name")
+
+
+class _Upload:
+    def __init__(self, store: RemoteStore, url: str, file: Any) -> None:
+        self._store, self._url, self._file = store, url, file
+
+    def write(self, data: bytes) -> None:
+        self.step(lambda: self._file.write(data), len(data))
+
+    def step(self, function: Callable[[], object], size: int = 0) -> None:
+        """A step cannot be repeated from here. The file system repeats its own requests."""
+        self._store.call("write", self._url, lambda *_: function(), _PART_BYTES + size, retries=False)
+
+
+def _version(info: dict[str, Any]) -> str:
+    stamp = next((str(info[name]).strip('"') for name in _VERSION_NAMES if info.get(name)), "")
+    return f"{info.get('size')} {stamp}"
