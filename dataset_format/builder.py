@@ -44,7 +44,7 @@ class FileBuilder:
             self._widen(entry, rows[record_name(number)], chunk.field_sizes[:, number])
             for number, entry in enumerate(self._fields)
         ]
-        self._has_keys |= chunk.has_keys
+        self._has_keys |= bool(chunk.keyed.any())
         self.num_samples += len(rows)
         self.size += len(chunk.data)
 

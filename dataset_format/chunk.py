@@ -34,10 +34,10 @@ class EncodedSample(NamedTuple):
 class Chunk(NamedTuple):
     """Consecutive samples, joined so that they cross between processes cheaply."""
 
-    rows: bytes
-    data: bytes
+    rows: Buffer
+    data: Buffer
     field_sizes: Array  # One row a sample, one column a field.
-    has_keys: bool
+    keyed: Array  # Whether each sample has a key.
 
     @classmethod
     def join(cls, samples: Iterable[EncodedSample], description: Description) -> Chunk:
@@ -48,5 +48,17 @@ class Chunk(NamedTuple):
             field_sizes=np.array([sample.field_sizes for sample in listed], np.int64).reshape(
                 len(listed), len(description.fields)
             ),
-            has_keys=any(sample.has_key for sample in listed),
+            keyed=np.array([sample.has_key for sample in listed], bool),
+        )
+
+    def split(self, room: int, description: Description, least: int) -> tuple[Chunk, Chunk]:
+        """The first samples, whose rows and bytes fit in `room` but which are at least `least`, and the others."""
+        row_size = description.row_type.itemsize
+        sizes = np.frombuffer(self.rows, description.row_type)["size"].astype(np.int64)
+        count = max(int(np.searchsorted(np.cumsum(sizes + row_size), room, "right")), least)
+        rows_end, data_end = count * row_size, int(sizes[:count].sum())
+        rows, data = memoryview(self.rows), memoryview(self.data)
+        return (
+            Chunk(rows[:rows_end], data[:data_end], self.field_sizes[:count], self.keyed[:count]),
+            Chunk(rows[rows_end:], data[data_end:], self.field_sizes[count:], self.keyed[count:]),
         )

@@ -5,19 +5,29 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from .chunk import Chunk
+from .cluster import Part, ShardJob, connected, write_parts
+from .cluster_parts import check_ray_dataset, indexed_parts, ray_dataset_parts, stream_parts
 from .cores import worker_count
+from .description import Description
 from .encoder import BadSampleError, Keyed, SampleEncoder, WritableField
 from .errors import StokerError, UsageError
 from .indices import checked_indices
-from .output import build_file
+from .locations import location_text, public_name
+from .output import write_chunks
 from .processes import WorkerDiedError, ordered_map
 from .progress import progress_bar
-from .tasks import Item, TaskEncoder, TaskSizer
+from .shard_sets import METADATA_KEY, split_folder
+from .sizes import parse_size
+from .stores import store_for
+from .tasks import Encoded, Item, TaskEncoder, TaskSizer
+from .webdataset import webdataset_samples
 
 
 class DatasetWriter:
@@ -27,7 +37,7 @@ class DatasetWriter:
     replaces an older one, only once it is complete.
 
     Args:
-        fname: The file to write.
+        fname: The path or URL to write.
         fields: The name and the `Field` of each part of a sample.
         page_size: Ignored, since a value may have any size. FFCV takes it.
         num_workers: Processes that read and encode; -1 is one a core, and 1 works in this process.
@@ -35,6 +45,9 @@ class DatasetWriter:
         metadata: Anything JSON-able to store; `Dataset.metadata` returns it.
         skip_bad: Leave out samples that cannot be read or encoded, and list them in `.skipped`.
         progress: Whether to show a progress bar.
+        shard_size: Write `NAME-00000.stoker` and so on, of at most this size: bytes, or text such as "1GB".
+        storage_options: For the fsspec filesystem of a URL.
+        ray: Write shards on a Ray cluster: its address, or True for the one that `ray.init()` finds or starts.
     """
 
     def __init__(
@@ -48,8 +61,13 @@ class DatasetWriter:
         metadata: Mapping[str, Any] | None = None,
         skip_bad: bool = False,
         progress: bool = True,
+        shard_size: int | str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        ray: str | bool | None = None,
     ) -> None:
-        self._path = os.fspath(fname)
+        self._path = location_text(fname)
+        self._shard_size = None if shard_size is None else parse_size("shard_size", shard_size)
+        self._storage_options, self._ray = storage_options, ray
         self._encoder = SampleEncoder(fields)
         self._num_workers = worker_count(num_workers)
         self._classes = _checked_classes(classes)
@@ -57,6 +75,8 @@ class DatasetWriter:
         self._skip_bad, self._progress = skip_bad, progress
         #: An error for each sample that the last write left out, with `.index`, `.key`, `.field` and `.cause`.
         self.skipped: list[BadSampleError] = []
+        #: The files of the last write.
+        self.paths: list[str] = []
 
     def from_indexed_dataset(
         self,
@@ -90,9 +110,11 @@ class DatasetWriter:
         own_classes = getattr(dataset, "classes", None)
         is_named = isinstance(own_classes, list | tuple) and all(isinstance(name, str) for name in own_classes)
         classes = _checked_classes(own_classes) if self._classes is None and is_named else self._classes
-        sizer = TaskSizer(chunksize)
-        work = TaskEncoder(self._encoder, self._skip_bad, dataset)
-        self._write(work, sizer.cut_indices(order, keys), sizer, len(order), classes)
+        sizer, work = TaskSizer(chunksize), TaskEncoder(self._encoder, self._skip_bad, dataset)
+        if self._ray:
+            self._write_on_ray(work, indexed_parts(work, order, keys, self._shard_size), len(order), classes)
+        else:
+            self._write(work, sizer.cut_indices(order, keys), sizer, len(order), classes)
 
     def from_iterable(
         self, samples: Iterable[Any], *, keys: Iterable[str] | None = None, total: int | None = None
@@ -108,9 +130,28 @@ class DatasetWriter:
             total = len(samples)
         if keys is not None:
             samples = (Keyed(key, sample) for sample, key in zip(samples, keys, strict=True))
-        sizer, pickled = TaskSizer(), self._num_workers > 1
-        work = TaskEncoder(self._encoder, self._skip_bad, pickled=pickled)
-        self._write(work, sizer.cut_stream(samples, pickled), sizer, total, self._classes)
+        sizer = TaskSizer()
+        work = TaskEncoder(self._encoder, self._skip_bad, pickled=self._num_workers > 1 or bool(self._ray))
+        if self._ray:
+            self._write_on_ray(work, stream_parts(samples, self._shard_size), total, self._classes)
+        else:
+            self._write(work, sizer.cut_stream(samples, work.pickled), sizer, total, self._classes)
+
+    def from_webdataset(self, shards: Sequence[str], pipeline: Callable[[Any], Iterable[Any]]) -> None:
+        """Write WebDataset shards in order. `pipeline` turns one shard's `WebDataset` into samples, as in FFCV."""
+        self.from_iterable(webdataset_samples(shards, pipeline))
+
+    def from_ray_dataset(self, dataset: Any, *, key_column: str | None = None) -> None:
+        """Write a `ray.data.Dataset` as shards, in its order and on its cluster. Each field names a column.
+
+        Args:
+            dataset: The Ray Dataset. Columns without a field are left out.
+            key_column: The column that names each sample, such as its path.
+        """
+        columns = list(self._encoder.fields)
+        check_ray_dataset(dataset, columns if key_column is None else [*columns, key_column])
+        parts = ray_dataset_parts(dataset, columns, key_column, self._shard_size)
+        self._write_on_ray(TaskEncoder(self._encoder, self._skip_bad, pickled=True), parts, None, self._classes)
 
     def _write(
         self,
@@ -120,24 +161,38 @@ class DatasetWriter:
         total: int | None,
         classes: list[str] | None,
     ) -> None:
-        self.skipped = []
+        schema, store = self._begin(classes), store_for(self._path, self._storage_options)
         results = ordered_map(work, tasks, self._num_workers)
-        with (
-            build_file(self._path, self._encoder.schema) as builder,
-            progress_bar(os.path.basename(self._path), total, self._progress) as bar,
-            contextlib.closing(results),
-        ):
-            for field in self._encoder.fields.values():
-                field.prepare_to_write()
-            try:
-                for result in results:
-                    sizer.observe(result)
-                    builder.append(result.chunk)
-                    self.skipped += result.skipped
-                    bar.update(result.num_items)
-            except WorkerDiedError as error:
-                raise self._explain_death(error) from None
-            builder.finish(classes, self._metadata)
+        with self._progress_bar(total) as bar, contextlib.closing(results):
+            self.paths = write_chunks(store, self._path, schema, self._chunks(results, sizer, bar), self._shard_size)
+
+    def _chunks(self, results: Iterator[Encoded], sizer: TaskSizer, bar: Any) -> Iterator[Chunk]:
+        for field in self._encoder.fields.values():
+            field.prepare_to_write()
+        try:
+            for result in results:
+                sizer.observe(result)
+                yield result.chunk
+                self.skipped += result.skipped
+                bar.update(result.num_items)
+        except WorkerDiedError as error:
+            raise self._explain_death(error) from None
+
+    def _write_on_ray(
+        self, work: TaskEncoder, parts: Iterable[Part], total: int | None, classes: list[str] | None
+    ) -> None:
+        job = ShardJob(self._path, self._storage_options, self._begin(classes), work)
+        with connected(self._ray or True) as ray, self._progress_bar(total) as bar:
+            self.paths, self.skipped = write_parts(ray, job, parts, bar)
+
+    def _begin(self, classes: list[str] | None) -> Description:
+        self.skipped, self.paths = [], []
+        schema = replace(self._encoder.schema, classes=classes, metadata=self._metadata)
+        schema.to_bytes()  # One that is past the limits is refused now, not after hours.
+        return schema
+
+    def _progress_bar(self, total: int | None) -> Any:
+        return progress_bar(split_folder(public_name(self._path))[1], total, self._progress)
 
     def _explain_death(self, error: WorkerDiedError) -> StokerError:
         index, field_number = error.progress
@@ -160,6 +215,8 @@ def _checked_classes(classes: Sequence[str] | None) -> list[str] | None:
 def _checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
     try:
         copy: dict[str, Any] = json.loads(json.dumps(dict(metadata or {}), allow_nan=False))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"metadata must be a dict of plain JSON values: {error}") from None
+    if METADATA_KEY in copy:
+        raise UsageError(f"the metadata key {METADATA_KEY!r} is reserved. Choose another")
     return copy

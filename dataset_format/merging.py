@@ -1,0 +1,81 @@
+"""Merging, splitting and copying datasets without encoding anything again."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .chunk import Chunk, EncodedSample
+from .errors import UsageError
+from .locations import is_url, location_text, public_name
+from .opening import DatasetSource, open_storage
+from .output import write_chunks
+from .progress import progress_bar
+from .sample import StoredSample
+from .shard_sets import shard_number, split_folder
+from .sizes import parse_size
+from .storage import Storage
+from .stores import store_for
+
+_CHUNK_BYTES = 4 << 20
+_MOST_CHUNK_SAMPLES = 2048
+_READ_AHEAD_BYTES = 256 << 20
+
+
+def merge_datasets(
+    sources: DatasetSource,
+    output: str | os.PathLike[str],
+    *,
+    shard_size: int | str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+    progress: bool = True,
+) -> list[str]:
+    """Write the samples of Stoker files as one file, or as shards. Each is checked, and none is encoded again.
+
+    Args:
+        sources: A path, a URL, a glob, or a list of those.
+        output: The path or URL to write.
+        shard_size: Write shards of at most this size, in bytes or as text such as "1GB".
+        storage_options: For the fsspec filesystem of any URL.
+        shuffle: Write in a random order, which `seed` decides.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The files that were written.
+    """
+    output = location_text(output)
+    size = None if shard_size is None else parse_size("shard_size", shard_size)
+    storage = open_storage(sources, os_cache=False, cache_size=_READ_AHEAD_BYTES, storage_options=storage_options)
+    if size is not None:
+        _refuse_overlap(storage, public_name(output))
+    order = np.random.RandomState(seed).permutation(len(storage)) if shuffle else None
+    with progress_bar(split_folder(public_name(output))[1], len(storage), progress) as bar:
+        chunks = _chunks(storage, storage.scan(order), bar)
+        return write_chunks(store_for(output, storage_options), output, storage.description, chunks, size)
+
+
+def _chunks(storage: Storage, samples: Iterator[StoredSample], bar: Any) -> Iterator[Chunk]:
+    taken, size = [], 0
+    for sample in samples:
+        taken.append(EncodedSample.from_stored(sample))
+        size += len(sample.data)
+        if size >= _CHUNK_BYTES or len(taken) >= _MOST_CHUNK_SAMPLES:
+            yield Chunk.join(taken, storage.description)
+            bar.update(len(taken))
+            taken, size = [], 0
+    yield Chunk.join(taken, storage.description)
+    bar.update(len(taken))
+
+
+def _refuse_overlap(storage: Storage, output: str) -> None:
+    def folder(location: str) -> str:
+        return split_folder(location if is_url(location) else os.path.realpath(location))[0]
+
+    for shard in storage.shards:
+        if shard_number(output, shard.name) is not None and folder(shard.name) == folder(output):
+            raise UsageError(f"the shards of {output} would replace {shard.name} while it is read. Choose another name")
