@@ -12,6 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -97,7 +98,7 @@ class ReadAhead:
         window = plan_window(self._storage, np.concatenate([batch.indices for batch in drawn]), self._policy.cut)
         (firsts, counts), bounds = window.runs, window.task_bounds.tolist()
         table = np.zeros(len(firsts), SEGMENT)
-        tasks = [Task(Runs(firsts[a:b], counts[a:b]), table, a) for a, b in zip(bounds, bounds[1:], strict=False)]
+        tasks = [Task(Runs(firsts[a:b], counts[a:b]), table, a) for a, b in pairwise(bounds)]
         self._queue.extend(map(weakref.ref, tasks))
         claims: deque[tuple[BatchT, Claim]] = deque()
         start = 0

@@ -16,7 +16,14 @@ from .storage import SEGMENT, Resident, Storage
 class MappedStorage(Storage):
     """Each file is one segment. A mapping lasts as long as any view of it."""
 
-    def __init__(self, name: str, description: Description, shards: list[Shard], files: Sequence[LocalFile]) -> None:
+    def __init__(
+        self, name: str, description: Description = None, shards: list[Shard] = None, files: Sequence[LocalFile] = None
+    ) -> None:  # type: ignore
+        if description is None:  # TEMPORARY
+            from .opening import open_storage
+
+            self.__dict__ = open_storage(name).__dict__
+            return
         super().__init__(name, description, shards)
         self._bytes = [file.map() for file in files]
         self._verified = [np.zeros(shard.num_samples // 8 + 1, np.uint8) for shard in shards]
@@ -32,3 +39,6 @@ class MappedStorage(Storage):
         shard, base, verified = self.shards[number], self._bytes[number].ctypes.data, self._verified[number].ctypes.data
         rows, data = base + shard.index_offset, base + HEADER.size
         return shard.first_index, 0, shard.num_samples, rows, data, HEADER.size, shard.index_offset, verified
+
+
+DatasetFile = MappedStorage  # TEMPORARY

@@ -19,7 +19,17 @@ MOST_REQUESTS = 32
 _PART_BYTES = 64 << 20
 # A listing of a hundred thousand objects is given as long as a transfer of this size.
 _LISTING_BYTES = 64 << 20
-_VERSION_NAMES = ("ETag", "etag", "generation", "md5Hash", "blob_id", "mtime", "LastModified", "last_modified", "created")
+_VERSION_NAMES = (
+    "ETag",
+    "etag",
+    "generation",
+    "md5Hash",
+    "blob_id",
+    "mtime",
+    "LastModified",
+    "last_modified",
+    "created",
+)
 
 
 class RemoteStore:
@@ -135,7 +145,9 @@ class RemoteFile:
 
     def check_unchanged(self, retries: bool = True) -> None:
         if _version(self._store.info(self._url, retries)) != self.version:
-            raise StokerError(f"{self.name} changed while it was in use. Open it again, or write new data to a new name")
+            raise StokerError(
+                f"{self.name} changed while it was in use. Open it again, or write new data to a new name"
+            )
 
 
 class _Upload:

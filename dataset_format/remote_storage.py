@@ -24,8 +24,8 @@ from .remote import MOST_REQUESTS, RemoteFile
 from .remote_calls import RemoteError
 from .sample import StoredSample
 from .shard import Shard
-from .storage import BatchT, Claim, Resident
-from .streamed import DEFAULT_MEMORY, StreamedStorage, power_of_two_within
+from .storage import BatchT, Claim, Resident, power_of_two_within
+from .streamed import DEFAULT_MEMORY, StreamedStorage
 from .windows import Cut, longest_dense_block, whole_blocks
 
 # Each block in use is a mapping, and a process has a limited number.
@@ -90,7 +90,9 @@ class RemoteStorage(StreamedStorage):
     def _block_policy(self, length: int) -> Policy:
         window_length = min(self.window_length(self._share), length * _MOST_BLOCKS // 2)
         budget = math.inf if self._fits else self._share
-        return Policy(Cut(length, whole_blocks=True), self._quote_block, self._threads_for(length), window_length, budget)
+        return Policy(
+            Cut(length, whole_blocks=True), self._quote_block, self._threads_for(length), window_length, budget
+        )
 
     def _threads_for(self, length: int) -> int:
         return max(2, min(_BYTES_IN_FLIGHT // (length * self.sample_size), MOST_REQUESTS))

@@ -50,6 +50,20 @@ class HasIndices(Protocol):
 BatchT = TypeVar("BatchT", bound=HasIndices)
 
 
+def block_length(description: Description, most_bytes: int = 4 << 20) -> int:
+    """The most samples, as a power of two, that take `most_bytes` on average. Shards give what their merge does.
+
+    The quasi-random order follows this, so saved states depend on it.
+    """
+    total = sum(entry.total_size for entry in description.fields)
+    sample_size = max(total, 0) // max(description.num_samples, 1) + description.row_type.itemsize
+    return power_of_two_within(most_bytes // sample_size)
+
+
+def power_of_two_within(number: int) -> int:
+    return 1 << max(number.bit_length() - 1, 0)
+
+
 class Storage(ABC):
     """A dataset's samples, by index. Methods may be called from several threads at once."""
 

@@ -19,7 +19,7 @@ from .pieces import Piece, Runs
 from .read_ahead import Held, Policy, Quote, ReadAhead
 from .sample import StoredSample
 from .shard import Shard
-from .storage import SEGMENT, BatchT, Claim, Resident, Storage
+from .storage import SEGMENT, BatchT, Claim, Resident, Storage, block_length, power_of_two_within
 from .windows import Cut
 
 DEFAULT_MEMORY = 1 << 30
@@ -43,7 +43,7 @@ class StreamedStorage(Storage):
         self._held: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
         self.size = sum(shard.index_offset for shard in shards) + len(self) * description.row_type.itemsize
         self.sample_size = max(self.size // max(len(self), 1), 1)
-        self.block_length = power_of_two_within(_BLOCK_BYTES // self.sample_size)
+        self.block_length = block_length(description, _BLOCK_BYTES)
 
     @abstractmethod
     def exact_policy(self) -> Policy:
@@ -125,7 +125,3 @@ class DiskStorage(StreamedStorage):
             self._files[number].check_unchanged()
         piece.attach(data)
         return piece
-
-
-def power_of_two_within(number: int) -> int:
-    return 1 << max(number.bit_length() - 1, 0)

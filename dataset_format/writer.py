@@ -27,7 +27,6 @@ from .shard_sets import METADATA_KEY, split_folder
 from .sizes import parse_size
 from .stores import store_for
 from .tasks import Encoded, Item, TaskEncoder, TaskSizer
-from .webdataset import webdataset_samples
 
 
 class DatasetWriter:
@@ -139,6 +138,8 @@ class DatasetWriter:
 
     def from_webdataset(self, shards: Sequence[str], pipeline: Callable[[Any], Iterable[Any]]) -> None:
         """Write WebDataset shards in order. `pipeline` turns one shard's `WebDataset` into samples, as in FFCV."""
+        from .webdataset import webdataset_samples
+
         self.from_iterable(webdataset_samples(shards, pipeline))
 
     def from_ray_dataset(self, dataset: Any, *, key_column: str | None = None) -> None:
