@@ -14,7 +14,6 @@ import re
 import secrets
 import shutil
 import sys
-import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -36,7 +35,7 @@ class DiskCache:
         user = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
         self.folder = Path(user, "stoker", "blocks") if folder is None else Path(folder).expanduser().absolute()
         self.size = size or self._default_size()
-        self._has_warned = threading.Event()
+        self.is_failing = False
 
     def get(self, key: str) -> Array | None:
         path = self._path(key, "block")
@@ -61,8 +60,8 @@ class DiskCache:
         except OSError as error:
             with contextlib.suppress(OSError):
                 partial.unlink()
-            if not isinstance(error, FileNotFoundError) and not self._has_warned.is_set():  # Not found: evicted.
-                self._has_warned.set()
+            if not isinstance(error, FileNotFoundError) and not self.is_failing:  # Not found: evicted.
+                self.is_failing = True
                 cause = f"cannot keep blocks in {self.folder}: {error.strerror}"
                 warnings.warn(f"{cause}. They will be fetched again; set cache_dir or cache_size", stacklevel=1)
             return None

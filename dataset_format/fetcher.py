@@ -7,7 +7,8 @@ checksum, so the far more numerous requests for samples need no such second requ
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -27,23 +28,29 @@ _PAGE_BYTES = 64 << 10
 _MOST_PAGES = 2048
 
 
+class _Rows(NamedTuple):
+    rows: bytes
+    is_intact: bool
+
+
 class Fetcher:
     """Methods take the storage, and do not keep it, so that no cycle delays the freeing of its blocks."""
 
     def __init__(self, files: Sequence[RemoteFile], cache: DiskCache, check: SegmentCheck | None) -> None:
         self._files, self._cache, self._check = files, cache, check
-        self._pages: Memo[bytes] = Memo(_MOST_PAGES)
+        self._pages: Memo[_Rows] = Memo(_MOST_PAGES)
 
     def rows(self, storage: Storage, number: int, first: int, count: int) -> bytes:
         """Index rows. They are fetched in pages, which the runs near each other share."""
         row_size, shard = storage.description.row_type.itemsize, storage.shards[number]
         length = max(_PAGE_BYTES // row_size, 1)
         if count >= length or not count:
-            return self._fetch_rows(storage, number, first, count)
+            return self._fetch_rows(storage, number, first, count).rows
 
         def page(start: int) -> bytes:
             size = min(length, shard.first_index + shard.num_samples - start)
-            return self._pages.get(start, lambda: self._fetch_rows(storage, number, start, size))
+            fetch = partial(self._fetch_rows, storage, number, start, size)
+            return self._pages.get(start, fetch, keeps=lambda fetched: fetched.is_intact).rows
 
         skipped = (first - shard.first_index) % length
         pages = b"".join(page(start) for start in range(first - skipped, first + count, length))
@@ -82,6 +89,7 @@ class Fetcher:
                 entry = self._cache.put(key, [piece.rows.data, padding, piece.data.data])
                 if entry is not None and len(entry) == align(len(piece.rows)) + piece.data_size:
                     piece.move(entry[align(len(piece.rows)) :])
+                    piece.is_cached = True
         return piece
 
     def _cached(self, storage: Storage, run: Runs, entry: Array | None) -> Piece | None:
@@ -90,16 +98,17 @@ class Fetcher:
             return None
         piece = Piece(storage, run, entry[:rows_size])
         piece.attach(entry[align(rows_size) :])
+        piece.is_cached = True
         return piece if len(piece.data) == piece.data_size and self._is_intact(storage, piece) else None
 
-    def _fetch_rows(self, storage: Storage, number: int, first: int, count: int) -> bytes:
+    def _fetch_rows(self, storage: Storage, number: int, first: int, count: int) -> _Rows:
         file, shard, row_type = self._files[number], storage.shards[number], storage.description.row_type
         for _ in range(file.attempts):
             rows = file.read(*shard.row_range(first, count, row_type.itemsize))
             file.check_unchanged()
             if shard.intact_rows(rows, first, row_type).all():
-                break
-        return rows
+                return _Rows(rows, True)
+        return _Rows(rows, False)
 
     def _is_intact(self, storage: Storage, piece: Piece) -> bool:
         if self._check is not None:

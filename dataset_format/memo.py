@@ -18,7 +18,7 @@ class Memo(Generic[T]):
         self._most = most
         self._start_afresh()
 
-    def get(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def get(self, key: Hashable, compute: Callable[[], T], keeps: Callable[[T], bool] = lambda _: True) -> T:
         if self._process != os.getpid():  # A lock that was held at the fork would never be released.
             self._start_afresh()
         with self._lock:
@@ -27,9 +27,11 @@ class Memo(Generic[T]):
             if len(self._entries) > self._most:
                 self._entries.popitem(last=False)
         with lock:
-            if not result:
-                result.append(compute())
-            return result[0]
+            if result:
+                return result[0]
+            if keeps(computed := compute()):
+                result.append(computed)
+            return computed
 
     def _start_afresh(self) -> None:
         self._entries: OrderedDict[Hashable, tuple[threading.Lock, list[T]]] = OrderedDict()

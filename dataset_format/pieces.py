@@ -24,6 +24,9 @@ class Runs(NamedTuple):
 class Piece:
     """The rows and bytes of some runs, one run after another. `rows` is given first, and tells which bytes to read."""
 
+    #: Whether the bytes are sound and mapped from the disk cache, so that keeping the piece costs no memory.
+    is_cached = False
+
     def __init__(self, storage: Storage, runs: Runs, rows: Array) -> None:
         self.rows, self.shard_numbers = rows, storage.shard_numbers(runs.firsts)
         self.segments = segments = np.zeros(len(runs.firsts), SEGMENT)

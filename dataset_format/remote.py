@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
+import secrets
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import IO, Any, TypeVar, cast
 
 from .errors import StokerError, UsageError
 from .extras import import_extra
 from .locations import public_name
 from .remote_calls import Caller, RemoteError
+from .shard_sets import split_folder
 
 T = TypeVar("T")
 
@@ -81,16 +84,21 @@ class RemoteStore:
     def create(self, url: str) -> Iterator[IO[bytes]]:
         """An upload, which becomes the object only if the block ends well."""
         self._listed.pop(url, None)
-        file = self.call("write", url, lambda system, path: system.open(path, "wb", _PART_BYTES, autocommit=False))
+        system, path = self._locate(url)
+        # Object stores, which fsspec drives asynchronously, show an upload once it is committed. Others can rename.
+        folder, name = split_folder(path)
+        target = path if system.async_impl else f"{folder}.{name}.{secrets.token_hex(4)}.partial"
+        file = self.call("write", url, lambda *_: system.open(target, "wb", _PART_BYTES, autocommit=target != path))
         upload = _Upload(self, url, file)
         try:
             yield cast(IO[bytes], upload)
             upload.step(file.close)
-            upload.step(file.commit)
+            upload.step(file.commit if target == path else partial(system.mv, target, path))
         except BaseException:
-            with contextlib.suppress(StokerError):
-                upload.step(file.discard)
-            with contextlib.suppress(AttributeError):
+            for step in [file.discard] if target == path else [file.close, partial(system.rm_file, target)]:
+                with contextlib.suppress(StokerError):
+                    upload.step(step)
+            if target == path:
                 file.closed = True  # Or its finalizer would upload what it has buffered.
             raise
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -52,9 +51,11 @@ class RemoteStorage(StreamedStorage):
         local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
         self._share = max(cache.size // max(int(local_ranks) if local_ranks.isdecimal() else 1, 1), 1)
         super().__init__(name, description, shards, min(self._share, DEFAULT_MEMORY))
-        self._files, self._fetcher, self._fits = files, Fetcher(files, cache, check), self.size <= cache.size
+        self._files, self._cache, self._fetcher = files, cache, Fetcher(files, cache, check)
+        self._fits = self.size <= cache.size
         # A mapping keeps an evicted block on the disk, so few are kept unless nothing needs evicting.
         self._blocks: Memo[Piece] = Memo(_MOST_BLOCKS if self._fits else 1)
+        self._last_block: Memo[Piece] = Memo(1)
         self._cached_length: int | None = None  # Kept for later epochs, which then find the same blocks.
         self._next_compared, self._last_index = itertools.cycle(files), -2
 
@@ -70,7 +71,8 @@ class RemoteStorage(StreamedStorage):
         if self._cached_length is None and (drawn := draw_window(batches, self.window_length(self._share))):
             self._cached_length = self._choose_length(np.concatenate([batch.indices for batch in drawn]), own_share)
             batches = itertools.chain(drawn, batches)
-        policy = self._block_policy(self._cached_length) if self._cached_length else self.exact_policy()
+        length = 0 if self._cache.is_failing else self._cached_length
+        policy = self._block_policy(length) if length else self.exact_policy()
         claims = ReadAhead(self, policy, self._held).claims(batches)
         return watch.guard(claims)
 
@@ -89,19 +91,20 @@ class RemoteStorage(StreamedStorage):
 
     def _block_policy(self, length: int) -> Policy:
         window_length = min(self.window_length(self._share), length * _MOST_BLOCKS // 2)
-        budget = math.inf if self._fits else self._share
-        return Policy(
-            Cut(length, whole_blocks=True), self._quote_block, self._threads_for(length), window_length, budget
-        )
+        cut = Cut(length, whole_blocks=True)
+        return Policy(cut, self._quote_block, self._threads_for(length), window_length, self._share)
 
     def _threads_for(self, length: int) -> int:
         return max(2, min(_BYTES_IN_FLIGHT // (length * self.sample_size), MOST_REQUESTS))
 
     def _quote_block(self, run: Runs) -> Quote:
-        return Quote(int(run.counts[0]) * self.sample_size, partial(self._block, run))
+        size = 0 if self._fits else int(run.counts[0]) * self.sample_size
+        if self._cache.is_failing:  # The block will be in memory, of which there is less.
+            size = int(run.counts[0]) * self.sample_size * self._share // self._memory
+        return Quote(size, partial(self._block, run))
 
     def _block(self, run: Runs) -> Piece:
-        return self._blocks.get((int(run.firsts[0]), int(run.counts[0])), partial(self._fetcher.block, self, run))
+        return self._blocks.get(_key(run), partial(self._fetcher.block, self, run), keeps=lambda piece: piece.is_cached)
 
     def _quote_run(self, run: Runs) -> Quote:
         piece = self._fetcher.locate(self, run)
@@ -114,11 +117,16 @@ class RemoteStorage(StreamedStorage):
     def _unannounced_sample(self, index: int) -> StoredSample:
         is_in_sequence, self._last_index = 0 <= index - self._last_index <= 1, index
         indices = np.array([index], np.int64)
-        if self._fits or is_in_sequence:
-            piece = self._block(whole_blocks(self, indices, self.block_length))
+        if (self._fits and not self._cache.is_failing) or is_in_sequence:
+            run = whole_blocks(self, indices, self.block_length)
+            piece = self._last_block.get(_key(run), partial(self._block, run))
         else:
             piece = self._filled(self._fetcher.locate(self, Runs(indices, np.ones(1, np.int64))))
         return piece.sample(self, 0, index)
+
+
+def _key(run: Runs) -> tuple[int, int]:
+    return int(run.firsts[0]), int(run.counts[0])
 
 
 class _Watch:
