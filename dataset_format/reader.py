@@ -23,6 +23,10 @@ class MappedStorage(Storage):
             from .opening import open_storage
 
             self.__dict__ = open_storage(name).__dict__
+            from .opening import open_file
+            from .stores import LocalStore
+
+            self.outline = open_file(LocalStore(), str(name))[1]
             return
         super().__init__(name, description, shards)
         self._bytes = [file.map() for file in files]
