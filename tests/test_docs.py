@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -50,3 +51,8 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
     targets = [target for target in re.findall(r"\]\(([^)#]+)", prose) if "://" not in target]
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    script = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))
+    assert script["PAGE"].read_text() == script["reference"](), "run: python docs/make_reference.py"
