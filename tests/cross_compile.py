@@ -1,0 +1,64 @@
+"""Prints the aarch64 instructions that the kernels compile to. None of that code is run."""
+
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+from numba.core.caching import NullCache
+from numba.core.compiler_lock import global_compiler_lock
+
+from stoker.pipeline.simd import target
+
+# Before the kernels' modules read them.
+target._FEATURES = set()
+target.FEATURES, target.LANES = set(), 8
+target.IS_X86 = target.HAS_CARRYLESS_MULTIPLY = False
+target.IS_ARM = target.HAS_CRC_INSTRUCTION = target.HAS_HALF_FLOATS = target.HAS_ROUNDING = True
+
+
+def assemble(library):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine("neoverse-n1")
+    library._ensure_finalized()
+    module = library._final_module.clone()
+    module.triple, module.data_layout = "aarch64-unknown-linux-gnu", str(machine.target_data)
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
+    passes.getModulePassManager().run(module, passes)
+    return machine.emit_assembly(module)
+
+
+def main():
+    from stoker import Loader, transforms
+    from stoker.fields.decoders import RandomResizedCropRGBImageDecoder
+    from stoker.loader import workers
+    from stoker.pipeline import entry, kernels
+    from support import encode, picture, write_images
+
+    helpers = []
+
+    def stop_at_ir(function):
+        helpers.append(kernels.routine(function))
+        return helpers[-1]
+
+    entry.numba, entry.KernelCache = SimpleNamespace(njit=lambda **_: stop_at_ir), lambda *_: NullCache()
+    operations = [
+        RandomResizedCropRGBImageDecoder(32),
+        transforms.RandAugment(),
+        transforms.ColorJitter(0.4, 0.4, 0.4, 0.1),
+        transforms.GaussianBlur(5),
+        transforms.RandomHorizontalFlip(),
+        transforms.NormalizeImage(128, 64, np.float16),
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        Loader(write_images(Path(folder) / "a.stoker", [encode(picture(99, 99))]), pipelines={"image": operations})
+    stop_at_ir(workers._serve.py_func).compile((numba.int64[:, ::1], numba.int64[:, ::1], numba.int64))
+    text = "\n".join(assemble(result.library) for helper in helpers for result in helper.overloads.values())
+    print(*sorted({line.split()[0] for line in text.splitlines() if line.startswith("\t")}))
+
+
+with global_compiler_lock:
+    main()
