@@ -8,6 +8,7 @@ from .dataset_format.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from .dataset_format.errors import CorruptDatasetError, LimitError, PipelineError, StokerError
+    from .dataset_format.merging import merge_datasets
     from .dataset_format.writer import DatasetWriter
     from .loader.dataset import Dataset
     from .loader.loader import Loader
@@ -33,6 +34,7 @@ __all__ = [
     "RepeatedOrder",
     "StokerError",
     "WeightedOrder",
+    "merge_datasets",
 ]
 
 _HOMES = {
@@ -50,5 +52,6 @@ _HOMES = {
     "RepeatedOrder": ".loader.sampling",
     "StokerError": ".dataset_format.errors",
     "WeightedOrder": ".loader.sampling",
+    "merge_datasets": ".dataset_format.merging",
 }
 __getattr__ = lazy_attributes(__name__, _HOMES)

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-MODULES = ["", ".fields", ".fields.decoders", ".transforms", ".pipeline", ".interop", ".ray"]
+MODULES = ["", ".fields", ".fields.decoders", ".transforms", ".pipeline", ".interop"]
 PAGE = Path(__file__).with_name("api.md")
 #: Subclasses of these only implement the protocol, which is described once.
 PROTOCOLS = ("Field", "Operation")

@@ -25,6 +25,9 @@ def assemble(library):
     machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine("neoverse-n1")
     library._ensure_finalized()
     module = library._final_module.clone()
+    for function in module.functions:
+        if function.name.lower().startswith("nrt_") and not function.is_declaration:
+            function.linkage = "available_externally"  # numba's runtime, which it has already lowered for this CPU.
     module.triple, module.data_layout = "aarch64-unknown-linux-gnu", str(machine.target_data)
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
     passes.getModulePassManager().run(module, passes)
@@ -32,11 +35,12 @@ def assemble(library):
 
 
 def main():
+    from support import encode, picture, write_images
+
     from stoker import Loader, transforms
     from stoker.fields.decoders import RandomResizedCropRGBImageDecoder
     from stoker.loader import workers
     from stoker.pipeline import entry, kernels
-    from support import encode, picture, write_images
 
     helpers = []
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from support import encode, load, picture, write_images
 
 from stoker import Dataset
-from stoker.dataset_format.reader import DatasetFile
+from stoker.dataset_format.opening import open_storage
 from stoker.fields.decoders import CenterCropRGBImageDecoder, RandomResizedCropRGBImageDecoder, SimpleRGBImageDecoder
 from stoker.fields.image.record import INDEXED_JPEG
 from stoker.fields.jpeg.indexer import build_index
@@ -58,7 +58,7 @@ def opened(data, mode="RGB"):
 
 def on_fast_path(path, sources, **options):
     write_images(path, sources, codec="jpeg", **options)
-    assert (DatasetFile(path).records(0)["codec"] == INDEXED_JPEG).all()
+    assert (open_storage(path).records(0)["codec"] == INDEXED_JPEG).all()
     return path
 
 
@@ -121,7 +121,7 @@ def test_a_jpeg_fills_one_or_four_channels(tmp_path, sampling, mode):
     source = jpeg(150, 200, sampling)
     path = write_images(tmp_path / "a.stoker", [source], mode=mode)
     found, image = load(path, [CenterCropRGBImageDecoder((50, 70), 0.9)]), opened(source, mode)
-    assert DatasetFile(path).records(0)["codec"][0] == INDEXED_JPEG
+    assert open_storage(path).records(0)["codec"][0] == INDEXED_JPEG
     assert np.abs(errors(found, [image], [centre_box(image, 0.9)])).max() <= 2
 
 
@@ -138,7 +138,7 @@ def test_raw_images_resize_as_pillow_does(tmp_path, mode, channels, size):
 
 
 def test_one_file_mixes_all_three_kinds_of_storage(mixed_images):
-    assert set(DatasetFile(mixed_images).records(0)["codec"]) == {0, 1, 2}
+    assert set(open_storage(mixed_images).records(0)["codec"]) == {0, 1, 2}
     images = [Image.fromarray(pixels) for pixels, _ in Dataset(mixed_images)]
     found = load(mixed_images, [RandomResizedCropRGBImageDecoder((40, 56))], batch_size=7)
     assert np.abs(errors(found, images, drawn_boxes(images))).max() <= 3

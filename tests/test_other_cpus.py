@@ -18,7 +18,9 @@ pytestmark = [pytest.mark.integration, pytest.mark.skipif(platform.machine() != 
 def test_narrower_x86_builds_are_right(name, features):
     files = [TESTS / f"test_{topic}.py" for topic in ("checksum", "jpeg", "transforms")]
     environment = {**os.environ, "NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    done = subprocess.run([sys.executable, "-m", "pytest", "-q", *files], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", *files], env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout[-4000:]
 
 

@@ -10,7 +10,8 @@ from support import encode, picture, write
 
 from stoker import Dataset, Loader, PipelineError, PipelineSpec, StokerError, fields
 from stoker.dataset_format.layout import HEADER, TRAILER, VALUE_HEADER, Trailer, align, row_checksum
-from stoker.dataset_format.reader import DatasetFile
+from stoker.dataset_format.opening import open_file
+from stoker.dataset_format.stores import LocalStore
 from stoker.fields import decoders
 
 from .mutations import mutate_bytes, mutate_json
@@ -51,7 +52,7 @@ def sound_files(folder):
     for schema, columns, pipelines in plans:
         path = write(folder / "sound.stoker", schema, list(zip(*columns, strict=True)), classes=["a", "b"])
         list(Loader(path, pipelines=pipelines))
-        yield path.read_bytes(), DatasetFile(path).outline, pipelines
+        yield path.read_bytes(), open_file(LocalStore(), str(path))[1], pipelines
 
 
 def repair_sample(data, row, position):
