@@ -72,7 +72,7 @@ def _batch_shape(step: Step, shape: tuple[int, ...], batch: Batch) -> tuple[int,
 
 
 def _pinned(nbytes: int, batch: Batch) -> Array:
-    """torch caches pinned blocks. It cannot tie a copy from an array to its block, so the batch holds the block."""
+    """From torch's cache of pinned blocks. The batch holds the block, since torch may not see a copy from a view."""
     import torch
 
     pinned = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)

@@ -86,9 +86,9 @@ def _imported(value: Any) -> Any:
         except RuntimeError as error:
             raise UsageError(f"the list's tensors cannot be stacked: {error}") from None
     if hasattr(value, "__dlpack__") or type(value).__name__ == "PyCapsule":
-        import torch
+        from torch.utils.dlpack import from_dlpack
 
-        return torch.from_dlpack(value)
+        return from_dlpack(value)
     if hasattr(value, "__cuda_array_interface__"):
         import torch
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -33,12 +32,12 @@ class CudaArrayView:
             raise UsageError(
                 f"the CUDA array interface has no type string for {dtype}. View the memory as integers of that width"
             )
-        if not self.pointer and math.prod(self.shape):
+        if not self.pointer and all(self.shape):
             raise UsageError(f"pointer is 0, but an array of shape {self.shape} needs memory")
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        address = self.pointer if math.prod(self.shape) else 0  # The interface asks for 0 in an empty array.
+        address = self.pointer if all(self.shape) else 0  # The interface asks for 0 in an empty array.
         return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": (address, False), "strides": None}
 
     def __repr__(self) -> str:
