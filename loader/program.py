@@ -16,6 +16,7 @@ from ..pipeline.context import Context
 from ..pipeline.entry import entry_address
 from ..pipeline.memory import STATE_COLUMNS, array_address
 from ..pipeline.operands import Operand, type_of, words_of
+from ..pipeline.state import AllocationQuery, SharedQuery
 from ..pipeline.step import Step
 from .buffers import CACHE_LINE
 from .job import STEP
@@ -49,6 +50,11 @@ class Program:
         self.scratch_size = align(8 * self.num_registers, CACHE_LINE)
         self.placed: list[PlacedStep] = []
         self._words: list[Array] = []
+        sizes: dict[object, int] = {}
+        for query in (query for run in runs for step in run.steps for query in step.queries):
+            if isinstance(query, SharedQuery):
+                sizes[query.key] = max(query.nbytes, sizes.get(query.key, 0))
+        self._shared = {key: self._take_scratch(size) for key, size in sizes.items()}
         rows = [row for number, run in enumerate(runs) for row in self._place(run, register.FIRST_BUFFER + 2 * number)]
         self.table = np.array(rows, STEP)
 
@@ -59,7 +65,7 @@ class Program:
             start, buffers = self.scratch_size, []
             for number, query in enumerate(step.queries):
                 is_direct = step is writer and number == 0
-                place = (output_register, 0) if is_direct else (register.SCRATCH, self._take_scratch(query.nbytes))
+                place = (output_register, 0) if is_direct else (register.SCRATCH, self._scratch_for(query))
                 buffers.append(_sample_operand(step, *place, query.shape, query.dtype))
             to_clear = 0 if step.operation.fills_dst else self.scratch_size - start
             spill_place = register.SCRATCH, self._take_scratch(step.state.nbytes)
@@ -81,6 +87,9 @@ class Program:
                 )
             )
         return rows
+
+    def _scratch_for(self, query: AllocationQuery) -> int:
+        return self._shared[query.key] if isinstance(query, SharedQuery) else self._take_scratch(query.nbytes)
 
     def _take_scratch(self, nbytes: int) -> int:
         offset = self.scratch_size

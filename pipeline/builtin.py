@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..dataset_format.errors import UsageError
 from ..dataset_format.layout import Array
 from ..dataset_format.sample import StoredSample
 from .moves import Move
@@ -48,6 +50,24 @@ class BuiltinOperation(Operation):
     _stream = 0
     #: The decoders of all outputs that read this field.
     _views: Sequence[Operation] = ()
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """A refused argument is reported with its operation, since a pipeline builds many in one statement."""
+        super().__init_subclass__(**keywords)
+        if "__init__" not in vars(cls) or not cls.__module__.startswith("stoker."):
+            return
+        initialise = cls.__init__
+
+        @functools.wraps(initialise)
+        def named(self: BuiltinOperation, *arguments: Any, **keywords: Any) -> None:
+            try:
+                initialise(self, *arguments, **keywords)
+            except UsageError as error:
+                if not str(error).startswith(name := type(self).__name__):
+                    error.args = (f"{name}: {error}",)
+                raise
+
+        cls.__init__ = named  # type: ignore[method-assign]
 
     def _move(self) -> Move | None:
         """What it does to an image's geometry, for masks and boxes to replay. Asked after declaring."""

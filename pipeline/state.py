@@ -68,4 +68,11 @@ class AllocationQuery:
         return abs(math.prod(self.shape)) * storage_dtype(self.dtype).itemsize
 
 
+@dataclass(frozen=True)
+class SharedQuery(AllocationQuery):
+    """Scratch that all per-sample steps of a stage with the same key have in common. It starts as zeros."""
+
+    key: object = None
+
+
 Allocation: TypeAlias = AllocationQuery | tuple[AllocationQuery, ...] | None

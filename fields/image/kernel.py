@@ -4,25 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from ...dataset_format.errors import CorruptDatasetError
 from ...dataset_format.layout import Array
 from ...pipeline.context import NEEDS_PYTHON, Context
 from ...pipeline.draws import Key, uniform
 from ...pipeline.imaging.arena import open_arena
 from ...pipeline.imaging.canvas import Canvas
-from ...pipeline.imaging.crops import Box, centre_box, random_box
 from ...pipeline.imaging.filters import mirrored, whole_axis
-from ...pipeline.imaging.formats import UINT8
+from ...pipeline.imaging.formats import UINT8, item_size
+from ...pipeline.imaging.frames import frame_of, placed_axis
 from ...pipeline.imaging.resize import Geometry, resize, rows_layer
 from ...pipeline.kernels import inline, kernel
 from ...pipeline.memory import prepared_span, value_span
+from ...pipeline.moves import WHOLE
 from ...pipeline.simd.scalars import i64
-from ...pipeline.simd.span import Span, copy, span_of
+from ...pipeline.simd.span import Span, copy, span_at, span_of
 from ..jpeg.decoder import decode_jpeg
 from ..jpeg.workspace import WORKSPACE_SIZE
 from .record import ENCODED, INDEXED_JPEG
-
-WHOLE, CENTRE, RANDOM = range(3)
+from .views import NOTE_SIZE, forget, holds, recall, remember
 
 # Bit n is set if EXIF orientation n mirrors that axis, after any transposition.
 _MIRRORS_ACROSS, _MIRRORS_DOWN = 0b011001100, 0b110011000
@@ -40,7 +42,10 @@ def decode_images(indices: Array, dst: Any, metadata: Array, storage_state: Arra
         data = prepared if record.codec == ENCODED else value_span(record.data_ptr, storage_state)
         index = value_span(record.index_ptr, storage_state) if record.codec == INDEXED_JPEG else data
         canvas = _canvas(context.settings, span_of(out[sample]))
-        _decode(record, data, index, context.settings, context.keys[sample], canvas, span_of(scratch[sample]))
+        geometry = _geometry(i64(record.height), i64(record.width), context.settings, context.keys[sample])
+        if geometry.down.size < canvas.height or geometry.across.size < canvas.width:
+            _paint_borders(canvas, geometry, context.settings.fill_row)
+        _decode(indices[sample], record, data, index, context.settings, geometry, canvas, span_of(scratch[sample]))
     return out  # type: ignore[no-any-return]
 
 
@@ -73,8 +78,9 @@ def _canvas(settings: Any, out: Span) -> Canvas:
 
 
 @inline
-def _decode(record: Any, data: Span, index: Span, settings: Any, key: Key, canvas: Canvas, scratch: Span) -> None:
-    geometry = _geometry(i64(record.height), i64(record.width), settings, key)
+def _decode(
+    sample: int, record: Any, data: Span, index: Span, settings: Any, geometry: Geometry, canvas: Canvas, scratch: Span
+) -> None:
     is_jpeg = record.codec == INDEXED_JPEG
     if not is_jpeg and (
         len(data) % canvas.channels or len(data) // canvas.channels != geometry.height * geometry.width
@@ -83,35 +89,54 @@ def _decode(record: Any, data: Span, index: Span, settings: Any, key: Key, canva
     if not is_jpeg and _is_copy(geometry, settings):
         copy(data, canvas.out)
         return
-    arena = open_arena(scratch[WORKSPACE_SIZE:])
+    workspace, note = scratch[:WORKSPACE_SIZE], scratch[WORKSPACE_SIZE:]
+    arena = open_arena(note[NOTE_SIZE:])
     main = chroma = rows_layer(data, geometry.width, canvas.channels)
     has_chroma = False
     if is_jpeg:
         geometry = _unmirrored(geometry, i64(record.orientation))
-        workspace = scratch[:WORKSPACE_SIZE]
-        planes = decode_jpeg(data, index, geometry, record.orientation >= 5, canvas.channels > 1, workspace, arena)
-        main, chroma, has_chroma = planes.luma, planes.chroma, planes.has_chroma
+    if settings.shares and holds(note, sample):
+        main, chroma, has_chroma = recall(note, arena)
+    else:
+        forget(note)
+        if is_jpeg:
+            wanted = _whole(geometry) if settings.shares else geometry
+            planes = decode_jpeg(data, index, wanted, record.orientation >= 5, canvas.channels > 1, workspace, arena)
+            main, chroma, has_chroma = planes.luma, planes.chroma, planes.has_chroma
+            remember(note, sample, main, chroma, has_chroma, arena)
     resize(main, chroma, has_chroma, geometry, canvas, arena)
 
 
 @inline
 def _geometry(height: int, width: int, settings: Any, key: Key) -> Geometry:
-    if settings.crop == RANDOM:
-        scale, ratio = (settings.scale[0], settings.scale[1]), (settings.ratio[0], settings.ratio[1])
-        box = random_box(height, width, scale, ratio, key)
-    elif settings.crop == CENTRE:
-        box = centre_box(height, width, settings.ratio[0])
-    else:
-        box = Box(0, 0, height, width)
+    frame = frame_of(settings, height, width, key)
     is_flipped = uniform(key ^ settings.flip_stream, 0) < settings.flip_probability
-    down = whole_axis(box.top, box.height, settings.height, False)
-    across = whole_axis(box.left, box.width, settings.width, is_flipped)
-    return Geometry(height, width, down, across, settings.interpolation, 0, 0)
+    down, top = placed_axis(frame[0], settings.height, False)
+    across, left = placed_axis(frame[1], settings.width, is_flipped)
+    return Geometry(height, width, down, across, settings.interpolation, top, left)
+
+
+@inline
+def _whole(geometry: Geometry) -> Geometry:
+    height, width = geometry.height, geometry.width
+    down, across = whole_axis(0, height, height, False), whole_axis(0, width, width, False)
+    return Geometry(height, width, down, across, geometry.interpolation, 0, 0)
+
+
+@inline
+def _paint_borders(canvas: Canvas, geometry: Geometry, fill_address: int) -> None:
+    """Paint each row that the image does not cover, from a finished row of the fill colour."""
+    planes = canvas.channels if canvas.planar else 1
+    size = canvas.width * canvas.channels // planes * item_size(canvas.number_format)
+    for line in range(planes * canvas.height):
+        plane, y = line // canvas.height, line % canvas.height
+        if geometry.across.size < canvas.width or not 0 <= y - geometry.top < geometry.down.size:
+            copy(span_at(fill_address + plane * size, size, np.uint8), canvas.out[line * size :])
 
 
 @inline
 def _is_copy(geometry: Geometry, settings: Any) -> bool:
-    is_whole = settings.crop == WHOLE and geometry.height == settings.height and geometry.width == settings.width
+    is_whole = settings.kind == WHOLE and geometry.height == settings.height and geometry.width == settings.width
     return bool(is_whole and settings.number_format == UINT8 and not (settings.planar or geometry.across.reversed))
 
 

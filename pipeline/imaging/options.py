@@ -26,13 +26,17 @@ def interpolation_code(interpolation: Any) -> int:
     return _INTERPOLATIONS[name]
 
 
-def fill_levels(fill: Fill) -> list[int]:
+def fill_values(fill: Fill) -> list[float]:
     if isinstance(fill, dict):
         raise UsageError(f"fill is the image's colour, not {fill!r}. A mask's label is set by MaskDecoder(fill=...)")
     levels: Any = [fill or 0] if isinstance(fill, numbers.Real | str | None) else fill
-    if not hasattr(levels, "__len__") or not 1 <= len(levels) <= 4:
+    if not hasattr(levels, "__len__") or not len(levels):
         raise UsageError(f"fill must be one level, or one for each channel, not {fill!r}")
-    return [int(real_number("fill", level, 0, 255)) for level in levels]
+    return [real_number("fill", level) for level in levels]
+
+
+def fill_levels(fill: Fill) -> list[int]:
+    return [int(real_number("fill", level, 0, 255)) for level in fill_values(fill)]
 
 
 def packed_fill(fill: Fill, channels: int) -> int:

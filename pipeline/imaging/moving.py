@@ -1,0 +1,106 @@
+"""The moves that resize nothing: what each draws, and shifting and flipping rows of any pixel type."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..draws import Key, integer, uniform
+from ..kernels import inline, routine
+from ..moves import CONSTANT, EDGE, REFLECT
+from ..simd.span import Span, copy
+from .affine import Matrix, inverse_affine
+from .painting import paint
+
+
+class Raster(NamedTuple):
+    pixels: Span  # Bytes.
+    height: int
+    width: int
+    pixel_size: int
+
+
+@inline
+def is_taken(move: Any, key: Key) -> bool:
+    return bool(move.chance[0] <= uniform(key, 0) < move.chance[1])
+
+
+@inline
+def shift_of(move: Any, key: Key) -> tuple[int, int]:
+    """How far down and right."""
+    down = integer(key, 0, int(move.shift_y[0]), int(move.shift_y[1]) + 1)
+    return down, integer(key, 1, int(move.shift_x[0]), int(move.shift_x[1]) + 1)
+
+
+@inline
+def matrix_of(move: Any, key: Key) -> Matrix:
+    """From output to input."""
+    return inverse_affine(
+        move.centre[0],
+        move.centre[1],
+        _within(move.angle, key, 0),
+        round(_within(move.shift_x, key, 1)) + move.offset[0],
+        round(_within(move.shift_y, key, 2)) + move.offset[1],
+        _within(move.scale, key, 3),
+        _within(move.shear_x, key, 4),
+        _within(move.shear_y, key, 5),
+    )
+
+
+@inline
+def _within(bounds: Any, key: Key, draw: int) -> float:
+    return float(bounds[0] + (bounds[1] - bounds[0]) * uniform(key, draw))
+
+
+@inline
+def flip_down(source: Raster, target: Span) -> None:
+    row = source.width * source.pixel_size
+    for y in range(source.height):
+        copy(source.pixels[y * row : (y + 1) * row], target[(source.height - 1 - y) * row :])
+
+
+@routine
+def shift(source: Raster, target: Raster, down: int, right: int, padding_mode: int, fill_row: Span) -> None:
+    """Put the source's first pixel at (down, right) of the target, and pad or cut the rest."""
+    size = source.pixel_size
+    source_row, row = source.width * size, target.width * size
+    top, bottom = min(max(down, 0), target.height), max(min(down + source.height, target.height), 0)
+    left, end = min(max(right, 0), target.width), max(min(right + source.width, target.width), 0)
+    if padding_mode != CONSTANT:
+        for y in range(target.height):
+            line, out = (
+                source.pixels[_folded(y - down, source.height, padding_mode) * source_row :],
+                target.pixels[y * row :],
+            )
+            if left < end:
+                copy(line[(left - right) * size : (end - right) * size], out[left * size :])
+            for n in range(left + target.width - end):
+                x = n if n < left else n - left + end
+                start = _folded(x - right, source.width, padding_mode) * size
+                for byte in range(size):
+                    out[x * size + byte] = line[start + byte]
+        return
+    if top < bottom and left < end:
+        first, length = (top - down) * source_row + (left - right) * size, (end - left) * size
+        rows = bottom - top
+        if source_row == row:  # One copy is far faster for small images. The sides are painted over.
+            rows, length = 1, (rows - 1) * row + length
+        for y in range(rows):
+            start = first + y * source_row
+            copy(source.pixels[start : start + length], target.pixels[(top + y) * row + left * size :])
+    paint(target.pixels, 0, row, top, row, fill_row)
+    paint(target.pixels, bottom * row, row, target.height - bottom, row, fill_row)
+    if left:
+        paint(target.pixels, top * row, row, bottom - top, left * size, fill_row)
+    if end < target.width:
+        paint(target.pixels, top * row + end * size, row, bottom - top, row - end * size, fill_row)
+
+
+@inline
+def _folded(position: int, extent: int, padding_mode: int) -> int:
+    """The source pixel that padding repeats at a position."""
+    if padding_mode == EDGE or extent == 1:
+        return min(max(position, 0), extent - 1)
+    skips_edge = int(padding_mode == REFLECT)
+    while not 0 <= position < extent:
+        position = skips_edge - 1 - position if position < 0 else 2 * extent - 1 - skips_edge - position
+    return position

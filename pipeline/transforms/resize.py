@@ -1,0 +1,133 @@
+"""`Resize` and `RandomResizedCrop`, for images that are decoded already."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...dataset_format.arguments import image_size, positive_range, whole_number
+from ...dataset_format.errors import UsageError
+from ...dataset_format.layout import Array
+from ..context import Context
+from ..imaging.arena import open_arena
+from ..imaging.canvas import Canvas
+from ..imaging.formats import UINT8
+from ..imaging.frames import frame_of, placed_axis
+from ..imaging.options import interpolation_code
+from ..imaging.resize import Geometry, resize, rows_layer, scratch_size
+from ..kernels import kernel
+from ..moves import RANDOM, WHOLE, Move
+from ..simd.span import span_of
+from ..state import Allocation, AllocationQuery, State
+from .geometric import GeometricTransform, require_levels
+
+
+class _Resizing(GeometricTransform):
+    def __init__(self, interpolation: Any, antialias: bool | None) -> None:
+        interpolation_code(interpolation)
+        if antialias is False:
+            raise UsageError("antialias=False is not offered: images are always resized as Pillow does it")
+        self.interpolation = interpolation
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        require_levels(previous_state, (1, 3, 4))
+        state, _ = super().declare_state_and_memory(previous_state)
+        height, width, _channels = state.shape
+        scratch = scratch_size(self._width, height, width, max(self._height / height, self._width / width))
+        return state, (AllocationQuery(state.shape, state.dtype), AllocationQuery((scratch,), np.uint8))
+
+    def generate_code(self) -> Callable[..., Any]:
+        return resize_images
+
+    def settings(self) -> dict[str, Any]:
+        levels = {"gain": np.ones(4, np.float32), "bias": np.zeros(4, np.float32)}
+        return {**super().settings(), **levels, "interpolation": interpolation_code(self.interpolation)}
+
+
+class Resize(_Resizing):
+    """Resizes images, antialiased as Pillow does it. Images of mixed sizes need a resizing decoder instead.
+
+    Args:
+        size: (height, width); one number for the shorter side; or None for a longer side of `max_size`.
+        interpolation: "nearest", "bilinear" or "bicubic".
+        max_size: A limit on the longer side, unless `size` is a pair.
+        antialias: Must not be False.
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int] | None,
+        interpolation: Any = "bilinear",
+        max_size: int | None = None,
+        antialias: bool | None = True,
+    ) -> None:
+        super().__init__(interpolation, antialias)
+        self.size, self.max_size = size, max_size
+        self._move_for(1, 1)
+
+    def _move_for(self, height: int, width: int) -> Move:
+        size: Any = self.size[0] if isinstance(self.size, Sequence) and len(self.size) == 1 else self.size
+        if not isinstance(size, numbers.Number | None):
+            if self.max_size is not None:
+                raise UsageError(f"max_size goes with a size of one number, not with {size!r}")
+            return Move(WHOLE, *image_size("size", size))
+        short, long = sorted((height, width))
+        if size is None:
+            most = whole_number("max_size", self.max_size, 1)
+            short, long = most * short // long, most
+        else:
+            side = whole_number("size", size, 1)
+            short, long = side, side * long // short
+            if self.max_size is not None and long > (most := whole_number("max_size", self.max_size, side + 1)):
+                short, long = most * short // long, most
+        return Move(WHOLE, long, max(short, 1)) if width <= height else Move(WHOLE, max(short, 1), long)
+
+
+class RandomResizedCrop(_Resizing):
+    """Cuts out a random box and resizes it. `RandomResizedCropRGBImageDecoder` does so faster, as it decodes.
+
+    The arguments are in FFCV's order; name them, and they are torchvision's.
+
+    Args:
+        scale: The range of the box's area, as a share of the image's.
+        ratio: The range of the box's width over its height.
+        size: (height, width), or the side of a square.
+        interpolation: "nearest", "bilinear" or "bicubic".
+        antialias: Must not be False.
+    """
+
+    def __init__(
+        self,
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (0.75, 4 / 3),
+        size: int | tuple[int, int] | None = None,
+        interpolation: Any = "bilinear",
+        antialias: bool | None = True,
+    ) -> None:
+        super().__init__(interpolation, antialias)
+        if size is None:
+            raise UsageError("size is missing. It comes third, as in FFCV, so name it: RandomResizedCrop(size=224)")
+        self.scale, self.ratio, self.size = scale, ratio, size
+        self._move_for(1, 1)
+
+    def _move_for(self, height: int, width: int) -> Move:
+        scale, ratio = positive_range("scale", self.scale), positive_range("ratio", self.ratio)
+        return Move(RANDOM, *image_size("size", self.size), scale=scale, ratio=ratio)
+
+
+@kernel
+def resize_images(images: Array, dst: Any, context: Context) -> Array:
+    move = context.settings
+    out, scratch = dst
+    height, width, gain, bias = move.source_height, move.source_width, span_of(move.gain), span_of(move.bias)
+    for sample in range(len(images)):
+        down, across = frame_of(move, height, width, context.keys[sample])
+        axes = placed_axis(down, move.height, False)[0], placed_axis(across, move.width, False)[0]
+        geometry = Geometry(height, width, axes[0], axes[1], move.interpolation, 0, 0)
+        canvas = Canvas(span_of(out[sample]), move.height, move.width, move.channels, False, UINT8, False, gain, bias)
+        layer = rows_layer(span_of(images[sample]), width, move.channels)
+        resize(layer, layer, False, geometry, canvas, open_arena(span_of(scratch[sample])))
+    return out  # type: ignore[no-any-return]
