@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,14 +34,22 @@ class SourceOptions:
     #: The class names of `--classes-from`, in label order.
     classes: Sequence[str] | None = None
     masks: Path | None = None
-    #: The folder that a manifest's paths start from.
-    root: Path | None = None
+    mask_dtype: str | None = None
+    #: The folder that a table's paths start from, or the folder to take from an archive.
+    root: str | None = None
+    #: Whether a tar archive is a WebDataset shard. None goes by its content.
+    webdataset: bool | None = None
     image_column: str | None = None
     label_column: str | None = None
+    #: The types that `--column` gives to fields, by lower-case name.
+    column_types: Mapping[str, str] = field(default_factory=dict)
     #: Whether "1,234" is a fraction (","), or a thousand ("."). None refuses to guess.
     decimal: str | None = None
     encoding: str | None = None
+    skip_bad: bool = False
     progress: bool = True
+    #: Where large temporary data goes: beside the output, since the system's folder for it is often memory.
+    scratch: str | None = None
 
     def image_field(self) -> ImageField:
         return ImageField(
@@ -50,7 +58,7 @@ class SourceOptions:
 
 
 class Unreadable(NamedTuple):
-    """A stream's stand-in for one bad sample. It ends the conversion, unless `--skip-bad` lists it."""
+    """The stand-in for one bad sample. It ends the conversion, unless `--skip-bad` lists it."""
 
     key: str
     cause: str
@@ -67,6 +75,11 @@ class Source:
         self.warnings: list[str] = []
         #: How many entries were passed over, by what they are. The summary shows it.
         self.ignored: Counter[str] = Counter()
+        #: What was found to be bad before writing starts.
+        self.unreadable: list[Unreadable] = []
+
+    def close(self) -> None:
+        """Release what the source holds open."""
 
 
 class IndexedSource(Source, ABC):
@@ -74,6 +87,8 @@ class IndexedSource(Source, ABC):
 
     #: A name for each sample, such as its relative path.
     keys: Sequence[str] | None = None
+    #: False has the main process read the samples, for a source that cannot be sent to a worker.
+    is_shareable = True
 
     @abstractmethod
     def __len__(self) -> int: ...

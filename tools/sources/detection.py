@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import zipfile
+import contextlib
+import zlib
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +15,13 @@ from .base import Source, SourceError, SourceOptions
 
 _HEAD_SIZE = 4096
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0")
+_UTF_16_OR_32 = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")
+_ADVICE = {
+    b"\x28\xb5\x2f\xfd": "It is compressed with Zstandard: unpack it with `unzstd`",
+    b"7z\xbc\xaf": "It is a 7z archive: unpack it and give the folder",
+    b"Rar!": "It is a RAR archive: unpack it and give the folder",
+    b"\xd0\xcf\x11\xe0": "If it is a spreadsheet, save it as CSV",
+}
 
 
 class Kind(NamedTuple):
@@ -21,50 +29,54 @@ class Kind(NamedTuple):
 
     name: str
     module: str
-    recognises: Callable[[Path, bytes], bool]
+    recognises: Callable[[bytes], bool]
+    #: The options that only some kinds take.
+    options: tuple[str, ...] = ()
 
     def open(self, paths: Sequence[Path], options: SourceOptions) -> Source:
         source: Source = import_module(f".{self.module}", __package__).open_source(list(paths), options)
         return source
 
 
-def _is_tar(path: Path, head: bytes) -> bool:
+def _is_tar(head: bytes) -> bool:
     return head[257:262] == b"ustar" or head.startswith(_COMPRESSED) or head == bytes(_HEAD_SIZE)
 
 
-def _is_tensors(path: Path, head: bytes) -> bool:
+def _is_tensors(head: bytes) -> bool:
     if head.startswith(b"PK\3\4"):
-        try:
-            with zipfile.ZipFile(path) as archive:
-                names = archive.namelist()
-        except (zipfile.BadZipFile, ValueError, NotImplementedError):
-            return False
-        return all(name.endswith(".npy") for name in names) or any(name.endswith("/data.pkl") for name in names)
+        first_name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+        return first_name.endswith(b"/data.pkl") or (first_name.endswith(b".npy") and b"/" not in first_name)
     is_safetensors = head[8:9] == b"{" and head[4:8] == bytes(4)
     return is_safetensors or head.startswith((b"\x93NUMPY", b"\x80\x02\x8a\x0a"))
 
 
-def _is_beton(path: Path, head: bytes) -> bool:
+def _is_beton(head: bytes) -> bool:
     """FFCV's files have no magic number: they start with a version, a count of fields and a page size."""
+    if head.startswith(b"\x1f\x8b"):
+        with contextlib.suppress(zlib.error):
+            head = zlib.decompressobj(wbits=31).decompress(head, 8)
     page_size = int.from_bytes(head[4:8], "little")
     return head[:2] == b"\2\0" and head[2:4] != b"\0\0" and page_size.bit_count() == 1
 
 
-def _is_text(path: Path, head: bytes) -> bool:
-    controls = sum(byte < 9 or 13 < byte < 26 for byte in head.replace(b"\0", b""))
-    return not controls and not head.startswith(b"%PDF")
+def _is_text(head: bytes) -> bool:
+    has_controls = any(0 < byte < 9 or 13 < byte < 26 for byte in head)
+    return head.startswith(_UTF_16_OR_32) or not (has_controls or head.startswith(b"%PDF"))
 
 
-FOLDER = Kind("folder", "folder", lambda path, head: False)
-STOKER = Kind("Stoker file", "stoker", lambda path, head: head.startswith(MAGIC))
+_TABLE_OPTIONS = ("root", "image_column", "label_column", "column_types")
+
+FOLDER = Kind("folder", "folder", lambda head: False, ("masks",))
+#: These are merged without decoding, so they have no module here.
+STOKER = Kind("Stoker file", "", lambda head: head.startswith(MAGIC))
 _FILE_KINDS = (
     STOKER,
-    Kind("Parquet file", "parquet", lambda path, head: head.startswith(b"PAR1")),
-    Kind("file of tensors", "tensors", _is_tensors),
-    Kind("zip archive", "zip_archive", lambda path, head: head.startswith((b"PK\3\4", b"PK\5\6"))),
-    Kind("tar archive", "tar_archive", _is_tar),
+    Kind("Parquet file", "parquet", lambda head: head.startswith(b"PAR1"), _TABLE_OPTIONS),
+    Kind("file of tensors", "tensors", _is_tensors, ("image_column", "label_column")),
+    Kind("zip archive", "zip_archive", lambda head: head.startswith((b"PK\3\4", b"PK\5\6")), ("masks", "root")),
     Kind("FFCV file", "beton", _is_beton),
-    Kind("manifest", "manifest", _is_text),
+    Kind("tar archive", "tar_archive", _is_tar, ("masks", "root", "webdataset", "column_types")),
+    Kind("manifest", "manifest", _is_text, (*_TABLE_OPTIONS, "decimal", "encoding")),
 )
 
 
@@ -91,7 +103,8 @@ def kind_of(path: Path) -> Kind:
     if not head:
         raise SourceError(f"{path} is empty (0 bytes)")
     for kind in _FILE_KINDS:
-        if kind.recognises(path, head):
+        if kind.recognises(head):
             return kind
     known = ", ".join(kind.name for kind in (FOLDER, *_FILE_KINDS))
-    raise SourceError(f"{path} starts with {head[:8]!r} and is none of these: {known}. For images, give their folder")
+    advice = next((text for magic, text in _ADVICE.items() if head.startswith(magic)), "For images, give their folder")
+    raise SourceError(f"{path} starts with {head[:8]!r} and is none of these: {known}. {advice}")

@@ -1,0 +1,113 @@
+"""What tables and shards share: which column holds what, and the field that it becomes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...dataset_format.errors import UsageError
+from ...fields.array_fields import NDArrayField
+from ...fields.base import Field
+from ...fields.bytes_field import BytesField
+from ...fields.json_field import JSONField
+from ...fields.scalar_fields import FloatField, IntField
+from ...fields.text_field import TextField
+from .base import SourceOptions
+from .masks import mask_field
+from .names import composed, some
+
+#: Names are compared without letter case and punctuation.
+IMAGE_NAMES = frozenset(
+    {start + end for start in ("image", "img", "file") for end in ("", "path", "name", "file", "filename")}
+    | {"path", "relpath", "relativepath", "fname", "photo", "picture"}
+)
+_LABEL_NAMES = ("label", "labels", "class", "classname", "classid", "category", "target", "labelid", "finelabel")
+_MASK_NAME = re.compile(r"mask|annotation|label|(^|[^a-z])seg", re.IGNORECASE)
+_PLAIN_FIELDS = {"int": IntField, "float": FloatField, "text": TextField, "json": JSONField, "bytes": BytesField}
+
+
+def field_name(header: str) -> str:
+    return " ".join(composed(header).lower().split())
+
+
+def bare(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def is_mask_name(name: str) -> bool:
+    return _MASK_NAME.search(name) is not None
+
+
+def named_column(flag: str, wanted: str, names: Sequence[str], table: object) -> str:
+    for name in names:
+        if field_name(name) == field_name(wanted):
+            return name
+    raise UsageError(f"{flag} names '{wanted}', but the columns of {table} are {some(names, 20)}")
+
+
+def label_column(names: Sequence[str], options: SourceOptions, table: object) -> str | None:
+    if options.label_column is not None:
+        return named_column("--label-column", options.label_column, names, table)
+    found = [name for name in names if bare(name) in _LABEL_NAMES and forced_type(name, options) != "drop"]
+    found.sort(key=lambda name: _LABEL_NAMES.index(bare(name)))
+    if len(found) > 1 and bare(found[0]) != "label":
+        raise UsageError(f"any of {some(found)} in {table} could be the label. Choose one with --label-column")
+    return found[0] if found else None
+
+
+def forced_type(name: str, options: SourceOptions) -> str | None:
+    return options.column_types.get(field_name(name))
+
+
+def check_forced_types(names: Sequence[str], options: SourceOptions, table: object) -> None:
+    for name in options.column_types:
+        named_column("--column", name, names, table)
+
+
+def free_name(name: str, taken: Collection[str]) -> str:
+    """A column called "label" keeps its data when another has become the field of that name."""
+    while name in taken:
+        name += "_"
+    return name
+
+
+def make_field(kind: str, options: SourceOptions, examples: Iterable[bytes | None] = ()) -> Field:
+    if kind == "image":
+        return options.image_field()
+    return mask_field(options, examples) if kind == "mask" else _PLAIN_FIELDS[kind]()
+
+
+class ArrayShape:
+    """The array field that holds all the values it is shown, if there is one."""
+
+    def __init__(self) -> None:
+        self._dtype: np.dtype[Any] | None = None
+        self._inner: tuple[int, ...] = ()
+        self._lengths: set[int] = set()
+        self._fits = True
+
+    def observe(self, value: Any) -> None:
+        if not self._fits:
+            return
+        try:
+            array = np.asarray(value)
+        except ValueError:  # Its rows differ in length.
+            array = np.asarray(None)
+        if array.dtype.kind not in "biuf" or not array.ndim or 0 in array.shape[1:]:
+            self._fits = False
+            return
+        if len(self._lengths) < 2:
+            self._lengths.add(len(array))
+        if len(array):
+            self._fits = self._dtype is None or array.shape[1:] == self._inner
+            self._dtype = array.dtype if self._dtype is None else np.promote_types(self._dtype, array.dtype)
+            self._inner = array.shape[1:]
+
+    def field(self, dtype: Any = None) -> Field | None:
+        if not self._fits or self._dtype is None:
+            return None
+        length = min(self._lengths) if len(self._lengths) == 1 else None
+        return NDArrayField(dtype or self._dtype, (length, *self._inner))

@@ -1,0 +1,126 @@
+"""Pairing images with the masks of another folder, by the stems of their names."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ...dataset_format.errors import StokerError, UsageError
+from ...fields.base import Field
+from ...fields.image import pillow
+from ...fields.mask_field import MaskField
+from .base import SourceError, SourceOptions
+from .names import Names, composed, extension_of
+from .tree import Tree
+
+_MISSING, _AMBIGUOUS = -1, -2
+_EXAMPLES = 32
+_SUFFIXES = ("", "_mask", "-mask", "_seg")
+
+
+def mask_field(options: SourceOptions, examples: Iterable[bytes | None]) -> Field:
+    """Sixteen bits if `--mask-dtype` says so, or if one of the examples has them."""
+    dtype = options.mask_dtype or ("uint16" if any(map(_is_deep, examples)) else "uint8")
+    return MaskField(dtype, options.max_resolution, apply_orientation=options.apply_orientation)
+
+
+class MaskFinder:
+    """Looks for `cat/1.*` as the mask of `cat/1.jpg`, and then for `1.*`, if either folder is flat."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self._names = Names()
+        self._by_path: dict[str, int] = {}
+        self._by_stem: dict[str, int] = {}
+        for folder in sorted(tree.folders):
+            for name, _ in tree.images_in(folder):
+                path = _without_extension(name)
+                for table, stem in ((self._by_path, path), (self._by_stem, path.rpartition("/")[2])):
+                    table[stem] = _AMBIGUOUS if stem in table else len(self._names)
+                self._names.append(name)
+        self._uses = bytearray(len(self._names))
+        self._shared: list[str] = []
+        self._is_ambiguous = False
+        tree.folders.clear()
+
+    def find(self, image_name: str) -> int:
+        """A number for `read`."""
+        path = _without_extension(image_name)
+        folder, _, stem = path.rpartition("/")
+        for suffix in _SUFFIXES:
+            number = self._by_path.get(path + suffix, _MISSING)
+            if number == _MISSING:
+                number = self._by_stem.get(stem + suffix, _MISSING)
+                # A mask in another class's folder belongs to another image of the same name.
+                if folder and number != _MISSING and (number == _AMBIGUOUS or "/" in self._names[number]):
+                    continue
+            if number >= 0:
+                if self._uses[number]:
+                    self._shared.append(self._names[number])
+                self._uses[number] = 1
+            self._is_ambiguous |= number == _AMBIGUOUS
+            if number != _MISSING:
+                return number
+        return _MISSING
+
+    def finish(self) -> Counter[str]:
+        """Call this after the last `find`. It gives the counts of what was passed over."""
+        if not any(self._uses) and not self._is_ambiguous:
+            example = f"one there is '{self._names[0]}'" if self._names else "it holds no images"
+            raise SourceError(
+                f"no mask in {self.tree.path} is named as an image is, such as 1.png for 1.jpg: {example}"
+            )
+        if self._shared:
+            raise SourceError(
+                f"several images have the stem of the mask {self.tree.path / self._shared[0]}. "
+                "Rename them, or arrange the masks in the same folders as the images"
+            )
+        self._by_path, self._by_stem = {}, {}
+        return self.tree.ignored + Counter({"masks without an image": self._uses.count(0)})
+
+    def examples(self) -> Iterator[bytes]:
+        for number in range(0, len(self._names), len(self._names) // _EXAMPLES + 1):
+            with contextlib.suppress(UsageError):
+                yield self.read(number)
+
+    def read(self, number: int) -> bytes:
+        if number == _MISSING:
+            raise UsageError(f"{self.tree.path} has no mask with its stem")
+        if number == _AMBIGUOUS:
+            raise UsageError(f"{self.tree.path} has several masks with its stem. Keep one")
+        try:
+            return self.tree.read(self._names[number], 0)
+        except UsageError as error:
+            raise UsageError(f"its mask {self._names[number]}: {error}") from None
+
+
+def check_sizes_match(image: bytes, mask: bytes, apply_orientation: bool) -> None:
+    """A mask of another size was drawn on another picture, or on this one before it was turned upright."""
+    try:
+        picture, drawing = pillow.open_image(image), pillow.open_image(mask)
+    except UsageError:
+        return  # The field that gets it says what is wrong.
+    image_size, mask_size = (_upright(each, apply_orientation) for each in (picture, drawing))
+    if image_size != mask_size:
+        is_turned = apply_orientation and picture.size == drawing.size
+        advice = "If the mask was drawn without regard to EXIF, pass --no-orientation" if is_turned else "Resize one"
+        raise UsageError(
+            f"the image is {image_size[1]}x{image_size[0]}, but its mask is {mask_size[1]}x{mask_size[0]}. {advice}"
+        )
+
+
+def _is_deep(mask: bytes | None) -> bool:
+    try:
+        return pillow.open_image(mask or b"").mode.startswith("I")
+    except StokerError:
+        return False
+
+
+def _upright(image: Any, apply_orientation: bool) -> tuple[int, int]:
+    return pillow.upright_size(image.size, pillow.orientation_of(image) if apply_orientation else 1)
+
+
+def _without_extension(name: str) -> str:
+    return composed(name.rpartition(".")[0] if extension_of(name) else name)

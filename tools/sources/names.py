@@ -1,0 +1,92 @@
+"""Files' names: which are images, which are litter, and how to hold millions of them."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import unicodedata
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+#: HEIC and JPEG XL are listed so that they are reported if Pillow has no plug-in for them, and not passed over.
+IMAGE_EXTENSIONS = frozenset(
+    {"jpg", "jpeg", "jpe", "jfif", "jif", "pjpeg", "mpo", "png", "apng", "webp", "avif", "gif", "bmp", "dib", "tif"}
+    | {"tiff", "ppm", "pgm", "pbm", "pnm", "jp2", "j2k", "tga", "qoi", "heic", "heif", "jxl"}
+)
+#: Not worth opening, or copies of an image that must not become a second sample.
+OTHER_EXTENSIONS = frozenset(
+    {"txt", "json", "jsonl", "xml", "csv", "tsv", "md", "yaml", "yml", "cls", "npy", "bak", "orig", "old", "tmp"}
+    | {"part", "crdownload", "thm"}
+)
+
+_SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", ".ds_store"}
+_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+# TIFF is absent: cameras' raw files start as TIFF does, and Pillow would read only their thumbnails.
+_IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|....ftypavi[fs]", re.DOTALL)
+_NAMES_ARE_UTF_8 = sys.getfilesystemencoding() == "utf-8"
+
+
+def extension_of(name: str) -> str:
+    _, dot, extension = name.rpartition(".")
+    return extension.lower() if dot and "/" not in extension else ""
+
+
+def has_image_extension(name: str) -> bool:
+    return extension_of(name) in IMAGE_EXTENSIONS
+
+
+def starts_as_image(data: bytes) -> bool:
+    return _IMAGE_START.match(data) is not None
+
+
+def is_system_file(name: str) -> bool:
+    return name.startswith("._") or name.lower() in _SYSTEM_FILES
+
+
+def is_hidden_folder(name: str) -> bool:
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
+def composed(text: str) -> str:
+    """One spelling for each accent: macOS writes "é" as two characters, and others as one."""
+    return unicodedata.normalize("NFC", text)
+
+
+def portable(name: str) -> str:
+    """A name from the file system as a UTF-8 locale reads it, so that order and keys do not follow the locale."""
+    return name if _NAMES_ARE_UTF_8 else os.fsencode(name).decode(errors="surrogateescape")
+
+
+def native(name: str) -> str:
+    """The inverse of `portable`."""
+    return name if _NAMES_ARE_UTF_8 else os.fsdecode(name.encode(errors="surrogateescape"))
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    """The first few names, for a message."""
+    listed = list(names)
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(f"'{name}'" for name in listed[:most]) + rest
+
+
+class Names(Sequence[str]):
+    """Strings in one buffer. A list would take thrice the memory, and forked workers would each copy it."""
+
+    def __init__(self) -> None:
+        self._text, self._bounds = bytearray(), array("q", [0])
+
+    def append(self, name: str) -> None:
+        self._text += name.encode(errors="surrogatepass")
+        self._bounds.append(len(self._text))
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        index = range(len(self))[index]
+        return self._text[self._bounds[index] : self._bounds[index + 1]].decode(errors="surrogatepass")
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.__getitem__, range(len(self)))

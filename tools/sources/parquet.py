@@ -1,0 +1,163 @@
+"""Parquet files, as Hugging Face stores image sets: images as {bytes, path}, and class names in the metadata."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ...dataset_format.encoder import Keyed
+from ...dataset_format.errors import UsageError
+from ...dataset_format.limits import FIELDS
+from ...dataset_format.progress import progress_bar
+from ...fields.base import Field
+from . import columns
+from .base import Source, SourceError, SourceOptions, StreamSource, Unreadable
+from .classes import TableLabels, label_names
+from .names import some
+from .parquet_table import ParquetTable
+from .table_paths import PathFinder
+
+
+def open_source(paths: list[Path], options: SourceOptions) -> Source:
+    return ParquetSource(paths, options)
+
+
+class ParquetSource(StreamSource):
+    """The fields are `image` and `label`, where there are such columns, and then the others in their order."""
+
+    def __init__(self, paths: list[Path], options: SourceOptions) -> None:
+        super().__init__({})
+        self._options, self._name = options, paths[0]
+        self._tables = [ParquetTable(path) for path in paths]
+        first = self._tables[0]
+        for table in self._tables:
+            if table.types != first.types:
+                raise SourceError(f"{table.path} and {first.path} differ in their columns. Convert them separately")
+        FIELDS.check(len(first.types), f"{self._name} has")
+        columns.check_forced_types(list(first.types), options, self._name)
+        self.total = sum(table.num_rows for table in self._tables)
+        kinds = {name: columns.forced_type(name, options) or first.kind_of(name) for name in first.types}
+        self._kinds = {name: kind for name, kind in kinds.items() if kind != "drop"}
+        self._image, self._label = self._choose_columns()
+        self._labels, self._relabelled = TableLabels(options.classes), dict[Path, list[int]]()
+        self._order = sorted(self._kinds, key=lambda name: (name != self._image, name != self._label))
+        for name in self._order:
+            role = "image" if name == self._image else "label" if name == self._label else name
+            self.fields[columns.free_name(role, self.fields)] = self._field_for(name)
+
+    def __iter__(self) -> Iterator[Keyed | Unreadable]:
+        for table in self._tables:
+            finder = PathFinder(table.path, self._options)
+            for number, row in enumerate(table.rows(self._order)):
+                try:
+                    values = tuple(self._value(name, row[name], table, finder) for name in self._order)
+                except UsageError as error:
+                    yield Unreadable(f"{table.path}, row {number}", str(error))
+                    continue
+                image = row.get(self._image or "")
+                path = image.get("path") if isinstance(image, dict) else image
+                yield Keyed(path if path and isinstance(path, str) else f"{table.path.stem}/{number}", values)
+
+    def _choose_columns(self) -> tuple[str | None, str | None]:
+        first, options = self._tables[0], self._options
+        if options.image_column is not None:
+            images = [columns.named_column("--image-column", options.image_column, list(self._kinds), self._name)]
+        else:
+            images = [name for name, kind in self._kinds.items() if kind == "image"]
+            images = images or [name for name in self._kinds if first.holds_paths(name)]
+            images.sort(key=lambda name: columns.bare(name) not in columns.IMAGE_NAMES)
+        if images:
+            self._kinds[images[0]] = "image"
+        others = [name for name, kind in self._kinds.items() if kind not in ("image", "mask")]
+        label = columns.label_column(others, options, self._name)
+        if label is None and len(named := [name for name in others if first.class_names(name)]) == 1:
+            label = named[0]
+        return next(iter(images), None), label
+
+    def _field_for(self, name: str) -> Field:
+        kind, first = self._kinds[name], self._tables[0]
+        if name == self._label and kind in ("int", "text"):
+            self._settle_labels(name, kind)
+            return columns.make_field("int", self._options)
+        if names := first.class_names(name):
+            self.metadata.setdefault("class_names", {})[name] = names
+        if kind == "int" and not columns.forced_type(name, self._options) and self._has_nulls(name):
+            self.warnings.append(f"column '{name}' lacks some numbers, so it is stored as floats, with NaN for those")
+            self._kinds[name] = kind = "float"
+        if kind == "array":
+            shape = columns.ArrayShape()
+            for value in self._scan(name):
+                shape.observe(value)
+            if field := shape.field(first.element_type(name)):
+                return field
+            self._kinds[name] = kind = "json"
+        return columns.make_field(kind, self._options, self._examples(name))
+
+    def _settle_labels(self, name: str, kind: str) -> None:
+        own = {table.path: table.class_names(name) for table in self._tables}
+        names = own[self._name]
+        if not all(own.values()):
+            for value in self._scan(name):
+                self._labels.observe("" if value is None else str(value))
+            self.classes = self._labels.settle(kind == "text", self.warnings)
+        elif self._options.classes is None and all(each == names for each in own.values()):
+            self.classes = names
+        elif self._options.classes is None:
+            raise SourceError(f"the files' classes differ from {some(names)} of {self._name}. Pass --classes-from")
+        else:
+            for path, names in own.items():
+                self.classes, labels = label_names(names, self._options.classes, self.warnings)
+                self._relabelled[path] = [labels[each] for each in names]
+
+    def _value(self, name: str, value: Any, table: ParquetTable, finder: PathFinder) -> Any:
+        kind = self._kinds[name]
+        if name == self._label and kind in ("int", "text"):
+            labels = self._relabelled.get(table.path, [])
+            return labels[value] if labels and value in range(len(labels)) else self._labels.label_of(value)
+        if kind in ("image", "mask"):
+            if isinstance(value, dict):
+                value = value.get("path") if value.get("bytes") is None else value["bytes"]
+            return value if isinstance(value, bytes) else finder.find(value)[1]
+        if kind == "json":
+            return json.loads(json.dumps(value, default=_as_text))
+        if value is None:
+            if kind not in _EMPTY:
+                raise UsageError(f"column '{name}' has no value")
+            return _EMPTY[kind]
+        if kind == "float" and isinstance(value, int) and float(value) != value:
+            raise UsageError(f"no float holds the {value} in column '{name}'. Pass --column {name}=json")
+        try:
+            return _as_text(value) if kind == "text" else float(value) if kind == "float" else value
+        except (TypeError, ValueError):
+            raise UsageError(f"'{value!s:.60}' in column '{name}' is not a number") from None
+
+    def _scan(self, name: str) -> Iterator[Any]:
+        with progress_bar(f"scanning {name!r}", self.total, self._options.progress, " rows") as bar:
+            for table in self._tables:
+                for row in table.rows([name]):
+                    bar.update()
+                    yield row[name]
+
+    def _has_nulls(self, name: str) -> bool:
+        return any(table.has_nulls(name) for table in self._tables)
+
+    def _examples(self, name: str) -> Iterator[bytes]:
+        table = self._tables[0]
+        for row in islice(table.rows([name]), 32):
+            with contextlib.suppress(UsageError, OSError):
+                value = self._value(name, row[name], table, PathFinder(table.path, self._options))
+                yield value if isinstance(value, bytes) else Path(value).read_bytes()
+
+
+_EMPTY = {"float": math.nan, "text": "", "bytes": b""}
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        raise UsageError("a nested column holds bytes, which JSON cannot. Leave it out with --column NAME=drop")
+    return str(value.isoformat() if hasattr(value, "isoformat") else value)

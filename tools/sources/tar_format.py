@@ -1,0 +1,95 @@
+"""One pass over a tar archive, plain or compressed, that notices damage and keeps nothing."""
+
+from __future__ import annotations
+
+import bz2
+import contextlib
+import gzip
+import lzma
+import os
+import tarfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ...dataset_format.limits import check_expansion
+from .base import SourceError
+
+_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
+_DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError, ValueError, RecursionError)
+_LONGEST_HEADER = 1 << 20
+
+
+class TarReader:
+    """Iterate for the members; `read` gives the bytes of the latest."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._packed_size = path, os.path.getsize(path)
+        with open(path, "rb") as file:
+            head = file.read(512)
+        opener = next((opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), open)
+        self.is_compressed = opener is not open and head[257:262] != b"ustar"
+        self._file = (opener if self.is_compressed else open)(path, "rb")
+
+    def close(self) -> None:
+        self._file.close()
+
+    def __iter__(self) -> Iterator[tarfile.TarInfo]:
+        headers: Any = _Headers(self._file)
+        with self._reporting_damage():
+            archive: Any = tarfile.TarFile(fileobj=headers, encoding="utf-8")
+        while True:
+            with self._reporting_damage():
+                member = archive.next()
+                if member is None:
+                    return self._check_end(headers.last_read)
+                if member.size < 0:
+                    raise ValueError("a member has a negative size")
+                if not self.is_compressed and archive.offset > self._packed_size:
+                    raise EOFError(f"it ends inside {member.name}")
+            archive.members.clear()  # It would keep them all.
+            check_expansion(archive.offset, self._packed_size, str(self._path))
+            yield member
+
+    def read(self, member: tarfile.TarInfo, stop: int | None = None, start: int = 0) -> bytes:
+        """Read only forwards: in a compressed archive, going back starts the unpacking anew."""
+        stop = member.size if stop is None else min(member.size, stop)
+        start = min(start, stop)
+        with self._reporting_damage():
+            self._file.seek(member.offset_data + start)
+            data: bytes = self._file.read(stop - start)
+            if len(data) < stop - start:
+                raise EOFError(f"it ends inside {member.name}")
+        return data
+
+    def _check_end(self, last_header: bytes) -> None:
+        """`tarfile` takes a cut or a damaged header for the end. Reading on also checks a compressor's checksum."""
+        if last_header != bytes(tarfile.BLOCKSIZE):
+            raise ValueError("a header is missing or invalid")
+        while block := self._file.read(_LONGEST_HEADER):
+            check_expansion(self._file.tell(), self._packed_size, str(self._path))
+            if block.strip(b"\0"):
+                raise ValueError("data follows its end marker, as when archives are joined with `cat`")
+
+    @contextlib.contextmanager
+    def _reporting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE as error:
+            advice = "Copy or download it again" + (", or unpack it if it is no tar" if self.is_compressed else "")
+            raise SourceError(f"{self._path} is cut short, damaged or not a tar archive ({error}). {advice}") from None
+
+
+class _Headers:
+    """The archive as `tarfile` sees it, which reads a long name of any declared size into memory."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self.seek, self.tell = file, file.seek, file.tell
+        self.last_read = b""
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _LONGEST_HEADER:
+            raise ValueError(f"a header claims {size:,} bytes")
+        self.last_read = self._file.read(size)
+        return self.last_read
