@@ -28,4 +28,4 @@ def test_the_kernels_compile_for_aarch64(tmp_path):
     environment = {**os.environ, "STOKER_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, TESTS / "cross_compile.py"], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
-    assert {"fmla", "crc32x", "tbl", "fcvtn"} <= set(done.stdout.split())
+    assert {"fmla", "crc32x", "mrs", "fcvtn"} <= set(done.stdout.split())

@@ -26,7 +26,8 @@ def read_clock() -> Any:
 
     def emit(context: Any, builder: Any) -> Any:
         if IS_ARM:  # The cycle counter is privileged there.
-            return builder.asm(ir.FunctionType(I64, []), "mrs $0, cntvct_el0", "=r", [], side_effect=True)
+            name = builder.module.add_metadata(["cntvct_el0"])
+            return call_llvm(builder, "llvm.read_volatile_register.i64", I64, [name])
         return call_llvm(builder, "llvm.readcyclecounter", I64, []) if IS_X86 else I64(0)
 
     return types.int64, emit
