@@ -1,5 +1,6 @@
 """The operations that follow a decoder."""
 
+from .pipeline.transforms.affine import RandomAffine, RandomRotation
 from .pipeline.transforms.colour import (
     ColorJitter,
     RandomAdjustSharpness,
@@ -13,6 +14,7 @@ from .pipeline.transforms.colour import (
 from .pipeline.transforms.compiled_transform import compiled_transform
 from .pipeline.transforms.containers import RandomApply, RandomChoice
 from .pipeline.transforms.convert import Convert
+from .pipeline.transforms.crop import CenterCrop, Pad, RandomCrop, RandomTranslate, RandomVerticalFlip
 from .pipeline.transforms.cutout import Cutout
 from .pipeline.transforms.erasing import RandomErasing
 from .pipeline.transforms.ffcv_mixup import ImageMixup, LabelMixup, MixupToOneHot
@@ -24,6 +26,7 @@ from .pipeline.transforms.normalize import NormalizeImage
 from .pipeline.transforms.poison import Poison, ReplaceLabel
 from .pipeline.transforms.policies import AutoAugment, RandAugment, TrivialAugmentWide
 from .pipeline.transforms.python_transform import PythonTransform
+from .pipeline.transforms.resize import RandomResizedCrop, Resize
 from .pipeline.transforms.squeeze import Squeeze
 from .pipeline.transforms.to_device import ToDevice
 from .pipeline.transforms.to_tensor import ToTensor
@@ -32,6 +35,7 @@ from .pipeline.transforms.view import View
 
 __all__ = [
     "AutoAugment",
+    "CenterCrop",
     "ColorJitter",
     "Convert",
     "CutMix",
@@ -43,21 +47,29 @@ __all__ = [
     "MixupToOneHot",
     "ModuleWrapper",
     "NormalizeImage",
+    "Pad",
     "Poison",
     "PythonTransform",
     "RandAugment",
     "RandomAdjustSharpness",
+    "RandomAffine",
     "RandomApply",
     "RandomAutocontrast",
     "RandomChoice",
+    "RandomCrop",
     "RandomEqualize",
     "RandomErasing",
     "RandomGrayscale",
     "RandomHorizontalFlip",
     "RandomInvert",
     "RandomPosterize",
+    "RandomResizedCrop",
+    "RandomRotation",
     "RandomSolarize",
+    "RandomTranslate",
+    "RandomVerticalFlip",
     "ReplaceLabel",
+    "Resize",
     "Squeeze",
     "ToDevice",
     "ToTensor",
