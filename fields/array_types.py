@@ -63,6 +63,8 @@ def element_from_parameters(parameters: dict[str, Any]) -> Any:
 
 def as_elements(value: Any, element: Any) -> Array:
     """`value` as an array of the type that holds `element`, in either byte order. No number is changed silently."""
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise UsageError("a masked array would lose its mask. Use value.filled(...), or store the mask as a field")
     if not hasattr(value, "dtype"):
         return _from_numbers(value, element)
     array = to_array(value.cpu() if is_tensor(value) else value)

@@ -52,7 +52,7 @@ def describe_type(dtype: Any) -> str:
 def is_same_type(first: Any, second: Any) -> bool:
     """Whether two types of either library are the same, apart from their byte order."""
     if isinstance(first, np.dtype) and isinstance(second, np.dtype):
-        return bool(first.newbyteorder("<") == second.newbyteorder("<"))
+        return bool(first == second or first.newbyteorder("<") == second.newbyteorder("<"))
     return dtype_name(first) == dtype_name(second)
 
 

@@ -115,6 +115,7 @@ def test_shapes_without_axes_or_without_elements_work(tmp_path, shape):
         (NDArrayField(np.float32, (2,)), [1, [2, 3]], "evenly nested"),
         (NDArrayField(np.float32, ()), "1", "but got str"),
         (NDArrayField(np.float32, ()), None, "but got NoneType"),
+        (NDArrayField(np.int64, (2,)), np.ma.array([1, 2], mask=[0, 1]), "would lose its mask"),
         (IntField(), 1.5, "not a whole number"),
         (IntField(), 2**63, "does not fit"),
         (IntField(), "3", "expected a number"),
