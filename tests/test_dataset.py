@@ -81,6 +81,21 @@ def test_it_works_under_torchs_loader_without_warnings(dataset, start_method):
     assert (labels.tolist(), halves.dtype, list(texts)) == ([3, 4, 5], torch.bfloat16, ["é3", "é4", "é5"])
 
 
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.parametrize("is_url", [False, True])
+def test_cached_storage_is_still_read_after_a_fork_and_a_pickle(tmp_path, is_url):
+    path = write_samples(tmp_path / "a.stoker")
+    if is_url:
+        pytest.importorskip("fsspec").filesystem("memory").pipe(f"{tmp_path.name}/a.stoker", path.read_bytes())
+        dataset = Dataset(f"memory://{tmp_path.name}/a.stoker", cache_dir=tmp_path / "cache", storage_options={})
+    else:
+        dataset = Dataset([path], os_cache=False, cache_size="64MB")
+    assert np.array_equal(dataset.view("array", 1), array_of(1))
+    (batch,) = DataLoader(dataset, 6, num_workers=1, multiprocessing_context="fork", timeout=120)
+    assert batch[1].tolist() == list(range(6))
+    assert pickle.loads(pickle.dumps(dataset))[5][1] == 5
+
+
 class Scaled(Dataset):
     def __init__(self, path, factor):
         super().__init__(path)
