@@ -7,15 +7,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import MEAN, STD, write
+from support import MEAN, STD, encode, picture, write, write_images
 
 from stoker import Dataset, Loader, PipelineError, PipelineSpec
 from stoker.dataset_format.errors import UsageError
 from stoker.fields import ImageField, IntField, NDArrayField, TorchTensorField
-from stoker.fields.decoders import OffsetsDecoder, PackedDecoder, PaddedDecoder
+from stoker.fields.decoders import OffsetsDecoder, PackedDecoder, PaddedDecoder, RandomResizedCropRGBImageDecoder
 from stoker.interop import CudaArrayView, convert_tensor
 from stoker.pipeline import AllocationQuery, Operation
-from stoker.transforms import ModuleWrapper, NormalizeImage, ToDevice, ToTensor, ToTorchImage
+from stoker.transforms import ModuleWrapper, NormalizeImage, RandomHorizontalFlip, ToDevice, ToTensor, ToTorchImage
 
 cuda = pytest.mark.cuda
 IMAGES = np.random.default_rng(0).integers(0, 256, (250, 96, 128, 3), np.uint8)
@@ -187,6 +187,18 @@ def test_a_module_on_the_device_sees_weights_written_just_before_the_epoch(path)
         torch.cuda._sleep(10 * STALL)
         module.weight.copy_(identity * factor)
         assert_intact(copies_made_late(loader), IMAGES * np.float32(factor))
+
+
+@cuda
+def test_a_training_pipeline_gives_the_same_pixels_on_the_gpu_as_on_the_cpu(tmp_path):
+    photos = [encode(picture(120 + i, 160, i), "PNG" if i % 8 == 0 else "JPEG") for i in range(40)]
+    path = write_images(tmp_path / "a.stoker", photos)
+
+    def epoch(device):
+        operations = [RandomResizedCropRGBImageDecoder((64, 64)), RandomHorizontalFlip(), ToTensor(), ToDevice(device)]
+        return [images.cpu() for images, _ in loader_of(path, [*operations, ToTorchImage()], device)]
+
+    assert torch.equal(torch.cat(epoch("cuda")), torch.cat(epoch("cpu")))
 
 
 @cuda
