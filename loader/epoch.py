@@ -34,7 +34,7 @@ class EpochIterator(Iterator[Any]):
     ) -> None:
         self._producer, self._progress, self._stopwatch, self._assemble = producer, progress, stopwatch, assemble
         self._num_batches, self._batches_ahead = route.num_steps, batches_ahead
-        self._epoch, _, self._check = progress.reached
+        self._origin = progress.reached
         self._is_closed = False
         self._in_flight: deque[tuple[Future[Product], int]] = deque()
         self._claims = producer.plan.storage.read_ahead(route.batches)
@@ -49,11 +49,12 @@ class EpochIterator(Iterator[Any]):
         asked = perf_counter()
         if self._producer.engine.process != os.getpid():
             raise UsageError("this iterator's threads are in the process that made it. After a fork, call iter(loader)")
+        self._progress.use(self._origin)
         # Starting the next batch now, and not after the wait, reuses the buffer that the caller last dropped.
         self._start(self._batches_ahead + 1)
         if not self._in_flight:
             if not self._is_closed:
-                self._progress.reached = Place(self._epoch, FINISHED)
+                self._progress.reached = Place(self._origin.epoch, FINISHED)
                 self.close()
             raise StopIteration
         future, reached = self._in_flight[0]
@@ -67,7 +68,7 @@ class EpochIterator(Iterator[Any]):
                 del error, future  # They would form a cycle with this frame, and hold the batch's buffers.
         product = future.result()
         self._producer.streams.hand_over(product.values.values())
-        self._progress.reached = Place(self._epoch, reached, self._check)
+        self._progress.reached = Place(self._origin.epoch, reached, self._origin.check)
         self._stopwatch.record(asked, len(product.indices), product.marks)
         return self._assemble(product)
 

@@ -42,7 +42,8 @@ class Progress:
         #: After the batch that the caller got last. Iterators move it.
         self.reached = Place(0)
         self._next = Place(0)
-        self._is_chosen = False
+        self._is_chosen = self._is_restored = False
+        self._untouched: Place | None = None
 
     @property
     def next_epoch(self) -> int:
@@ -50,8 +51,10 @@ class Progress:
 
     def choose(self, epoch: int) -> None:
         """A restored position stays if it is in this epoch, even at its very end."""
-        self.reached = self._next = self._next if epoch == self._next.epoch else Place(epoch)
-        self._is_chosen = True
+        if epoch != self._next.epoch:
+            self._is_restored, self._untouched = self._is_restored and epoch == self.next_epoch, None
+            self._next = Place(epoch)
+        self.reached, self._is_chosen = self._next, True
 
     def prepare(self, cut: Cut) -> tuple[Place, Route]:
         """Where the next pass starts, and its batches. Nothing moves until `begin`, so a failure loses no place."""
@@ -68,7 +71,16 @@ class Progress:
         return start._replace(check=route.check), route
 
     def begin(self, start: Place) -> None:
-        self.reached, self._next, self._is_chosen = start, Place(start.epoch + 1), False
+        self.reached = self._untouched = start
+        # Trainers call `iter()` and throw the iterator away, which must not cost a restored position.
+        if not self._is_restored:
+            self.use(start)
+
+    def use(self, start: Place) -> None:
+        """The pass from `start` has been asked for a batch, so the next pass is another epoch."""
+        if start is self._untouched:
+            self._next, self._untouched = Place(start.epoch + 1), None
+            self._is_chosen = self._is_restored = False
 
     def state(self) -> dict[str, Any]:
         epoch, position, check = self.reached
@@ -96,16 +108,16 @@ class Progress:
                 f"the state's order is {state['order']}, but this loader's is {self._schedule.name}. "
                 "Build the loader as it was, or call set_epoch instead of load_state_dict"
             )
-        self.seed, self._is_chosen = state["seed"], False
+        self.seed, self._is_chosen, self._is_restored, self._untouched = state["seed"], False, True, None
         within = Place(state["epoch"], state["position"], state["check"])
         self.reached = self._next = Place(within.epoch - 1, FINISHED) if state["just_finished"] else within
 
     def snapshot(self) -> tuple[Any, ...]:
         """For a copy of the loader, whose next `iter()` must do what the original's would."""
-        return self._dataset, self.reached, self._next, self._is_chosen
+        return self._dataset, self.reached, self._next, self._is_chosen, self._is_restored
 
     def adopt(self, snapshot: tuple[Any, ...]) -> None:
-        dataset, self.reached, self._next, self._is_chosen = snapshot
+        dataset, self.reached, self._next, self._is_chosen, self._is_restored = snapshot
         if dataset != self._dataset:
             raise StokerError(f"{self._file} was replaced after this Loader was made. Build it again")
 

@@ -114,6 +114,15 @@ def test_a_restored_loader_saves_the_same_state_and_keeps_its_len(path):
     assert len(json.dumps(state)) < 400
 
 
+@pytest.mark.parametrize(("steps", "left"), [(2, 14), (6, 22)])
+def test_an_iterator_that_is_never_used_does_not_cost_the_restored_position(path, steps, left):
+    state = state_after(augmented(path), steps)
+    resumed = restored(path, state)
+    unused = iter(resumed)
+    assert seen(resumed) == seen(restored(path, state))
+    assert (len(seen(unused)), resumed.next_epoch) == (left, state["epoch"] + 1)
+
+
 def test_a_glance_at_a_batch_does_not_lose_the_running_epochs_position(path):
     loader = augmented(path)
     batches = iter(loader)
