@@ -86,4 +86,4 @@ class Mender:
             if (spare := self._spare(number)) not in self._log.errors:
                 return spare, number
         cause = f"it is damaged, as are the {_MOST_TRIES} samples drawn to stand in for it, so skipping cannot help"
-        raise CorruptDatasetError(cause, self._storage.name, index) from self._log.errors[index]
+        raise CorruptDatasetError(cause, self._storage.path_of(index), index) from self._log.errors[index]

@@ -10,10 +10,11 @@ from time import perf_counter
 from typing import Any
 
 from ..dataset_format.errors import UsageError
+from ..dataset_format.storage import Claim
 from .orders import Draw
 from .producer import Producer, Product
 from .progress import Place, Progress
-from .schedule import FINISHED, Route
+from .schedule import FINISHED, Share
 from .stats import Stopwatch
 
 # Some systems cannot interrupt a wait that has no time limit.
@@ -26,18 +27,19 @@ class EpochIterator(Iterator[Any]):
     def __init__(
         self,
         producer: Producer,
-        route: Route,
+        claims: Iterator[tuple[Share, Claim]],
+        num_batches: int | None,
         progress: Progress,
         stopwatch: Stopwatch,
         batches_ahead: int,
         assemble: Callable[[Product], Any],
     ) -> None:
         self._producer, self._progress, self._stopwatch, self._assemble = producer, progress, stopwatch, assemble
-        self._num_batches, self._batches_ahead = route.num_steps, batches_ahead
+        self._num_batches, self._batches_ahead = num_batches, batches_ahead
         self._origin = progress.reached
         self._is_closed = False
         self._in_flight: deque[tuple[Future[Product], int]] = deque()
-        self._claims = producer.plan.storage.read_ahead(route.batches)
+        self._claims = claims
         self._start(batches_ahead)
 
     def __len__(self) -> int:

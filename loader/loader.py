@@ -26,6 +26,7 @@ from .runtime import Assembler, Runtime
 from .sampling import Sampling
 from .schedule import Cut
 from .scheduling import make_schedule
+from .segment_check import check_segments
 from .stats import LoaderStats, Stopwatch
 
 
@@ -98,13 +99,19 @@ class Loader:
         self.fname, self.rank, self.world_size = fname, ranks.rank, ranks.world_size
         self.batch_size, self.drop_last, self._pad = batch_size, bool(drop_last), bool(pad)
         self._storage = storage = open_storage(
-            fname, os_cache=os_cache, cache_size=cache_size, cache_dir=cache_dir, storage_options=storage_options
+            fname,
+            os_cache=os_cache,
+            cache_size=cache_size,
+            cache_dir=cache_dir,
+            storage_options=storage_options,
+            check=check_segments,
         )
         subset = None if indices is None else checked_indices(indices, len(storage))
         self._population = Population(storage, subset)
         self._schedule = make_schedule(self._population, order, sampler, batch_sampler, cut := self._cut())
         agreement = agree(ranks, seed, {"dataset": dataset_identity(storage), **self._schedule.terms(), **cut.terms()})
         self.num_workers = thread_count(num_workers, agreement.neighbours)
+        self._reads_own_share = self._schedule.keeps_to_blocks and agreement.spans_nodes
         self._progress = Progress(storage, self._schedule, agreement.seed)
         chains = resolve_outputs(storage, {} if pipelines is None else pipelines, custom_fields)
         self._assemble = Assembler([chain.name for chain in chains], with_indices, as_dict)
@@ -161,7 +168,10 @@ class Loader:
         producer = self._runtime.producer(route.largest_batch, key, self._damage, route.spare)
         self._progress.begin(start)
         self._stopwatch = Stopwatch(producer.plan)
-        return EpochIterator(producer, route, self._progress, self._stopwatch, self.batches_ahead, self._assemble)
+        claims = self._storage.read_ahead(route.batches, own_share=self._reads_own_share)
+        return EpochIterator(
+            producer, claims, route.num_steps, self._progress, self._stopwatch, self.batches_ahead, self._assemble
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next `iter()` runs. A restored position within that epoch is kept."""

@@ -69,6 +69,7 @@ class Order(ABC):
 
     #: With the population, it tells orders apart: a saved state fits only an order of the same name.
     name: str
+    keeps_to_blocks = False
 
     def __init__(self, population: Population, length: int | None = None) -> None:
         self.population = population

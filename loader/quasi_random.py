@@ -19,6 +19,8 @@ from .permutation import permute
 
 
 class QuasiRandomOrder(Order):
+    keeps_to_blocks = True
+
     def __init__(self, population: Population) -> None:
         super().__init__(population)
         self._streams, self._run_length = interleaving(population.storage.description)

@@ -26,6 +26,8 @@ class Agreement(NamedTuple):
     seed: int
     #: The ranks that share this one's cores, itself included.
     neighbours: int
+    #: Whether some ranks are on other nodes.
+    spans_nodes: bool
 
 
 def find_ranks(distributed: bool, rank: int | None, world_size: int | None) -> Ranks:
@@ -49,7 +51,8 @@ def agree(ranks: Ranks, seed: int | None, terms: dict[str, Any]) -> Agreement:
     if not ranks.are_connected:
         # Ranks that cannot talk could not share a fresh seed.
         default = fresh if ranks.world_size == 1 else 0
-        return Agreement(default if seed is None else seed, _local_world_size())
+        on_node = _local_world_size()
+        return Agreement(default if seed is None else seed, on_node, ranks.world_size > on_node)
     cores = socket.gethostname(), sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
     gathered: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(gathered, ({"seed": seed, **terms}, fresh, cores))
@@ -61,7 +64,9 @@ def agree(ranks: Ranks, seed: int | None, terms: dict[str, Any]) -> Agreement:
                 f"{other_terms.get(name)!r}. They cut one order, so give all of them the same arguments; each "
                 "still gets its own samples and its own random draws"
             )
-    return Agreement(first_fresh if seed is None else seed, sum(theirs == cores for _, _, theirs in gathered))
+    places = [theirs for _, _, theirs in gathered]
+    spans_nodes = any(host != cores[0] for host, _ in places)
+    return Agreement(first_fresh if seed is None else seed, places.count(cores), spans_nodes)
 
 
 def thread_count(num_workers: int | None, neighbours: int) -> int:

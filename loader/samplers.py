@@ -27,6 +27,8 @@ _ITEMS_AT_ONCE = 1024
 class SamplerSchedule:
     """Positions count what the sampler yields: indices, or whole batches if `is_batched`."""
 
+    keeps_to_blocks = False
+
     def __init__(self, sampler: Any, is_batched: bool, num_samples: int, world_size: int) -> None:
         self._sampler, self._is_batched, self._num_samples = sampler, is_batched, num_samples
         self._argument = "batch_sampler" if is_batched else "sampler"

@@ -84,6 +84,8 @@ class Schedule(Protocol):
 
     #: A saved state fits only a schedule of the same name.
     name: str
+    #: Whether each rank keeps to blocks of its own.
+    keeps_to_blocks: bool
 
     def terms(self) -> dict[str, Any]:
         """What all ranks must agree on."""
@@ -96,6 +98,7 @@ class Schedule(Protocol):
 class OrderSchedule:
     def __init__(self, order: Order) -> None:
         self._order, self.name = order, f"{order.name}, of {order.population}"
+        self.keeps_to_blocks = order.keeps_to_blocks
 
     def terms(self) -> dict[str, Any]:
         return {"order": self.name}

@@ -11,7 +11,7 @@ from numbered import ORDERS, augmented, numbered_file, seen
 
 from stoker import StokerError
 from stoker.dataset_format.errors import UsageError
-from stoker.dataset_format.reader import DatasetFile
+from stoker.dataset_format.reader import MappedStorage
 from stoker.loader.sampling import ClassBalancedOrder, RepeatedOrder
 
 
@@ -131,8 +131,8 @@ def test_a_glance_at_a_batch_does_not_lose_the_running_epochs_position(path):
 
 
 def test_skipped_samples_are_not_read(path, monkeypatch):
-    resumed, read, acquire = restored(path, state_after(augmented(path, batches_ahead=0), 4)), [], DatasetFile.acquire
-    monkeypatch.setattr(DatasetFile, "acquire", lambda self, some: read.extend(some.tolist()) or acquire(self, some))
+    resumed, read, acquire = restored(path, state_after(augmented(path, batches_ahead=0), 4)), [], MappedStorage.acquire
+    monkeypatch.setattr(MappedStorage, "acquire", lambda self, some: read.extend(some.tolist()) or acquire(self, some))
     list(resumed)
     assert sorted(read) == list(range(16, 22))
 
