@@ -6,6 +6,7 @@ import operator
 import struct
 import zlib
 from collections.abc import Callable, Mapping
+from pathlib import PurePath
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -75,7 +76,7 @@ class SampleEncoder:
         """`progress[1]` follows the field in hand, so that the parent can name it if this process dies."""
         key, sample = sample if isinstance(sample, Keyed) else (None, sample)
         try:
-            values = self._in_field_order(sample)
+            values, text = self._in_field_order(sample), None if key is None else _key_bytes(key)
         except UsageError as error:
             raise BadSampleError(index, key, None, str(error)) from None
         row_bytes = bytearray(self.schema.row_type.itemsize)
@@ -88,8 +89,7 @@ class SampleEncoder:
             except Exception as error:
                 raise BadSampleError(index, key, name, describe_exception(error)) from error
             field_sizes[number] = arena.payload_size - before
-        if key is not None:
-            text = key.encode(errors="surrogateescape")
+        if text is not None:
             arena.field_number = KEY_FIELD
             arena.malloc(len(text))[1][:] = np.frombuffer(text, np.uint8)
         pieces, row["headers_checksum"] = arena.seal()
@@ -141,6 +141,13 @@ class _Arena:
             headers_checksum = zlib.crc32(header, headers_checksum)
             pieces += [header, data.data, bytes(-data.size % ALIGNMENT)]
         return pieces, headers_checksum
+
+
+def _key_bytes(key: Any) -> bytes:
+    try:
+        return str.encode(key.as_posix() if isinstance(key, PurePath) else key, errors="surrogateescape")
+    except (TypeError, UnicodeEncodeError):
+        raise UsageError(f"a key must be valid text or a path, not {key!r:.80}") from None
 
 
 def _schema_entry(name: str, field: WritableField) -> FieldEntry:

@@ -13,6 +13,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Generator, Iterable
 from multiprocessing.connection import wait
@@ -23,6 +24,8 @@ Result = TypeVar("Result")
 
 #: Results that may wait for an earlier one, for each worker. This bounds memory behind a slow task.
 _RESULTS_AHEAD = 3
+#: Drawing tasks from a slow source stops after this long to deliver what is done, so that progress shows.
+_FEEDING_SECONDS = 0.1
 
 
 class WorkerDiedError(Exception):
@@ -55,7 +58,8 @@ def ordered_map(
     numbered, sent, delivered, exhausted = iter(tasks), 0, 0, False
     try:
         while True:
-            while not exhausted and sent - delivered < _RESULTS_AHEAD * num_workers:
+            deadline, is_slow = time.monotonic() + _FEEDING_SECONDS, False
+            while not exhausted and not is_slow and sent - delivered < _RESULTS_AHEAD * num_workers:
                 idle = next((worker for worker in workers if worker.task_number is None), None)
                 if idle is None and len(workers) == num_workers:
                     break
@@ -67,21 +71,24 @@ def ordered_map(
                 if idle is None:
                     workers.append(idle := _Worker(work))
                 idle.send(sent, task)
-                sent += 1
-            if delivered in finished:
+                sent, is_slow = sent + 1, time.monotonic() > deadline
+            if delivered == sent:
+                return
+            if is_slow or delivered not in finished:
+                busy = [worker for worker in workers if worker.task_number is not None]
+                handles = [handle for worker in busy for handle in (worker.connection, worker.process.sentinel)]
+                # A worker's own children keep its pipes open, so its death is also polled for.
+                wait(handles, 0 if is_slow else 1.0)
+                for worker in busy:
+                    finished.update(worker.collect())
+                if not is_slow:
+                    continue  # The workers that just finished get their next tasks first.
+            while delivered in finished:
                 outcome = finished.pop(delivered)
                 if isinstance(outcome, BaseException):
                     raise outcome
                 delivered += 1
                 yield outcome
-            elif delivered == sent:
-                return
-            else:
-                busy = [worker for worker in workers if worker.task_number is not None]
-                # A worker's own children keep its pipes open, so its death is also polled for.
-                wait([handle for worker in busy for handle in (worker.connection, worker.process.sentinel)], 1.0)
-                for worker in busy:
-                    finished.update(worker.collect())
     finally:
         for worker in workers:
             worker.stop()

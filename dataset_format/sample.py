@@ -11,6 +11,7 @@ import numpy as np
 from .description import Description
 from .errors import CorruptDatasetError
 from .layout import (
+    ALIGNMENT,
     KEY_FIELD,
     POINTER_OFFSET_BITS,
     POINTER_OFFSET_MASK,
@@ -49,7 +50,7 @@ class StoredSample(NamedTuple):
         """The read-only bytes behind a pointer that `malloc` gave for this sample."""
         pointer = int(pointer)
         value = self._value_at(pointer & POINTER_OFFSET_MASK)
-        if pointer >> POINTER_OFFSET_BITS != POINTER_TAG or value is None:
+        if pointer >> POINTER_OFFSET_BITS != POINTER_TAG or pointer % ALIGNMENT or value is None:
             raise self.damage(f"{pointer:#x} does not point at one of the sample's values")
         return np.frombuffer(value.data.toreadonly(), np.uint8)
 

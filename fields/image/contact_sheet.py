@@ -51,7 +51,7 @@ def draw_sheet(tiles: Sequence[Tile], columns: int | None = None, side: int = 16
     """The tiles in rows, each scaled to a longer side of `side`. A notebook shows the result inline."""
     if not tiles:
         raise UsageError("there are no samples to draw")
-    columns = min(columns or min(math.ceil(math.sqrt(len(tiles) * 1.5)), _MOST_COLUMNS), len(tiles))
+    columns = min(columns or min(math.ceil(math.sqrt(len(tiles) * 2)), _MOST_COLUMNS), len(tiles))
     captions = [tile.caption.splitlines()[:_MOST_LINES] for tile in tiles]
     across, down = side + _GAP, side + _GAP + 2 + _LINE_HEIGHT * max(map(len, captions))
     sheet = Image.new("RGB", (_GAP + columns * across, _GAP + math.ceil(len(tiles) / columns) * down), _PAPER)
