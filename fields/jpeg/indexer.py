@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from .huffman import (
 )
 from .index_layout import ENTRY, ENTRY_SIZE, HEADER, HEADER_SIZE, MOST_BLOCKS_PER_STEP
 from .markers import parse_frame
+from .skips import ENDS_BLOCK, SKIP_BITS, SKIPS_LENGTH, build_skips, look_up
 from .unstuff import STRIDE, unstuff
 
 # Closer entries skip more of what lies left of a crop. They are as close as this share of the JPEG allows.
@@ -36,6 +37,12 @@ _CLOSEST_ENTRIES = 32  # Pixels.
 _BLOCK_BYTES = 64 * 4  # More than one block can take.
 _FIRST_RESTART, _END_OF_IMAGE = 0xD0, 0xD9
 _UNSOUND = -1
+
+
+class _Tables(NamedTuple):
+    symbols: Span
+    codes: Span
+    skips: Span  # Luma's, then chroma's.
 
 
 def build_index(jpeg: bytes) -> Array | None:
@@ -54,21 +61,22 @@ def build_index(jpeg: bytes) -> Array | None:
     index = np.zeros(HEADER_SIZE + ENTRY_SIZE * rows * -(-columns // step), np.uint8)
     index[:HEADER_SIZE] = frame.header.view(np.uint8)
     stream = np.zeros(len(jpeg) + STRIDE + 2 * _BLOCK_BYTES, np.uint8)
-    tables = np.empty(NUM_TABLES * TABLE_LENGTH, SYMBOL), np.empty(NUM_TABLES, CODE)
-    return (
-        index if _fill_index(np.frombuffer(bytes(jpeg), np.uint8), frame.scan_start, index, stream, *tables) else None
-    )
+    tables = np.empty(NUM_TABLES * TABLE_LENGTH, SYMBOL), np.empty(NUM_TABLES, CODE), np.empty(2 * SKIPS_LENGTH, "u2")
+    is_sound = _fill_index(np.frombuffer(bytes(jpeg), np.uint8), frame.scan_start, index, stream, *tables)
+    return index if is_sound else None
 
 
 @kernel
 def _fill_index(
-    jpeg_bytes: Array, start: int, index: Array, buffer: Array, symbol_array: Array, code_array: Array
+    jpeg_bytes: Array, start: int, index: Array, buffer: Array, symbols: Array, codes: Array, skips: Array
 ) -> bool:
-    jpeg, stream, symbols, codes = span_of(jpeg_bytes), span_of(buffer), span_of(symbol_array), span_of(code_array)
+    jpeg, stream = span_of(jpeg_bytes), span_of(buffer)
     header, entries = cast(span_of(index), HEADER)[0], cast(span_of(index)[HEADER_SIZE:], ENTRY)
-    grid = grid_of(header)
-    if not build_tables(jpeg, header, symbols, codes):
+    grid, tables = grid_of(header), _Tables(span_of(symbols), span_of(codes), span_of(skips))
+    if not build_tables(jpeg, header, tables.symbols, tables.codes):
         return False
+    for is_chroma in range(2):
+        build_skips(jpeg[i64(header.huffman_tables[2 * is_chroma + 1]) :], tables.skips[is_chroma * SKIPS_LENGTH :])
     total = grid.rows * grid.columns
     interval, end = grid.restart_interval or total, start
     for number in range(-(-total // interval)):
@@ -78,7 +86,7 @@ def _fill_index(
             start = end + 2
         length, end = unstuff(jpeg, start, len(jpeg), stream)
         first, last = number * interval, min((number + 1) * interval, total)
-        used = _index_interval(stream, length, start, first, last, grid, symbols, codes, entries)
+        used = _index_interval(stream, length, start, first, last, grid, tables, entries)
         if used == _UNSOUND or (last < total and 8 * length - used >= 8):
             return False
     header.scan_end = end
@@ -89,7 +97,7 @@ def _fill_index(
 
 @inline
 def _index_interval(
-    stream: Span, length: int, start: int, first: int, last: int, grid: Grid, symbols: Span, codes: Span, entries: Span
+    stream: Span, length: int, start: int, first: int, last: int, grid: Grid, tables: _Tables, entries: Span
 ) -> int:
     """Read the MCUs between two restart markers. Returns the bits that they took."""
     position = luma = blue = red = counted = stuffed = 0
@@ -103,7 +111,7 @@ def _index_interval(
             entry.predictors[0], entry.predictors[1], entry.predictors[2] = luma, blue, red
         for block in range(grid.blocks):
             component = component_of(block, grid.luma_blocks)
-            position, change = _skip_block(stream, position, 2 * min(component, 1), symbols, codes)
+            position, change = _skip_block(stream, position, min(component, 1), tables)
             luma, blue, red = (
                 luma + change * (component == 0),
                 blue + change * (component == 1),
@@ -116,23 +124,30 @@ def _index_interval(
 
 
 @inline
-def _skip_block(stream: Span, position: int, dc_table: int, symbols: Span, codes: Span) -> tuple[int, int]:
+def _skip_block(stream: Span, position: int, is_chroma: int, tables: _Tables) -> tuple[int, int]:
     """The position after a block, or _UNSOUND, and the block's change of DC."""
-    bits = peek(stream, position)
-    length, run, bias = _read_symbol(stream, position, bits, dc_table, symbols, codes)
+    skips, bits = tables.skips[is_chroma * SKIPS_LENGTH :], peek(stream, position)
+    length, run, bias = _read_symbol(bits, 2 * is_chroma, tables)
     change, coefficient = i64(np.int16(consume(bits, length, bias)[1])), 1
     while run < END_OF_BLOCK and coefficient < 64:
         # The look-up needs only the top of the word, which the last load already holds.
-        bits, position = peek(stream, position) << np.uint64(length), position + length
-        length, run, _ = _read_symbol(stream, position, bits, dc_table + 1, symbols, codes)
-        coefficient += run + 1
+        top = peek(stream, position) << np.uint64(length) >> np.uint64(64 - SKIP_BITS)
+        position += length
+        length, advance = look_up(skips, i64(top))
+        if unlikely(coefficient + advance > 64):
+            if ENDS_BLOCK < advance and coefficient + advance <= ENDS_BLOCK + 64:
+                return position + length, change
+            # A long code, or symbols that reach past a block that is full and so has no end marker.
+            length, run, _ = _read_symbol(peek(stream, position), 2 * is_chroma + 1, tables)
+            advance = run + 1
+        coefficient += advance
     is_sound = run == END_OF_BLOCK or (run < END_OF_BLOCK and coefficient == 64)
     return position + length if is_sound else _UNSOUND, change
 
 
 @inline
-def _read_symbol(stream: Span, position: int, bits: Bits, table: int, symbols: Span, codes: Span) -> tuple[Any, ...]:
-    symbol = symbols[table * TABLE_LENGTH + i64(bits >> np.uint64(64 - PEEK_BITS))]
+def _read_symbol(bits: Bits, table: int, tables: _Tables) -> tuple[Any, ...]:
+    symbol = tables.symbols[table * TABLE_LENGTH + i64(bits >> np.uint64(64 - PEEK_BITS))]
     if unlikely(symbol.length == 0):
-        return long_symbol(codes[table], table & 1 == 1, peek(stream, position))
+        return long_symbol(tables.codes[table], table & 1 == 1, bits)
     return i64(symbol.length), i64(symbol.run), i64(symbol.bias)
