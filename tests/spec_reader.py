@@ -1,0 +1,155 @@
+"""A reader written from docs/format.md. It uses none of Stoker's code, and none of a file's `record` types."""
+
+import base64
+import hashlib
+import io
+import json
+import struct
+from zlib import crc32
+
+import numpy as np
+from PIL import Image
+
+P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
+KEY = 0xFFFFFFFF
+
+
+def read_file(data):
+    """The description, and each sample as a dict with its key under None."""
+    assert struct.unpack_from("<8sII44xI", data) == (b"\x89STOKER\n", 1, 0, crc32(data[:60]))
+    index, start, text_crc, own_crc, magic = struct.unpack("<QQII8s", data[-32:])
+    assert (text_crc, own_crc, magic) == (crc32(data[start:-32]), crc32(data[-32:-12]), b"\nREKOTS\x89")
+    description = json.loads(data[start:-32].decode())
+    fields = description["fields"]
+    row_size = 24 + sum(padded(size_of(field["record"]), 8) for field in fields)
+    rows = [data[at : at + row_size] for at in range(index, start, row_size)]
+    assert start - index == description["num_samples"] * row_size
+    schema = json.dumps([[[f["name"], f["type"]] for f in fields], description["classes"]], separators=(",", ":"))
+    identity = hashlib.sha256(schema.encode()).digest() + b"".join(bytes(4) + r[4:8] + bytes(8) + r[16:] for r in rows)
+    assert int(description["digest"], 16) == int.from_bytes(identity, "big") % P256_ORDER
+    return description, [read_sample(data, row, number, fields) for number, row in enumerate(rows)]
+
+
+def padded(size, to):
+    return size + -size % to
+
+
+def size_of(record):
+    if isinstance(record, str):
+        return np.dtype(record).itemsize
+    return record["size"] if "size" in record else size_of(record["element"]) * int(np.prod(record["shape"]))
+
+
+def read_sample(data, row, number, fields):
+    checksum, headers_crc, offset, size = struct.unpack_from("<IIQQ", row)
+    assert checksum == crc32(row[4:], number)
+    sample, values, headers, at = {None: None}, {}, b"", 0
+    while at < size:
+        header = data[offset + at :][:16]
+        length, field_number, checksum = struct.unpack("<QII", header)
+        values[(0x53544B << 40) + at] = value = data[offset + at + 16 :][:length]
+        assert checksum == crc32(header[:12] + value)
+        if field_number == KEY:
+            sample[None] = value.decode()
+        headers, at = headers + header, at + 16 + padded(length, 16)
+    assert headers_crc == crc32(headers)
+    at = 24
+    for field in fields:
+        sample[field["name"]] = read_value(field["type"], field["parameters"], row[at:], values)
+        at += padded(size_of(field["record"]), 8)
+    return sample
+
+
+def read_value(kind, parameters, record, values):
+    if kind in ("int", "float"):
+        return struct.unpack_from("<q" if kind == "int" else "<d", record)[0]
+    if kind == "custom":
+        return base64.b64decode(parameters["binary"]), record
+    value = values[struct.unpack_from("<Q", record)[0]]
+    if kind in ("bytes", "text", "json"):
+        assert len(value) == struct.unpack_from("<8xQ", record)[0]
+        return {"bytes": bytes, "text": bytes.decode, "json": json.loads}[kind](value)
+    if kind in ("array", "tensor"):
+        shape = [struct.unpack_from("<8xQ", record)[0] if axis is None else axis for axis in parameters["shape"]]
+        if parameters["dtype"] == "bfloat16":
+            return (np.frombuffer(value, "<u2").astype("<u4") << 16).view("<f4").reshape(shape)
+        return np.frombuffer(value, parameters["dtype"]).reshape(shape)
+    if kind == "boxes":
+        count, *canvas = struct.unpack_from("<8x3I", record)
+        boxes = np.frombuffer(value, [("corners", "<f4", 4), ("label", "<i4")], count)
+        return {"boxes": boxes["corners"], "labels": boxes["label"], "canvas_size": canvas if any(canvas) else None}
+    if kind == "mask":
+        height, width, codec = struct.unpack_from("<8xIIB", record)
+        if codec == 0:
+            return np.frombuffer(value, parameters["dtype"]).reshape(height, width)
+        firsts, runs = np.frombuffer(value, "<u4", height + 1), np.frombuffer(value[4 * height + 4 :], "<2u2")
+        return np.array([np.repeat(row[:, 1], row[:, 0]) for row in np.split(runs, firsts[1:-1])])
+    index_pointer, height, width, codec, channels, depth, orientation = struct.unpack_from("<8xQII4B", record)
+    assert (kind, depth, bool(index_pointer)) == ("image", 8, codec == 1)
+    if codec == 0:
+        return np.frombuffer(value, np.uint8).reshape(height, width, channels)
+    if codec == 1:
+        check_jpeg_index(value, values[index_pointer])
+    pixels = np.atleast_3d(np.asarray(Image.open(io.BytesIO(value)).convert(parameters["mode"])))
+    pixels = pixels.swapaxes(0, 1) if orientation >= 5 else pixels
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+def check_jpeg_index(jpeg, index):
+    """Decode the whole scan bit by bit, and compare each entry with the state that this reaches."""
+    height, width, components, across, down, step, interval, scan_end, *offsets = struct.unpack_from("<HH4B9I", index)
+    image = Image.open(io.BytesIO(jpeg))
+    assert (image.size, image.layers) == ((width, height), components)
+    assert [jpeg[at] & 15 for at in offsets[:components]] == [layer[3] for layer in image.layer]
+    tables, entries = [huffman_codes(jpeg, at) for at in offsets[3:]], list(struct.iter_unpack("<I3h", index[44:]))
+    bits, predictors, reached = Bits(jpeg, entries[0][0]), [0, 0, 0], []
+    columns = -(-width // (8 * across))
+    for mcu in range(-(-height // (8 * down)) * columns):
+        if interval and mcu and mcu % interval == 0:
+            bits.align()
+            bits.position, predictors = bits.position + 16, [0, 0, 0]
+        if mcu % columns % step == 0:
+            reached.append((bits.position, *predictors))
+        for component in [0] * across * down + [1, 2][: components - 1]:
+            dc_table, ac_table = tables[2:] if component else tables[:2]
+            predictors[component] += bits.number(bits.symbol(dc_table))
+            coefficient = 1
+            while coefficient < 64 and (symbol := bits.symbol(ac_table)):
+                bits.number(symbol & 15)
+                coefficient += 1 + (symbol >> 4)
+    bits.align()
+    assert (reached, bits.position) == (entries, 8 * scan_end)
+
+
+def huffman_codes(jpeg, at):
+    codes, code = {}, 0
+    for length, count in enumerate(jpeg[at : at + 16], 1):
+        codes |= {(length, code + number): jpeg[at + 16 + len(codes) + number] for number in range(count)}
+        code = (code + count) * 2
+    return codes
+
+
+class Bits:
+    def __init__(self, jpeg, position):
+        self.jpeg, self.position = jpeg, position
+
+    def bit(self):
+        byte, shift = self.jpeg[self.position // 8], 7 - self.position % 8
+        self.position += 9 if byte == 0xFF and shift == 0 else 1
+        return byte >> shift & 1
+
+    def align(self):
+        while self.position % 8:
+            self.bit()
+
+    def symbol(self, codes):
+        code = 0
+        for length in range(1, 17):
+            code = 2 * code + self.bit()
+            if (length, code) in codes:
+                return codes[length, code]
+        raise AssertionError("no such code")
+
+    def number(self, size):
+        value = sum(self.bit() << shift for shift in reversed(range(size)))
+        return value if 2 * value >= 1 << size else value - (1 << size) + 1 if size else 0
