@@ -19,6 +19,8 @@ from collections.abc import Callable, Generator, Iterable
 from multiprocessing.connection import wait
 from typing import Any, Generic, TypeVar
 
+from .replies import receive_reply, send_reply
+
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
@@ -119,7 +121,7 @@ class _Worker(Generic[Task, Result]):
                 if not self.process.is_alive():
                     raise EOFError
                 return {}
-            outcome, cause = self.connection.recv()
+            outcome, cause = receive_reply(self.connection)
         except (EOFError, OSError):
             raise self._death() from None
         if cause is not None:
@@ -152,7 +154,7 @@ def _serve(work: Callable[[Any, Any], Any], connection: Any, progress: Any) -> N
             reply = work(task, progress), None
         except Exception as error:
             reply = _portable(error), error.__cause__ and _portable(error.__cause__)
-        connection.send(reply)
+        send_reply(connection, reply)
 
 
 def _exit_with_parent() -> None:

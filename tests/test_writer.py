@@ -172,3 +172,8 @@ def test_a_slow_source_yields_results_before_it_has_fed_every_worker():
     assert [next(results), next(results)] == [0, 2]
     results.close()
     assert len(drawn) < 64
+
+
+def test_many_small_samples_with_many_fields_cross_between_processes(tmp_path):
+    fields, samples = {str(number): IntField() for number in range(40)}, [(index,) * 40 for index in range(1500)]
+    assert list(Dataset(write(tmp_path / "a", fields, samples, num_workers=2))) == samples

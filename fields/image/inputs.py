@@ -20,6 +20,8 @@ ImageSource: TypeAlias = bytes | Image.Image | Array
 def read_input(value: Any, layout: str) -> ImageSource:
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
+    if type(value) is np.ndarray and value.dtype == np.uint8:
+        return _in_hwc(value, layout)
     if isinstance(value, str | os.PathLike):
         try:
             with open(value, "rb", buffering=0) as file:
@@ -33,10 +35,10 @@ def read_input(value: Any, layout: str) -> ImageSource:
         return value
     if not (is_tensor(value) or hasattr(value, "__array__") or isinstance(value, list | tuple)):
         raise UsageError(f"expected encoded bytes, a path, a PIL image or an array, but got {type(value).__name__}")
-    return _as_pixels(value.cpu() if is_tensor(value) else value, layout)
+    return _in_hwc(_as_uint8(value.cpu() if is_tensor(value) else value), layout)
 
 
-def _as_pixels(value: Any, layout: str) -> Array:
+def _as_uint8(value: Any) -> Array:
     pixels, name = to_array(value), dtype_name(value.dtype) if hasattr(value, "dtype") else None
     if pixels.dtype.kind == "f" or name == "bfloat16":
         raise UsageError(
@@ -46,6 +48,10 @@ def _as_pixels(value: Any, layout: str) -> Array:
         pixels = pixels.astype(np.uint8)  # A list has no dtype of its own.
     if pixels.dtype != np.uint8:
         raise UsageError(f"pixels must be uint8, not {pixels.dtype}. Convert them, or keep them in an NDArrayField")
+    return pixels
+
+
+def _in_hwc(pixels: Array, layout: str) -> Array:
     shape = pixels.shape
     if pixels.ndim == 2:
         pixels = pixels[..., None]
