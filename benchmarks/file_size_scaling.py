@@ -1,6 +1,6 @@
 """How writing and opening grow with the number of samples.
 
-    python -m benchmarks.file_size_scaling [--samples 200000 2000000] [--workers N] [--work FOLDER]
+python -m benchmarks.file_size_scaling [--samples 200000 2000000] [--workers N] [--work FOLDER]
 """
 
 from __future__ import annotations

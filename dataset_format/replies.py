@@ -29,7 +29,9 @@ def receive_reply(connection: Any) -> Any:
 
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, protocol=5)  # Under older ones, arrays hand over `bytes` and insist on getting them back.
+        super().__init__(
+            file, protocol=5
+        )  # Under older ones, arrays hand over `bytes` and insist on getting them back.
         self.large: list[bytes] = []
 
     def persistent_id(self, value: Any) -> int | None:

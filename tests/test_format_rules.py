@@ -38,7 +38,7 @@ DESCRIPTION = {
     "classes": ["a"],
     "metadata": {"b": 1},
     "has_keys": True,
-    "digest": "DIGEST",
+    "digest": "31e4c070a7b532538acc366faa86a781366ce68b5a1ebb3d4199a24393e3a1f1",
 }
 SOUND = assemble(SAMPLE, ROW, DESCRIPTION)
 TEXT = SOUND[64 + len(SAMPLE + ROW) : -32]

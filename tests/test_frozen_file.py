@@ -21,7 +21,7 @@ from stoker.fields.registry import BUILTIN_FIELDS
 from stoker.tools.dump_dataset import main
 
 FROZEN = Path(__file__).parent / "frozen" / "v1.stoker"
-FROZEN_SHA256 = "SHA"
+FROZEN_SHA256 = "01fadc7e122f80e4517868b81601b5c4738e10bf96e77061e762069ac5f66040"
 COUNT, HEIGHT, WIDTH = 6, 72, 80
 KEYS, CLASSES, METADATA = [f"é/{index}.jpg" for index in range(COUNT)], ["a", "ü"], {"year": [2026]}
 

@@ -135,7 +135,7 @@ def _skip_block(stream: Span, position: int, is_chroma: int, tables: _Tables) ->
         position += length
         length, advance = look_up(skips, i64(top))
         if unlikely(coefficient + advance > 64):
-            if ENDS_BLOCK < advance and coefficient + advance <= ENDS_BLOCK + 64:
+            if advance > ENDS_BLOCK and coefficient + advance <= ENDS_BLOCK + 64:
                 return position + length, change
             # A long code, or symbols that reach past a block that is full and so has no end marker.
             length, run, _ = _read_symbol(peek(stream, position), 2 * is_chroma + 1, tables)

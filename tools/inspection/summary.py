@@ -17,10 +17,6 @@ _CLASSES_SHOWN = 10
 
 def summarise(contents: Contents) -> dict[str, Any]:
     storage, description = contents.storage, contents.storage.description
-    if not hasattr(storage, "shards"):  # TEMPORARY
-        from types import SimpleNamespace as N
-
-        storage.shards = [N(name=storage.name, count=len(storage), **storage.outline._asdict())]
     return {
         "name": storage.name,
         "version": max(shard.version for shard in storage.shards),
@@ -32,7 +28,7 @@ def summarise(contents: Contents) -> dict[str, Any]:
         "metadata": plain(description.metadata),
         "digest": description.digest,
         "files": [
-            {"name": shard.name, "size": shard.file_size, "num_samples": shard.count} for shard in storage.shards
+            {"name": shard.name, "size": shard.file_size, "num_samples": shard.num_samples} for shard in storage.shards
         ],
     }
 
