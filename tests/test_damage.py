@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import encode, picture
+from support import encode, picture, write_images
 
 from stoker import CorruptDatasetError, Dataset, DatasetWriter, Loader
 from stoker.dataset_format.opening import open_storage
@@ -73,3 +73,14 @@ def test_the_error_names_file_sample_and_field(sound, tmp_path, read, content, f
         read(path)
     assert (caught.value.path, caught.value.sample, caught.value.field) == (str(path), 2, field)
     assert Dataset(path)[1][2] == 1
+
+
+@pytest.mark.parametrize("change", ["cut", "overwritten"])
+def test_without_mapping_a_file_that_changes_in_place_gives_an_error(tmp_path, change):
+    path = write_images(tmp_path / "a.stoker", [picture(16, 16, seed) for seed in range(8)])
+    loader, size = Loader(path, 4, os_cache=False), path.stat().st_size
+    assert len(list(loader)) == 2
+    with open(path, "r+b") as file:
+        file.truncate(100) if change == "cut" else file.write(bytes(size // 2))
+    with pytest.raises(CorruptDatasetError, match=r"a\.stoker"):
+        list(loader)

@@ -12,7 +12,7 @@ from support import encode, picture, write, write_images
 
 from stoker import Dataset, DatasetWriter
 from stoker.dataset_format.opening import open_storage
-from stoker.fields import BytesField, Field, ImageField, IntField
+from stoker.fields import BytesField, Field, ImageField, IntField, NDArrayField
 from stoker.tools.dump_dataset import main
 
 SOURCES = {
@@ -272,3 +272,36 @@ def test_text_in_an_exported_table_stays_text(dump, tmp_path):
         rows = list(csv.reader(file))
     assert rows == [["'=n", "key"], *(["-5", f"'{key}" if key in risky else key] for key in keys)]
     assert [json.loads(line)["key"] for line in (tmp_path / "out/samples.jsonl").read_text().splitlines()] == keys
+
+
+def test_shards_are_one_dataset_and_damage_is_named_by_shard(dump, tmp_path):
+    samples, keys = list(SOURCES.values()), list(SOURCES)
+    write_keyed(tmp_path / "set.stoker", {"image": ImageField()}, samples, keys, shard_size=20_000)
+    shards = sorted(tmp_path.glob("set*.stoker"))
+    assert f"in {len(shards)} shards" in dump(tmp_path / "set*.stoker")
+    assert dump(*shards, "--json")["num_samples"] == 5
+    damage_image(shards[-1], "dog/z.jpg")
+    text = dump(tmp_path / "set*.stoker", "--salvage", tmp_path / "rest.stoker")
+    assert f"{shards[-1]}, sample 4 (dog/z.jpg)" in text
+    assert (list(Dataset(tmp_path / "rest.stoker").keys), Dataset(tmp_path / "rest.stoker").metadata) == (keys[:4], {})
+
+
+def test_a_url_is_verified_and_salvaged(dump, pets, tmp_path, monkeypatch):
+    memory = pytest.importorskip("fsspec").filesystem("memory")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("STOKER_REMOTE_ATTEMPTS", "1")
+    damage_image(pets, "dog/z.jpg")
+    url, saved = f"memory://{tmp_path.name}/pets.stoker", f"memory://{tmp_path.name}/rest.stoker"
+    memory.pipe(url, pets.read_bytes())
+    assert [entry["sample"] for entry in dump(url, "--json", "--salvage", saved)["damaged"]] == [4]
+    assert "4 samples checked, all intact" in dump(saved, "--verify")
+
+
+def test_tensors_are_exported_as_safetensors(dump, tmp_path):
+    safetensors = pytest.importorskip("safetensors.numpy")
+    values, out = np.arange(12, dtype=np.float32).reshape(4, 3), tmp_path / "out.safetensors"
+    path = write(tmp_path / "a.stoker", {"x": NDArrayField(np.float32, (3,))}, values)
+    dump(path, "--export", out)
+    np.testing.assert_equal(safetensors.load_file(out), {"x": values})
+    assert "--overwrite" in dump(path, "--export", out, code=2)
+    dump(path, "--export", out, "--overwrite")

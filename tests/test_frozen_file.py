@@ -16,6 +16,7 @@ from support import encode, picture
 
 from stoker import Dataset, DatasetWriter, Loader, fields
 from stoker.dataset_format.opening import open_storage
+from stoker.fields.decoders import MaskDecoder
 from stoker.fields.jpeg.indexer import build_index
 from stoker.fields.registry import BUILTIN_FIELDS
 from stoker.tools.dump_dataset import main
@@ -132,8 +133,8 @@ def test_dataset_reads_it_whole(path):
 
 def test_the_compiled_decoders_read_the_frozen_file():
     kept = ["image", "gray", "rgba", "int", "float", "text", "array", "tensor", "mask", "custom"]
-    dropped = {name: None for name in values_of(0) if name not in kept}
-    (batch,) = Loader(FROZEN, COUNT, pipelines=dropped, custom_fields={"custom": OffsetField}, as_dict=True)
+    pipelines = {name: None for name in values_of(0) if name not in kept} | {"mask": [MaskDecoder("image")]}
+    (batch,) = Loader(FROZEN, COUNT, pipelines=pipelines, custom_fields={"custom": OffsetField}, as_dict=True)
     for index in range(COUNT):
         assert_sample({name: batch[name][index] for name in kept}, index)
 

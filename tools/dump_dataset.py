@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..dataset_format.arguments import whole_number
 from ..dataset_format.errors import UsageError
+from ..dataset_format.locations import is_url, public_name
 from ..dataset_format.opening import open_storage
+from ..dataset_format.output import output_exists
+from ..dataset_format.stores import store_for
 from .console import BAD_DATA, OK, Parser, counted, run_command, say, warn
 from .contact_sheet import spread_indices, write_preview
 from .inspection.contents import Contents
@@ -63,7 +65,7 @@ def _dump(arguments: argparse.Namespace) -> int:
     if arguments.count is not None:
         whole_number("--count", arguments.count, 1)
     source = arguments.files if len(arguments.files) > 1 else arguments.files[0]
-    contents = Contents(open_storage(source, storage_options=arguments.storage_options))
+    contents = Contents(open_storage(source, storage_options=_options_for(arguments.files[0], arguments)))
     _check_outputs(arguments)
     document: dict[str, Any] = {}
     for report, lines in _actions(contents, arguments):
@@ -82,8 +84,12 @@ def _actions(contents: Contents, arguments: argparse.Namespace) -> Iterator[_Out
     storage, progress = contents.storage, sys.stderr.isatty()
     index = None if arguments.sample is None else _checked_index(contents, arguments.sample)
     if arguments.salvage is not None:
-        damaged = salvage(storage, arguments.salvage, progress)
-        yield {"damaged": damaged, "salvage": arguments.salvage}, damage_lines(storage, damaged, arguments.salvage)
+        store, name = (
+            store_for(arguments.salvage, _options_for(arguments.salvage, arguments)),
+            public_name(arguments.salvage),
+        )
+        damaged = salvage(storage, store, arguments.salvage, progress)
+        yield {"damaged": damaged, "salvage": name}, damage_lines(storage, damaged, name)
     elif arguments.verify:
         damaged = verify(storage, progress)
         yield {"damaged": damaged}, damage_lines(storage, damaged, None)
@@ -129,9 +135,15 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
     tensor_file = arguments.export if arguments.export and _is_tensor_file(arguments.export) else None
     if "" in (arguments.salvage, arguments.export, arguments.preview):
         raise UsageError("an output's name is empty")
+    if any(map(is_url, filter(None, (arguments.export, arguments.preview)))):
+        raise UsageError("--export and --preview write to a local path, not to a URL")
     for path in filter(None, (arguments.salvage, tensor_file)):
-        if os.path.isfile(path) and not arguments.overwrite:
-            raise UsageError(f"{path} exists. Name another file, or pass --overwrite")
+        if not arguments.overwrite and output_exists(path, _options_for(path, arguments)):
+            raise UsageError(f"{public_name(path)} exists. Name another file, or pass --overwrite")
+
+
+def _options_for(location: str, arguments: argparse.Namespace) -> dict[str, Any] | None:
+    return arguments.storage_options if is_url(location) else None
 
 
 def _is_tensor_file(path: str) -> bool:

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...dataset_format.chunk import Chunk, EncodedSample
+from ...dataset_format.description import Description
 from ...dataset_format.errors import CorruptDatasetError
 from ...dataset_format.layout import KEY_FIELD
-from ...dataset_format.output import build_file
+from ...dataset_format.output import write_chunks
 from ...dataset_format.progress import progress_bar
 from ...dataset_format.sample import StoredSample
 from ...dataset_format.storage import Storage
+from ...dataset_format.stores import Store
 from ..console import counted
 
 _CHUNK_BYTES = 2 << 20
@@ -26,20 +28,11 @@ def verify(storage: Storage, progress: bool) -> list[dict[str, Any]]:
     return damaged
 
 
-def salvage(storage: Storage, path: str, progress: bool) -> list[dict[str, Any]]:
+def salvage(storage: Storage, store: Store, path: str, progress: bool) -> list[dict[str, Any]]:
     """Copy the intact samples, without decoding them. Returns what `verify` would."""
-    description = storage.description
     damaged: list[dict[str, Any]] = []
-    with build_file(path, description) as builder:
-        samples, size = [], 0
-        for sample in _intact(storage, damaged, "salvaging", progress):
-            samples.append(sample)
-            size += len(sample.row) + sum(map(len, sample.pieces))
-            if size >= _CHUNK_BYTES:
-                builder.append(Chunk.join(samples, description))
-                samples, size = [], 0
-        builder.append(Chunk.join(samples, description))
-        builder.finish(description.classes, description.metadata)
+    chunks = _in_chunks(_intact(storage, damaged, "salvaging", progress), storage.description)
+    write_chunks(store, path, storage.description, chunks, None)
     return damaged
 
 
@@ -70,6 +63,17 @@ def _intact(storage: Storage, damaged: list[dict[str, Any]], label: str, progres
             else:
                 yield encoded
             bar.update()
+
+
+def _in_chunks(samples: Iterator[EncodedSample], description: Description) -> Iterator[Chunk]:
+    waiting, size = [], 0
+    for sample in samples:
+        waiting.append(sample)
+        size += len(sample.row) + sum(map(len, sample.pieces))
+        if size >= _CHUNK_BYTES:
+            yield Chunk.join(waiting, description)
+            waiting, size = [], 0
+    yield Chunk.join(waiting, description)
 
 
 def _key(sample: StoredSample | None) -> str | None:
