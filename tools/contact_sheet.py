@@ -11,7 +11,7 @@ from ..dataset_format.sample import StoredSample
 from ..fields.image.contact_sheet import Tile, draw_sheet, save_sheet
 from .inspection.contents import Contents
 
-_SIDE, _SIDE_OF_ONE = 160, 640
+_SIDE, _SIDE_WITH_BOXES, _SIDE_OF_ONE = 160, 256, 640
 
 
 def spread_indices(length: int, count: int) -> list[int]:
@@ -24,7 +24,7 @@ def write_preview(contents: Contents, indices: Sequence[int], path: str) -> None
     if not contents.images:
         names = ", ".join(f"{entry.name} ({entry.type})" for entry in contents.entries)
         raise UsageError(f"--preview needs an image field, but {contents.storage.name} has {names}. Try --sample 0")
-    side = _SIDE_OF_ONE if len(indices) == 1 else _SIDE
+    side = _SIDE_OF_ONE if len(indices) == 1 else _SIDE_WITH_BOXES if contents.of_type("boxes") else _SIDE
     samples = map(contents.sample, indices)
     tiles = [_tile(contents, sample, number).fitted(side) for sample in samples for number in contents.images]
     save_sheet(draw_sheet(tiles, side=side), path)

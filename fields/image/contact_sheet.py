@@ -110,7 +110,7 @@ def _draw_boxes(picture: Image.Image, boxes: Array, labels: Sequence[str] | None
 
 def _colour(label: int) -> tuple[int, ...]:
     """Steps of the golden ratio keep neighbouring labels far apart in hue."""
-    return tuple(round(255 * level) for level in colorsys.hsv_to_rgb(label * 0.618034 % 1, 0.75, 1))
+    return tuple(round(255 * level) for level in colorsys.hsv_to_rgb(label * 0.618034 % 1, 0.6, 1))
 
 
 def _shortened(text: str, font: Any, width: int) -> str:

@@ -29,6 +29,8 @@ def measure(contents: Contents, count: int | None, progress: bool) -> dict[str, 
         members = {name: records[name] for name in _SIZE_MEMBERS if name in (records.dtype.names or ())}
         if entry.type in ("int", "float"):
             members = {"value": records}
+        elif entry.type == "boxes":  # Their height and width are only the unit of the coordinates.
+            members = {"count": records["count"]}
         report: dict[str, Any] = {"spread": {name: _spread(values) for name, values in members.items()}}
         if number in contents.images:
             report |= _channels(contents, number, count, progress)
