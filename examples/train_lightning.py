@@ -22,9 +22,11 @@ class Classifier(lightning.LightningModule):
     def train_dataloader(self):
         # Built here, since the ranks have met by now. Lightning's own sharding reaches only torch's DataLoader.
         distributed = self.trainer.world_size > 1
-        return Loader(
+        loader = Loader(
             self.file, 8, order=OrderOption.RANDOM, distributed=distributed, seed=0, pipelines=pipelines(self.device)
         )
+        loader.set_epoch(self.current_epoch)  # Lightning restores a loader's state only in mid-epoch.
+        return loader
 
     def training_step(self, batch):
         images, labels = batch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ..dataset_format.arguments import whole_number
 from ..dataset_format.errors import CorruptDatasetError
@@ -28,6 +28,9 @@ from .schedule import Cut
 from .scheduling import make_schedule
 from .segment_check import check_segments
 from .stats import LoaderStats, Stopwatch
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 
 class Loader:
@@ -193,6 +196,20 @@ class Loader:
     def stats(self) -> LoaderStats:
         """The time in each stage, and the share of time that the caller waited, in the latest epoch so far."""
         return self._stopwatch.stats()
+
+    def preview(
+        self, path: str | os.PathLike[str] | None = None, count: int = 12, *, indices: Sequence[int] | None = None
+    ) -> Image.Image:
+        """Draw augmented samples with their labels, masks and boxes. A notebook shows the result inline.
+
+        Args:
+            path: Where to save the picture too: a .png, .jpg or .webp file.
+            count: How many samples to pick at random.
+            indices: The samples to draw instead.
+        """
+        from .preview import draw_preview
+
+        return draw_preview(self, path, count, indices)
 
     def explain(self) -> str:
         """Print the stages that a batch goes through, with shapes and buffers. Also returns the text."""

@@ -52,8 +52,7 @@ class Progress:
     def choose(self, epoch: int) -> None:
         """A restored position stays if it is in this epoch, even at its very end."""
         if epoch != self._next.epoch:
-            self._is_restored, self._untouched = self._is_restored and epoch == self.next_epoch, None
-            self._next = Place(epoch)
+            self._next, self._untouched = Place(epoch), None
         self.reached, self._is_chosen = self._next, True
 
     def prepare(self, cut: Cut) -> tuple[Place, Route]:
@@ -72,8 +71,8 @@ class Progress:
 
     def begin(self, start: Place) -> None:
         self.reached = self._untouched = start
-        # Trainers call `iter()` and throw the iterator away, which must not cost a restored position.
-        if not self._is_restored:
+        # Trainers call `iter()` and throw the iterator away, which must not cost a place that was asked for.
+        if not (self._is_restored or self._is_chosen):
             self.use(start)
 
     def use(self, start: Place) -> None:

@@ -14,6 +14,7 @@ from numbered import augmented, epoch, numbered_file, seen
 
 from stoker import CorruptDatasetError, Dataset, Loader, PipelineError
 from stoker.dataset_format.errors import UsageError
+from stoker.dataset_format.layout import TRAILER
 from stoker.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
 from stoker.loader.stats import Stopwatch
 from stoker.pipeline import Operation
@@ -153,11 +154,12 @@ def damaged_file(folder, indices):
     return folder / "damaged.stoker"
 
 
-def test_damaged_samples_are_replaced_and_reported_only_on_request(path, tmp_path):
+@pytest.mark.parametrize("os_cache", [True, False])
+def test_damaged_samples_are_replaced_and_reported_only_on_request(path, tmp_path, os_cache):
     damaged = damaged_file(tmp_path, [4, 5, 6, 7, 13])
     with pytest.raises(CorruptDatasetError, match="sample 4"):
         list(augmented(damaged))
-    loader = augmented(damaged, skip_damaged=True, with_indices=True)
+    loader = augmented(damaged, skip_damaged=True, with_indices=True, os_cache=os_cache)
     with pytest.warns(RuntimeWarning, match=r"damaged.stoker, sample \d+, field 'image'") as warned:
         batches = list(loader)
         list(loader)
@@ -176,6 +178,19 @@ def test_stand_ins_come_from_the_samples_in_use_whatever_the_ranks(tmp_path, cho
     whole = seen(augmented(damaged, **options))
     assert {label for label, _ in whole} == {0, 4, 5}
     assert seen(augmented(damaged, 1, rank=1, world_size=2, **options)) == whole[1::2]
+
+
+@pytest.mark.filterwarnings("ignore:Skipping")
+@pytest.mark.parametrize("os_cache", [True, False])
+def test_a_damaged_index_row_in_a_later_shard_is_skipped_too(path, tmp_path, os_cache):
+    data = bytearray(path.read_bytes())
+    index_offset, end_of_index = TRAILER.unpack(data[-TRAILER.size :])[:2]
+    data[index_offset + (end_of_index - index_offset) // 20 * 3 + 9] ^= 1
+    (tmp_path / "second.stoker").write_bytes(data)
+    loader = Loader([path, tmp_path / "second.stoker"], 8, os_cache=os_cache, skip_damaged=True, with_indices=True)
+    indices = np.concatenate([batch[2] for batch in loader])
+    assert np.flatnonzero(indices != np.arange(40)).tolist() == list(loader.damaged) == [23]
+    assert "second.stoker" in str(loader.damaged[23])
 
 
 def test_skipping_ends_with_an_error_if_nothing_is_intact(tmp_path):

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 from numbered import ORDERS, augmented, numbered_file, seen
 
-from stoker import StokerError
+from stoker import ClassBalancedOrder, RepeatedOrder, StokerError
 from stoker.dataset_format.errors import UsageError
 from stoker.dataset_format.reader import MappedStorage
-from stoker.loader.sampling import ClassBalancedOrder, RepeatedOrder
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +120,17 @@ def test_an_iterator_that_is_never_used_does_not_cost_the_restored_position(path
     unused = iter(resumed)
     assert seen(resumed) == seen(restored(path, state))
     assert (len(seen(unused)), resumed.next_epoch) == (left, state["epoch"] + 1)
+
+
+def test_an_iterator_that_is_never_used_costs_an_epoch_unless_that_was_chosen(path):
+    loader = augmented(path)
+    iter(loader)
+    assert loader.next_epoch == 1
+    loader.set_epoch(5)
+    iter(loader)
+    assert loader.next_epoch == 5
+    next(iter(loader))
+    assert loader.next_epoch == 6
 
 
 def test_a_glance_at_a_batch_does_not_lose_the_running_epochs_position(path):

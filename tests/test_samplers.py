@@ -11,10 +11,9 @@ from numbered import augmented, epoch, numbered_file, rank_epochs, seen
 from support import write
 from torch.utils import data
 
-from stoker import Loader
+from stoker import BucketedOrder, ClassBalancedOrder, Loader, RepeatedOrder, WeightedOrder
 from stoker.dataset_format.errors import UsageError
 from stoker.fields import BytesField, IntField
-from stoker.loader.sampling import BucketedOrder, ClassBalancedOrder, RepeatedOrder, WeightedOrder
 
 LENGTH = 24
 
