@@ -141,6 +141,15 @@ def test_expansion_past_the_limit_is_refused_from_the_declared_sizes(convert, tm
         assert convert(archive, "--skip-bad").failed(1, "limit of 200", "ARCHIVE_EXPANSION")
 
 
+def test_expansion_is_also_measured_as_a_stream_unpacks(convert, tmp_path):
+    """Against the whole file's size, which the noise at its end makes up, the ratio would pass."""
+    member = tarfile.TarInfo("blank.txt")
+    member.size = 1 << 20
+    noise = make_tar(tmp_path / "end", {"1.png": png(0, 600, 600)}, "gz").read_bytes()
+    put(tmp_path, {"a.tgz": gzip.compress(member.tobuf() + bytes(member.size)) * 70 + noise})
+    assert convert(tmp_path / "a.tgz").failed(1, "limit of 200")
+
+
 def test_the_limit_on_expansion_can_be_raised(convert, tmp_path):
     archive = make_zip(tmp_path / "a.zip", {"1.png": png(0), "blank.txt": bytes(65 << 20)})
     assert convert(archive).failed(1, "blank.txt", "limit")
@@ -206,6 +215,8 @@ def test_folders_are_not_mistaken_for_shards(convert, tmp_path):
     result = convert(make_tar(tmp_path / "b.tar", noted))
     assert result.column(1) == [0, 1] and "--webdataset" in result.err
     assert convert(tmp_path / "b.tar", "--webdataset").column(1) == ["a", "b"]
+    assert convert(tmp_path / "b.tar", "--webdataset", "--root", "cat").failed(2, "--root")
+    assert convert(tmp_path / "b.tar", "--column", "text=drop").failed(2, "--webdataset")
 
 
 def test_from_webdataset_runs_the_pipeline_on_each_shard(tmp_path):

@@ -80,6 +80,7 @@ def test_classes_come_from_a_file_a_folder_or_a_list(convert, tmp_path):
     for origin in (convert(train).path, train, tmp_path / "names.txt", tmp_path / "names.json"):
         result = convert(val, "--classes-from", origin)
         assert result.column(1) == [1, 2] and result.dataset.classes == ["ant", "café", "dog"]
+    assert "--classes-from has no effect" in convert(val / "dog", "--classes-from", train).err
     put(val, {"emu/1.png": png(0)})
     assert convert(val, "--classes-from", train).failed(1, "'emu'", "--classes-from")
 

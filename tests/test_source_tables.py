@@ -151,6 +151,12 @@ def test_long_identifiers_and_quoted_numbers_stay_text(convert, manifest):
     assert result.dataset[0][1:] == (str(2**53 + 1), "1.5") and "--column n=float" in result.err
 
 
+def test_a_label_column_of_another_name_is_pointed_out(convert, manifest):
+    path = manifest("path,breed\nimg/a.png,pug\n")
+    assert "If one of 'breed' has them, pass --label-column" in convert(path).err
+    assert convert(path, "--label-column", "breed").dataset.classes == ["pug"]
+
+
 def test_quotes_in_tab_separated_text_are_kept(convert, manifest):
     result = convert(manifest('path\tcaption\nimg/a.png\t"Hi" she said\nimg/a.png\t5" nail\n'))
     assert result.column(1) == ['"Hi" she said', '5" nail']

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import source_support
 from PIL import Image
-from source_support import make_tar, pixels, png, put
+from source_support import make_tar, make_zip, pixels, png, put
 from support import encode, picture
 
 from stoker import Dataset, DatasetWriter
@@ -71,6 +71,15 @@ def test_shuffling_follows_the_seed_and_keeps_samples_whole(convert, folder):
 
 def test_workers_do_not_change_the_bytes(convert, folder):
     assert convert(folder).path.read_bytes() == convert(folder, "--workers", 3).path.read_bytes()
+
+
+def test_spawned_workers_read_an_archive_with_masks(convert, tmp_path):
+    archive = make_zip(tmp_path / "a.zip", {f"a/{number}.png": png(number) for number in range(4)})
+    masks = put(tmp_path / "masks", {f"{number}.png": encode(pixels(number)[..., :1], "PNG") for number in range(4)})
+    script = "import multiprocessing as m, sys, stoker.tools.write_dataset as w; m.set_start_method('spawn'); "
+    arguments = [archive, tmp_path / "spawned.stoker", "--masks", masks, "--codec=raw", "--workers=2"]
+    subprocess.run([sys.executable, "-c", script + "sys.exit(w.main())", *arguments], check=True)
+    assert arguments[1].read_bytes() == convert(archive, "--masks", masks).path.read_bytes()
 
 
 BAD_FILES = {

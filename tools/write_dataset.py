@@ -53,6 +53,8 @@ def _convert(
     if arguments.classes_from is not None:
         options = replace(options, classes=_classes_of(arguments.classes_from, destination, options))
     with contextlib.closing(kind.open(_local_paths(names), options)) as source:
+        if options.classes is not None and source.classes is None:
+            warn(f"--classes-from has no effect, since {names[0]} has no labels")
         while source.warnings:
             warn(source.warnings.pop(0))
         conversion = Conversion(source, options)

@@ -72,8 +72,6 @@ class ImageFolder(IndexedSource):
     def _number_classes(self, arrangements: list[Arrangement], options: SourceOptions) -> dict[str, int]:
         flat = [each.tree.path for each in arrangements if not each.classes]
         if len(flat) == len(arrangements):
-            if options.classes is not None:
-                self.warnings.append(f"{flat[0]} has no class folders, so --classes-from gives it no labels")
             return {}
         if flat:
             raise UsageError(f"{flat[0]} has no class folders, but other sources have. Convert it on its own")

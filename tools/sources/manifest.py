@@ -36,6 +36,10 @@ class Manifest(StreamSource):
         self._labels = TableLabels(options.classes)
         self._columns: dict[str, Column] = {}
         self._add_fields(self._survey())
+        if self._label is None and (others := [n for n, each in self._columns.items() if each.kind in ("int", "text")]):
+            self.warnings.append(
+                f"{self._name} gives no labels. If one of {some(others)} has them, pass --label-column"
+            )
 
     def __iter__(self) -> Iterator[Keyed | Unreadable]:
         for row, finder in self._rows():

@@ -77,6 +77,7 @@ class JSONLines(Rows):
             if not isinstance(record, dict):
                 yield Row(place, {}, "it is not a JSON object")
                 continue
+            FIELDS.check(len(record), f"{place} has")
             cells = {field_name(name) or "_": value for name, value in record.items()}
             yield Row(place, cells, None if len(cells) == len(record) else "two of its keys differ only in letter case")
 

@@ -9,6 +9,7 @@ from array import array
 from functools import cache, partial
 from pathlib import Path
 
+from ...dataset_format.errors import UsageError
 from ...dataset_format.progress import progress_bar
 from .archive import ArchiveTree, clean_name
 from .base import Source, SourceOptions
@@ -22,8 +23,12 @@ from .webdataset import WebDatasetShards, is_shard
 
 def open_source(paths: list[Path], options: SourceOptions) -> Source:
     is_folder = options.webdataset is False or options.masks is not None or options.root is not None
+    if options.webdataset and is_folder:
+        raise UsageError("--masks and --root are for archives of folders, and do not go with --webdataset")
     if options.webdataset or (not is_folder and is_shard(paths[0])):
         return WebDatasetShards(paths, options)
+    if options.column_types:
+        raise UsageError(f"--column is for shards, but {paths[0]} looks like a folder. --webdataset overrules that")
     masks = scan_masks(options)
     with contextlib.ExitStack() as stack:
         spool = Spool(options.scratch)

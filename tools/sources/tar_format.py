@@ -13,12 +13,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...dataset_format.limits import check_expansion
+from ...dataset_format.limits import EXPANSION_ALLOWANCE, check_expansion
 from .base import SourceError
 
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError, ValueError, RecursionError)
 _LONGEST_HEADER = 1 << 20
+_BLOCK = 4 << 20
 
 
 class TarReader:
@@ -26,14 +27,15 @@ class TarReader:
 
     def __init__(self, path: Path) -> None:
         self._path, self._packed_size = path, os.path.getsize(path)
-        with open(path, "rb") as file:
-            head = file.read(512)
-        opener = next((opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), open)
-        self.is_compressed = opener is not open and head[257:262] != b"ustar"
-        self._file = (opener if self.is_compressed else open)(path, "rb")
+        self._packed = open(path, "rb")  # noqa: SIM115 - `close` does it.
+        head = self._packed.peek(tarfile.BLOCKSIZE)
+        opener: Any = next((opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), None)
+        self.is_compressed = opener is not None and head[257:262] != b"ustar"
+        self._file = opener(self._packed, "rb") if self.is_compressed else self._packed
 
     def close(self) -> None:
         self._file.close()
+        self._packed.close()
 
     def __iter__(self) -> Iterator[tarfile.TarInfo]:
         headers: Any = _Headers(self._file)
@@ -50,25 +52,33 @@ class TarReader:
                     raise EOFError(f"it ends inside {member.name}")
             archive.members.clear()  # It would keep them all.
             check_expansion(archive.offset, self._packed_size, str(self._path))
+            self._check_expansion_so_far()
             yield member
 
     def read(self, member: tarfile.TarInfo, stop: int | None = None, start: int = 0) -> bytes:
         """Read only forwards: in a compressed archive, going back starts the unpacking anew."""
         stop = member.size if stop is None else min(member.size, stop)
-        start = min(start, stop)
+        start, blocks = min(start, stop), []
         with self._reporting_damage():
             self._file.seek(member.offset_data + start)
-            data: bytes = self._file.read(stop - start)
-            if len(data) < stop - start:
+            for at in range(start, stop, _BLOCK):
+                blocks.append(self._file.read(min(_BLOCK, stop - at)))
+                self._check_expansion_so_far()
+            if sum(map(len, blocks)) < stop - start:
                 raise EOFError(f"it ends inside {member.name}")
-        return data
+        return b"".join(blocks)
+
+    def _check_expansion_so_far(self) -> None:
+        """Declared sizes alone would let a large archive unpack for minutes before its total passes the limit."""
+        if self.is_compressed and (unpacked := self._file.tell()) > EXPANSION_ALLOWANCE:
+            check_expansion(unpacked, self._packed.tell(), str(self._path))
 
     def _check_end(self, last_header: bytes) -> None:
         """`tarfile` takes a cut or a damaged header for the end. Reading on also checks a compressor's checksum."""
         if last_header != bytes(tarfile.BLOCKSIZE):
             raise ValueError("a header is missing or invalid")
-        while block := self._file.read(_LONGEST_HEADER):
-            check_expansion(self._file.tell(), self._packed_size, str(self._path))
+        while block := self._file.read(_BLOCK):
+            self._check_expansion_so_far()
             if block.strip(b"\0"):
                 raise ValueError("data follows its end marker, as when archives are joined with `cat`")
 
