@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...dataset_format.errors import UsageError
-from ...dataset_format.layout import MAGIC
+from ...dataset_format.layout import MAGIC, is_beton
 from .base import Source, SourceError, SourceOptions
 
 _HEAD_SIZE = 4096
@@ -51,12 +51,10 @@ def _is_tensors(head: bytes) -> bool:
 
 
 def _is_beton(head: bytes) -> bool:
-    """FFCV's files have no magic number: they start with a version, a count of fields and a page size."""
     if head.startswith(b"\x1f\x8b"):
         with contextlib.suppress(zlib.error):
             head = zlib.decompressobj(wbits=31).decompress(head, 8)
-    page_size = int.from_bytes(head[4:8], "little")
-    return head[:2] == b"\2\0" and head[2:4] != b"\0\0" and page_size.bit_count() == 1
+    return is_beton(head)
 
 
 def _is_text(head: bytes) -> bool:
@@ -72,7 +70,7 @@ STOKER = Kind("Stoker file", "", lambda head: head.startswith(MAGIC))
 _FILE_KINDS = (
     STOKER,
     Kind("Parquet file", "parquet", lambda head: head.startswith(b"PAR1"), _TABLE_OPTIONS),
-    Kind("file of tensors", "tensors", _is_tensors, ("image_column", "label_column")),
+    Kind("file of tensors", "tensors", _is_tensors),
     Kind("zip archive", "zip_archive", lambda head: head.startswith((b"PK\3\4", b"PK\5\6")), ("masks", "root")),
     Kind("FFCV file", "beton", _is_beton),
     Kind("tar archive", "tar_archive", _is_tar, ("masks", "root", "webdataset", "column_types")),
