@@ -52,7 +52,7 @@ def adjust(picture: Picture, pending: bool, kind: int, amount: float) -> bool:
         apply_tables(tables, pixels)
     if kind <= EQUALIZE and (not pending or kind > SOLARIZE):
         reset_tables(tables)
-    if kind == BRIGHTNESS or kind == CONTRAST:
+    if kind in (BRIGHTNESS, CONTRAST):
         blend_tables(tables, mean_luma(pixels, channels) if kind == CONTRAST else 0, amount)
     elif kind == POSTERIZE:
         mask_tables(tables, 0xFF00 >> int(amount))
