@@ -25,7 +25,8 @@ _COUNTS_SIZE = 2 * TABLES_SIZE * 8
 @inline
 def blend(base: Vector, values: Vector, factor: float) -> Vector:
     """Bytes from float levels: `base` at a factor of 0, `values` at 1."""
-    return convert(minimum(maximum((values - base) * factor + base, 0.0), 255.0), np.uint8)
+    # Clipping between the product and the sum keeps them from being fused, which would round otherwise.
+    return convert(maximum(minimum((values - base) * factor, 255.0 - base) + base, 0.0), np.uint8)
 
 
 @inline

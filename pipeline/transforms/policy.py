@@ -26,6 +26,7 @@ from ..imaging.adjust import (
     open_picture,
 )
 from ..imaging.affine import Matrix
+from ..imaging.filters import NEAREST
 from ..imaging.options import Fill, fill_levels, interpolation_code, packed_fill
 from ..imaging.tones import apply_tables
 from ..imaging.warp import warp
@@ -69,21 +70,21 @@ class Policy(PixelTransform):
 
     def settings(self) -> Array:
         height, width, channels = self._shape
-        sequences = self._sequences(height, width)
+        sequences, interpolation = self._sequences(height, width), interpolation_code(self.interpolation)
         # Each sequence is listed with every choice of signs, so that one draw picks those too.
         moves = [
-            _encoded(move, sign, height, width)
+            _encoded(move, sign, height, width, interpolation)
             for sequence in sequences
             for signs in itertools.product((1, -1), repeat=len(sequence))
             for move, sign in zip(sequence, signs, strict=True)
         ]
-        header = self._rounds(), len(sequences[0]), interpolation_code(self.interpolation)
+        header = self._rounds(), len(sequences[0]), interpolation
         return pack(
             np.array([*header, packed_fill(self.fill, channels)], np.int64), np.array(moves, np.float64).ravel()
         )
 
 
-def _encoded(move: Move, sign: int, height: int, width: int) -> list[float]:
+def _encoded(move: Move, sign: int, height: int, width: int, interpolation: int) -> list[float]:
     name, signed = move.name, sign * move.magnitude
     numbers: Sequence[float]
     if name in _FACTORS:
@@ -96,6 +97,7 @@ def _encoded(move: Move, sign: int, height: int, width: int) -> list[float]:
         numbers, is_idle = (SOLARIZE, 255 * move.magnitude), False
     else:
         matrix = _matrix(name, signed, height, width)
+        matrix = _fixed_point(matrix) if interpolation == NEAREST else matrix
         numbers, is_idle = (_WARP, *matrix), matrix == (1, 0, 0, 0, 1, 0)
     return [0.0 if is_idle else move.probability, *numbers, *[0.0] * (_MOVE_SIZE - 1 - len(numbers))]
 
@@ -111,6 +113,17 @@ def _matrix(name: str, amount: float, height: int, width: int) -> Matrix:
         "TranslateY": Matrix(1, 0, 0, 0, 1, -int(amount)),
         "Rotate": Matrix(cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y),
     }[name]
+
+
+def _fixed_point(matrix: Matrix) -> Matrix:
+    """Pillow finds nearest pixels with 16 bits after the point. A shear such as 0.2 leaves whole rows to that."""
+
+    def row(across: float, down: float, shift: float) -> tuple[float, float, float]:
+        exact = across, down, shift + (across + down) / 2
+        across, down, first_centre = (math.floor(number * 65536 + 0.5) / 65536 for number in exact)
+        return across, down, first_centre - (across + down) / 2
+
+    return Matrix(*row(*matrix[:3]), *row(*matrix[3:]))
 
 
 @kernel
