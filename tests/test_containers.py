@@ -106,7 +106,9 @@ def test_a_bad_argument_is_named_with_its_container(container, arguments, messag
         container(*arguments)
 
 
-@pytest.mark.parametrize(("child", "message"), [(HalveBatches(), "HalveBatches"), (NormalizeImage(MEAN, STD), "float32")])
+@pytest.mark.parametrize(
+    ("child", "message"), [(HalveBatches(), "HalveBatches"), (NormalizeImage(MEAN, STD), "float32")]
+)
 def test_a_child_that_only_some_samples_cannot_take_is_refused(path, child, message):
     with pytest.raises(PipelineError, match=f"RandomApply.*{message}"):
         Loader(path, pipelines={"image": [RandomApply([child])]})

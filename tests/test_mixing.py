@@ -124,7 +124,9 @@ def test_smoothed_labels_sum_to_one_also_within_one_class(path):
 def test_the_labels_own_pipeline_is_kept(path):
     steps = [MixUp(num_classes=COUNT)]
     expected = batches(path, steps)[0][1]
-    assert torch.equal(batches(path, steps, label=[IntDecoder(), ToTensor(), ToDevice("cpu"), Squeeze()])[0][1], expected)
+    assert torch.equal(
+        batches(path, steps, label=[IntDecoder(), ToTensor(), ToDevice("cpu"), Squeeze()])[0][1], expected
+    )
     array = batches(path, steps, label=[IntDecoder()])[0][1]
     assert isinstance(array, np.ndarray)
     assert np.array_equal(array, expected)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -39,14 +39,19 @@ def settings(workload: Workload) -> list[Settings]:
 def build(job: Job) -> Epochs:
     pipeline = Pipeline(job.workload.batch_size, job.workers, device_id=None, seed=0, exec_dynamic=True)
     with pipeline:
-        stored, labels = _read(job)
+        stored, labels = read(job)
         pipeline.set_outputs(_finish(job, _GEOMETRY[job.workload.recipe](job, stored)), labels)
     pipeline.build()
-    left_over: list[Any] = []
 
     def next_batch() -> list[Any]:
         images, labels = (torch.from_dlpack(output.as_tensor()) for output in pipeline.run())
         return [images.permute(0, 3, 1, 2) if job.settings["layout"] == "HWC" else images, labels]
+
+    return split_into_epochs(job, next_batch)
+
+
+def split_into_epochs(job: Job, next_batch: Callable[[], list[Any]]) -> Epochs:
+    left_over: list[Any] = []
 
     def epoch() -> Iterator[list[Any]]:
         # DALI's stream has no ends. Splitting the batch that spans two epochs wastes none of its work.
@@ -62,7 +67,7 @@ def build(job: Job) -> Epochs:
     return epoch
 
 
-def _read(job: Job) -> tuple[Any, Any]:
+def read(job: Job) -> tuple[Any, Any]:
     files = [str(job.corpus.path(index)) for index in range(len(job.corpus))]
     stored, labels = fn.readers.file(files=files, labels=job.corpus.labels.tolist(), shuffle_after_epoch=True)
     if job.workload.images.is_raw:

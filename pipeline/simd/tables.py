@@ -9,7 +9,7 @@ from numba import types
 
 from .emit import I8, I32, I64, call_llvm, lane_list, primitive
 from .span import SpanType, element_pointer
-from .target import _FEATURES
+from .target import FEATURES
 from .vector import VectorType
 
 
@@ -59,9 +59,9 @@ def look_up(table: Any, indices: Any) -> Any:
     """`table[index]` for each lane. It is fastest on a whole register: `4 * LANES` bytes."""
     if not (table == SpanType(types.uint8) and isinstance(indices, VectorType) and indices.dtype == types.uint8):
         return None
-    if indices.lanes == 64 and "avx512vbmi" in _FEATURES:
+    if indices.lanes == 64 and "avx512vbmi" in FEATURES:
         method = _by_permutes
-    elif {64: "avx512bw", 32: "avx2"}.get(indices.lanes) in _FEATURES:
+    elif {64: "avx512bw", 32: "avx2"}.get(indices.lanes) in FEATURES:
         method = _by_shuffles
     else:
         method = _by_loads

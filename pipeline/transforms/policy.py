@@ -28,6 +28,7 @@ from ..imaging.adjust import (
 from ..imaging.affine import Matrix
 from ..imaging.filters import NEAREST
 from ..imaging.options import Fill, fill_levels, interpolation_code, packed_fill
+from ..imaging.shift import moves_rows, shift_rows
 from ..imaging.tones import apply_tables
 from ..imaging.warp import warp
 from ..kernels import kernel
@@ -35,7 +36,7 @@ from ..packing import pack, unpack
 from ..simd.span import copy, span_of
 from .adjusting import PixelTransform
 
-_WARP = -1
+_WARP, _SHIFT = -1, -2
 #: A move as the kernel reads it: its probability, its kind, and its amount or the six numbers of its matrix.
 _MOVE_SIZE = 8
 _FACTORS = {"Brightness": BRIGHTNESS, "Color": SATURATION, "Contrast": CONTRAST, "Sharpness": SHARPNESS}
@@ -78,9 +79,10 @@ class Policy(PixelTransform):
             for signs in itertools.product((1, -1), repeat=len(sequence))
             for move, sign in zip(sequence, signs, strict=True)
         ]
-        header = self._rounds(), len(sequences[0]), interpolation
+        fill = packed_fill(self.fill, channels)
+        header = np.array([self._rounds(), len(sequences[0]), interpolation, fill], np.int64)
         return pack(
-            np.array([*header, packed_fill(self.fill, channels)], np.int64), np.array(moves, np.float64).ravel()
+            header, np.array(moves, np.float64), np.frombuffer(fill.to_bytes(channels, "little") * width, np.uint8)
         )
 
 
@@ -98,7 +100,8 @@ def _encoded(move: Move, sign: int, height: int, width: int, interpolation: int)
     else:
         matrix = _matrix(name, signed, height, width)
         matrix = _fixed_point(matrix) if interpolation == NEAREST else matrix
-        numbers, is_idle = (_WARP, *matrix), matrix == (1, 0, 0, 0, 1, 0)
+        is_shift = moves_rows(matrix) and (interpolation == NEAREST or not matrix.b)
+        numbers, is_idle = (_SHIFT if is_shift else _WARP, *matrix), matrix == (1, 0, 0, 0, 1, 0)
     return [0.0 if is_idle else move.probability, *numbers, *[0.0] * (_MOVE_SIZE - 1 - len(numbers))]
 
 
@@ -139,7 +142,7 @@ def play_policy(images: Array, dst: Array, context: Context) -> Array:
             move = moves[(sequence * length + turn % length) * _MOVE_SIZE :]
             if uniform(key, 2 * turn + 1) >= move[0]:
                 continue
-            if move[1] != _WARP:
+            if move[1] >= 0:
                 pending = adjust(picture, pending, int(move[1]), move[2])
                 continue
             if pending:
@@ -147,7 +150,10 @@ def play_policy(images: Array, dst: Array, context: Context) -> Array:
             source, pending = picture.spare[: len(pixels)], False
             copy(pixels, source)
             matrix = Matrix(move[2], move[3], move[4], move[5], move[6], move[7])
-            warp(source, height, width, pixels, height, width, channels, matrix, interpolation, fill)
+            if move[1] == _SHIFT:
+                shift_rows(source, pixels, channels, matrix, unpack(context.settings, 2, np.uint8))
+            else:
+                warp(source, height, width, pixels, height, width, channels, matrix, interpolation, fill)
         if pending:
             apply_tables(picture.tables, pixels)
     return images
