@@ -60,7 +60,7 @@ def _paired(chain: Chain, operation: Operation) -> Operation:
 
 
 def _options(operation: Operation) -> list[tuple[float, Mixing]]:
-    """The mixings that an operation chooses among, with their probabilities. None, if it is of another kind."""
+    """The mixings that an operation chooses among, with their probabilities. Empty, if it is of another kind."""
     if not isinstance(operation, Branching):
         return [(1.0, operation)] if isinstance(operation, Mixing) else []
     branches = [(branch.probability, list(map(_options, branch.operations))) for branch in operation._branches()]

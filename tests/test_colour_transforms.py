@@ -2,6 +2,7 @@
 
 import itertools
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -13,6 +14,10 @@ from torchvision.transforms import v2
 from stoker import Loader, PipelineError, transforms
 from stoker.dataset_format.errors import UsageError
 from stoker.fields.decoders import CenterCropRGBImageDecoder
+from stoker.pipeline.simd.access import load as simd_load
+from stoker.pipeline.simd.access import store
+from stoker.pipeline.simd.span import span_of
+from stoker.pipeline.simd.tables import look_up
 from stoker.transforms import (
     ColorJitter,
     GaussianBlur,
@@ -72,6 +77,22 @@ def test_fixed_parameters_give_torchvisions_pixels(stored):
         found = load(path, [getattr(transforms, name)(**arguments)])
         expected = reference(getattr(v2, name)(**arguments), images)
         assert_close(found, expected, mean=0 if is_exact else 0.2, most=0 if is_exact else 7, what=(name, arguments))
+
+
+def test_every_way_to_look_up_bytes_agrees_with_numpy():
+    @numba.njit
+    def look_up_thrice(table, indices, found):
+        for at in range(0, len(indices), 64):  # Each width takes other instructions.
+            store(span_of(found[0]), at, look_up(span_of(table), simd_load(span_of(indices), at, 64)))
+        for at in range(0, len(indices), 32):
+            store(span_of(found[1]), at, look_up(span_of(table), simd_load(span_of(indices), at, 32)))
+        for at in range(0, len(indices), 16):
+            store(span_of(found[2]), at, look_up(span_of(table), simd_load(span_of(indices), at, 16)))
+
+    table, indices = (np.random.default_rng(seed).permutation(256).astype(np.uint8) for seed in (0, 1))
+    found = np.zeros((3, 256), np.uint8)
+    look_up_thrice(table, indices, found)
+    assert (found == table[indices]).all()
 
 
 def test_blur_gives_torchvisions_pixels(stored):

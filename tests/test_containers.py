@@ -38,11 +38,13 @@ def shares(found, outcomes):
     return matches.mean(axis=1)
 
 
-@pytest.mark.parametrize("p", [0, 0.3, 1])
-def test_random_apply_runs_all_of_its_transforms_or_none(path, p):
-    found = augment(path, [RandomApply([RandomInvert(1), RandomHorizontalFlip(1), Halve()], p)], 2000)
+def test_random_apply_runs_all_of_its_transforms_or_none(path):
+    container = RandomApply([RandomInvert(1), RandomHorizontalFlip(1), Halve()])
+    loader = Loader(path, 2000, seed=0, indices=[0] * 2000, pipelines={"image": [container]})
     outcomes = [(255 - IMAGES[0])[:, ::-1] // 2, IMAGES[0]]
-    np.testing.assert_allclose(shares(found, outcomes), [p, 1 - p], atol=0.04 * (0 < p < 1))
+    for p in (0, 0.3, 1):
+        container.p = p
+        np.testing.assert_allclose(shares(next(iter(loader))[0], outcomes), [p, 1 - p], atol=0.04 * (0 < p < 1))
 
 
 @pytest.mark.parametrize(("p", "expected"), [(None, [1 / 3] * 3), ([6, 0, 2], [0.75, 0, 0.25])])

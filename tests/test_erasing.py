@@ -9,7 +9,7 @@ from torchvision.transforms import v2
 
 from stoker import Loader, PipelineError
 from stoker.dataset_format.errors import UsageError
-from stoker.transforms import Convert, RandomErasing, ToTensor, ToTorchImage
+from stoker.transforms import Convert, RandomErasing, ToTensor, ToTorchImage, View
 
 HEIGHT, WIDTH, LEVEL = 24, 41, 200
 
@@ -45,6 +45,12 @@ def test_each_channel_takes_its_value(path, dtype):
     assert images.dtype == dtype
     assert rectangles(images)[:, 2].all()
     assert np.unique(images.reshape(-1, 3), axis=0).tolist() == [[1, 2, 3], [LEVEL] * 3]
+
+
+def test_images_with_their_channels_first_are_erased_alike(path):
+    erase = RandomErasing(value=(1, 2, 3))
+    planar = augment(path, [ToTorchImage(channels_last=False), View(np.uint8), erase], 20)
+    assert np.array_equal(planar.transpose(0, 2, 3, 1), augment(path, [erase], 20))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])

@@ -1,5 +1,7 @@
 """MixUp and CutMix: images and labels agree, and the draws are torchvision's."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from stoker import Loader, PipelineError, PipelineSpec
 from stoker.dataset_format.errors import UsageError
 from stoker.fields import ImageField, IntField, NDArrayField
 from stoker.fields.decoders import CenterCropRGBImageDecoder, IntDecoder
+from stoker.pipeline import Operation
 from stoker.transforms import (
     Convert,
     CutMix,
@@ -66,6 +69,34 @@ def test_images_and_labels_are_torchvisions_for_the_same_draw(path, kind, dtype,
         tolerance = {torch.uint8: 0.501, torch.bfloat16: 0.501, torch.float16: 0.063}.get(dtype, 1e-4)
         torch.testing.assert_close(images, theirs.transform(plain, draw), atol=tolerance * (kind is MixUp), rtol=0)
         torch.testing.assert_close(labels, theirs.transform(indices, draw))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("scaling", [[], [NormalizeImage(MEAN, STD)]], ids=len)
+@pytest.mark.parametrize("kind", [MixUp, CutMix])
+def test_mixing_on_a_gpu_gives_what_it_gives_on_the_cpu(path, kind, scaling):
+    on_cpu, on_gpu = (
+        batches(path, [ToDevice(device), ToTorchImage(), *scaling, kind(num_classes=COUNT)], label=[ToDevice(device)])
+        for device in ("cpu", "cuda")
+    )
+    for expected, (images, labels, _) in zip(on_cpu, on_gpu, strict=True):
+        torch.testing.assert_close(images.cpu().float(), expected[0].float(), atol=1e-4 if scaling else 1, rtol=0)
+        torch.testing.assert_close(labels.cpu(), expected[1].reshape(labels.shape))
+
+
+class Mirror(Operation):
+    """Gives a view that cannot be mixed in place."""
+
+    def declare_state_and_memory(self, previous_state):
+        return replace(previous_state, jit_mode=False), None
+
+    def generate_code(self):
+        return lambda images, dst: images[:, :, ::-1]
+
+
+def test_a_strided_batch_is_mixed_too(path):
+    plain, mirrored = (batches(path, [*steps, MixUp(num_classes=COUNT)])[0][0] for steps in ([], [Mirror()]))
+    assert np.abs(plain[:, :, ::-1].astype(int) - mirrored).mean() < 0.01
 
 
 def test_negative_halves_are_mixed(path):

@@ -6,13 +6,23 @@ import itertools
 import numpy as np
 import pytest
 from augmenting import as_pil, assert_close, augment
-from support import load, picture, write_images
+from support import load, picture, write, write_images
 from torchvision.transforms import v2
 
 from stoker import Loader, PipelineError
 from stoker.dataset_format.errors import UsageError
+from stoker.fields import ImageField, MaskField
 from stoker.pipeline.transforms.policy import Move
-from stoker.transforms import AutoAugment, RandAugment, TrivialAugmentWide
+from stoker.transforms import (
+    AutoAugment,
+    ColorJitter,
+    GaussianBlur,
+    RandAugment,
+    RandomApply,
+    RandomErasing,
+    RandomHorizontalFlip,
+    TrivialAugmentWide,
+)
 
 HEIGHT, WIDTH = 30, 37
 FILL = (124, 116, 104)
@@ -133,6 +143,17 @@ def test_geometric_moves_take_the_interpolation_and_the_fill(tmp_path, channels,
 def test_a_bad_argument_is_named_with_its_policy(policy, arguments, message):
     with pytest.raises(UsageError, match=f"{policy.__name__}.*{message}"):
         policy(**arguments)
+
+
+def test_masks_follow_colour_transforms_but_not_a_policy(tmp_path):
+    mask = picture(HEIGHT, WIDTH, 1)[..., 0]
+    path = write(
+        tmp_path / "masks.stoker", {"mask": MaskField(), "image": ImageField()}, [(mask, picture(HEIGHT, WIDTH))]
+    )
+    colour = [RandomApply([ColorJitter(0.4), RandomHorizontalFlip(1)], p=1), GaussianBlur(3), RandomErasing(1)]
+    assert np.array_equal(load(path, colour)[0], mask[:, ::-1])
+    with pytest.raises(PipelineError, match="cannot follow 'image' past RandAugment"):
+        load(path, [RandAugment()])
 
 
 def test_a_fill_for_other_channels_is_refused(stored):

@@ -14,6 +14,7 @@ from ..builtin import BuiltinOperation
 from ..context import Context
 from ..interop import dtype_name, is_tensor, to_array, to_tensor, torch_dtype
 from ..state import Allocation, State
+from .image_state import require_cpu
 from .mixing import Mixing
 
 _OUT_OF_RANGE = 1
@@ -29,6 +30,7 @@ class MixedLabels(BuiltinOperation):
         _, self._num_classes, self._smoothing = mixing._target()
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        require_cpu(previous_state)
         shape, is_whole = previous_state.shape, "int" in dtype_name(previous_state.dtype)
         self._are_numbers, self._dtype = is_whole and shape in ((), (1,)), previous_state.dtype
         if self._are_numbers:

@@ -81,9 +81,8 @@ class Policy(PixelTransform):
         ]
         fill = packed_fill(self.fill, channels)
         header = np.array([self._rounds(), len(sequences[0]), interpolation, fill], np.int64)
-        return pack(
-            header, np.array(moves, np.float64), np.frombuffer(fill.to_bytes(channels, "little") * width, np.uint8)
-        )
+        background = np.frombuffer(fill.to_bytes(channels, "little") * width, np.uint8)
+        return pack(header, np.array(moves, np.float64), background)
 
 
 def _encoded(move: Move, sign: int, height: int, width: int, interpolation: int) -> list[float]:
