@@ -1,8 +1,19 @@
 """Comparing augmentations with torchvision's."""
 
 import numpy as np
+import pytest
+import torch
 from PIL import Image
 from support import load
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """On a busy machine, torch's threads spin for each other far longer than tiny inputs take."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 def augment(path, operations, count, **options):

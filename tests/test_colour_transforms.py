@@ -6,7 +6,13 @@ import numba
 import numpy as np
 import pytest
 import torch
-from augmenting import assert_close, assert_same_distribution, augment, reference
+from augmenting import (
+    assert_close,
+    assert_same_distribution,
+    augment,
+    one_torch_thread,  # noqa: F401
+    reference,
+)
 from PIL import Image
 from support import MEAN, STD, load, picture, write_images
 from torchvision.transforms import v2

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from augmenting import one_torch_thread  # noqa: F401
 from support import encode, picture, write
 
 from stoker.fields import ImageField, IntField
