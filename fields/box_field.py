@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..dataset_format.errors import CorruptDatasetError, UsageError
 from ..dataset_format.layout import Array
 from ..pipeline.interop import is_tensor, to_array
 from .base import BuiltinField, Read
+from .image.field import ImageField
 
 if TYPE_CHECKING:
     from ..pipeline.operation import Operation
@@ -42,6 +44,7 @@ class BoxField(BuiltinField):
     """
 
     type_name = "boxes"
+    _needs_canvas = False
 
     def __init__(self, format: str = "xyxy", normalized: bool = False) -> None:
         self.format, self.normalized = one_of("format", format, _FORMATS), normalized
@@ -60,6 +63,11 @@ class BoxField(BuiltinField):
             canvas = image_size("canvas_size", size)
             whole_number("canvas_size", max(canvas), 1, 2**32 - 1)
         corners = self._corners(given)
+        if self._needs_canvas and len(corners) and not any(canvas):
+            raise UsageError(
+                "the image's field has a max_resolution, so boxes in pixels must say which size they refer to. "
+                "Give {'boxes': ..., 'canvas_size': (height, width)}, or fractions with normalized=True"
+            )
         boxes = np.zeros(len(corners), BOX)
         for name, column in zip(_CORNERS, corners.T, strict=True):
             boxes[name] = column
@@ -84,6 +92,12 @@ class BoxField(BuiltinField):
         from .box_decoders import BoxDecoder
 
         return BoxDecoder
+
+    def _beside(self, fields: Iterable[Any]) -> BoxField:
+        """For the writer: this field, as it must be among the others."""
+        field = copy.copy(self)
+        field._needs_canvas = any(isinstance(other, ImageField) and other.max_resolution for other in fields)
+        return field
 
     def _corners(self, given: Any) -> Array:
         layout = one_of("format", getattr(getattr(given, "format", None), "name", self.format).lower(), _FORMATS)

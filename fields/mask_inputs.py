@@ -19,8 +19,8 @@ from .image.inputs import read_input
 def read_labels(value: Any, apply_orientation: bool) -> Array:
     """Integers of shape (H, W)."""
     if isinstance(value, bytes | bytearray | memoryview | str | os.PathLike | Image.Image):
-        source = read_input(value, "hwc")
-        image = pillow.loaded(source if isinstance(source, Image.Image) else pillow.open_image(memoryview(source)))
+        source: Any = read_input(value, "hwc")
+        image = pillow.loaded(source if isinstance(source, Image.Image) else pillow.open_image(source))
         is_turned = apply_orientation and pillow.orientation_of(image) != 1
         labels = np.asarray(ImageOps.exif_transpose(image) if is_turned else image)
         if image.mode == "LA":

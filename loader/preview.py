@@ -40,8 +40,9 @@ def draw_preview(
     chosen = _chosen(loader, count) if indices is None else checked_indices(indices, len(loader._storage))
     if not len(chosen):
         raise UsageError("there are no samples to preview")
-    pipelines = dict(loader._arguments["pipelines"])
-    chains = resolve_outputs(loader._storage, pipelines, loader._arguments["custom_fields"])
+    arguments: dict[str, Any] = loader._arguments
+    pipelines = dict(arguments["pipelines"])
+    chains = resolve_outputs(loader._storage, pipelines, arguments["custom_fields"])
     for chain in chains:
         if isinstance(chain.operations[0], BoxDecoder) and chain.leader is not None:
             pipelines[_labels_of(chain)] = PipelineSpec(chain.source.entry.name, BoxLabelDecoder(chain.leader.name))
@@ -117,7 +118,7 @@ def _note(value: Any, chain: Chain, classes: Sequence[str] | None) -> str:
         number = value.item()
         return _name(number, names) if is_integer and names else f"{chain.name}: {number:{'' if is_integer else 'g'}}"
     if is_integer and value.ndim == 1 and value.dtype.kind == "f" and np.isclose(value.sum(), 1, atol=0.01):
-        shares = np.asarray(value)
+        shares: Array = np.asarray(value)
         largest = [label for label in np.argsort(-shares)[:2] if shares[label] >= min(_LEAST_SHARE_SHOWN, shares.max())]
         return "\n".join(f"{shares[label]:.0%} {_name(label, names)}" for label in largest)
     return ""

@@ -99,7 +99,7 @@ class SampleStage:
             outcome, index = work.outcomes[sample], int(work.batch.indices[sample])
             if outcome["kind"] == DAMAGED:
                 self._storage.sample(index).verify(self._wanted_fields)  # It says what is wrong.
-                raise CorruptDatasetError("it changed while it was read", self._storage.name, index)
+                raise CorruptDatasetError("it changed while it was read", self._storage.path_of(index), index)
             if not needs_python(outcome):
                 raise outcome_error(self.program.placed[outcome["step"]].step, outcome, index)
         samples = stopped if self.is_compiled else list(range(len(work.batch)))

@@ -67,7 +67,7 @@ class BuiltinOperation(Operation):
                     error.args = (f"{name}: {error}",)
                 raise
 
-        cls.__init__ = named  # type: ignore[method-assign]
+        cls.__init__ = named  # type: ignore[method-assign,assignment]
 
     def _move(self) -> Move | None:
         """What it does to an image's geometry, for masks and boxes to replay. Asked after declaring."""

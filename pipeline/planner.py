@@ -25,13 +25,14 @@ class Planner:
     def plan(self, chain: Chain) -> list[Step]:
         steps: list[Step] = []
         for declared in declare(chain):
-            with blaming(chain, declared.operation):
+            operation = declared.operation
+            with blaming(chain, operation):
                 function, with_indices = self._generate(declared)
                 steps.append(
                     Step(
                         output=chain.name,
                         source=chain.source,
-                        operation=declared.operation,
+                        operation=operation,
                         is_decoder=not steps,
                         stream=declared.stream,
                         input_state=declared.before,
@@ -40,7 +41,7 @@ class Planner:
                         function=function,
                         with_indices=with_indices and bool(steps),
                         per_sample=declared.per_sample,
-                        settings=as_settings(declared.operation.settings()),
+                        settings=as_settings(operation.settings()) if operation.with_context else None,
                     )
                 )
         return steps

@@ -88,7 +88,7 @@ class Step:
 
     def failure(self, error: BaseException | str, sample: int | None = None, batch: Array | None = None) -> StokerError:
         """The error to raise for an exception or a message, at one sample or in a batch of indices."""
-        name = self.source.storage.name
+        name = self.source.storage.name if sample is None else self.source.storage.path_of(sample)
         if isinstance(error, CorruptDatasetError):
             return error if error.path else CorruptDatasetError(error.cause, name, sample, self.source.entry.name)
         place = f"{name}, field {self.output!r}, {self.name}"
