@@ -63,7 +63,7 @@ def _identified(data: Buffer) -> Image.Image | None:
         names = [name for name in Image.ID if name not in tried]
         for name in names:
             factory, accepts = Image.OPEN[name]
-            verdict = False
+            verdict: bool | str = False
             try:
                 if (verdict := accepts is None or accepts(prefix)) and not isinstance(verdict, str):
                     file.seek(0)
