@@ -68,8 +68,12 @@ class SampleEncoder:
     def __init__(self, fields: Mapping[str, WritableField]) -> None:
         if not isinstance(fields, Mapping) or not fields:
             raise UsageError(f"fields must map names to fields, such as {{'label': IntField()}}; got {fields!r}")
-        self.fields = dict(fields)
         self.schema = Description(tuple(_schema_entry(name, field) for name, field in fields.items()))
+        # A field may depend on its neighbours, as boxes do on whether their image is shrunk.
+        self.fields = {
+            name: field._beside(fields.values()) if hasattr(field, "_beside") else field
+            for name, field in fields.items()
+        }
         self.schema.to_bytes()  # A schema past a limit is refused now, and not after the last sample.
 
     def encode(self, index: int, sample: Any, progress: Any) -> EncodedSample:
