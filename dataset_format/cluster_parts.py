@@ -55,11 +55,9 @@ def stream_parts(samples: Iterable[Any], size: int | None) -> Iterator[Part]:
 
 def ray_dataset_parts(dataset: Any, columns: list[str], key_column: str | None, size: int | None) -> Iterator[Part]:
     """Shards of whole blocks, which go from worker to worker."""
-    dataset = dataset.select_columns(list(dict.fromkeys([*columns, *filter(None, [key_column])])))
-    dataset.context.execution_options.preserve_order = True  # Of this copy only.
     blocks: list[Any] = []
     first = count = used = 0
-    for bundle in dataset.iter_internal_ref_bundles():
+    for bundle in _bundles_in_order(dataset):
         for block, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
             blocks.append(block)
             count, used = count + metadata.num_rows, used + metadata.size_bytes
@@ -71,12 +69,19 @@ def ray_dataset_parts(dataset: Any, columns: list[str], key_column: str | None, 
         yield Part(_block_items, (blocks, first, columns, key_column))
 
 
-def check_ray_dataset(dataset: Any, columns: list[str]) -> None:
+def check_ray_dataset(dataset: Any) -> None:
     if not isinstance(dataset, import_extra("ray.data", "ray", "Converting a Ray Dataset").Dataset):
         raise UsageError(f"expected a ray.data.Dataset, not a {type(dataset).__name__}. Use from_indexed_dataset")
-    found = dataset.columns()
-    if found is not None and (missing := [name for name in columns if name not in found]):
-        raise UsageError(f"the Ray Dataset has no column {missing[0]!r}; its columns are {found}")
+
+
+def _bundles_in_order(dataset: Any) -> Iterator[Any]:
+    """Ray yields blocks as they finish unless it is told otherwise. The setting is the caller's, so it is put back."""
+    options = dataset.context.execution_options
+    before, options.preserve_order = options.preserve_order, True
+    try:
+        yield from dataset.iter_internal_ref_bundles()
+    finally:
+        options.preserve_order = before
 
 
 def _listed_items(items: list[Item]) -> tuple[list[Item], str]:
@@ -95,6 +100,8 @@ def _block_items(source: tuple[list[Any], int, list[str], str | None]) -> tuple[
     items: list[Item] = []
     for block in blocks:
         for row in BlockAccessor.for_block(ray.get(block)).iter_rows(public_row_format=True):
+            if missing := [name for name in (*columns, key_column) if name is not None and name not in row]:
+                raise UsageError(f"the Ray Dataset has no column {missing[0]!r}; its columns are {list(row)}")
             key = None if key_column is None else str(row[key_column])
             items.append(Item(first + len(items), key, pickle.dumps([row[name] for name in columns], 4)))
     return _listed_items(items)

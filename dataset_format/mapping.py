@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -35,6 +36,16 @@ def allocate(size: int) -> Array:
     if size < 1 << 18 or sys.platform == "win32":
         return np.empty(size, np.uint8)
     return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)), np.uint8)
+
+
+def untouched_zeros(size: int) -> Array:
+    """Zeros that take memory a small page at a time. NumPy's huge pages would all be filled by one random batch."""
+    if size < 1 << 22 or sys.platform == "win32":
+        return np.zeros(size, np.uint8)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 class _Mapping:

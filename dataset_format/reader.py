@@ -9,6 +9,7 @@ import numpy as np
 from .description import Description
 from .layout import HEADER, Array, Buffer
 from .local_file import LocalFile
+from .mapping import untouched_zeros
 from .shard import Shard
 from .storage import SEGMENT, Resident, Storage
 
@@ -16,21 +17,11 @@ from .storage import SEGMENT, Resident, Storage
 class MappedStorage(Storage):
     """Each file is one segment. A mapping lasts as long as any view of it."""
 
-    def __init__(
-        self, name: str, description: Description = None, shards: list[Shard] = None, files: Sequence[LocalFile] = None
-    ) -> None:  # type: ignore
-        if description is None:  # TEMPORARY
-            from .opening import open_storage
-
-            self.__dict__ = open_storage(name).__dict__
-            from .opening import open_file
-            from .stores import LocalStore
-
-            self.outline = open_file(LocalStore(), str(name))[1]
-            return
+    def __init__(self, name: str, description: Description, shards: list[Shard], files: Sequence[LocalFile]) -> None:
         super().__init__(name, description, shards)
         self._bytes = [file.map() for file in files]
-        self._verified = [np.zeros(shard.num_samples // 8 + 1, np.uint8) for shard in shards]
+        # Each file's bits start at a whole byte.
+        self._verified = untouched_zeros(len(self) // 8 + len(shards))
         self._segments = np.array([self._segment(number) for number in range(len(shards))], SEGMENT)
 
     def acquire(self, indices: Array) -> Resident:
@@ -40,9 +31,7 @@ class MappedStorage(Storage):
         return self._bytes[shard_number].data[start:stop]
 
     def _segment(self, number: int) -> tuple[int, ...]:
-        shard, base, verified = self.shards[number], self._bytes[number].ctypes.data, self._verified[number].ctypes.data
+        shard, base = self.shards[number], self._bytes[number].ctypes.data
+        verified = self._verified.ctypes.data + shard.first_index // 8 + number
         rows, data = base + shard.index_offset, base + HEADER.size
         return shard.first_index, 0, shard.num_samples, rows, data, HEADER.size, shard.index_offset, verified
-
-
-DatasetFile = MappedStorage  # TEMPORARY

@@ -20,10 +20,6 @@ class Shard(NamedTuple):
     first_index: int
     num_samples: int
 
-    @property
-    def count(self) -> int:  # type: ignore[override]  # TEMPORARY
-        return self.num_samples
-
     def row_range(self, index: int, count: int, row_size: int) -> tuple[int, int]:
         start = self.index_offset + (index - self.first_index) * row_size
         return start, start + count * row_size

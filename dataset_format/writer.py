@@ -27,6 +27,7 @@ from .shard_sets import METADATA_KEY, split_folder
 from .sizes import parse_size
 from .stores import store_for
 from .tasks import Encoded, Item, TaskEncoder, TaskSizer
+from .webdataset import webdataset_samples
 
 
 class DatasetWriter:
@@ -138,8 +139,6 @@ class DatasetWriter:
 
     def from_webdataset(self, shards: Sequence[str], pipeline: Callable[[Any], Iterable[Any]]) -> None:
         """Write WebDataset shards in order. `pipeline` turns one shard's `WebDataset` into samples, as in FFCV."""
-        from .webdataset import webdataset_samples
-
         self.from_iterable(webdataset_samples(shards, pipeline))
 
     def from_ray_dataset(self, dataset: Any, *, key_column: str | None = None) -> None:
@@ -149,9 +148,8 @@ class DatasetWriter:
             dataset: The Ray Dataset. Columns without a field are left out.
             key_column: The column that names each sample, such as its path.
         """
-        columns = list(self._encoder.fields)
-        check_ray_dataset(dataset, columns if key_column is None else [*columns, key_column])
-        parts = ray_dataset_parts(dataset, columns, key_column, self._shard_size)
+        check_ray_dataset(dataset)
+        parts = ray_dataset_parts(dataset, list(self._encoder.fields), key_column, self._shard_size)
         self._write_on_ray(TaskEncoder(self._encoder, self._skip_bad, pickled=True), parts, None, self._classes)
 
     def _write(

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,6 +22,7 @@ class Numbers:
 
     def __init__(self, flag, failure):
         self.flag, self.failure, self.driver = flag, failure, os.getpid()
+        self.payloads = [payload(number) for number in range(COUNT)]
 
     def __len__(self):
         return COUNT
@@ -33,7 +33,7 @@ class Numbers:
                 raise OSError("unreadable")
             self.flag.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
-        return payload(number), number
+        return self.payloads[number], number
 
 
 @pytest.fixture(scope="module")
@@ -41,16 +41,15 @@ def ray(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     # Without this file Ray asks the cloud providers' metadata addresses where it runs, even with reporting off.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(home))
-        patch.setenv("PYTHONPATH", os.pathsep.join(paths))
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On every system, this means loopback.
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         module = pytest.importorskip("ray")
-        assert module.util.get_node_ip_address() == "127.0.0.1", "Ray was imported before it was confined to loopback"
+        assert not module._private.ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported before it was confined to loopback"
         module.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=200 << 20)
+        module.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # So that no worker imports torch.
         yield module
         module.shutdown()
 

@@ -81,7 +81,6 @@ def test_the_ranks_of_a_node_fetch_each_block_once(local, remote, monkeypatch):
     assert sum(remote.requests) < 1.1 * local.stat().st_size
 
 
-@pytest.mark.xfail  # TEMPORARY
 def test_a_rank_alone_on_its_node_fetches_little_more_than_its_share(local, remote):
     assert len(epoch(open_loader(URL, order="quasi_random", rank=2, world_size=4), SIZE)) == COUNT // 4
     assert sum(remote.requests) < 1.15 * local.stat().st_size / 4
