@@ -47,7 +47,9 @@ def ray(tmp_path_factory):
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On every system, this means loopback.
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         module = pytest.importorskip("ray")
-        assert not module._private.ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported before it was confined to loopback"
+        assert not module._private.ray_constants.ENABLE_RAY_CLUSTER, (
+            "Ray was imported before it was confined to loopback"
+        )
         module.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=200 << 20)
         module.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # So that no worker imports torch.
         yield module

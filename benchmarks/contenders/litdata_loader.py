@@ -47,7 +47,9 @@ def main(corpus: str, count: str, folder: str, port: str, workers: str) -> None:
     for line in sys.stdin:
         source, options = places[line.strip()]
         dataset, delivered = StreamingDataset(source, shuffle=True, **options), 0
-        for images, labels in StreamingDataLoader(dataset, batch_size=batch_size, num_workers=int(workers), collate_fn=_collate):
+        for images, labels in StreamingDataLoader(
+            dataset, batch_size=batch_size, num_workers=int(workers), collate_fn=_collate
+        ):
             for pixels, out in zip(images.numpy(), buffer, strict=False):
                 normalise(pixels, out)
             delivered += len(labels)
