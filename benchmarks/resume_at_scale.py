@@ -40,7 +40,7 @@ def main() -> None:
         path = _sparse_file(Path(folder), arguments.samples)
         rows = [_measure(path, order, arguments.samples, arguments.ranks) for order in OrderOption]
     print(f"The last of {arguments.ranks:,} ranks, 70% into an epoch of {arguments.samples:,} samples\n")
-    memory = ["Order and batches at their peak, MB", "The open file (a bit for each sample checked), MB"]
+    memory = ["Order and batches at their peak, MB", "Bits that mark checked samples, MB at most (calculated)"]
     print(table(["Order", "From building the loader to its first batch, s", *memory, "State, bytes"], rows))
 
 
@@ -61,7 +61,7 @@ def _measure(path: Path, order: OrderOption, samples: int, ranks: int) -> list[s
 
     tracemalloc.start()  # NumPy reports its arrays to it. It slows Python down, so the time is taken apart.
     storage = open_storage(path)
-    checked_bits = tracemalloc.get_traced_memory()[0]
+    opened = tracemalloc.get_traced_memory()[0]
     del storage
     tracemalloc.reset_peak()
     loader, batches = resume()
@@ -74,7 +74,7 @@ def _measure(path: Path, order: OrderOption, samples: int, ranks: int) -> list[s
     started = time.perf_counter()
     next(resume()[1])
     seconds = time.perf_counter() - started
-    megabytes = (f"{size / 1e6:.1f}" for size in (peak - checked_bits, checked_bits))
+    megabytes = (f"{size / 1e6:.1f}" for size in (peak - opened, samples / 8))
     return [order.name, f"{seconds:.3f}", *megabytes, str(len(json.dumps(loader.state_dict())))]
 
 
