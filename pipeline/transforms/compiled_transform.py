@@ -44,7 +44,7 @@ class CompiledTransform(Operation):
         """A decorated function cannot be pickled by its name, which now belongs to the operation."""
         named = getattr(sys.modules.get(self._function.__module__), self._function.__qualname__, None)
         if named is self:
-            return self._function.__qualname__
+            return str(self._function.__qualname__)
         is_decorated = isinstance(named, CompiledTransform) and named._function is self._function
         return _restore, (named if is_decorated else self._function, self.keeps_geometry, *self._given)
 

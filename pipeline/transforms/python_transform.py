@@ -122,7 +122,8 @@ class _Call:
         if self._is_albumentations:
             self._given_layout = "hwc"
 
-    def __call__(self, sample: Array, key: int) -> Array | torch.Tensor:
+    def __call__(self, sample: Array, key: int) -> Any:
+        """The result, as an array or a tensor."""
         value: Any = self._moved(sample, self._state.layout, self._given_layout)
         if self.form == "pil":
             value = Image.fromarray(value[..., 0] if value.shape[2] == 1 else value)
@@ -140,7 +141,7 @@ class _Call:
         is_converted = isinstance(result, torch.Tensor) and (self.form == "pil" or self._is_albumentations)
         return "chw" if is_converted and result.ndim == 3 else self._state.layout
 
-    def _received(self, result: Any) -> Array | torch.Tensor:
+    def _received(self, result: Any) -> Any:
         if isinstance(result, Image.Image):
             return self._moved(np.atleast_3d(np.asarray(result)), "hwc", self._state.layout)
         if isinstance(result, torch.Tensor):
