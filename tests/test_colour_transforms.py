@@ -109,6 +109,12 @@ def test_blur_gives_torchvisions_pixels(stored):
             assert_close(load(path, [GaussianBlur(size, sigma)]), expected, mean=0.1, most=1, what=(size, sigma))
 
 
+def test_blur_takes_four_channels(tmp_path):
+    images = awkward_images(20, 27, 4)
+    found = load(write_images(tmp_path / "rgba.stoker", images, mode="RGBA"), [GaussianBlur(7, 1.5)])
+    assert_close(found, reference(v2.GaussianBlur(7, 1.5), images), mean=0.1, most=1)
+
+
 def test_real_photos_match_torchvision(photo_paths, tmp_path):
     images = [np.asarray(Image.open(path).convert("RGB").resize((224, 224))) for path in photo_paths[::50]]
     path = write_images(tmp_path / "photos.stoker", images)
