@@ -2,6 +2,8 @@ import argparse
 import faulthandler
 import os
 import random
+import resource
+import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -10,6 +12,8 @@ from pathlib import Path
 os.environ["STOKER_CHECK_BOUNDS"] = os.environ["NUMBA_BOUNDSCHECK"] = "1"
 
 HANG_SECONDS = 240
+MOST_KILOBYTES = 2 << 20  # No input here is above 20 kB, so more means that a size in one was trusted.
+RSS_UNIT = 1024 if sys.platform == "darwin" else 1
 
 
 def main():
@@ -34,6 +38,7 @@ def main():
             (target,) = rng.choices(targets, [options.container_share, rest, rest])
             try:
                 outcomes[type(target).__name__, target.run(rng)] += 1
+                assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < MOST_KILOBYTES * RSS_UNIT
             except BaseException as error:
                 error.add_note(f"To repeat it: python -m fuzz --seed {options.seed} --only {case}")
                 raise
