@@ -17,6 +17,7 @@ from .pipeline.transforms.convert import Convert
 from .pipeline.transforms.crop import CenterCrop, Pad, RandomCrop, RandomTranslate, RandomVerticalFlip
 from .pipeline.transforms.cutout import Cutout
 from .pipeline.transforms.erasing import RandomErasing
+from .pipeline.transforms.ffcv_colour import RandomBrightness, RandomContrast, RandomSaturation
 from .pipeline.transforms.ffcv_mixup import ImageMixup, LabelMixup, MixupToOneHot
 from .pipeline.transforms.flip import RandomHorizontalFlip
 from .pipeline.transforms.gaussian_blur import GaussianBlur
@@ -55,7 +56,9 @@ __all__ = [
     "RandomAffine",
     "RandomApply",
     "RandomAutocontrast",
+    "RandomBrightness",
     "RandomChoice",
+    "RandomContrast",
     "RandomCrop",
     "RandomEqualize",
     "RandomErasing",
@@ -65,6 +68,7 @@ __all__ = [
     "RandomPosterize",
     "RandomResizedCrop",
     "RandomRotation",
+    "RandomSaturation",
     "RandomSolarize",
     "RandomTranslate",
     "RandomVerticalFlip",

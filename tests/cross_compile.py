@@ -13,7 +13,6 @@ from numba.core.compiler_lock import global_compiler_lock
 from stoker.pipeline.simd import target
 
 # Before the kernels' modules read them.
-target._FEATURES = set()
 target.FEATURES, target.LANES = set(), 8
 target.IS_X86 = target.HAS_CARRYLESS_MULTIPLY = False
 target.IS_ARM = target.HAS_CRC_INSTRUCTION = target.HAS_HALF_FLOATS = target.HAS_ROUNDING = True

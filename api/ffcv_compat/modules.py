@@ -25,7 +25,6 @@ _HOMES = (
     "stoker.pipeline",
     "stoker.pipeline.state",
     "stoker.interop",
-    "stoker.pipeline.transforms.ffcv_colour",
 )
 _IMAGE_DECODERS = "SimpleRGBImageDecoder CenterCropRGBImageDecoder RandomResizedCropRGBImageDecoder"
 _TRANSFORMS = {

@@ -21,4 +21,3 @@ LANES = 16 if "avx512bw" in FEATURES else 8
 
 #: With STOKER_CHECK_BOUNDS=1, every access through a span raises IndexError when it is out of bounds.
 CHECK_BOUNDS = os.environ.get("STOKER_CHECK_BOUNDS") == "1"
-_FEATURES = FEATURES
