@@ -147,12 +147,14 @@ def test_the_copy_reads_pinned_uint8_on_a_side_stream(path):
 
 
 @cuda
-def test_batches_arrive_while_the_consumers_stream_is_busy(path):
-    loader = loader_of(path, [ToDevice("cuda"), NormalizeImage(MEAN, STD)])
-    list(loader)  # Loading a kernel for the first time may wait for the whole device.
-    batches = iter(loader)
-    torch.cuda._sleep(200 * STALL)
-    assert sum(len(labels) for _, labels in batches) == len(IMAGES)
+def test_batches_arrive_whole_while_the_consumers_stream_is_busy(path):
+    loader, other_stream = loader_of(path, [ToDevice("cuda"), NormalizeImage(0, 1)]), torch.cuda.Stream()
+    # The first epoch loads the kernels, which may wait for the whole device.
+    for cycles in (1, 200 * STALL):
+        batches = iter(loader)
+        torch.cuda._sleep(cycles)
+        with torch.cuda.stream(other_stream):
+            assert_intact(batches)
     assert not torch.cuda.default_stream().query()
     torch.cuda.synchronize()
 
@@ -179,14 +181,21 @@ def test_normalised_images_have_the_type_the_layout_and_the_values(path, dtype, 
 
 
 @cuda
-def test_a_module_on_the_device_sees_weights_written_just_before_the_epoch(path):
+def test_a_module_runs_on_the_device(path):
     module = torch.nn.Linear(3, 3, bias=False).cuda().requires_grad_(False)
+    module.weight.copy_(2 * torch.eye(3))
     loader = loader_of(path, [ToDevice("cuda"), NormalizeImage(0, 1), ModuleWrapper(module)])
-    identity = torch.eye(3, device="cuda")
-    for factor in (2, 4):
-        torch.cuda._sleep(10 * STALL)
-        module.weight.copy_(identity * factor)
-        assert_intact(copies_made_late(loader), IMAGES * np.float32(factor))
+    assert_intact(copies_made_late(loader), IMAGES * np.float32(2))
+
+
+@cuda
+def test_an_operation_sees_what_the_caller_wrote_just_before_the_epoch(path):
+    mask = torch.zeros((), dtype=torch.uint8, device="cuda")
+    loader = loader_of(path, [ToDevice("cuda"), OnDevice(lambda batch, dst: batch ^ mask)])
+    for bits in (1, 2, 3):
+        torch.cuda._sleep(20 * STALL)
+        mask.fill_(bits)
+        assert_intact(loader, IMAGES ^ bits)
 
 
 @cuda
