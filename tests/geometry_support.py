@@ -8,8 +8,7 @@ from torchvision import tv_tensors
 
 from stoker import Loader, PipelineSpec
 from stoker.fields import BoxField, ImageField, MaskField
-from stoker.fields.box_decoders import BoxDecoder, BoxLabelDecoder, BoxValidDecoder
-from stoker.fields.mask_decoder import MaskDecoder
+from stoker.fields.decoders import BoxDecoder, BoxLabelDecoder, BoxValidDecoder, MaskDecoder
 
 IGNORE = 255
 

@@ -18,10 +18,21 @@ from torchvision.transforms import v2
 
 from stoker import Loader, PipelineError
 from stoker.dataset_format.errors import UsageError
-from stoker.pipeline.transforms.affine import RandomAffine, RandomRotation
-from stoker.pipeline.transforms.crop import CenterCrop, Pad, RandomCrop, RandomTranslate, RandomVerticalFlip
-from stoker.pipeline.transforms.resize import RandomResizedCrop, Resize
-from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTensor, ToTorchImage
+from stoker.transforms import (
+    CenterCrop,
+    NormalizeImage,
+    Pad,
+    RandomAffine,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    RandomRotation,
+    RandomTranslate,
+    RandomVerticalFlip,
+    Resize,
+    ToTensor,
+    ToTorchImage,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::numba.NumbaWarning")
 

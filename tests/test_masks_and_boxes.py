@@ -13,19 +13,30 @@ from torchvision.transforms import v2
 
 from stoker import CorruptDatasetError, Dataset, Loader, PipelineError, PipelineSpec, StokerError
 from stoker.fields import BoxField, ImageField, MaskField
-from stoker.fields.box_decoders import BoxDecoder, BoxValidDecoder
-from stoker.fields.image.decoders import (
+from stoker.fields.decoders import (
+    BoxDecoder,
+    BoxValidDecoder,
     CenterCropRGBImageDecoder,
+    MaskDecoder,
     RandomResizedCropRGBImageDecoder,
     ResizeCenterCropRGBImageDecoder,
     ResizeRGBImageDecoder,
 )
-from stoker.fields.mask_decoder import MaskDecoder
 from stoker.pipeline import Operation
-from stoker.pipeline.branching import Branch, Branching
-from stoker.pipeline.transforms.affine import RandomAffine
-from stoker.pipeline.transforms.crop import Pad, RandomCrop, RandomVerticalFlip
-from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTensor, ToTorchImage
+from stoker.transforms import (
+    NormalizeImage,
+    Pad,
+    RandAugment,
+    RandomAffine,
+    RandomApply,
+    RandomChoice,
+    RandomCrop,
+    RandomGrayscale,
+    RandomHorizontalFlip,
+    RandomVerticalFlip,
+    ToTensor,
+    ToTorchImage,
+)
 
 SCENES = [scene(60 + 9 * seed, 140 - 11 * seed, seed, count=seed % 4) for seed in range(9)]
 
@@ -151,14 +162,6 @@ def test_nearest_exact_is_torchvisions_too(path):
         assert np.array_equal(got["mask"][index], expected[0])
 
 
-class Either(Branching):
-    def __init__(self, *operations):
-        self.operations = operations
-
-    def _branches(self):
-        return [Branch(0.4, [operation]) for operation in self.operations]
-
-
 @pytest.mark.parametrize(
     "decoder", [RandomResizedCropRGBImageDecoder((64, 80), (0.3, 1)), ResizeRGBImageDecoder((64, 80), True, 20)]
 )
@@ -172,7 +175,7 @@ def test_masks_and_boxes_replay_their_images_draws(tmp_path, decoder):
     operations = [
         decoder,
         RandomHorizontalFlip(),
-        Either(RandomVerticalFlip(1), Either(zoom)),
+        RandomChoice([RandomVerticalFlip(1), RandomApply([RandomGrayscale(1), zoom])]),
         RandomCrop(60, 5, fill=20),
     ]
     mask = MaskDecoder(fill=-100, dtype=np.int64, interpolation="nearest-exact")
@@ -225,9 +228,9 @@ class OwnFlip(RandomHorizontalFlip):
         return super().generate_code()
 
 
-@pytest.mark.parametrize("step", [Unknown(), OwnFlip(), Either(OwnFlip()), torch.nn.Identity()])
+@pytest.mark.parametrize("step", [Unknown(), OwnFlip(), RandomApply([OwnFlip()]), RandAugment(), torch.nn.Identity()])
 def test_a_step_that_cannot_be_replayed_is_refused(path, step):
-    with pytest.raises(PipelineError, match=r"'mask'.*cannot follow 'image' past (Unknown|OwnFlip|ModuleW).*keeps_geo"):
+    with pytest.raises(PipelineError, match=r"'mask'.*cannot follow 'image' past (Unk|Own|Mod|RandA).*keeps_geometry"):
         load_scenes(path, [ResizeRGBImageDecoder(16), step])
 
 
@@ -265,6 +268,8 @@ def test_max_resolution_shrinks_a_mask_as_it_does_its_image(tmp_path):
     got, expected = (load_scenes(path, [ResizeRGBImageDecoder(20)]) for path in (small, whole))
     assert (got["mask"] != expected["mask"]).mean() < 0.05
     assert np.allclose(got["boxes"], expected["boxes"], atol=1e-4)
+    with pytest.raises(StokerError, match=r"sample 1.*'boxes'.*max_resolution.*canvas_size"):
+        write(tmp_path / "c.stoker", fields, SCENES)
 
 
 @pytest.mark.parametrize(

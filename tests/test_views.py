@@ -8,7 +8,7 @@ from support import MEAN, STD, encode, load, picture, write_images
 from torchvision.transforms import v2
 
 from stoker import Dataset, Loader, PipelineSpec, StokerError
-from stoker.fields.image.decoders import (
+from stoker.fields.decoders import (
     CenterCropRGBImageDecoder,
     RandomResizedCropRGBImageDecoder,
     ResizeCenterCropRGBImageDecoder,
