@@ -1,6 +1,8 @@
 """`train` from a local S3 server with a delay added to each request, beside the local file and LitData. Needs Linux.
 
 The server and the proxy run on the loader's cores. "Of the cores left" takes their CPU time out of the comparison.
+The local rate is that of a later epoch. A cold epoch is also its loader's first, which allocates the batches and checks
+every sample, so the first local epoch is shown too.
 """
 
 from __future__ import annotations
@@ -77,13 +79,14 @@ def _stoker_rounds(folder: Path, port: int, rounds: int, timed: Callable[[Epoch]
     def epoch_of(loader: Any) -> Epoch:
         return lambda: sum(len(labels) for _, labels in loader)
 
-    local, results = epoch_of(train_loader(folder / "train.stoker")), []
-    local()
+    results = []
     for _ in range(1 + rounds):  # The first loads the kernels and the client, and is left out.
         settings = {"cache_dir": folder / "cache", "storage_options": storage_options(port)}
         remote = epoch_of(train_loader(f"s3://{BUCKET}/train.stoker", **settings))
-        results.append({"cold": timed(remote), "local": timed(local), "cached": timed(remote)})
-        del remote
+        local = epoch_of(train_loader(folder / "train.stoker"))
+        epochs = {"local, a loader's first": local, "cold": remote, "local": local, "cached": remote}
+        results.append({name: timed(epoch) for name, epoch in epochs.items()})
+        del local, remote, epochs
         shutil.rmtree(folder / "cache")
     return results[1:]
 
@@ -112,7 +115,7 @@ def _cpu_seconds(process_ids: list[int]) -> float:
 
 def _rows(loader: str, rounds: list[dict[str, Timing]]) -> list[list[str]]:
     rows = []
-    for name in ("local", "cold", "cached"):
+    for name in rounds[0]:
         shares = [timings[name].rate / timings["local"].rate for timings in rounds]
         left = [timings[name].cores_left for timings in rounds]
         fair = [share * t["local"].cores_left / t[name].cores_left for share, t in zip(shares, rounds, strict=True)]

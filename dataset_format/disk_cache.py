@@ -28,6 +28,8 @@ _LARGEST_DEFAULT = 100 * 10**9
 _OWN_NAME = re.compile(r"[0-9a-f]{32}\.(block|lock|[0-9a-f]{8}\.part)")
 # A process that is stopped, not dead, keeps its locks. Going on without one costs at most a second fetch.
 _LONGEST_WAIT_SECONDS = 30
+# For longer writes Linux takes huge pages, which cost more to fill on a virtual machine.
+_WRITE_BYTES = 1 << 20
 
 
 class DiskCache:
@@ -55,7 +57,8 @@ class DiskCache:
             return None
         try:
             with self._reserve(partial, size) as file:
-                file.writelines(parts)
+                for part in parts:
+                    file.writelines(part[start : start + _WRITE_BYTES] for start in range(0, len(part), _WRITE_BYTES))
             os.replace(partial, self._path(key, "block"))
         except OSError as error:
             with contextlib.suppress(OSError):

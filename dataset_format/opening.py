@@ -18,6 +18,7 @@ from .mapping import can_map
 from .outline import Outline, read_outline
 from .reader import MappedStorage
 from .remote import MOST_REQUESTS, RemoteFile, RemoteStore
+from .remote_calls import RemoteError
 from .remote_storage import RemoteStorage
 from .shard_sets import Membership, check_complete, is_marker, marker_path, split_folder, unfinished_error
 from .sizes import parse_size
@@ -98,7 +99,7 @@ def _open_files(store: Store, names: list[str]) -> tuple[Joiner, list[Any]]:
     for (location, is_implied), (file, outline) in zip(found, opened, strict=True):
         if outline.membership is not None:
             output = split_folder(location)[0] + outline.membership.set
-            if output not in sets and public_name(location) == location and store.exists(marker_path(output)):
+            if output not in sets and public_name(location) == location and _is_marked(store, output):
                 raise unfinished_error(output)
             sets.setdefault(output, []).append(outline.membership)
             if is_implied:
@@ -108,6 +109,15 @@ def _open_files(store: Store, names: list[str]) -> tuple[Joiner, list[Any]]:
     for output in sorted(must_be_whole):
         check_complete(public_name(output), sets[output])
     return joiner, files
+
+
+def _is_marked(store: Store, output: str) -> bool:
+    try:
+        return store.exists(marker_path(output))
+    except RemoteError as error:
+        if issubclass(error.kind, PermissionError):  # What S3 says of a missing object to one who may not list.
+            return False
+        raise
 
 
 def _expand(store: Store, name: str) -> list[tuple[str, bool]]:

@@ -46,7 +46,8 @@ class RemoteStore:
         self._listed: dict[str, dict[str, Any]] = {}
 
     def open(self, url: str) -> RemoteFile:
-        return RemoteFile(self, url, self._listed.pop(url, None) or self.info(url))
+        listed = self._listed.pop(url, None)
+        return RemoteFile(self, url, listed or self.info(url))
 
     def info(self, url: str, retries: bool = True) -> dict[str, Any]:
         def look(system: Any, path: str) -> dict[str, Any]:
@@ -60,7 +61,7 @@ class RemoteStore:
             self._listed[url] = info = self.info(url)  # Opening it is usually next.
             return bool(info["type"] == "file")
         except RemoteError as error:
-            if error.is_missing:
+            if issubclass(error.kind, FileNotFoundError):
                 return False
             raise
 

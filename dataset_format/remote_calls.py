@@ -27,7 +27,8 @@ _LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotImp
 class RemoteError(StokerError):
     """A remote file system did not do what was asked."""
 
-    is_missing = False
+    #: The type of the error that it gave.
+    kind: type[BaseException] = Exception
 
 
 class Caller:
@@ -55,7 +56,7 @@ class Caller:
         if attempt > 1:
             cause += f" ({attempt} attempts; STOKER_REMOTE_ATTEMPTS and STOKER_REMOTE_TIMEOUT set the limits)"
         failure = RemoteError(f"cannot {action} {public_name(url)}: {cause}. Check the URL and storage_options")
-        failure.is_missing = isinstance(error, FileNotFoundError)
+        failure.kind = type(error)
         raise failure
 
     def _redact(self, error: BaseException, url: str) -> str:

@@ -32,7 +32,8 @@ _MOST_BLOCKS = 8192
 # Below the first size a block is not worth a file, and below the second its request costs more than its bytes.
 _SMALLEST_BLOCK_BYTES = 128 << 10
 _EFFICIENT_BLOCK_BYTES = 1 << 20
-_BYTES_IN_FLIGHT = 128 << 20
+# Enough to hide 100 ms at 600 MB/s. More outgrows what the allocator keeps, and each reply then faults its pages in.
+_BYTES_IN_FLIGHT = 64 << 20
 _SHARDS_COMPARED_EACH_EPOCH = 4
 
 
