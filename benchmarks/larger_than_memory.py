@@ -33,25 +33,31 @@ def main() -> None:
         for title, settings in (("os_cache=False", {"os_cache": False, "cache_size": cache_size}), ("mapped", {})):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 rows.append([title, *process.submit(_measure, path, count, settings).result()])
-    heads = ["From a cold page cache", "Images/s", "Peak private MB, torch included", "Read / size", "From disk / size"]
+    heads = ["Page cache dropped", "Images/s", "Peak private MB", "Of which imports", "Read / size", "From disk / size"]
     print(table(heads, rows))
 
 
 def _measure(path: Path, count: int, settings: dict[str, Any]) -> list[str]:
-    loader, size, peak, seconds = train_loader(path, **settings), path.stat().st_size, 0, 0.0
+    imported = _private_megabytes()
+    loader, size, peak, seconds = train_loader(path, **settings), path.stat().st_size, 0.0, 0.0
     before = _counters("io")
     for _ in range(_EPOCHS):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # Pages that are mapped stay.
         start, delivered = time.perf_counter(), 0
         for _, labels in loader:
-            status = _counters("status")
-            delivered, peak = delivered + len(labels), max(peak, status["RssAnon"] + status["RssShmem"])
+            delivered, peak = delivered + len(labels), max(peak, _private_megabytes())
         seconds += time.perf_counter() - start
         if delivered != count:
             raise RuntimeError(f"an epoch has {delivered} samples, not {count}")
     shares = [(_counters("io")[name] - before[name]) / (size * _EPOCHS) for name in ("rchar", "read_bytes")]
-    return [f"{count * _EPOCHS / seconds:,.0f}", f"{peak * 1024 / 1e6:,.0f}", *(f"{share:.3f}" for share in shares)]
+    figures = [f"{figure:,.0f}" for figure in (count * _EPOCHS / seconds, peak, imported)]
+    return figures + [f"{share:.3f}" for share in shares]
+
+
+def _private_megabytes() -> float:
+    status = _counters("status")
+    return (status["RssAnon"] + status["RssShmem"]) * 1024 / 1e6
 
 
 def _counters(name: str) -> dict[str, int]:

@@ -2,7 +2,8 @@
 
 The server and the proxy run on the loader's cores. "Of the cores left" takes their CPU time out of the comparison.
 The local rate is that of a later epoch. A cold epoch is also its loader's first, which allocates the batches and checks
-every sample, so the first local epoch is shown too.
+every sample, so the first local epoch is shown too. LitData needs a venv named `litdata` in the peers' folder, with
+litdata==0.2.76, torch, torchvision and opencv-python-headless.
 """
 
 from __future__ import annotations
@@ -64,10 +65,13 @@ def main() -> None:
         python = environment_python(options.peers_folder.absolute(), "litdata")
         if python.exists():
             arguments = photos.folder, count, folder, port, available_cores()
-            with _talk_to(python, "contenders.litdata_loader", *arguments) as peer:
-                _answer(peer)
-                _upload(folder / "litdata", server.port)
-                rows += _rows("LitData", [_litdata_round(peer, timed)])
+            try:
+                with _talk_to(python, "contenders.litdata_loader", *arguments) as peer:
+                    _answer(peer)
+                    _upload(folder / "litdata", server.port)
+                    rows += _rows("LitData", [_litdata_round(peer, timed)])
+            except RuntimeError as error:
+                rows.append([f"LitData: failed: {error}", "", "", "", ""])
         else:
             rows.append([f"LitData: missing from {python.parent.parent}", "", "", "", ""])
         size = format_size((folder / "train.stoker").stat().st_size)

@@ -20,7 +20,7 @@ from .extras import import_extra
 from .layout import ROW_PREFIX
 from .locations import is_url, public_name
 from .opening import open_file
-from .output import ShardSet, build_file
+from .output import ShardSet, build_file, refuse_if_all_skipped
 from .processes import new_progress_slot
 from .shard_sets import Membership, marker_path, shard_number, shard_path, split_folder
 from .stores import shards_of, store_for
@@ -141,7 +141,9 @@ def write_parts(ray: Any, job: ShardJob, parts: Iterable[Part], bar: Any) -> tup
     finally:
         for unfinished in running:
             ray.cancel(unfinished, force=True)
-    return shards.finish(len(results)), [error for number in sorted(results) for error in results[number].skipped]
+    skipped = [error for number in sorted(results) for error in results[number].skipped]
+    refuse_if_all_skipped(skipped, sum(result.num_items for result in results.values()))
+    return shards.finish(len(results)), skipped
 
 
 def _write_shard(job: ShardJob, number: int, is_last: bool, part: Part) -> Written | StokerError:

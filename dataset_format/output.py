@@ -13,6 +13,7 @@ from typing import Any
 from .builder import FileBuilder
 from .chunk import Chunk
 from .description import Description, Range
+from .encoder import BadSampleError
 from .errors import CorruptDatasetError, StokerError
 from .layout import HEADER, TRAILER
 from .locations import is_url, location_text, public_name
@@ -34,6 +35,12 @@ def output_exists(
     if not sharded:
         return store.exists(output)
     return bool(shards_of(store, output)) and not store.exists(marker_path(output))
+
+
+def refuse_if_all_skipped(skipped: list[BadSampleError], num_items: int) -> None:
+    """An empty file should not replace a good one because, say, the source's disk was not mounted."""
+    if skipped and len(skipped) == num_items:
+        raise StokerError(f"no sample could be written, of {num_items:,}. The first failure: {skipped[0]}")
 
 
 def write_chunks(

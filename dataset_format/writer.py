@@ -20,7 +20,7 @@ from .encoder import BadSampleError, Keyed, SampleEncoder, WritableField
 from .errors import StokerError, UsageError
 from .indices import checked_indices
 from .locations import location_text, public_name
-from .output import write_chunks
+from .output import refuse_if_all_skipped, write_chunks
 from .processes import WorkerDiedError, ordered_map
 from .progress import progress_bar
 from .shard_sets import METADATA_KEY, split_folder
@@ -44,6 +44,7 @@ class DatasetWriter:
         classes: Class names to store. By default those of a dataset that has `.classes`.
         metadata: Anything JSON-able to store; `Dataset.metadata` returns it.
         skip_bad: Leave out samples that cannot be read or encoded, and list them in `.skipped`.
+            If that leaves none, it is an error.
         progress: Whether to show a progress bar.
         shard_size: Write `NAME-00000.stoker` and so on, of at most this size: bytes, or text such as "1GB".
         storage_options: For the fsspec filesystem of a URL.
@@ -168,14 +169,17 @@ class DatasetWriter:
     def _chunks(self, results: Iterator[Encoded], sizer: TaskSizer, bar: Any) -> Iterator[Chunk]:
         for field in self._encoder.fields.values():
             field.prepare_to_write()
+        num_items = 0
         try:
             for result in results:
+                num_items += result.num_items
                 sizer.observe(result)
                 yield result.chunk
                 self.skipped += result.skipped
                 bar.update(result.num_items)
         except WorkerDiedError as error:
             raise self._explain_death(error) from None
+        refuse_if_all_skipped(self.skipped, num_items)
 
     def _write_on_ray(
         self, work: TaskEncoder, parts: Iterable[Part], total: int | None, classes: list[str] | None

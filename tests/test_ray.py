@@ -15,14 +15,15 @@ from stoker.dataset_format.opening import open_storage
 from stoker.fields import IntField, NDArrayField
 
 COUNT = 120
+PAYLOADS = [payload(number) for number in range(COUNT)]
 
 
 class Numbers:
     """A dataset with one sample that fails on a worker for as long as `flag` exists."""
 
-    def __init__(self, flag, failure):
+    def __init__(self, flag, failure, payloads):
         self.flag, self.failure, self.driver = flag, failure, os.getpid()
-        self.payloads = [payload(number) for number in range(COUNT)]
+        self.payloads = payloads
 
     def __len__(self):
         return COUNT
@@ -73,7 +74,7 @@ def local(tmp_path):
 def test_a_conversion_with_a_worker_killed_gives_the_samples_of_a_local_one(ray, local, tmp_path):
     (tmp_path / "flag").touch()
     job = writer(tmp_path / "out.stoker")
-    job.from_indexed_dataset(Numbers(tmp_path / "flag", "kill"))
+    job.from_indexed_dataset(Numbers(tmp_path / "flag", "kill", PAYLOADS))
     assert not (tmp_path / "flag").exists() and len(job.paths) > 4
     assert epoch(open_loader(tmp_path / "out-*")) == list(range(COUNT)) and digest(job.paths) == digest(local)
 
@@ -81,7 +82,7 @@ def test_a_conversion_with_a_worker_killed_gives_the_samples_of_a_local_one(ray,
 @pytest.mark.integration
 def test_a_failed_conversion_does_not_open_and_a_rerun_keeps_its_shards(ray, local, tmp_path):
     (tmp_path / "flag").touch()
-    dataset, job = Numbers(tmp_path / "flag", "raise"), writer(tmp_path / "out.stoker")
+    dataset, job = Numbers(tmp_path / "flag", "raise", PAYLOADS), writer(tmp_path / "out.stoker")
     with pytest.raises(ValueError, match=r"sample 100.*unreadable"):
         job.from_indexed_dataset(dataset)
     finished = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out-*")}

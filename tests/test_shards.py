@@ -157,6 +157,14 @@ def test_a_failed_write_leaves_the_folder_as_it_was(whole, tmp_path, has_older_s
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.parametrize("shard_size", [None, 6000])
+def test_skipping_every_sample_is_an_error_that_replaces_nothing(tmp_path, shard_size):
+    path = write_numbers(tmp_path / "out.stoker", range(50), shard_size=shard_size)
+    with pytest.raises(StokerError, match=r"no sample could be written.*sample 0"):
+        write(path, fields(), [(b"", 1.5)] * 3, skip_bad=True, shard_size=shard_size)
+    assert len(Dataset(path)) == 50
+
+
 def test_a_shorter_set_replaces_a_longer_one(whole, tmp_path):
     split(whole)
     write_numbers(tmp_path / "out.stoker", range(30), shard_size=6000)

@@ -28,9 +28,11 @@ _decode = crop_decoder("opencv")
 def main(corpus: str, count: str, folder: str, port: str, workers: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    os.environ |= {"LITDATA_DISABLE_VERSION_CHECK": "1", "AWS_ALLOW_HTTP": "true"}
+    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
     from litdata import StreamingDataLoader, StreamingDataset
-    from litdata.streaming import Cache
+    from litdata.streaming import Cache, downloader
+
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = "true"  # The loopback server has no TLS.
 
     photos, local = Corpus(Path(corpus)), Path(folder, "litdata")
     local.mkdir()
