@@ -26,6 +26,8 @@ from .windows import Cut, plan_window
 
 # Drawn batches are small Python objects, but a window of one-sample batches would hold very many.
 _MOST_WINDOW_BATCHES = 1 << 15
+# Batches in flight may exceed a budget that is too small for them. Reading them alone would read some samples twice.
+_OVERDRAFT_BATCHES = 16
 
 
 class Quote(NamedTuple):
@@ -117,14 +119,15 @@ class ReadAhead:
             if self._is_abandoned or getattr(threading, "_SHUTTING_DOWN", False):
                 raise StokerError("the epoch was abandoned")
             self._start_threads()
-            if not self._run(task):  # The batch needs more than the budget has left, so it is read by itself.
+            overdraft = _OVERDRAFT_BATCHES * len(held.indices) * self._storage.sample_size
+            if not self._run(task, overdraft):  # Its window is far larger than planned, so the batch is read alone.
                 return self._storage.acquire(held.indices)
             if task.error is not None:
                 raise task.error
         self._held[id(held)] = held
         return Resident(table, held.run_of, held)
 
-    def _run(self, task: Task) -> bool:
+    def _run(self, task: Task, overdraft: int = 0) -> bool:
         """Run a task unless that was done. False means that the budget has no room for it."""
         with task.lock:
             if task.piece is not None or task.error is not None:
@@ -132,7 +135,7 @@ class ReadAhead:
             try:
                 task.quote = task.quote or self._policy.quote(task.runs)
                 with self._lock:
-                    if self._used + task.quote.size > self._policy.budget:
+                    if self._used + task.quote.size > self._policy.budget + overdraft:
                         return False
                     self._used += task.quote.size
                 weakref.finalize(task, self._release, task.quote.size).atexit = False

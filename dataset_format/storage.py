@@ -74,6 +74,9 @@ class Storage(ABC):
         self._firsts = [shard.first_index for shard in shards]
         #: Each shard's first index, and then the dataset's length.
         self.shard_bounds = np.array([*self._firsts, description.num_samples], np.int64)
+        #: The bytes of all samples and their rows, and of a mean one.
+        self.size = sum(shard.index_offset for shard in shards) + len(self) * description.row_type.itemsize
+        self.sample_size = max(self.size // max(len(self), 1), 1)
 
     def __len__(self) -> int:
         return self.description.num_samples

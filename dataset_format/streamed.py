@@ -41,8 +41,6 @@ class StreamedStorage(Storage):
         super().__init__(name, description, shards)
         self._memory = memory
         self._held: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
-        self.size = sum(shard.index_offset for shard in shards) + len(self) * description.row_type.itemsize
-        self.sample_size = max(self.size // max(len(self), 1), 1)
         self.block_length = block_length(description, _BLOCK_BYTES)
 
     @abstractmethod

@@ -54,6 +54,12 @@ def test_a_file_ten_times_the_cache_is_read_once_within_it(path, order, reads, b
     assert cache_size / 4 < max(buffers[1]) <= cache_size
 
 
+@pytest.mark.parametrize("batches_held", [0.1, 1.4, 3, 7])
+def test_a_cache_too_small_for_the_batches_in_flight_still_reads_each_byte_once(path, reads, batches_held):
+    loader = open_loader(path, order="quasi_random", os_cache=False, batch_size=64, cache_size=batches_held * 64 * SIZE)
+    assert len(epoch(loader, SIZE)) == COUNT and sum(reads) < 1.01 * path.stat().st_size
+
+
 def test_a_rank_reads_only_its_share(path, reads):
     seen = epoch(open_loader(path, order="quasi_random", os_cache=False, rank=1, world_size=4), SIZE)
     assert len(seen) == COUNT // 4 and sum(reads) < 0.27 * path.stat().st_size
@@ -74,7 +80,7 @@ def test_samples_far_above_the_mean_size_stay_within_the_cache_and_the_batches_i
     samples = [(bytes([1]) * (20_000 if number >= 900 else 10), number) for number in range(1000)]
     loader = open_loader(write(tmp_path / "f", fields(), samples), os_cache=False, cache_size=300_000, batch_size=2)
     assert np.concatenate([numbers for _, numbers in loader]).tolist() == list(range(1000))
-    assert max(buffers[1]) <= 300_000 + 4 * 2 * 20_100
+    assert max(buffers[1]) <= 300_000 + 16 * 2 * 2100 + 4 * 2 * 20_100
 
 
 def test_images_that_pillow_decodes_are_not_read_twice(tmp_path, reads):
