@@ -12,7 +12,7 @@ from support import encode, picture, write, write_images
 
 from stoker import Dataset, DatasetWriter
 from stoker.dataset_format.opening import open_storage
-from stoker.fields import BytesField, Field, ImageField, IntField, NDArrayField
+from stoker.fields import BytesField, Field, ImageField, IntField, JSONField, NDArrayField
 from stoker.tools.dump_dataset import main
 
 SOURCES = {
@@ -305,3 +305,40 @@ def test_tensors_are_exported_as_safetensors(dump, tmp_path):
     np.testing.assert_equal(safetensors.load_file(out), {"x": values})
     assert "--overwrite" in dump(path, "--export", out, code=2)
     dump(path, "--export", out, "--overwrite")
+
+
+def test_an_export_keeps_what_each_label_means(tmp_path):
+    def exported(name, classes, keys):
+        samples = [(picture(8, 8), classes.index(each)) for each in ("cat", "dog")]
+        fields = {"image": ImageField(), "label": IntField()}
+        path = write_keyed(tmp_path / f"{name}.stoker", fields, samples, keys, classes=classes)
+        assert main([str(path), "--export", str(tmp_path / name)]) == 0
+        return sorted(each.name for each in (tmp_path / name).iterdir())
+
+    in_folders = ["cat/a.png", "dog/b.png"]
+    assert exported("empty", ["bee", "cat", "dog"], in_folders) == ["bee", "cat", "dog"]
+    for name, classes, keys in (("unsorted", ["dog", "cat"], in_folders), ("flat", ["cat", "dog"], ["a.png", "b.png"])):
+        assert "samples.jsonl" in exported(name, classes, keys)
+        assert json.loads((tmp_path / name / "classes.json").read_text()) == classes
+
+
+def test_a_deeply_nested_json_value_is_named(tmp_path, capsys, monkeypatch):
+    value = json.loads("[" * 600 + "]" * 600)
+    path = str(write_keyed(tmp_path / "a.stoker", {"tree": JSONField()}, [([[]] * 100,), (value,)], None))
+    assert main([path, "--sample=0"]) == 0
+    for option in ("--sample=1", f"--export={tmp_path / 'out'}"):
+        assert main([path, option]) == 1
+        assert "sample 1, field 'tree' has 600 levels" in capsys.readouterr().err
+    monkeypatch.setenv("STOKER_MAX_SCHEMA_DEPTH", "1000")
+    assert main([path, "--sample=1"]) == 0 or "nested" in capsys.readouterr().err
+
+
+def test_it_runs_as_a_module(pets):
+    damage_image(pets, "dog/z.jpg")
+    done = subprocess.run([sys.executable, "-m", "stoker.tools.dump_dataset", pets, "--verify"], capture_output=True)
+    assert done.returncode == 1 and b"dog/z.jpg" in done.stdout
+
+
+@pytest.mark.parametrize("flag", ["--count=3", "--ver"])
+def test_a_flag_that_does_nothing_or_is_shortened_is_refused(pets, flag):
+    assert main([str(pets), flag]) == 2

@@ -236,3 +236,27 @@ def test_from_webdataset_runs_the_pipeline_on_each_shard(tmp_path):
         writer.from_webdataset(shards, lambda shard: shard.to_tuple("jpg", "cls"))
     with pytest.raises(StokerError, match="shards is empty"):
         writer.from_webdataset([], list)
+
+
+def test_a_sample_of_links_in_a_shard_is_not_lost_in_silence(convert, tmp_path):
+    path = make_tar(tmp_path / "a.tar", {"0.cls": b"0", "0.png": png(0), "1.cls": b"1", "1.png": png(1)})
+    with tarfile.open(path, "a") as archive:
+        for suffix in ("cls", "png"):
+            link = tarfile.TarInfo(f"2.{suffix}")
+            link.type, link.linkname = tarfile.LNKTYPE, f"0.{suffix}"
+            archive.addfile(link)
+    assert convert(path).failed(1, "a.tar: 2", "link")
+    assert convert(path, "--skip-bad").keys == ["0.png", "1.png"]
+
+
+def test_a_cut_npz_is_named_and_tensors_take_no_image_flags(convert, tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=np.zeros((500, 3)))
+    assert convert(path, "--max-resolution", 5).failed(2, "--max-resolution", "tensors")
+    path.write_bytes(path.read_bytes()[:3000])
+    assert convert(path).failed(1, "a.npz", "cut short")
+
+
+def test_a_compressed_beton_is_held_to_the_limit_on_expansion(convert, tmp_path):
+    with gzip.open(path := tmp_path / "a.beton.gz", "wb") as file:
+        file.write(b"\2\0\1\0" + bytes(70 << 20))
+    assert convert(path).failed(1, "STOKER_MAX_ARCHIVE_EXPANSION")

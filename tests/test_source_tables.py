@@ -240,3 +240,58 @@ def test_bad_parquet_is_named(convert, tmp_path, monkeypatch):
     assert convert(path).failed(1, "cannot be read as Parquet")
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     assert convert(path).failed(1, "stoker[parquet]")
+
+
+def table(folder, text):
+    return put(folder, {"a.png": png(0), "b.png": png(1), "c.png": png(2), "t.csv": text.encode()}) / "t.csv"
+
+
+def test_a_label_that_sounds_like_a_column_of_images_is_no_header(convert, tmp_path):
+    result = convert(table(tmp_path, "image,label\na,sketch\nb,photo\nc,sketch\n"))
+    assert result.keys == ["a.png", "b.png", "c.png"] and result.column(1) == [1, 0, 1]
+
+
+def test_a_cell_may_be_long(convert, tmp_path):
+    runs = " ".join(["12"] * 100_000)
+    assert convert(table(tmp_path, f"path,label,runs\na.png,0,{runs}\n")).column(2) == [runs]
+
+
+def test_a_column_without_a_name_is_reported_unless_it_is_an_index_or_empty(convert, tmp_path):
+    assert "column 2 of" in convert(table(tmp_path, "path,,label\na.png,x,0\n")).err
+    assert "warning" not in convert(table(tmp_path, ",path,,label\n0,a.png,,0\n")).err
+
+
+def test_a_manifests_images_take_no_other_type(convert, tmp_path):
+    assert convert(table(tmp_path, "path,label\na.png,0\n"), "--column", "path=bytes").failed(2, "'path'")
+
+
+def test_numbers_that_may_be_names_or_positions_get_a_warning(convert, tmp_path):
+    names = put(tmp_path, {"names": b"001\n002\n003\n"}) / "names"
+    assert "positions" in convert(table(tmp_path, "path,label\na.png,1\nb.png,2\n"), "--classes-from", names).err
+
+
+def test_parquet_labels_never_take_another_class_in_silence(convert, tmp_path):
+    names = put(tmp_path, {"names": b"ant\nbee\nzebra\n"}) / "names"
+    named = parquet(tmp_path / "a", ["zebra", "ant"], image=images([1, 2]), label=[0, 2])
+    assert convert(named, "--classes-from", names).failed(1, "row 1", "only 2 classes")
+    unnamed = parquet(tmp_path / "b", image=images([1]), label=[0])
+    assert convert(named, unnamed, "--classes-from", names).failed(1, "no class names")
+
+
+def test_parquet_columns_of_one_name_are_refused(convert, tmp_path):
+    arrow, writer = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    writer.write_table(arrow.table([[1], [2]], names=["x", "x"]), tmp_path / "a")
+    assert convert(tmp_path / "a").failed(1, "more than one column named 'x'")
+
+
+def test_a_parquet_column_of_files_may_be_kept_as_bytes(convert, tmp_path):
+    path = parquet(tmp_path / "a", audio=[{"bytes": b"RIFF", "path": "a.wav"}])
+    assert bytes(convert(path, "--column", "audio=bytes").column(0)[0]) == b"RIFF"
+
+
+@pytest.mark.parametrize("store_schema", [False, True])
+def test_a_parquet_dictionary_cannot_get_round_the_limit_on_expansion(convert, tmp_path, store_schema):
+    arrow, writer = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    column = arrow.DictionaryArray.from_arrays([0] * 100, [bytes(1 << 20)])
+    writer.write_table(arrow.table({"x": column}), tmp_path / "a", store_schema=store_schema)
+    assert convert(tmp_path / "a").failed(1, "STOKER_MAX_ARCHIVE_EXPANSION")

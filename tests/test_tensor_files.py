@@ -14,7 +14,7 @@ from stoker.dataset_format.errors import UsageError
 from stoker.dataset_format.opening import open_storage
 from stoker.fields import ImageField, IntField, NDArrayField, TextField
 from stoker.tools import dump_dataset, write_dataset
-from stoker.tools.export_tensors import export_safetensors
+from stoker.tools.inspection.export_tensors import export_safetensors
 from stoker.tools.sources.base import SourceError, SourceOptions
 from stoker.tools.sources.tensors import open_source
 from stoker.tools.sources.tensors_safetensors import DTYPES

@@ -240,3 +240,19 @@ def test_real_photos_match_torchvision(convert, real_data):
     assert result.keys == [os.path.relpath(path, expected.root) for path, _ in expected.samples]
     assert result.dataset.classes == expected.classes
     assert [Dataset(result.path)[index][1] for index in (0, 100, 249)] == [expected.targets[i] for i in (0, 100, 249)]
+
+
+@pytest.mark.parametrize("command", ["write_dataset", "dump_dataset"])
+def test_ctrl_c_during_the_first_imports_gives_no_traceback(command):
+    script = f"""
+import sys
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name == "numpy":
+            raise KeyboardInterrupt
+sys.meta_path.insert(0, Interrupter())
+from stoker.tools.{command} import main
+sys.exit(main(["a", "b"]))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, f"{command}: interrupted\n")

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import IO, NoReturn
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from typing import IO, Any, NoReturn
 
-from ..dataset_format.encoder import BadSampleError
 from ..dataset_format.errors import StokerError, UsageError
 
 OK, BAD_DATA, BAD_USAGE = 0, 1, 2
@@ -48,35 +49,53 @@ class Parser(argparse.ArgumentParser):
         super().error(printable(message))
 
 
-def run_command(
-    parser: argparse.ArgumentParser, command: Callable[[argparse.Namespace], int | None], argv: Sequence[str] | None
-) -> int:
-    """Parse `argv`, run `command`, and turn whatever bad input raises into one line and an exit code."""
-    try:
-        arguments = parser.parse_intermixed_args(None if argv is None else [os.fspath(word) for word in argv])
-    except SystemExit as stop:
-        return BAD_USAGE if stop.code else OK
+def json_object(text: str) -> dict[str, Any]:
+    """The type of a flag. The text is never repeated, since it may hold a secret."""
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError('must be a JSON object, such as \'{"endpoint_url": "http://localhost:9000"}\'')
+
+
+def run_command(name: str, module: str, argv: Sequence[str] | None) -> int:
+    """Call `build_parser` and `run` of `module`, and turn whatever bad input raises into one line and an exit code.
+
+    The module is imported here, so that Ctrl-C while NumPy and Pillow load gives no traceback either.
+    """
+    words = None if argv is None else [os.fspath(word) for word in argv]
     try:
         with _termination_as_interrupt():
-            code = command(arguments) or OK
+            command = import_module(module, __package__)
+            try:
+                arguments = command.build_parser().parse_intermixed_args(words)
+            except SystemExit as stop:
+                return BAD_USAGE if stop.code else OK
+            code: int = command.run(arguments) or OK
             sys.stdout.flush()
         return code
     except KeyboardInterrupt:
-        say(f"{parser.prog}: interrupted", sys.stderr)
+        say(f"{name}: interrupted", sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:
         with contextlib.suppress(OSError):  # Python would complain again when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
-    except (StokerError, OSError, MemoryError) as error:
-        say(f"{parser.prog}: error: {_explain(error)}", sys.stderr)
-        is_usage = isinstance(error, UsageError | FileNotFoundError) and not isinstance(error, BadSampleError)
-        return BAD_USAGE if is_usage else BAD_DATA
+    except (StokerError, OSError, MemoryError, RecursionError) as error:
+        say(f"{name}: error: {_explain(error)}", sys.stderr)
+        return BAD_USAGE if _is_bad_usage(error) else BAD_DATA
+
+
+def _is_bad_usage(error: BaseException) -> bool:
+    from ..dataset_format.encoder import BadSampleError  # It loads NumPy.
+
+    return isinstance(error, UsageError | FileNotFoundError) and not isinstance(error, BadSampleError)
 
 
 def _explain(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return "out of memory"
+    if isinstance(error, RecursionError):
+        return "a value is nested more deeply than Python can follow"
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}"
     return str(error)

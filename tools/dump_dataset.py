@@ -1,150 +1,17 @@
-"""The command `dump_dataset`."""
+"""The entry point of `dump_dataset`."""
 
 from __future__ import annotations
 
-import argparse
-import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from ..dataset_format.arguments import whole_number
-from ..dataset_format.errors import UsageError
-from ..dataset_format.locations import is_url, public_name
-from ..dataset_format.opening import open_storage
-from ..dataset_format.output import output_exists
-from ..dataset_format.stores import store_for
-from .console import BAD_DATA, OK, Parser, counted, run_command, say, warn
-from .contact_sheet import spread_indices, write_preview
-from .inspection.contents import Contents
-from .inspection.damage import damage_lines, salvage, verify
-from .inspection.export import export
-from .inspection.one_sample import describe_sample, sample_lines
-from .inspection.stats import measure, stats_lines
-from .inspection.summary import summarise, summary_lines
-
-_PREVIEW_COUNT = 32
-
-#: What an action adds to the JSON document, and the same for people.
-_Outcome = tuple[dict[str, Any], Iterable[str]]
+from .console import run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 for bad data, or 2 for bad usage."""
-    return run_command(_parser(), _dump, argv)
+    """Run the command. The result is 0, 1 for bad data, 2 for bad usage, or 130 after Ctrl-C."""
+    return run_command("dump_dataset", ".inspection.command", argv)
 
 
-def _parser() -> Parser:
-    parser = Parser(prog="dump_dataset", description="Show, check or export a Stoker dataset.")
-    add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help="a file or URL, or the shards of one dataset as a list or a glob")
-    add("--json", action="store_true", help="print the summary and all other results as one JSON document")
-    add("--sample", type=int, metavar="I", help="show one sample's values")
-    add("--stats", action="store_true", help="show channel mean and deviation, class balance and the spread of sizes")
-    add("--preview", metavar="OUT.png", help="draw a sheet of labelled images, or the one that --sample names")
-    add("--count", type=int, metavar="N", help="the number of images that --preview draws and --stats reads")
-    add("--verify", action="store_true", help="check every sample, and name the damaged ones")
-    add("--salvage", metavar="OUT", help="write the intact samples to a new file, and list the lost ones")
-    add("--export", metavar="DIR", help="restore the files to a new folder, or write tensors to OUT.safetensors")
-    add("--overwrite", action="store_true", help="let --salvage or --export OUT.safetensors replace a file")
-    add("--storage-options", type=_json_object, metavar="JSON", help="options for a URL's fsspec filesystem")
-    return parser
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        options = json.loads(text)
-    except ValueError:
-        options = None
-    if not isinstance(options, dict):  # The text is not repeated, since it may hold credentials.
-        raise argparse.ArgumentTypeError("expected a JSON object, such as '{\"anon\": true}'")
-    return options
-
-
-def _dump(arguments: argparse.Namespace) -> int:
-    if arguments.count is not None:
-        whole_number("--count", arguments.count, 1)
-    source = arguments.files if len(arguments.files) > 1 else arguments.files[0]
-    contents = Contents(open_storage(source, storage_options=_options_for(arguments.files[0], arguments)))
-    _check_outputs(arguments)
-    document: dict[str, Any] = {}
-    for report, lines in _actions(contents, arguments):
-        document |= report
-        for line in () if arguments.json else lines:
-            say(line)
-    if arguments.json:
-        print(json.dumps(summarise(contents) | document, indent=2))
-    elif not document:
-        for line in summary_lines(summarise(contents)):
-            say(line)
-    return BAD_DATA if arguments.verify and document["damaged"] else OK
-
-
-def _actions(contents: Contents, arguments: argparse.Namespace) -> Iterator[_Outcome]:
-    storage, progress = contents.storage, sys.stderr.isatty()
-    index = None if arguments.sample is None else _checked_index(contents, arguments.sample)
-    if arguments.salvage is not None:
-        store, name = (
-            store_for(arguments.salvage, _options_for(arguments.salvage, arguments)),
-            public_name(arguments.salvage),
-        )
-        damaged = salvage(storage, store, arguments.salvage, progress)
-        yield {"damaged": damaged, "salvage": name}, damage_lines(storage, damaged, name)
-    elif arguments.verify:
-        damaged = verify(storage, progress)
-        yield {"damaged": damaged}, damage_lines(storage, damaged, None)
-    if index is not None:
-        sample = describe_sample(contents, index)
-        yield {"sample": sample}, sample_lines(contents, sample)
-    if arguments.stats:
-        stats = measure(contents, arguments.count, progress)
-        yield {"stats": stats}, stats_lines(stats, len(storage))
-    if arguments.preview is not None:
-        indices = spread_indices(len(storage), arguments.count or _PREVIEW_COUNT) if index is None else [index]
-        write_preview(contents, indices, arguments.preview)
-        report = {"path": arguments.preview, "samples": indices}
-        yield {"preview": report}, [f"drew {counted(len(indices), 'sample')} in {arguments.preview}"]
-    if arguments.export is not None:
-        yield _export(contents, arguments.export, progress)
-
-
-def _export(contents: Contents, path: str, progress: bool) -> _Outcome:
-    report: dict[str, Any]
-    if _is_tensor_file(path):
-        from .export_tensors import export_safetensors
-
-        written = export_safetensors(contents.storage, path)
-        report = {"path": path, "left_out": [entry.name for entry in contents.entries if entry.name not in written]}
-    else:
-        report = export(contents, path, progress)
-    for name in report["left_out"]:
-        warn(f"field {name!r} was left out: this kind of export has no form for its type")
-    tables = f", with the tables {' and '.join(report['tables'])}" if report.get("tables") else ""
-    return {"export": report}, [f"exported {counted(len(contents.storage), 'sample')} to {path}{tables}"]
-
-
-def _checked_index(contents: Contents, index: int) -> int:
-    length = len(contents.storage)
-    if not -length <= index < length:
-        raise UsageError(f"{contents.storage.name} has {counted(length, 'sample')}, so there is no sample {index}")
-    return index % length
-
-
-def _check_outputs(arguments: argparse.Namespace) -> None:
-    """Before any work, since a pass over a large dataset takes a while."""
-    tensor_file = arguments.export if arguments.export and _is_tensor_file(arguments.export) else None
-    if "" in (arguments.salvage, arguments.export, arguments.preview):
-        raise UsageError("an output's name is empty")
-    if any(map(is_url, filter(None, (arguments.export, arguments.preview)))):
-        raise UsageError("--export and --preview write to a local path, not to a URL")
-    for path in filter(None, (arguments.salvage, tensor_file)):
-        if not arguments.overwrite and output_exists(path, _options_for(path, arguments)):
-            raise UsageError(f"{public_name(path)} exists. Name another file, or pass --overwrite")
-
-
-def _options_for(location: str, arguments: argparse.Namespace) -> dict[str, Any] | None:
-    return arguments.storage_options if is_url(location) else None
-
-
-def _is_tensor_file(path: str) -> bool:
-    return path.lower().endswith(".safetensors")
+if __name__ == "__main__":
+    sys.exit(main())

@@ -5,25 +5,23 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import glob
-import json
 import os
 import re
 from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from ..dataset_format import limits
 from ..dataset_format.errors import UsageError
 from ..dataset_format.locations import is_pattern, is_url, location_text, natural_order
-from .console import Parser
+from .console import Parser, json_object
 from .sources.base import SourceOptions
 from .sources.columns import field_name
-from .sources.detection import STOKER, Kind
+from .sources.detection import STOKER, TENSORS, Kind
 
 _LIMITS = [limit for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
 _COLUMN_TYPES = ("int", "float", "text", "json", "bytes", "image", "mask", "drop")
-_ENCODING_OPTIONS = ("codec", "mode", "max_resolution", "quality", "apply_orientation", "mask_dtype", "classes_from")
+_IMAGE_OPTIONS = ("codec", "mode", "max_resolution", "quality", "apply_orientation", "mask_dtype")
 _KINDS_OPTIONS = ("masks", "root", "webdataset", "image_column", "label_column", "column_types", "decimal", "encoding")
 _FLAGS = {"apply_orientation": "--no-orientation", "column_types": "--column"}
 _RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
@@ -76,7 +74,7 @@ def build_parser() -> Parser:
 
     add = parser.add_argument_group("shards, object storage and clusters").add_argument
     add("--shard-size", metavar="SIZE", help="write several files of about this size, such as 500MB")
-    add("--storage-options", type=_json_object, metavar="JSON", help="fsspec's options for URLs")
+    add("--storage-options", type=json_object, metavar="JSON", help="fsspec's options for URLs")
     add("--ray", nargs="?", const=True, metavar="ADDRESS", help="encode on a Ray cluster, into shards")
 
     add = parser.add_argument_group("limits").add_argument
@@ -100,7 +98,8 @@ def source_options(arguments: Namespace, scratch: str | None) -> SourceOptions:
 
 def refuse_unused(arguments: Namespace, kind: Kind) -> None:
     """A flag that would do nothing is a misunderstanding, which should not cost a whole conversion."""
-    for name in (*_KINDS_OPTIONS, *(_ENCODING_OPTIONS if kind == STOKER else ())):
+    unused = {STOKER: (*_IMAGE_OPTIONS, "classes_from"), TENSORS: _IMAGE_OPTIONS}.get(kind, ())
+    for name in (*_KINDS_OPTIONS, *unused):
         if getattr(arguments, name) is not None and name not in kind.options:
             flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
             reason = ", whose samples are copied as they are" if kind == STOKER else ""
@@ -156,11 +155,3 @@ def _column(text: str) -> tuple[str, str]:
     if not name or kind not in _COLUMN_TYPES:
         raise ArgumentTypeError(f"must be NAME=TYPE with one of the types {', '.join(_COLUMN_TYPES)}, not {text!r}")
     return field_name(name), kind
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    """The text is never repeated, since it may hold a secret."""
-    with contextlib.suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise ArgumentTypeError('must be a JSON object, such as \'{"endpoint_url": "http://localhost:9000"}\'')

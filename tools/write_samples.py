@@ -13,7 +13,7 @@ from ..dataset_format.encoder import BadSampleError, Keyed
 from ..dataset_format.errors import StokerError, UsageError, describe_exception
 from ..dataset_format.progress import progress_bar
 from ..dataset_format.writer import DatasetWriter
-from .sources.base import IndexedSource, Source, SourceError, SourceOptions, StreamSource, Unreadable
+from .sources.base import IndexedSource, Source, SourceOptions, StreamSource, Unreadable
 from .sources.spool import Spool
 from .write_destination import Destination
 
@@ -36,7 +36,7 @@ class Conversion:
                 raise self._failure from None
             if error.key is None:
                 raise
-            raise _stopped_by(_as_unreadable(error)) from error
+            raise _as_unreadable(error).as_error() from error
         self.skipped += map(_as_unreadable, writer.skipped)
         return writer.paths
 
@@ -73,7 +73,7 @@ class Conversion:
 
     def _reject(self, bad: Unreadable) -> None:
         if not self.options.skip_bad:
-            raise _stopped_by(bad)
+            raise bad.as_error()
         self.skipped.append(bad)
 
 
@@ -93,7 +93,3 @@ def _fetch(source: IndexedSource, index: int) -> Any:
 def _as_unreadable(error: BadSampleError) -> Unreadable:
     field = "" if error.field in (None, "image") else f"field {error.field!r}: "
     return Unreadable(error.key or f"sample {error.index}", field + error.cause)
-
-
-def _stopped_by(bad: Unreadable) -> SourceError:
-    return SourceError(f"{bad.key}: {bad.cause}. --skip-bad goes on without it")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...dataset_format.errors import CorruptDatasetError
+from ...dataset_format.limits import SCHEMA_DEPTH, check_json_depth
 from ...dataset_format.sample import StoredSample
 from ...dataset_format.storage import Storage
 from ...fields.registry import BUILTIN_FIELDS, load_field
@@ -40,9 +41,18 @@ class Contents:
 
     def value(self, sample: StoredSample, number: int) -> Any:
         try:
+            if self.entries[number].type == "json":
+                self._check_depth(sample, number)
             return self.fields[number].decode(sample.record(number), sample.read)
         except CorruptDatasetError as error:
             raise sample.damage(error.cause, number) from None
+
+    def _check_depth(self, sample: StoredSample, number: int) -> None:
+        """Showing or exporting a value recurses several times for each of its levels."""
+        text = b"".join(bytes(value.data) for value in sample.values() if value.field_number == number)
+        if text.count(b"[") + text.count(b"{") > SCHEMA_DEPTH.value:
+            place = f"{self.storage.name}, sample {sample.position}, field {self.entries[number].name!r}"
+            check_json_depth(text, f"{place} has")
 
     def class_name(self, label: int) -> str | None:
         classes = self.storage.description.classes or []

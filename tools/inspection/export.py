@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
@@ -19,6 +20,7 @@ from .contents import Contents, as_array, plain
 from .folder import ExportFolder, export_folder, safe_name, safe_path
 from .table import TABLE_NAMES, open_table
 
+_CLASS_LIST = "classes.json"
 _FILE_TYPES = ("image", "mask", "bytes", "array", "tensor")
 _SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}
 _JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".jpe")
@@ -29,9 +31,9 @@ def export(contents: Contents, path: str, progress: bool) -> dict[str, Any]:
     storage = contents.storage
     names = [contents.entries[number].name for number in contents.fields]
     key_column = next(name for name in ("_" * count + "key" for count in range(len(names) + 1)) if name not in names)
-    has_keys = storage.description.has_keys
+    has_keys, classes = storage.description.has_keys, storage.description.classes or []
     with export_folder(path) as folder:
-        files, needs_table = _Files(contents, folder), False
+        files, needs_table = _Files(contents, folder), not _are_told_by_folders(classes)
         with (
             open_table(folder, names + [key_column] * has_keys) as add_row,
             progress_bar("exporting", len(storage), progress) as bar,
@@ -48,15 +50,28 @@ def export(contents: Contents, path: str, progress: bool) -> dict[str, Any]:
                 add_row([*row.values(), *[key] * has_keys])
                 needs_table = needs_table or not _is_told_by_path(contents, sample, row)
                 bar.update()
-        if not needs_table:  # An ImageFolder comes back as it was.
+        tables = list(TABLE_NAMES) if needs_table else []
+        if not needs_table:  # An ImageFolder comes back as it was. Without its empty classes, labels would shift.
             for name in TABLE_NAMES:
                 (folder.root / name).unlink()
+            for name in classes if contents.label is not None else ():
+                folder.make_folder(name)
+        elif classes:
+            list_path, file = folder.create(PurePosixPath(_CLASS_LIST))
+            with file:
+                file.write(json.dumps(classes, indent=0).encode())
+            tables.append(str(list_path))
     return {
         "path": path,
         "files": len(files.numbers) * len(storage),
-        "tables": list(TABLE_NAMES) if needs_table else [],
+        "tables": tables,
         "left_out": [entry.name for number, entry in enumerate(contents.entries) if number not in contents.fields],
     }
+
+
+def _are_told_by_folders(classes: list[str]) -> bool:
+    """Whether folders of these names would get the same labels again."""
+    return classes == sorted(set(map(safe_name, classes)))
 
 
 def _is_told_by_path(contents: Contents, sample: StoredSample, row: dict[int, Any]) -> bool:

@@ -47,6 +47,10 @@ class ExportFolder:
         self.root = root
         self.top_names: set[str] = set()
 
+    def make_folder(self, name: str) -> None:
+        self.top_names.add(name := safe_name(name))
+        (self.root / name).mkdir(exist_ok=True)
+
     def create(self, *choices: PurePosixPath) -> tuple[PurePosixPath, IO[bytes]]:
         """Open the first of these safe paths that is free. The last is numbered until it is."""
         last, number = choices[-1], 1

@@ -63,6 +63,9 @@ class Unreadable(NamedTuple):
     key: str
     cause: str
 
+    def as_error(self) -> SourceError:
+        return SourceError(f"{self.key}: {self.cause}. --skip-bad goes on without it")
+
 
 class Source:
     """What `write_dataset` needs to know before the first sample. Subclass one of the two kinds below."""

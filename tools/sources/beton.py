@@ -6,13 +6,13 @@ import bisect
 import gzip
 import itertools
 import os
-import shutil
 import tempfile
 import weakref
 import zlib
 from pathlib import Path
 from typing import Any
 
+from ...dataset_format.limits import check_expansion
 from ...fields.array_fields import NDArrayField, TorchTensorField
 from ...fields.base import Field
 from ...fields.bytes_field import BytesField
@@ -21,6 +21,7 @@ from ...fields.scalar_fields import FloatField, IntField
 from .base import IndexedSource, Source, SourceError, SourceOptions
 from .beton_file import BetonField, BetonFile, FieldType
 
+_BLOCK = 4 << 20
 _PLAIN_FIELDS: dict[FieldType, type[Field]] = {
     FieldType.FLOAT: FloatField,
     FieldType.INT: IntField,
@@ -59,7 +60,9 @@ class BetonSource(IndexedSource):
         weakref.finalize(self, _remove, copy, os.getpid())
         try:
             with open(descriptor, "wb") as target, gzip.open(path) as source:
-                shutil.copyfileobj(source, target)
+                while block := source.read(_BLOCK):
+                    target.write(block)
+                    check_expansion(target.tell(), os.path.getsize(path), str(path))
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise SourceError(f"{path} is a damaged gzip file ({error}). Copy it again") from None
         except OSError as error:

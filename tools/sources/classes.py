@@ -50,6 +50,11 @@ class TableLabels:
         """The classes to store. Numbers are names too if `--classes-from` has them all, as folders "1" to "10" give."""
         self.are_names = is_text or (self._given is not None and self._found <= set(self._given))
         if not self.are_names:
+            if self._given and any(name.isdigit() and name != str(label) for label, name in enumerate(self._given)):
+                warnings.append(
+                    f"--classes-from has numbers as names ({some(self._given)}), but not all of these labels. "
+                    "They are kept as written, as positions in that list"
+                )
             return None if self._given is None else list(self._given)
         classes, self._labels = label_names(self._found, self._given, warnings)
         return classes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,13 @@ IMAGE_NAMES = frozenset(
 )
 _LABEL_NAMES = ("label", "labels", "class", "classname", "classid", "category", "target", "labelid", "finelabel")
 _MASK_NAME = re.compile(r"mask|annotation|label|(^|[^a-z])seg", re.IGNORECASE)
-_PLAIN_FIELDS = {"int": IntField, "float": FloatField, "text": TextField, "json": JSONField, "bytes": BytesField}
+_PLAIN_FIELDS: dict[str, Callable[[], Field]] = {
+    "int": IntField,
+    "float": FloatField,
+    "text": TextField,
+    "json": JSONField,
+    "bytes": BytesField,
+}
 
 
 def field_name(header: str) -> str:

@@ -67,10 +67,11 @@ _TABLE_OPTIONS = ("root", "image_column", "label_column", "column_types")
 FOLDER = Kind("folder", "folder", lambda head: False, ("masks",))
 #: These are merged without decoding, so they have no module here.
 STOKER = Kind("Stoker file", "", lambda head: head.startswith(MAGIC))
+TENSORS = Kind("file of tensors", "tensors", _is_tensors)
 _FILE_KINDS = (
     STOKER,
     Kind("Parquet file", "parquet", lambda head: head.startswith(b"PAR1"), _TABLE_OPTIONS),
-    Kind("file of tensors", "tensors", _is_tensors),
+    TENSORS,
     Kind("zip archive", "zip_archive", lambda head: head.startswith((b"PK\3\4", b"PK\5\6")), ("masks", "root")),
     Kind("FFCV file", "beton", _is_beton),
     Kind("tar archive", "tar_archive", _is_tar, ("masks", "root", "webdataset", "column_types")),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ...dataset_format.errors import UsageError
 from ...fields.scalar_fields import IntField
 from .arrangement import Arrangement
-from .base import IndexedSource, SourceError, SourceOptions
+from .base import IndexedSource, SourceOptions
 from .classes import label_names
 from .masks import MaskFinder, check_sizes_match, mask_field
 from .names import Names, portable
@@ -32,7 +32,7 @@ class ImageFolder(IndexedSource):
         for tree in [*trees, *([masks.tree] if masks else [])]:
             self.unreadable += tree.unreadable
         if self.unreadable and not options.skip_bad:
-            raise SourceError(f"{self.unreadable[0].key}: {self.unreadable[0].cause}. --skip-bad goes on without it")
+            raise self.unreadable[0].as_error()
         arrangements = [Arrangement(tree, options.classes or (), len(trees) == 1) for tree in trees]
         labels = self._number_classes(arrangements, options)
         if labels:

@@ -91,7 +91,7 @@ class Manifest(StreamSource):
                 bar.update()
                 if problem := row.problem or self._path_problem(row, finder):
                     if not self._options.skip_bad:
-                        raise SourceError(f"{row.place}: {problem}. --skip-bad goes on without it")
+                        raise Unreadable(row.place, problem).as_error()
                     continue
                 surveyed += 1
                 for name, value in row.cells.items():
@@ -118,6 +118,8 @@ class Manifest(StreamSource):
     def _add_fields(self, num_rows: int) -> None:
         options = self._options
         columns.check_forced_types([self._image, *self._columns], options, self._name)
+        if columns.forced_type(self._image, options) not in (None, "image"):
+            raise UsageError(f"--column cannot change '{self._image}', which holds the images. See --image-column")
         kept = [column for name, column in self._columns.items() if columns.forced_type(name, options) != "drop"]
         self._columns = {column.name: column for column in sorted(kept, key=lambda each: each.name != self._label)}
         for name, column in self._columns.items():

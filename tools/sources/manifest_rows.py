@@ -15,7 +15,7 @@ from ...dataset_format.limits import FIELDS, SCHEMA_DEPTH, check_json_depth
 from .base import SourceError, SourceOptions
 from .columns import IMAGE_NAMES, bare, field_name
 from .names import has_image_extension, some
-from .text import find_encoding, read_lines
+from .text import LONGEST_LINE, find_encoding, read_lines
 
 #: A space is tried last, for lists of "path label" such as Caffe's.
 _SEPARATORS = ",\t;| "
@@ -51,7 +51,7 @@ def open_rows(path: Path, options: SourceOptions, warnings: list[str]) -> Rows:
     first = next((line for _, line in lines.contents()), "")
     if first == "[" or first.replace(" ", "").startswith("[{"):
         raise SourceError(f"{path} is one JSON array, but a manifest has one object a line. `jq -c '.[]'` converts it")
-    return lines if first.startswith("{") else Delimited(path, lines.encoding, options)
+    return lines if first.startswith("{") else Delimited(path, lines.encoding, options, warnings)
 
 
 class JSONLines(Rows):
@@ -91,12 +91,13 @@ class _Layout(NamedTuple):
 
 
 class Delimited(Rows):
-    def __init__(self, path: Path, encoding: str, options: SourceOptions) -> None:
+    def __init__(self, path: Path, encoding: str, options: SourceOptions, warnings: list[str]) -> None:
         super().__init__(path, encoding)
+        csv.field_size_limit(LONGEST_LINE)  # A run-length mask easily passes the default.
         self._image_names = {bare(options.image_column)} if options.image_column else IMAGE_NAMES
         head = list(islice(self._lines(), _LINES_FOR_A_HEADER))
         layouts = [layout for separator in _SEPARATORS[:-1] if (layout := self._find_layout(head, separator))]
-        layout = max(layouts, key=lambda each: sum(map(bool, each.names)), default=None) or self._find_layout(head, " ")
+        layout = max(layouts, key=_width, default=None) or self._find_layout(head, " ")
         if layout is None:
             wanted = f"the column '{options.image_column}'" if options.image_column else "a column of images' paths"
             raise SourceError(
@@ -104,11 +105,15 @@ class Delimited(Rows):
                 "Give the table a header such as 'path,label', or name the column with --image-column"
             )
         self.separator, self._layout = layout.separator, layout
-        FIELDS.check(sum(map(bool, layout.names)), f"{path} has")
+        FIELDS.check(_width(layout), f"{path} has")
         if repeated := [name for name, count in Counter(layout.names).items() if name and count > 1]:
             raise SourceError(f"{path} has more than one column named {some(repeated)}. Rename them")
         # Many tools write tabs between values and give quotes no meaning.
         self._has_quoting = self.separator != "\t" or self._quotes_are_paired()
+        # The first column is exempt, since pandas writes its index there.
+        for number, name in enumerate(layout.names[1:], 1):
+            if not name and any(any(_split(line, self.separator)[number:][:1]) for line in head[layout.skip :]):
+                warnings.append(f"column {number + 1} of {path} has no name, and is left out. Name it to keep it")
 
     def __iter__(self) -> Iterator[Row]:
         names = self._layout.names
@@ -152,18 +157,24 @@ class Delimited(Rows):
 
     def _find_layout(self, head: list[str], separator: str) -> _Layout | None:
         """The header is the last row of known names above the first image, or else the row just above that."""
-        named, previous = None, None
+        named, previous, widest = None, None, None
         for number, line in enumerate(head):
             cells = _split(line, separator)
             if paths := [has_image_extension(cell) for cell in cells if cell]:
                 if any(paths) and not (named is None and len(paths) == 1 and _has_separator(line)):
-                    fits = previous is not None and sum(map(bool, previous.names)) >= max(len(paths), 2)
+                    fits = previous is not None and _width(previous) >= max(len(paths), 2)
                     return named or (previous if fits else _without_header(line, number, separator))
                 previous = _Layout(separator, number + 1, [field_name(cell) for cell in cells], True)
-                is_wider = named is None or sum(map(bool, cells)) >= sum(map(bool, named.names))
+                is_wider = named is None or _width(previous) >= _width(named)
                 if is_wider and any(bare(cell) in self._image_names for cell in cells):
                     named = previous
-        return named if separator != " " else None
+                    widest = max(widest or named, named, key=_width)
+        # Without extensions nothing shows where the data starts, and a later row may just have the label "photo".
+        return widest if separator != " " else None
+
+
+def _width(layout: _Layout) -> int:
+    return sum(map(bool, layout.names))
 
 
 def _split(line: str, separator: str) -> list[str]:

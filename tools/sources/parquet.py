@@ -101,7 +101,9 @@ class ParquetSource(StreamSource):
     def _settle_labels(self, name: str, kind: str) -> None:
         own = {table.path: table.class_names(name) for table in self._tables}
         names = own[self._name]
-        if not all(own.values()):
+        if any(own.values()) and (unnamed := [path for path, each in own.items() if not each]):
+            raise SourceError(f"{unnamed[0]} has no class names, but other files have. Convert them separately")
+        if not names:
             for value in self._scan(name):
                 self._labels.observe("" if value is None else str(value))
             self.classes = self._labels.settle(kind == "text", self.warnings)
@@ -117,12 +119,18 @@ class ParquetSource(StreamSource):
     def _value(self, name: str, value: Any, table: ParquetTable, finder: PathFinder) -> Any:
         kind = self._kinds[name]
         if name == self._label and kind in ("int", "text"):
-            labels = self._relabelled.get(table.path, [])
-            return labels[value] if labels and value in range(len(labels)) else self._labels.label_of(value)
+            labels = self._relabelled.get(table.path)
+            if labels is None or not isinstance(value, int) or value < 0:
+                return self._labels.label_of(value)
+            if value >= len(labels):
+                raise UsageError(f"its label is {value}, but the file names only {len(labels)} classes")
+            return labels[value]
         if kind in ("image", "mask"):
             if isinstance(value, dict):
                 value = value.get("path") if value.get("bytes") is None else value["bytes"]
             return value if isinstance(value, bytes) else finder.find(value)[1]
+        if kind == "bytes" and isinstance(value, dict) and value.get("bytes") is not None:
+            return value["bytes"]  # Hugging Face stores sound and video as it does images.
         if kind == "json":
             return json.loads(json.dumps(value, default=_as_text))
         if value is None:

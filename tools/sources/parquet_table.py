@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -12,10 +13,10 @@ from typing import Any
 
 from ...dataset_format.errors import describe_exception
 from ...dataset_format.extras import import_extra
-from ...dataset_format.limits import check_expansion
+from ...dataset_format.limits import ARCHIVE_EXPANSION, EXPANSION_ALLOWANCE, check_expansion
 from .base import SourceError
 from .columns import IMAGE_NAMES, bare, is_mask_name
-from .names import has_image_extension, starts_as_image
+from .names import has_image_extension, some, starts_as_image
 
 _BATCH_BYTES = 4 << 20
 _MOST_ROWS = 256
@@ -28,10 +29,18 @@ class ParquetTable:
         self._arrow = import_extra("pyarrow", "parquet", "reading Parquet")
         with self._opened() as file:
             schema, self.num_rows = file.schema_arrow, int(file.metadata.num_rows)
-            size = sum(file.metadata.row_group(number).total_byte_size for number in range(file.num_row_groups))
-        check_expansion(size, os.path.getsize(path), str(path))
-        self._batch_size = min(max(_BATCH_BYTES * self.num_rows // max(size, 1), 1), _MOST_ROWS)
+            groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+            size = sum(group.total_byte_size for group in groups)
+            chunks = (group.column(number) for group in groups for number in range(group.num_columns))
+            largest = max((chunk.total_uncompressed_size for chunk in chunks), default=0)
+        self._file_size = os.path.getsize(path)
+        check_expansion(size, self._file_size, str(path))
+        # A dictionary holds a repeated value once, so each row of a batch may be as large as its whole column.
+        safe_rows = max(EXPANSION_ALLOWANCE, ARCHIVE_EXPANSION.value * self._file_size) // max(largest, 1)
+        self._batch_size = max(min(_BATCH_BYTES * self.num_rows // max(size, 1), safe_rows, _MOST_ROWS), 1)
         self.types: dict[str, Any] = {field.name: field.type for field in schema}
+        if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
+            raise SourceError(f"{path} has more than one column named {some(repeated)}. Rename them")
         try:
             self._features = dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
         except (KeyError, TypeError, ValueError, RecursionError):
@@ -86,10 +95,18 @@ class ParquetTable:
         return [row[name] for row in islice(self.rows([name]), 8) if row[name] is not None]
 
     def _batches(self, names: list[str]) -> Iterator[Any]:
+        unpacked = 0
         with self._opened() as file:
             # One row group at a time, since pyarrow holds on to what it has read for one call.
             for group in range(file.num_row_groups):
-                yield from file.iter_batches(self._batch_size, [group], names, use_threads=False)
+                for batch in file.iter_batches(self._batch_size, [group], names, use_threads=False):
+                    unpacked += sum(map(self._unpacked_size, batch.columns))
+                    check_expansion(unpacked, self._file_size, str(self.path))
+                    yield batch
+
+    def _unpacked_size(self, column: Any) -> int:
+        """The sizes that a file declares leave out what dictionaries and runs stand for."""
+        return int((column.dictionary_decode() if self._arrow.types.is_dictionary(column.type) else column).nbytes)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:

@@ -101,5 +101,5 @@ class _Headers:
     def read(self, size: int) -> bytes:
         if not 0 <= size <= _LONGEST_HEADER:
             raise ValueError(f"a header claims {size:,} bytes")
-        self.last_read = self._file.read(size)
+        self.last_read = bytes(self._file.read(size))
         return self.last_read

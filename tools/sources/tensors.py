@@ -118,9 +118,12 @@ def _read(path: Path, files: Files) -> tuple[list[MappedTensor], dict[str, str]]
     if head[4:] == b"\0\0\0\0{":
         return read_safetensors(path, files)
     if head.startswith(b"PK"):
-        with zipfile.ZipFile(path) as archive:
-            if all(name.endswith(".npy") for name in archive.namelist()):
-                return read_npz(path, archive, files), {}
+        try:
+            with zipfile.ZipFile(path) as archive:
+                if all(name.endswith(".npy") for name in archive.namelist()):
+                    return read_npz(path, archive, files), {}
+        except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
+            raise SourceError(f"{path} is cut short or damaged ({error}). Copy or download it again") from None
     raise SourceError(
         f"{path} was saved by torch.save, as a pickle, and loading a pickle can run code. If you trust it, convert "
         "it first: safetensors.torch.save_file(torch.load(path, weights_only=True), 'data.safetensors')"

@@ -11,7 +11,7 @@ from ...dataset_format.errors import UsageError
 from .base import SourceError
 
 #: No row is this long, and a file without line ends must not be read whole.
-_LONGEST_LINE = 16 << 20
+LONGEST_LINE = 16 << 20
 _BLOCK = 1 << 20
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -48,10 +48,10 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
     try:
         # Bad bytes are let through and then looked for, since the decoder runs ahead and cannot name their line.
         with open(path, encoding=encoding, errors="surrogateescape") as file:
-            while line := file.readline(_LONGEST_LINE):
+            while line := file.readline(LONGEST_LINE):
                 number += 1
-                if len(line) == _LONGEST_LINE:
-                    raise SourceError(f"{path}, line {number} has over {_LONGEST_LINE:,} characters; it is no table")
+                if len(line) == LONGEST_LINE:
+                    raise SourceError(f"{path}, line {number} has over {LONGEST_LINE:,} characters; it is no table")
                 if not line.isascii():
                     line.encode()
                 yield line.removeprefix("\ufeff")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import tarfile
 from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby, islice
@@ -116,10 +117,15 @@ class WebDatasetShards(StreamSource):
     def _samples(self) -> Iterator[_Sample]:
         for path in self._paths:
             with contextlib.closing(TarReader(path)) as reader:
-                files = (member for member in reader if member.isfile() and not member.issparse())
-                members = ((*split, reader.read(member)) for member in files if (split := _split(member.name)))
+                files = (member for member in reader if not member.isdir())
+                members = ((*split, _data(member, reader)) for member in files if (split := _split(member.name)))
                 for stem, group in groupby(members, lambda member: member[0]):
                     yield _gather(path, stem, [member[1:] for member in islice(group, FIELDS.value + 1)])
+
+
+def _data(member: tarfile.TarInfo, reader: TarReader) -> bytes | None:
+    """None for a link or a sparse file, whose bytes a single pass cannot give."""
+    return reader.read(member) if member.isfile() and not member.issparse() else None
 
 
 def _split(name: str) -> tuple[str, str] | None:
@@ -130,7 +136,7 @@ def _split(name: str) -> tuple[str, str] | None:
     return ("/".join([*folders, stem]), suffix) if stem and suffix and not is_litter else None
 
 
-def _gather(shard: Path, stem: str, members: list[tuple[str, bytes]]) -> _Sample:
+def _gather(shard: Path, stem: str, members: list[tuple[str, bytes | None]]) -> _Sample:
     """The image is `image` whether it is a JPEG or a PNG. Of 7.jpg and 7.png together, the second is `png`."""
     parts: dict[str, tuple[str, bytes]] = {}
     problem = None
@@ -140,7 +146,9 @@ def _gather(shard: Path, stem: str, members: list[tuple[str, bytes]]) -> _Sample
         name = suffix.lower() if name in parts else name
         if name in parts or any(suffix == other for other, _ in parts.values()):
             problem = f"it has two .{suffix} members"
-        parts[name or "_"] = suffix, data
+        if data is None:
+            problem = f"its .{suffix} member is a link or a sparse file. Pack it with `tar -h --hard-dereference`"
+        parts[name or "_"] = suffix, data or b""
     return _Sample(shard, stem, parts, problem)
 
 

@@ -13,18 +13,18 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..dataset_format.atomic import atomic_write
-from ..dataset_format.errors import CorruptDatasetError, UsageError
-from ..dataset_format.layout import Array, align
-from ..dataset_format.sample import StoredSample
-from ..dataset_format.storage import Storage
-from ..fields.array_fields import NDArrayField
-from ..fields.base import CUSTOM_TYPE, Field
-from ..fields.bytes_field import BytesField
-from ..fields.registry import load_field
-from ..fields.scalar_fields import ScalarField
-from ..pipeline.interop import array_dtype, describe_type
-from .sources.tensors_safetensors import DTYPES, LENGTH_BYTES
+from ...dataset_format.atomic import atomic_write
+from ...dataset_format.errors import CorruptDatasetError, UsageError
+from ...dataset_format.layout import Array, align
+from ...dataset_format.sample import StoredSample
+from ...dataset_format.storage import Storage
+from ...fields.array_fields import NDArrayField
+from ...fields.base import CUSTOM_TYPE, Field
+from ...fields.bytes_field import BytesField
+from ...fields.registry import load_field
+from ...fields.scalar_fields import ScalarField
+from ...pipeline.interop import array_dtype, describe_type
+from ..sources.tensors_safetensors import DTYPES, LENGTH_BYTES
 
 _CODES = {name: code for code, name in DTYPES.items()}
 _METADATA = "__metadata__"
@@ -49,8 +49,8 @@ class _Tensor:
         self.pending.clear()
 
 
-def export_safetensors(storage: Storage, path: str | os.PathLike[str]) -> list[str]:
-    """Write every field, bit for bit, and return their names. Metadata that is not text is written as JSON."""
+def export_safetensors(storage: Storage, path: str | os.PathLike[str]) -> None:
+    """Write every field, bit for bit. Metadata that is not text is written as JSON."""
     tensors = [_describe(storage, number) for number in range(len(storage.description.fields))]
     tensors.sort(key=lambda tensor: (list(DTYPES).index(tensor.code), tensor.name))
     header = _header(storage, tensors)
@@ -70,7 +70,6 @@ def export_safetensors(storage: Storage, path: str | os.PathLike[str]) -> list[s
                     tensor.flush(file)
         for tensor in tensors:
             tensor.flush(file)
-    return storage.description.field_names
 
 
 def _describe(storage: Storage, number: int) -> _Tensor:

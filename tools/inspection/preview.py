@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..dataset_format.errors import UsageError
-from ..dataset_format.sample import StoredSample
-from ..fields.image.contact_sheet import Tile, draw_sheet, save_sheet
-from .inspection.contents import Contents
+from ...dataset_format.errors import UsageError
+from ...dataset_format.sample import StoredSample
+from ...fields.image.contact_sheet import Tile, draw_sheet, save_sheet
+from .contents import Contents
 
 _SIDE, _SIDE_WITH_BOXES, _SIDE_OF_ONE = 160, 256, 640
 
