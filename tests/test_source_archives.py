@@ -258,5 +258,5 @@ def test_a_cut_npz_is_named_and_tensors_take_no_image_flags(convert, tmp_path):
 
 def test_a_compressed_beton_is_held_to_the_limit_on_expansion(convert, tmp_path):
     with gzip.open(path := tmp_path / "a.beton.gz", "wb") as file:
-        file.write(b"\2\0\1\0" + bytes(70 << 20))
+        file.write(b"\2\0\1\0\0\0\x80\0" + bytes(70 << 20))
     assert convert(path).failed(1, "STOKER_MAX_ARCHIVE_EXPANSION")
