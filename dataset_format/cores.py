@@ -31,6 +31,12 @@ def available_cores() -> int:
     return max(1, min([cores, *(math.ceil(quota) for quota in _cgroup_quotas())]))
 
 
+def ranks_on_node() -> int:
+    """The processes of a job that share this machine, as torchrun announces them."""
+    announced = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(int(announced), 1) if announced.isdecimal() else 1
+
+
 def _cgroup_quotas() -> list[float]:
     """The quotas, in cores, of this process's control group and of those above it."""
     groups = [Path()]

@@ -8,7 +8,8 @@ import re
 from .errors import UsageError
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:_-]+://")
-_CREDENTIALS = re.compile(r"(?<=://)([^/\s]*)@")
+# A cloud's secret key often holds a slash, and users do not escape it. A colon before digits or a colon is no login's.
+_CREDENTIALS = re.compile(r"(?<=://)([^/\s]*|[^/\s:@\[]+:(?!\d+/|:)[^@\s]*)@")
 _QUERY = re.compile(r"\?([^\s=?]*=\S*)")
 
 

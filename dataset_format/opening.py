@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import glob
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -55,6 +56,19 @@ def open_storage(
     return DiskStorage(*parts, size or DEFAULT_MEMORY)
 
 
+def anchored(source: DatasetSource) -> list[str]:
+    """Names for the same files from any working directory, and after a link has moved on."""
+
+    def anchor(name: str) -> str:
+        if is_url(name):
+            return name
+        if is_pattern(name) and not os.path.exists(name):
+            return name if os.path.isabs(name) else os.path.join(glob.escape(os.getcwd()), name)
+        return os.path.realpath(name)
+
+    return list(map(anchor, _names(source)))
+
+
 def open_file(store: Store, location: str) -> tuple[File, Outline]:
     file = store.open(location)
     if not isinstance(file, RemoteFile):
@@ -78,8 +92,9 @@ def _fetch_outline(file: RemoteFile) -> Outline:
 
 
 def _names(source: DatasetSource) -> list[str]:
-    if isinstance(source, set | frozenset):
-        raise UsageError("shards need an order, which a set does not have. Pass sorted(shards)")
+    if isinstance(source, set | frozenset | Iterator):  # `Path.glob` gives another order on each machine.
+        kind = "an iterator" if isinstance(source, Iterator) else "a set"
+        raise UsageError(f"shards need a lasting order, which {kind} does not have. Pass sorted(shards)")
     is_list = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
     items: Any = source if is_list else [source]
     names = [location_text(item) for item in items]

@@ -7,6 +7,7 @@ share of the budget returned, once its last batch is done or the epoch is abando
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections import deque
@@ -76,7 +77,7 @@ class ReadAhead:
         self._queue: deque[weakref.ref[Task]] = deque()
         self._lock = threading.RLock()  # The garbage collector may return a task's share while it is held.
         self._used = self._num_threads = 0
-        self._is_abandoned = False
+        self._is_abandoned, self._process = False, os.getpid()
 
     def claims(self, batches: Iterator[BatchT]) -> Iterator[tuple[BatchT, Claim]]:
         try:
@@ -147,8 +148,9 @@ class ReadAhead:
             return True
 
     def _release(self, size: int) -> None:
-        with self._lock:
-            self._used -= size
+        if os.getpid() == self._process:  # In a forked child, the lock may belong to a thread that is not there.
+            with self._lock:
+                self._used -= size
 
     def _start_threads(self) -> None:
         """Threads end when there is no work or no room, so nothing needs to stop them."""

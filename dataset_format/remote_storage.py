@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
+from .cores import ranks_on_node
 from .description import Description
 from .disk_cache import DiskCache
 from .errors import StokerError
@@ -49,8 +49,7 @@ class RemoteStorage(StreamedStorage):
         cache: DiskCache,
         check: SegmentCheck | None,
     ) -> None:
-        local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-        self._share = max(cache.size // max(int(local_ranks) if local_ranks.isdecimal() else 1, 1), 1)
+        self._share = max(cache.size // ranks_on_node(), 1)
         super().__init__(name, description, shards, min(self._share, DEFAULT_MEMORY))
         self._files, self._cache, self._fetcher = files, cache, Fetcher(files, cache, check)
         self._fits = self.size <= cache.size

@@ -1,1 +1,15 @@
-"""Reading a dataset: `Loader` for training, `Dataset` for single samples."""
+"""Reading a dataset. FFCV's two names load on first use, since `Dataset` must not import torch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..dataset_format.lazy import lazy_attributes
+
+if TYPE_CHECKING:
+    from .loader import Loader
+    from .orders import OrderOption
+
+__all__ = ["Loader", "OrderOption"]
+
+__getattr__ = lazy_attributes(__name__, {"Loader": ".loader", "OrderOption": ".orders"})

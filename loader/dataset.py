@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 
 from ..dataset_format.errors import CorruptDatasetError, StokerError, UsageError
 from ..dataset_format.layout import Array
-from ..dataset_format.opening import DatasetSource, open_storage
+from ..dataset_format.opening import DatasetSource, anchored, open_storage
 from ..dataset_format.sample import StoredSample
 from ..dataset_format.storage import Storage
 from ..fields.array_fields import NDArrayField
@@ -52,7 +52,7 @@ class Dataset:
             "storage_options": storage_options,
         }
         self._storage = storage = open_storage(fname, **options)
-        self._arguments = {"fname": _anchored(fname), "custom_fields": custom_fields, **options}
+        self._arguments = {"fname": anchored(fname), "custom_fields": custom_fields, **options}
         names = storage.description.field_names
         #: The file's fields, by name.
         self.fields = {name: load_field(storage, number, custom_fields) for number, name in enumerate(names)}
@@ -108,7 +108,8 @@ class Dataset:
         try:
             copy_into(out, value, stored.dtype if isinstance(stored, NDArrayField) else None)
         except UsageError as error:
-            raise UsageError(f"{self._storage.name}, sample {index}, field {field!r}: {error}") from None
+            path = self._storage.path_of(_position(index, self._storage))
+            raise UsageError(f"{path}, sample {index}, field {field!r}: {error}") from None
         return out
 
     def _checked_sample(self, field: str, index: int) -> tuple[StoredSample, int]:
@@ -167,10 +168,3 @@ def _position(index: int, storage: Storage) -> int:
     if not -len(storage) <= position < len(storage):
         raise IndexError(f"{storage.name} has {len(storage)} samples, so there is no sample {position}")
     return position % len(storage)
-
-
-def _anchored(source: Any) -> Any:
-    """Paths that name the same files from another working directory."""
-    if isinstance(source, list | tuple):
-        return [_anchored(part) for part in source]
-    return os.path.realpath(source) if os.path.exists(source) else source

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from ..dataset_format.arguments import whole_number
-from ..dataset_format.errors import CorruptDatasetError
+from ..dataset_format.errors import CorruptDatasetError, StokerError
 from ..dataset_format.indices import checked_indices
 from ..dataset_format.layout import Array
-from ..dataset_format.opening import DatasetSource, open_storage
+from ..dataset_format.opening import DatasetSource, anchored, open_storage
 from ..fields.base import Field
 from ..pipeline.draws import derive_key
 from .damage import DamageLog
 from .epoch import EpochIterator
 from .explain import explain_plan
-from .filtering import matching_indices, scan_arguments
+from .filtering import filtered_indices
 from .orders import OrderOption, Population
 from .outputs import Pipelines, resolve_outputs
 from .plan import Plan
@@ -68,6 +68,19 @@ class Loader:
         cache_dir: Where fetched blocks of URLs are kept. A node's ranks share it.
         storage_options: For the URL's fsspec filesystem.
     """
+
+    #: A copy builds these anew. Other attributes, a subclass's too, travel with it.
+    _REBUILT: ClassVar[tuple[str, ...]] = (
+        "_storage",
+        "_population",
+        "_schedule",
+        "_progress",
+        "_assemble",
+        "_runtime",
+        "_damage",
+        "_stopwatch",
+        "_arguments",
+    )
 
     def __init__(
         self,
@@ -123,9 +136,8 @@ class Loader:
         # A copy must not call the other ranks, so it gets what they have settled.
         settled = {"distributed": False, "rank": self.rank, "world_size": self.world_size}
         threads = self.num_workers if ranks.are_connected else num_workers
-        self._arguments = (
-            given | settled | {"num_workers": threads, "indices": subset, "pipelines": {**(pipelines or {})}}
-        )
+        copied = {"fname": anchored(fname), "indices": subset, "pipelines": {**(pipelines or {})}}
+        self._arguments: dict[str, Any] = given | settled | copied | {"num_workers": threads}
 
     @property
     def classes(self) -> list[str] | None:
@@ -190,8 +202,7 @@ class Loader:
 
     def filter(self, field_name: str, condition: Callable[[Any], Any]) -> Self:
         """A loader like this one, of the samples for which `condition` holds on what the field's pipeline gives."""
-        scan = self._like(**scan_arguments(self._arguments, self._population, field_name))
-        return self._like(indices=matching_indices(scan, condition, self._population))
+        return self._like(indices=filtered_indices(self, field_name, condition))
 
     def stats(self) -> LoaderStats:
         """The time in each stage, and the share of time that the caller waited, in the latest epoch so far."""
@@ -218,10 +229,16 @@ class Loader:
         return text
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"arguments": self._current_arguments(), "progress": self._progress.snapshot()}
+        return {
+            "arguments": self._current_arguments(),
+            "attributes": {name: value for name, value in vars(self).items() if name not in self._REBUILT},
+            "dataset": dataset_identity(self._storage),
+            "progress": self._progress.snapshot(),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Loader.__init__(self, **state["arguments"])
+        self._reopen(state["arguments"], state["dataset"])
+        vars(self).update(state["attributes"])
         self._progress.adopt(state["progress"])
 
     def _cut(self) -> Cut:
@@ -238,5 +255,11 @@ class Loader:
     def _like(self, **changes: Any) -> Self:
         other = object.__new__(type(self))
         vars(other).update(vars(self))  # A subclass's own attributes.
-        Loader.__init__(other, **self._current_arguments() | changes)
+        other._reopen(self._current_arguments() | changes, dataset_identity(self._storage))
         return other
+
+    def _reopen(self, arguments: dict[str, Any], dataset: str) -> None:
+        """Loaders cannot share a storage: it notes which samples were checked, but not for which fields."""
+        Loader.__init__(self, **arguments)
+        if dataset_identity(self._storage) != dataset:
+            raise StokerError(f"{self._storage.name} was replaced after this Loader was made. Build it again")

@@ -56,7 +56,7 @@ def draw_preview(
         raise UsageError(f"a preview needs an output that is an image, but {outputs or 'there are no outputs'}")
     twin.set_epoch(loader.next_epoch)
     batch = {name: _on_host(value) for name, value in next(iter(twin)).items()}
-    others = [chain for chain in chains if chain.leader is None and not states[chain.name].is_packed]
+    others = [chain for chain in chains if chain.leader is None and _has_notes(batch[chain.name], states[chain.name])]
     levels = {view.name: _levels(batch[view.name], view, states[view.name]) for view in views}
     tiles = []
     for row, index in enumerate(chosen):
@@ -104,6 +104,11 @@ def _levels(images: Array, view: Chain, state: State) -> Array:
     if not normalizations and (levels.min() < 0 or not 1 < levels.max() <= 255):
         levels = (levels - levels.min()) * 255 / (np.ptp(levels) or 1)
     return np.rint(levels).clip(0, 255).astype(np.uint8)
+
+
+def _has_notes(values: Any, state: State) -> bool:
+    """Whether an output has a text or fixed numbers for each sample. A short sequence could pass for a number."""
+    return isinstance(values, list) or (isinstance(values, np.ndarray) and not state.is_ragged)
 
 
 def _note(value: Any, chain: Chain, classes: Sequence[str] | None) -> str:

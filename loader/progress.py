@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..dataset_format.errors import StokerError, UsageError
+from ..dataset_format.errors import UsageError
 from ..dataset_format.storage import Storage
 from .schedule import FINISHED, Cut, Route, Schedule
 
@@ -113,12 +113,10 @@ class Progress:
 
     def snapshot(self) -> tuple[Any, ...]:
         """For a copy of the loader, whose next `iter()` must do what the original's would."""
-        return self._dataset, self.reached, self._next, self._is_chosen, self._is_restored
+        return self.reached, self._next, self._is_chosen, self._is_restored
 
     def adopt(self, snapshot: tuple[Any, ...]) -> None:
-        dataset, self.reached, self._next, self._is_chosen, self._is_restored = snapshot
-        if dataset != self._dataset:
-            raise StokerError(f"{self._file} was replaced after this Loader was made. Build it again")
+        self.reached, self._next, self._is_chosen, self._is_restored = snapshot
 
     def _start(self) -> Place:
         is_over = self._next.position == FINISHED and not self._is_chosen

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import secrets
 import socket
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from ..dataset_format.arguments import whole_number
-from ..dataset_format.cores import available_cores, worker_count
+from ..dataset_format.cores import available_cores, ranks_on_node, worker_count
 from ..dataset_format.errors import UsageError
 
 
@@ -51,7 +50,7 @@ def agree(ranks: Ranks, seed: int | None, terms: dict[str, Any]) -> Agreement:
     if not ranks.are_connected:
         # Ranks that cannot talk could not share a fresh seed.
         default = fresh if ranks.world_size == 1 else 0
-        on_node = _local_world_size()
+        on_node = ranks_on_node()
         return Agreement(default if seed is None else seed, on_node, ranks.world_size > on_node)
     cores = socket.gethostname(), sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
     gathered: list[Any] = [None] * dist.get_world_size()
@@ -72,10 +71,3 @@ def agree(ranks: Ranks, seed: int | None, terms: dict[str, Any]) -> Agreement:
 def thread_count(num_workers: int | None, neighbours: int) -> int:
     count = worker_count(num_workers)
     return max(available_cores() // neighbours, 1) if num_workers is None or num_workers < 0 else count
-
-
-def _local_world_size() -> int:
-    """As torchrun announces it."""
-    with contextlib.suppress(KeyError, ValueError):
-        return max(int(os.environ["LOCAL_WORLD_SIZE"]), 1)
-    return 1

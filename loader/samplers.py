@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sized
@@ -41,7 +42,7 @@ class SamplerSchedule:
                 f"{type(self._sharder).__name__} already splits the data among ranks, so the loader would split it "
                 "twice. Leave out either the sampler, or distributed=, rank= and world_size="
             )
-        self._epochs_seen = [0] * len(self._parts)
+        self._epochs_seen, self._is_spent = [0] * len(self._parts), False
         self.name = f"{self._argument} {type(sampler).__name__}"
         if self._sharder is not None:
             self.name += f" on {_replicas(self._sharder)} ranks"
@@ -56,6 +57,12 @@ class SamplerSchedule:
         return self._in_items(cut).num_steps(0, len(self._sampler))
 
     def route(self, seed: int, epoch: int, start: int, cut: Cut) -> Route:
+        if self._is_spent:
+            raise UsageError(
+                f"{self._argument} is an iterator, which an earlier iter(loader) has read from, so this epoch would "
+                "lack samples. Give a list, or an object whose __iter__ starts afresh"
+            )
+        self._is_spent = _is_read_once(self._sampler)
         self._set_epoch(epoch)
         items, cut = self._items(derive_key("sampler", seed, epoch)), self._in_items(cut)
         if _length(self._sampler) <= _LONGEST_LISTED:
@@ -153,6 +160,11 @@ def _parts(sampler: Any) -> list[Any]:
         parts.append(sampler)
         sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
     return parts
+
+
+def _is_read_once(sampler: Any) -> bool:
+    """Python's own iterators cannot start again. A user's class with `__next__` may, in its `__iter__`."""
+    return isinstance(sampler, Iterator) and not inspect.isfunction(type(sampler).__iter__)
 
 
 def _replicas(sampler: Any) -> int:

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -180,6 +181,28 @@ def test_a_users_traversal_order_is_followed(path):
     second_rank = ffcv.Loader(path, 5, seed=0, rank=1, world_size=2)
     second_rank.traversal_order = Rolling(second_rank)
     assert labels(second_rank) == [1, 3, 5, 7, 9]
+
+
+def test_a_pickled_loader_keeps_its_traversal_order_and_attributes(path):
+    loader = ffcv.Loader(path, 2, order=Rolling, indices=[1, 2, 3, 4, 5])
+    assert (loader.reader.num_samples, labels(loader)) == (10, [1, 2, 3, 4])
+    other = pickle.loads(pickle.dumps(loader))
+    assert labels(other) == labels(loader) == [5, 1, 2, 3]
+    assert (other.distributed, other.reader.num_samples) == (False, 10)
+
+
+def test_a_state_is_restored_after_the_indices_were_replaced(path):
+    first, second = ffcv.Loader(path, 2, seed=0), ffcv.Loader(path, 2, seed=0)
+    first.indices = second.indices = [7, 5, 3, 1]
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert labels(second) == [3, 1]
+
+
+def test_changing_one_word_of_ffcvs_loader_import_works():
+    from stoker.loader import Loader, OrderOption
+
+    assert (Loader, OrderOption) == (stoker.Loader, stoker.OrderOption)
 
 
 def test_set_num_threads_leaves_torch_and_numba_alone(monkeypatch):

@@ -9,13 +9,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from geometry_support import scene, write_scenes
 from numba.core import event
 from numbered import augmented, epoch, numbered_file, seen
 
-from stoker import CorruptDatasetError, Dataset, Loader, PipelineError
+from stoker import CorruptDatasetError, Dataset, Loader, PipelineError, PipelineSpec, StokerError
 from stoker.dataset_format.errors import UsageError
 from stoker.dataset_format.layout import TRAILER
-from stoker.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
+from stoker.fields.decoders import IntDecoder, MaskDecoder, RandomResizedCropRGBImageDecoder
 from stoker.loader.stats import Stopwatch
 from stoker.pipeline import Operation
 from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTensor, ToTorchImage
@@ -76,6 +77,31 @@ def test_filter_sees_what_the_pipeline_gives_even_for_a_dropped_field(path):
 def test_filter_scans_all_samples_on_each_rank(path):
     loaders = [Loader(path, rank=rank, world_size=2).filter("label", lambda label: label < 6) for rank in (0, 1)]
     assert [epoch(loader) for loader in loaders] == [[0, 2, 4], [1, 3, 5]]
+
+
+@pytest.mark.parametrize("mask", [{}, {"mask": [MaskDecoder("image")]}])
+def test_filter_sees_a_mask_as_it_follows_its_image(tmp_path, mask):
+    path = write_scenes(tmp_path / "a.stoker", [scene(50 + seed, 70, seed) for seed in range(12)])
+    loader = Loader(path, seed=0, pipelines={"image": [RandomResizedCropRGBImageDecoder(16)], "boxes": None, **mask})
+    wanted = [index for index, labels in enumerate(next(iter(loader))[1]) if (labels == 1).any()]
+    assert 0 < len(wanted) < 12
+    assert loader.filter("mask", lambda labels: (labels == 1).any()).indices.tolist() == wanted
+
+
+def test_filter_sees_an_output_that_branches_off_another(path):
+    decoder = IntDecoder()
+    pipelines = {"label": [decoder], "negated": PipelineSpec(decoder, transforms=[Call(lambda: np.negative)])}
+    loader = Loader(path, pipelines=pipelines)
+    assert loader.filter("negated", lambda label: label[0] == -3).indices.tolist() == [3]
+    assert loader.filter("label", lambda label: label[0] == 4).indices.tolist() == [4]
+
+
+def test_filter_and_preview_refuse_a_replaced_file(tmp_path):
+    loader = Loader(numbered_file(tmp_path, 6))
+    numbered_file(tmp_path, 7)
+    for look in (lambda: loader.filter("label", lambda label: label < 3), loader.preview):
+        with pytest.raises(StokerError, match="was replaced"):
+            look()
 
 
 def test_filter_names_what_it_cannot_do(path):

@@ -11,6 +11,8 @@ from stoker import Loader
 from stoker.dataset_format.description import Description, FieldEntry
 from stoker.dataset_format.errors import UsageError
 from stoker.dataset_format.interleaving import interleaving
+from stoker.dataset_format.storage import Storage
+from stoker.loader import ranks
 from stoker.loader.orders import Population
 from stoker.loader.schedule import Cut
 from stoker.loader.scheduling import make_schedule
@@ -178,3 +180,37 @@ def test_any_position_of_a_trillion_samples_is_in_reach(order):
     last = [next(batches_of(length, order, 2, rank, 1024, start=length - 2048)) for rank in (0, 1023)]
     assert len(set(np.concatenate(last).tolist())) == 4
     assert 0 <= np.min(last) <= np.max(last) < length
+
+
+@pytest.fixture
+def other_rank(monkeypatch):
+    """Makes this process rank 0 of two. The other has the same arguments, but for what a test sets here."""
+    other = types.SimpleNamespace(host=None, terms={})
+
+    def gather(gathered, own):
+        terms, fresh, (host, cores) = own
+        gathered[:] = own, (terms | other.terms, fresh, (other.host or host, cores))
+
+    group = {"is_available": lambda: True, "is_initialized": lambda: True, "get_rank": lambda: 0}
+    group |= {"get_world_size": lambda: 2, "all_gather_object": gather}
+    monkeypatch.setattr(ranks, "dist", types.SimpleNamespace(**group))
+    return other
+
+
+@pytest.mark.parametrize(
+    ("order", "host", "expected"),
+    [("quasi_random", "another", True), ("quasi_random", None, False), ("random", "another", False)],
+)
+def test_a_rank_keeps_to_its_share_only_if_it_has_blocks_that_no_neighbour_needs(
+    numbers, other_rank, monkeypatch, order, host, expected
+):
+    asked, other_rank.host = [], host
+    monkeypatch.setattr(Storage, "read_ahead", lambda self, batches, own_share: asked.append(own_share) or iter(()))
+    iter(Loader(numbers, order=order, distributed=True))
+    assert asked == [expected]
+
+
+def test_ranks_with_different_seeds_are_refused(numbers, other_rank):
+    other_rank.terms = {"seed": 2}
+    with pytest.raises(UsageError, match="disagree on the seed: rank 0 has 1 and rank 1 has 2"):
+        Loader(numbers, distributed=True, seed=1)

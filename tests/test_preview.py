@@ -11,8 +11,13 @@ from PIL import Image
 from support import MEAN, STD, write
 
 from stoker import Loader, PipelineSpec, StokerError
-from stoker.fields import ImageField, IntField
-from stoker.fields.decoders import RandomResizedCropRGBImageDecoder, ResizeRGBImageDecoder
+from stoker.fields import ImageField, IntField, JSONField, NDArrayField, TextField
+from stoker.fields.decoders import (
+    OffsetsDecoder,
+    PackedDecoder,
+    RandomResizedCropRGBImageDecoder,
+    ResizeRGBImageDecoder,
+)
 from stoker.loader import preview
 from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTensor, ToTorchImage
 
@@ -50,6 +55,18 @@ def test_a_preview_names_classes_and_views(tmp_path, tiles):
     Loader(path, pipelines={"small": PipelineSpec("image", ResizeRGBImageDecoder(4))}).preview(indices=[3, 0])
     captions = ["sample 3, image\ndog", "sample 3, small\ndog", "sample 0, image\ncat", "sample 0, small\ncat"]
     assert [tile.caption for tile in tiles] == captions
+
+
+def test_a_preview_shows_text_and_passes_over_sequences(tmp_path, tiles):
+    fields = {"image": ImageField(), "text": TextField(), "ids": NDArrayField(np.int32, (None,)), "more": JSONField()}
+    texts = ["a\ncat", "\u732b " * 300, ""]
+    samples = [(scene(8, 8, n)[0], text, np.arange(n, dtype=np.int32), {"n": n}) for n, text in enumerate(texts)]
+    pipelines = {"packed": PipelineSpec("ids", PackedDecoder()), "offsets": PipelineSpec("ids", OffsetsDecoder())}
+    loader = Loader(write(tmp_path / "a.stoker", fields, samples), pipelines=pipelines)
+    loader.preview(indices=[0, 1, 2])
+    loader.preview(indices=[0, 1])  # Padded to a length of one, the ids look like numbers.
+    captions = ["sample 0\na cat", f"sample 1\n{texts[1].strip()}", "sample 2"]
+    assert [tile.caption for tile in tiles] == captions + captions[:2]
 
 
 def test_a_preview_leaves_the_epoch_alone(mixed_images):

@@ -1,9 +1,11 @@
 """`os_cache=False`: any order, read once, within the cache's size."""
 
+import multiprocessing
 import os
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ from support import encode, load, picture, write, write_images
 from stoker import CorruptDatasetError
 from stoker.dataset_format import streamed
 from stoker.dataset_format.local_file import LocalFile
+from stoker.dataset_format.opening import open_storage
+from stoker.dataset_format.read_ahead import ReadAhead
 from stoker.fields.decoders import SimpleRGBImageDecoder
 
 SIZE, COUNT = 2000, 1500
@@ -117,3 +121,19 @@ def test_a_file_rewritten_in_place_is_an_error_and_one_replaced_is_read_on(tmp_p
     assert epoch(replaced) == list(range(50))
     with pytest.raises(CorruptDatasetError, match="changed while it was in use"):
         epoch(rewritten)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_can_drop_batches_while_a_reader_held_the_lock(path):
+    storage = open_storage(path, os_cache=False)
+    reader = ReadAhead(storage, storage.exact_policy(), weakref.WeakValueDictionary())
+    claims = list(reader.claims(iter([streamed._Indices(np.arange(4))])))
+    claims[0][1]()
+    child = multiprocessing.get_context("fork").Process(target=claims.clear, daemon=True)
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(reader._lock.acquire).result()
+        child.start()
+        other_thread.submit(reader._lock.release).result()
+    child.join(20)
+    assert child.exitcode == 0

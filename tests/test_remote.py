@@ -15,6 +15,7 @@ from support import write
 from stoker import CorruptDatasetError, Dataset, StokerError
 from stoker.dataset_format import remote_calls, streamed
 from stoker.dataset_format.disk_cache import DiskCache
+from stoker.dataset_format.locations import public_name
 from stoker.dataset_format.merging import merge_datasets
 
 URL, SIZE, COUNT = "faulty://bucket/data.stoker", 8000, 400
@@ -214,6 +215,14 @@ def test_credentials_appear_in_no_error_and_no_state(remote):
         list(loader)
     shown = "".join(traceback.format_exception(caught.value)) + repr(loader.state_dict()) + loader.explain()
     assert not any(secret in shown for secret in ("hunter2", "sesame", "abcdef"))
+
+
+def test_a_secret_key_with_a_slash_is_hidden_and_other_at_signs_are_kept():
+    with pytest.raises(StokerError, match=r"cannot open faulty://bucket/absent\.stoker") as caught:
+        Dataset("faulty://me:hunter/2+sesame@bucket/absent.stoker")
+    assert "sesame" not in "".join(traceback.format_exception_only(caught.value))
+    for url in ("hf://datasets/a/b@main/c", "http://host:80/a@b", "http://[::1]:80/a@b", "zip://a::s3://b/c@d"):
+        assert public_name(url) == url
 
 
 def test_a_missing_object_and_a_missing_extra_are_named(monkeypatch):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numbered import ORDERS, augmented, numbered_file, seen
 
-from stoker import ClassBalancedOrder, RepeatedOrder, StokerError
+from stoker import ClassBalancedOrder, Loader, RepeatedOrder, StokerError
 from stoker.dataset_format.errors import UsageError
 from stoker.dataset_format.reader import MappedStorage
 
@@ -179,3 +179,13 @@ def test_a_pickled_loader_refuses_a_replaced_file(tmp_path):
     numbered_file(tmp_path, 4)
     with pytest.raises(StokerError, match="was replaced"):
         pickle.loads(pickled)
+
+
+class Tagged(Loader):
+    def __init__(self, path, tag):
+        super().__init__(path)
+        self.tag = tag
+
+
+def test_a_pickled_loader_keeps_a_subclasss_attributes(path):
+    assert pickle.loads(pickle.dumps(Tagged(path, "train"))).tag == "train"

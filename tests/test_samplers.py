@@ -205,3 +205,18 @@ def test_bucketing_cuts_the_padding_and_keeps_every_sample(tmp_path, field):
     assert labels(loaders[0]) != shares[0]
     with pytest.raises(UsageError, match="steps of 8 samples"):
         Loader(path, 5, **options).load_state_dict(loaders[0].state_dict())
+
+
+def test_a_sampler_that_cannot_start_again_does_not_give_empty_epochs(path):
+    class Restarting:
+        def __iter__(self):
+            self.rest = iter(range(3))
+            return self
+
+        def __next__(self):
+            return next(self.rest)
+
+    spent, restarting = Loader(path, sampler=(n for n in range(3))), Loader(path, sampler=Restarting())
+    assert epoch(spent) == epoch(restarting) == epoch(restarting) == [0, 1, 2]
+    with pytest.raises(UsageError, match="sampler is an iterator, which an earlier"):
+        iter(spent)

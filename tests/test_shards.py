@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from storage_support import epoch, fields, open_loader, payload, write_numbers
 from support import write
@@ -228,3 +229,24 @@ def test_ten_thousand_shards_work_with_1024_open_files(tmp_path):
             assert sum(int((numbers == indices % 7).sum()) for _, numbers, indices in batches) == 10_000
     """
     subprocess.run([sys.executable, "-c", script, tmp_path / "part-*.stoker"], check=True)
+
+
+@pytest.mark.parametrize("name", ["set-00000.stoker", "set-*.stoker", "set.stoker"])
+def test_copies_find_their_files_from_another_working_directory(tmp_path, monkeypatch, name):
+    write_numbers(tmp_path / "set.stoker", range(40), shard_size=6000)
+    monkeypatch.chdir(tmp_path)
+    loader, dataset = open_loader(name), Dataset(name)
+    monkeypatch.chdir(tmp_path.parent)
+    assert epoch(pickle.loads(pickle.dumps(loader))) == list(range(len(dataset)))
+    assert epoch(loader.filter("number", lambda number: number < 2)) == [0, 1]
+    assert pickle.loads(pickle.dumps(dataset))[1][1] == 1
+
+
+def test_shards_in_the_order_of_a_folders_listing_are_refused(parts, tmp_path):
+    with pytest.raises(StokerError, match=r"an iterator does not have\. Pass sorted"):
+        Dataset(tmp_path.glob("*.stoker"))
+
+
+def test_a_wrong_buffer_is_named_with_the_samples_shard(parts):
+    with pytest.raises(StokerError, match=r"part-100\.stoker, sample 50, field 'data'"):
+        Dataset(parts).read_into("data", 50, np.empty(1, np.uint8))

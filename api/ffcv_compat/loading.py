@@ -34,7 +34,7 @@ __all__ = ["EpochIterator", "Loader"]
 class Loader(loader.Loader):
     """`stoker.Loader` with FFCV's defaults and attributes. It also takes Stoker's keyword arguments."""
 
-    _arguments: dict[str, Any]
+    _REBUILT = (*loader.Loader._REBUILT, "reader", "_sampler")
     _sampler: OrderSampler | None = None
 
     def __init__(
@@ -129,6 +129,10 @@ class Loader(loader.Loader):
         if self._sampler is not None:
             filtered.traversal_order = type(self.traversal_order)(filtered)
         return filtered
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._follow_traversal_order()
+        super().load_state_dict(state)
 
     def __len__(self) -> int:
         self._follow_traversal_order()
