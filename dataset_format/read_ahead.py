@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .errors import StokerError
+from .exiting import give_up_at_exit
 from .layout import Array
 from .pieces import Piece, Runs
 from .sample import StoredSample
@@ -116,8 +117,8 @@ class ReadAhead:
         for task in held.tasks.values():
             if task.piece is not None:
                 continue
-            # Python waits at exit for the thread that runs this.
-            if self._is_abandoned or getattr(threading, "_SHUTTING_DOWN", False):
+            give_up_at_exit()
+            if self._is_abandoned:
                 raise StokerError("the epoch was abandoned")
             self._start_threads()
             overdraft = _OVERDRAFT_BATCHES * len(held.indices) * self._storage.sample_size

@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from .errors import StokerError, UsageError, describe_exception
+from .exiting import give_up_at_exit
 from .locations import credentials_in, public_name, without_credentials
 
 T = TypeVar("T")
 
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10
+_EXIT_CHECK_SECONDS = 0.5
 # A transfer that has taken the time limit gets as long again for each of these.
 _BYTES_PER_TIME_LIMIT = 16 << 20
 _SECRET_NAME = re.compile("key|secret|token|pass|auth|credential|signature|connection_string|username|headers", re.I)
@@ -89,9 +91,12 @@ def _within(seconds: float, function: Callable[[], T]) -> tuple[list[T], list[Ba
         except BaseException as error:
             errors.append(error)
 
-    thread = threading.Thread(target=run, name="stoker-request", daemon=True)
+    give_up_at_exit()
+    thread, deadline = threading.Thread(target=run, name="stoker-request", daemon=True), time.monotonic() + seconds
     thread.start()
-    thread.join(seconds)
+    while thread.is_alive() and (left := deadline - time.monotonic()) > 0:
+        give_up_at_exit()
+        thread.join(min(left, _EXIT_CHECK_SECONDS))
     return results, errors
 
 

@@ -124,7 +124,7 @@ def _batches(arrangement: Arrangement, length: int, positions: range, batch_size
     at_once = batch_size * max(_SAMPLES_AT_ONCE // batch_size, 1)
     for first in range(0, len(positions), at_once):
         some = positions[first : first + at_once]
-        array = np.arange(some.start, some.stop, some.step, np.int64)
+        array = np.arange(some.start, some.stop, some.step, dtype=np.int64)
         if some[-1] < length:
             indices, occurrences = arrangement(array)
         else:

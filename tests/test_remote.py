@@ -1,6 +1,7 @@
 """Object storage, against a file system in this process that fails, stalls, cuts and corrupts its replies."""
 
 import os
+import subprocess
 import sys
 import threading
 import traceback
@@ -215,6 +216,24 @@ def test_credentials_appear_in_no_error_and_no_state(remote):
         list(loader)
     shown = "".join(traceback.format_exception(caught.value)) + repr(loader.state_dict()) + loader.explain()
     assert not any(secret in shown for secret in ("hunter2", "sesame", "abcdef"))
+
+
+def test_exit_does_not_wait_for_a_store_that_has_stalled(local):
+    script = f"""
+import pathlib, threading, fsspec
+from storage_support import FaultyFileSystem as Faulty, open_loader
+fsspec.register_implementation("faulty", Faulty)
+Faulty.reset()
+Faulty().pipe_file({URL!r}, pathlib.Path({str(local)!r}).read_bytes())
+loader, asked = open_loader({URL!r}), threading.Event()
+Faulty.fault = lambda *_: asked.set() or threading.Event().wait()
+batches = iter(loader)
+asked.wait()
+threading.Event().wait(0.2)  # For the runners to start waiting too.
+"""
+    environment = os.environ | {"STOKER_REMOTE_TIMEOUT": "1000"}
+    folder = os.path.dirname(__file__)
+    subprocess.run([sys.executable, "-c", script], cwd=folder, env=environment, check=True, timeout=120)
 
 
 def test_a_secret_key_with_a_slash_is_hidden_and_other_at_signs_are_kept():
