@@ -30,9 +30,8 @@ class NDArrayDecoder(BuiltinDecoder):
                 f"it needs a fixed shape, but the field has {field.shape}. "
                 "Use PaddedDecoder, PackedDecoder or RandomWindowDecoder"
             )
-        if len(self._source.storage) and self._entry.size_range.high < field._row_size:
-            cause = "its shape is larger than its values. Write the file again"
-            raise CorruptDatasetError(cause, self._source.storage.name, field=self._entry.name)
+        if len(self._source.storage):
+            self._check_size(field._row_size, self._entry.size_range.high)
         # One kernel then serves every dtype. A subclass's own code expects typed arrays.
         self._sees_bytes = type(self).generate_code is NDArrayDecoder.generate_code
         return replace(previous_state, shape=field.shape, dtype=field.dtype), AllocationQuery(field.shape, field.dtype)

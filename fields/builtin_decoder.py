@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from ..dataset_format.description import FieldEntry
-from ..dataset_format.errors import PipelineError
+from ..dataset_format.errors import CorruptDatasetError, PipelineError
 from ..pipeline.builtin import BuiltinOperation
 from .base import Field
 
@@ -24,6 +24,13 @@ class BuiltinDecoder(BuiltinOperation):
                 f"{type(field).__name__}. Use {field.get_decoder_class().__name__}"
             )
         super().accept_field(field)
+        self._check_size(self._entry.size_range.high, self._source.storage.size)
+
+    def _check_size(self, size: int, most: int) -> None:
+        """Sizes in the description decide how much memory a batch takes, before any sample is read."""
+        if not 0 <= size <= most:
+            cause = f"its description gives a value {size:,} bytes, where {most:,} is the most. Write the file again"
+            raise CorruptDatasetError(cause, self._source.storage.name, field=self._entry.name)
 
     @property
     def _entry(self) -> FieldEntry:

@@ -30,6 +30,7 @@ class BytesDecoder(BuiltinDecoder):
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         shape, dtype = (self._entry.range_of("size").high,), np.dtype(np.uint8)
+        self._check_size(shape[0], self._entry.size_range.high)
         return replace(previous_state, shape=shape, dtype=dtype), AllocationQuery(shape, dtype)
 
     def generate_code(self) -> Callable[..., Any]:

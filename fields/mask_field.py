@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from ..dataset_format.layout import Array
 from ..dataset_format.limits import check_image_size
 from ..pipeline.interop import dtype_name
 from .base import BuiltinField, Read
+from .image.field import ImageField
 from .mask_inputs import read_labels, shrunk
 
 if TYPE_CHECKING:
@@ -38,6 +41,7 @@ class MaskField(BuiltinField):
     """
 
     type_name = "mask"
+    _image_field: ImageField | None = None
 
     def __init__(
         self, dtype: Any = "uint8", max_resolution: int | None = None, *, apply_orientation: bool = True
@@ -60,7 +64,8 @@ class MaskField(BuiltinField):
         if low < 0 or high > most:
             advice = "Use MaskField('uint16')" if low >= 0 and high <= 65535 else "Renumber the labels"
             raise UsageError(f"labels must be from 0 to {most}, but the mask has {low if low < 0 else high}. {advice}")
-        labels = np.ascontiguousarray(shrunk(labels, self.max_resolution), self.dtype)
+        image_field = self._image_field or ImageField(max_resolution=self.max_resolution)
+        labels = np.ascontiguousarray(shrunk(labels, image_field), self.dtype)
         runs = _as_runs(labels)
         codec, data = (RUNS, runs) if runs.nbytes < labels.nbytes else (PLAIN, labels.reshape(-1).view(np.uint8))
         pointer, buffer = malloc(len(data))
@@ -84,6 +89,12 @@ class MaskField(BuiltinField):
         from .mask_decoder import MaskDecoder
 
         return MaskDecoder
+
+    def _beside(self, fields: Iterable[Any]) -> MaskField:
+        """For the writer: this field, rounding sizes as its image's does. `RGBImageField` rounds them down."""
+        field, images = copy.copy(self), (other for other in fields if isinstance(other, ImageField))
+        field._image_field = next((image for image in images if image.max_resolution == self.max_resolution), None)
+        return field
 
 
 def _as_runs(labels: Array) -> Array:

@@ -13,6 +13,7 @@ from ..dataset_format.layout import Array
 from ..dataset_format.limits import check_image_size
 from ..pipeline.interop import is_tensor, to_array
 from .image import pillow
+from .image.field import ImageField
 from .image.inputs import read_input
 
 
@@ -44,10 +45,10 @@ def read_labels(value: Any, apply_orientation: bool) -> Array:
     return labels != 0 if labels.dtype == bool else labels  # Pillow's true is the byte 255.
 
 
-def shrunk(labels: Array, longest_side: int | None) -> Array:
-    """To the size that `ImageField` gives an image, by the nearest pixel."""
-    if longest_side is None or max(labels.shape) <= longest_side:
+def shrunk(labels: Array, image_field: ImageField) -> Array:
+    """To the size that the field gives an image, by the nearest pixel."""
+    sizes = image_field._encoder().stored_size((labels.shape[1], labels.shape[0]))[::-1]
+    if sizes == labels.shape:
         return labels
-    sizes = [max(round(side * (longest_side / max(labels.shape))), 1) for side in labels.shape]
     picks = [(2 * np.arange(size) + 1) * side // (2 * size) for size, side in zip(sizes, labels.shape, strict=True)]
     return labels[np.ix_(*picks)]

@@ -50,6 +50,8 @@ class BuiltinOperation(Operation):
     _stream = 0
     #: The decoders of all outputs that read this field.
     _views: Sequence[Operation] = ()
+    #: False if `dst` is scratch that a later step reads, and so should stay in the cache. Known to `settings`.
+    _writes_batch = True
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         """A refused argument is reported with its operation, since a pipeline builds many in one statement."""

@@ -74,7 +74,7 @@ def is_own(function: Any) -> bool:
 
 def is_unmodified(operation: Operation) -> bool:
     """False for a user's subclass that replaces what our operation does."""
-    return is_own(operation.generate_code) and is_own(operation.declare_state_and_memory)
+    return all(map(is_own, (operation.generate_code, operation.declare_state_and_memory, operation.settings)))
 
 
 def _reordered(uses: list[Use]) -> list[Use]:

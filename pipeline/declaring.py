@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,7 +15,7 @@ from .branching import Branching
 from .builtin import BuiltinOperation
 from .chains import Chain, Use, is_unmodified, uses_of
 from .following import Follower, Route, check_replayable, moves_of
-from .interop import dtype_name
+from .instances import Instances
 from .memory import memory_read
 from .moves import GATE, Move
 from .operation import Operation
@@ -37,11 +36,11 @@ class Declared(NamedTuple):
         return self.operation.per_sample and self.before.on_cpu and self.after.on_cpu and not self.before.is_ragged
 
 
-def declare(chain: Chain) -> list[Declared]:
+def declare(chain: Chain, instances: Instances) -> list[Declared]:
     import torch
 
     state = State(jit_mode=True, device=torch.device("cpu"), shape=(), dtype=np.dtype(np.uint8))
-    return _declare_all(chain, uses_of(chain), state, starts_chain=True)
+    return _declare_all(chain, instances, uses_of(chain), state, starts_chain=True)
 
 
 @contextlib.contextmanager
@@ -56,18 +55,20 @@ def blaming(chain: Chain, operation: Operation) -> Iterator[None]:
         raise PipelineError(f"{place}: {describe_exception(error)}") from cause
 
 
-def _declare_all(chain: Chain, uses: Sequence[Use], state: State, starts_chain: bool = False) -> list[Declared]:
+def _declare_all(
+    chain: Chain, instances: Instances, uses: Sequence[Use], state: State, starts_chain: bool = False
+) -> list[Declared]:
     done: list[Declared] = []
     may_fuse = False
     for use in uses:
         if isinstance(use.operation, Branching):
-            done += _declare_branches(chain, use, state)
+            done += _declare_branches(chain, instances, use, state)
             may_fuse = False
             continue
         is_decoder = starts_chain and not done
-        route = _route(chain, use.operation) if is_decoder else None
+        route = _route(chain, instances, use.operation) if is_decoder else None
         with blaming(chain, use.operation):
-            operation = _bound(use, chain, is_decoder, route)
+            operation = _bound(instances.of(use, is_decoder), use.stream, chain, route)
             after, allocation = _declared(operation, state)
             declared = Declared(operation, use.stream, state, after, allocation, moves_of(operation, use.stream))
             if may_fuse and _absorbs(done[-1].operation, operation, after):
@@ -79,17 +80,15 @@ def _declare_all(chain: Chain, uses: Sequence[Use], state: State, starts_chain: 
     return done
 
 
-def _declare_branches(chain: Chain, use: Use, state: State) -> list[Declared]:
+def _declare_branches(chain: Chain, instances: Instances, use: Use, state: State) -> list[Declared]:
     done, low = [], 0.0
     for number, (probability, uses) in enumerate(use.branches, 1):
-        children = _declare_all(chain, uses, state)
+        children = _declare_all(chain, instances, uses, state)
         high = low + probability
         if number == len(use.branches) and abs(high - 1) < 1e-9:
             high = 1.0  # Rounding must not let a sample miss every choice.
         if children:
-            with blaming(chain, use.operation):
-                _check_branch(children, state)
-                gate = _bound(use, chain, False, None)
+            gate = _bound(instances.of(use, False), use.stream, chain, None)
             assert isinstance(gate, Branching)
             gate._chance, gate._skip = (low, high), len(children)
             move = Move(GATE, chance=(low, high), skip=sum(len(child.moves) for child in children), stream=use.stream)
@@ -98,27 +97,12 @@ def _declare_branches(chain: Chain, use: Use, state: State) -> list[Declared]:
     return done
 
 
-def _check_branch(children: Sequence[Declared], before: State) -> None:
-    for child in children:
-        if not child.per_sample or child.operation.is_decoder:
-            raise PipelineError(
-                f"it chooses for each sample, on the CPU, but {type(child.operation).__name__} is not a per-sample "
-                f"transform of {child.before}. Apply it outside, or use one that sets per_sample = True"
-            )
-    after = children[-1].after
-    if len({(s.shape, dtype_name(s.dtype), s.is_tensor, s.layout) for s in (before, after)}) > 1:
-        raise PipelineError(
-            f"a branch turns {before} into {after}, so samples that skip it would not fit the same batch. "
-            "Change shapes and types outside it"
-        )
-
-
-def _route(chain: Chain, decoder: Operation) -> Route | None:
+def _route(chain: Chain, instances: Instances, decoder: Operation) -> Route | None:
     if chain.leader is None:
         return None
     with blaming(chain, decoder):
         check_replayable(chain.leader.name, uses_of(chain.leader))
-    moves = [move for declared in declare(chain.leader) for move in declared.moves]
+    moves = [move for declared in declare(chain.leader, instances) for move in declared.moves]
     return Route(chain.leader.name, chain.leader.source, moves)
 
 
@@ -128,13 +112,11 @@ def _absorbs(earlier: Operation, later: Operation, state: State) -> bool:
     return is_unmodified(earlier) and is_unmodified(later) and earlier._absorb(later, state)
 
 
-def _bound(use: Use, chain: Chain, is_decoder: bool, route: Route | None) -> Operation:
-    """The operation, knowing its field. Decoders are copied, since another loader may bind them to another file."""
-    operation, source = use.operation, chain.source
-    if is_decoder or isinstance(operation, BuiltinOperation):
-        operation = copy.copy(operation)
+def _bound(operation: Operation, stream: int, chain: Chain, route: Route | None) -> Operation:
+    """The operation, knowing its field."""
+    source = chain.source
     if isinstance(operation, BuiltinOperation):
-        operation._stream, operation._views = use.stream, chain.views
+        operation._stream, operation._views = stream, chain.views
     if isinstance(operation, Follower):
         operation._route = route
     operation._source, operation.memory_read = source, memory_read

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from ..dataset_format.errors import PipelineError
 from .branching import Branching
 from .chains import Chain
+from .fork import Fork
 from .operation import Operation
 from .step import Step
 from .transforms.mixed_labels import MixedLabels
@@ -71,16 +72,28 @@ def _options(operation: Operation) -> list[tuple[float, Mixing]]:
     return [(chance * share, mixing) for chance, children in branches for share, mixing in children[0]]
 
 
+def _mixings(chain: Chain) -> list[Mixing]:
+    """Empty for an output that only starts from a copy of mixed images, since their labels suit it as they are."""
+    forks = [n for n, step in enumerate(chain.operations) if isinstance(step, Fork) and step.branch == chain.name]
+    mixes = any(isinstance(step, Mixing) for step in chain.operations[max(forks, default=0) :])
+    return [step for step in chain.operations if isinstance(step, Mixing) and mixes]
+
+
 def _images_of_labels(chains: Sequence[Chain]) -> dict[str, str]:
     """For each output of labels that is mixed, the name of the output that it is mixed with."""
     names, mixed_with = [chain.name for chain in chains], dict[str, str]()
-    mixings = [(chain, step) for chain in chains for step in chain.operations if isinstance(step, Mixing)]
+    mixings = [(chain, step) for chain in chains for step in _mixings(chain)]
     for chain, mixing in mixings:
         labels = mixing._target().labels
         if labels not in names:
             message = f"labels={labels!r} must name an output of the loader: one of {', '.join(map(repr, names))}"
         elif any(other.name == labels for other, _ in mixings):
             message = f"put it in the images' pipeline only, not in that of {labels!r}. It mixes the labels itself"
+        elif (first := _mixings(chain)[0].labels) != labels:
+            message = (
+                f"the images are also mixed for {first!r}, and neither labels would know of the other's mixing. "
+                "Give all mixings of one pipeline the same labels"
+            )
         elif mixed_with.setdefault(labels, chain.name) != chain.name:
             message = (
                 f"{labels!r} is already mixed to agree with {mixed_with[labels]!r}. "
@@ -93,11 +106,11 @@ def _images_of_labels(chains: Sequence[Chain]) -> dict[str, str]:
 
 
 def _with_mixed_labels(chain: Chain, image_steps: Sequence[Step]) -> Chain:
-    """Labels are mixed last, but before they leave for a device."""
+    """Labels are mixed last, but before they leave for a device. What comes before a fork is not theirs alone."""
     from .transforms.to_device import ToDevice
 
-    mixings = [step.operation for step in image_steps if isinstance(step.operation, Mixing)]
-    added = [MixedLabels(mixing) for mixing in mixings if mixing.labels == chain.name]
+    added = [MixedLabels(step.operation) for step in image_steps if isinstance(step.operation, Mixing)]
     operations = list(chain.operations)
-    place = next((n for n, operation in enumerate(operations) if isinstance(operation, ToDevice)), len(operations))
+    start = max((n for n, operation in enumerate(operations) if isinstance(operation, Fork)), default=0)
+    place = next((n for n in range(start, len(operations)) if isinstance(operations[n], ToDevice)), len(operations))
     return chain._replace(operations=[*operations[:place], *added, *operations[place:]])

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from ..dataset_format.errors import PipelineError
+from .branching import Branching
 from .builtin import BuiltinOperation
 from .chains import Chain as Chain
 from .chains import is_own
 from .compiler import Compiler
 from .context import as_settings
 from .declaring import Declared, blaming, declare
+from .instances import Instances
+from .interop import dtype_name
 from .operation import Operation
+from .state import State
 from .step import Step
 
 
@@ -19,15 +25,24 @@ class Planner:
     """Plans a loader's outputs before each epoch, and remembers the code that users' operations generated."""
 
     def __init__(self, recompile: bool = False) -> None:
-        self._recompile = recompile
+        self._recompile, self._instances = recompile, Instances()
         self._generated: dict[tuple[int, str], tuple[Any, bool]] = {}
 
     def plan(self, chain: Chain) -> list[Step]:
+        declarations, functions = declare(chain, self._instances), []
+        # Code comes first: a subclass that brings its own may turn out to need whole batches.
+        for declared in declarations:
+            with blaming(chain, declared.operation):
+                functions.append(self._generate(declared))
         steps: list[Step] = []
-        for declared in declare(chain):
-            operation = declared.operation
+        for declared, (function, with_indices) in zip(declarations, functions, strict=True):
+            operation, later = declared.operation, declarations[len(steps) + 1 :]
             with blaming(chain, operation):
-                function, with_indices = self._generate(declared)
+                if isinstance(operation, Branching):
+                    _check_branch(later[: operation._skip], declared.before)
+                if isinstance(operation, BuiltinOperation):
+                    run = itertools.takewhile(lambda other: other.per_sample, later)
+                    operation._writes_batch = all(other.allocation is None for other in run)
                 steps.append(
                     Step(
                         output=chain.name,
@@ -59,6 +74,21 @@ class Planner:
         if isinstance(operation, BuiltinOperation) and not is_own(operation.generate_code):
             _follow_public_protocol(operation, self._generated[key][0])
         return self._generated[key]
+
+
+def _check_branch(children: Sequence[Declared], before: State) -> None:
+    for child in children:
+        if not child.per_sample or child.operation.is_decoder:
+            raise PipelineError(
+                f"it chooses for each sample, on the CPU, but {type(child.operation).__name__} is not a per-sample "
+                f"transform of {child.before}. Apply it outside, or use one that sets per_sample = True"
+            )
+    after = children[-1].after
+    if len({(s.shape, dtype_name(s.dtype), s.is_tensor, s.layout) for s in (before, after)}) > 1:
+        raise PipelineError(
+            f"a branch turns {before} into {after}, so samples that skip it would not fit the same batch. "
+            "Change shapes and types outside it"
+        )
 
 
 def _is_builtin(operation: Operation, function: Any) -> bool:

@@ -84,8 +84,8 @@ class ImageDecoder(BuiltinDecoder):
             "bias": bias,
             "number_format": format_of(finish.dtype),
             "planar": finish.planar,
-            # Floats are a pipeline's last word, and a batch of them is larger than any cache.
-            "streaming": format_of(finish.dtype) != UINT8,
+            # A batch of floats is larger than any cache.
+            "streaming": self._writes_batch and format_of(finish.dtype) != UINT8,
         }
 
     def _absorb(self, following: BuiltinOperation, state: State) -> bool:

@@ -47,7 +47,7 @@ class ImageEncoder:
             return self._store_pixels(self._prepared(source, self._turns_pil_images()), codec)
         size = source.shape[1], source.shape[0]
         codec = self._codec_for(source, size)
-        if codec != "jpeg" and source.shape[2] == CHANNELS[self.mode] and self._stored_size(size) == size:
+        if codec != "jpeg" and source.shape[2] == CHANNELS[self.mode] and self.stored_size(size) == size:
             return _raw(source)
         return self._store_pixels(self._prepared(pillow.image_from(source), False), codec)
 
@@ -64,7 +64,7 @@ class ImageEncoder:
     def _store_encoded(self, data: bytes) -> StoredImage:
         image = pillow.open_image(data)
         codec = self._codec_for(data, image.size)
-        may_keep = codec != "raw" and self._stored_size(image.size) == image.size
+        may_keep = codec != "raw" and self.stored_size(image.size) == image.size
         is_jpeg = image.format in _JPEG_FORMATS
         if may_keep and is_jpeg and (stored := _indexed(data, image.size, self._orientation(image))):
             return stored
@@ -82,7 +82,7 @@ class ImageEncoder:
         """The image at its final size, in the field's mode, and upright if `turn`."""
         if image.format not in _JPEG_FORMATS:
             pillow.loaded(image)  # Loading turns a TIFF, which can change its size.
-        size = self._stored_size(image.size)
+        size = self.stored_size(image.size)
         if size == image.size:
             result = pillow.in_mode(pillow.loaded(image), self.mode)
         else:
@@ -101,14 +101,14 @@ class ImageEncoder:
             return _raw(pillow.pixels_of(image))
         return StoredImage(ENCODED, np.frombuffer(data, np.uint8), image.height, image.width)
 
-    def _stored_size(self, size: Size) -> Size:
+    def stored_size(self, size: Size) -> Size:
         if self.max_resolution is None or max(size) <= self.max_resolution:
             return size
         ratio = self.max_resolution / max(size)
         return max(self._scaled(size[0], ratio), 1), max(self._scaled(size[1], ratio), 1)
 
     def _raw_bytes(self, size: Size) -> int:
-        width, height = self._stored_size(size)
+        width, height = self.stored_size(size)
         return width * height * CHANNELS[self.mode]
 
     def _orientation(self, image: Image.Image) -> int:

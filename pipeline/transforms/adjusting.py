@@ -18,8 +18,7 @@ from ..imaging.tones import apply_tables
 from ..kernels import kernel
 from ..simd.span import span_of
 from ..state import Allocation, AllocationQuery, State
-from .image_state import image_shape
-from .pixel_state import require_bytes
+from .image_state import image_shape, require_bytes
 
 _MOST_CHANGES = 4
 #: One transform. `stream` turns the step's key into that transform's own.

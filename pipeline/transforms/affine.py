@@ -18,7 +18,8 @@ from ..kernels import kernel
 from ..moves import AFFINE, Move, Pair
 from ..simd.span import span_of
 from ..state import Allocation, State
-from .geometric import GeometricTransform, require_levels
+from .geometric import GeometricTransform
+from .image_state import require_bytes
 
 
 class _Warp(GeometricTransform):
@@ -29,7 +30,7 @@ class _Warp(GeometricTransform):
         self.center = None if center is None else _pair("center", center)
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        require_levels(previous_state, (1, 2, 3, 4))
+        require_bytes(previous_state, (1, 2, 3, 4))
         if previous_state.nbytes > MOST_BYTES:
             raise PipelineError(f"it works on images of up to 2 GiB, but is given {previous_state}")
         return super().declare_state_and_memory(previous_state)

@@ -18,7 +18,7 @@ from ..interop import dtype_name, torch_dtype
 from ..operation import Operation
 from ..state import Allocation, AllocationQuery, State
 from ..trial import leaving_no_draws, trial_batch
-from .image_state import require_cpu
+from .image_state import require_cpu, require_fixed_shape
 
 
 class CompiledTransform(Operation):
@@ -50,6 +50,7 @@ class CompiledTransform(Operation):
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         require_cpu(previous_state)
+        require_fixed_shape(previous_state)
         if str(previous_state) not in self._trials:
             with leaving_no_draws(), np.errstate(all="ignore"):
                 result = self._function(trial_batch(previous_state, 1)[0], *self._arguments())

@@ -18,8 +18,7 @@ from ..imaging.blur import gaussian_blur, scratch_size
 from ..kernels import kernel
 from ..simd.span import span_of
 from ..state import Allocation, AllocationQuery, State
-from .image_state import image_shape
-from .pixel_state import require_bytes
+from .image_state import image_shape, require_bytes
 
 
 class GaussianBlur(BuiltinOperation):

@@ -8,7 +8,6 @@ from typing import Any
 
 from ...dataset_format.errors import PipelineError
 from ..builtin import BuiltinOperation, Role
-from ..interop import dtype_name
 from ..moves import Move
 from ..state import Allocation, AllocationQuery, State
 from .image_state import image_shape, require_cpu
@@ -41,15 +40,3 @@ class GeometricTransform(BuiltinOperation):
 
     def _move(self) -> Move:
         return self._move_for(self._height, self._width)
-
-
-def require_levels(state: State, channel_counts: tuple[int, ...]) -> None:
-    """Interpolation works on bytes, with their channels last."""
-    if dtype_name(state.dtype) != "uint8" or state.layout != "hwc":
-        raise PipelineError(
-            f"it works on uint8 images with their channels last, but is given {state}. "
-            "Put it before NormalizeImage, Convert and ToTorchImage"
-        )
-    if image_shape(state)[2] not in channel_counts:
-        counts = ", ".join(map(str, channel_counts[:-1]))
-        raise PipelineError(f"it works on {counts} or {channel_counts[-1]} channels, not {state.shape[2]}")

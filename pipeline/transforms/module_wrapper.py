@@ -44,8 +44,11 @@ class ModuleWrapper(BuiltinOperation):
         if not isinstance(result, torch.Tensor) or not result.ndim:
             return state, None
         shape = tuple(result.shape[1:])
-        if len(shape) == len(state.shape) == 3 and shape != state.shape == (*shape[1:], shape[0]):
-            state = replace(state, layout="chw")
+        if len(shape) == len(state.shape) == 3 and shape != state.shape:
+            if state.layout == "hwc" and state.shape == (*shape[1:], shape[0]):
+                state = replace(state, layout="chw")
+            elif state.layout == "chw" and state.shape == (shape[2], *shape[:2]):
+                state = replace(state, layout="hwc")
         return replace(state, shape=shape, dtype=result.dtype, device=result.device), None
 
     def generate_code(self) -> Callable[..., Any]:

@@ -25,7 +25,7 @@ from ..interop import array_dtype, dtype_name, to_array, to_tensor, torch_dtype
 from ..keyed_torch import KeyedTorch
 from ..state import Allocation, State
 from ..trial import leaving_no_draws, trial_batch
-from .image_state import require_cpu
+from .image_state import require_cpu, require_fixed_shape
 
 _ADVICE = {
     "random": "Give it an argument named `rng`, and draw from that",
@@ -63,6 +63,7 @@ class PythonTransform(BuiltinOperation):
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         require_cpu(previous_state)
+        require_fixed_shape(previous_state)
         self._call = call = _Call(self.function, self.input, previous_state)
         sample = trial_batch(previous_state, 1)[0] if self.example is None else to_array(self.example).copy()
         try:

@@ -22,7 +22,8 @@ from ..kernels import kernel
 from ..moves import RANDOM, WHOLE, Move
 from ..simd.span import span_of
 from ..state import Allocation, AllocationQuery, State
-from .geometric import GeometricTransform, require_levels
+from .geometric import GeometricTransform
+from .image_state import require_bytes
 
 
 class _Resizing(GeometricTransform):
@@ -33,7 +34,7 @@ class _Resizing(GeometricTransform):
         self.interpolation = interpolation
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        require_levels(previous_state, (1, 3, 4))
+        require_bytes(previous_state, (1, 3, 4))
         state, _ = super().declare_state_and_memory(previous_state)
         height, width, _channels = state.shape
         scratch = scratch_size(self._width, height, width, max(self._height / height, self._width / width))

@@ -64,6 +64,7 @@ class Scaling(BuiltinOperation):
             "gain": np.resize(self._gain, _PERIOD).astype(np.float32),
             "bias": np.resize(self._bias, _PERIOD).astype(np.float32),
             "number_format": format_of(self._dtype),
+            "streaming": self._writes_batch,
         }
 
     def _python_code(self) -> Callable[..., Any]:
@@ -84,7 +85,7 @@ def scale_bytes(batch: Array, dst: Array, context: Context) -> Array:
     )
     for sample in range(len(batch)):
         source, target, phase = span_of(batch[sample]), span_of(dst[sample]), 0
-        whole, streaming = len(source) & -LANES, can_stream(target)
+        whole, streaming = len(source) & -LANES, context.settings.streaming and can_stream(target)
         for at in range(0, whole, LANES):
             values = convert(load(source, at, LANES), np.float32) * load(gain, phase, LANES) + load(bias, phase, LANES)
             if streaming:
