@@ -42,7 +42,7 @@ class BufferPool:
     """
 
     def __init__(self, nbytes: int, keep: int) -> None:
-        self.nbytes = nbytes
+        self.nbytes, self.keep = nbytes, keep
         # No lock: a lease may end within any allocation, on a thread that would already hold it.
         self._free: deque[tuple[Array, int]] = deque(maxlen=keep)
 
@@ -54,6 +54,10 @@ class BufferPool:
             address = array_address(memory)
         lease = _Lease(memory, address, math.prod(shape) * dtype.itemsize, self._free)
         return np.ndarray(shape, dtype, np.asarray(lease).data)
+
+    @property
+    def has_spare(self) -> bool:
+        return bool(self._free)
 
     def _allocate(self) -> Array:
         if self.nbytes >= mmap.PAGESIZE * 16:
@@ -85,6 +89,11 @@ class Pools:
         """A batch of `shape`, in a buffer that would hold `capacity` such samples."""
         nbytes = max(capacity, shape[0]) * math.prod(shape[1:]) * dtype.itemsize
         pool = self._pools.get(place)
-        if pool is None or pool.nbytes != nbytes:
+        if pool is None or (pool.nbytes, pool.keep) != (nbytes, self.keep):
             pool = self._pools[place] = BufferPool(nbytes, self.keep)
         return pool.take(shape, dtype)
+
+    def has_spare(self) -> bool:
+        """Whether the largest buffer could be taken without allocating."""
+        pools = list(self._pools.values())
+        return not pools or max(pools, key=lambda pool: pool.nbytes).has_spare

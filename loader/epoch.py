@@ -6,12 +6,14 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 from ..dataset_format.errors import UsageError
 from ..dataset_format.storage import Claim
 from .orders import Draw
+from .pacing import Pacer
 from .producer import Producer, Product
 from .progress import Place, Progress
 from .schedule import FINISHED, Share
@@ -31,16 +33,16 @@ class EpochIterator(Iterator[Any]):
         num_batches: int | None,
         progress: Progress,
         stopwatch: Stopwatch,
-        batches_ahead: int,
+        pacer: Pacer,
         assemble: Callable[[Product], Any],
     ) -> None:
         self._producer, self._progress, self._stopwatch, self._assemble = producer, progress, stopwatch, assemble
-        self._num_batches, self._batches_ahead = num_batches, batches_ahead
+        self._num_batches, self._pacer = num_batches, pacer
         self._origin = progress.reached
         self._is_closed = False
         self._in_flight: deque[tuple[Future[Product], int]] = deque()
         self._claims = claims
-        self._start(batches_ahead)
+        self._start(pacer.batches_ahead, producer.produce)
 
     def __len__(self) -> int:
         if self._num_batches is None:
@@ -52,8 +54,7 @@ class EpochIterator(Iterator[Any]):
         if self._producer.engine.process != os.getpid():
             raise UsageError("this iterator's threads are in the process that made it. After a fork, call iter(loader)")
         self._progress.use(self._origin)
-        # Starting the next batch now, and not after the wait, reuses the buffer that the caller last dropped.
-        self._start(self._batches_ahead + 1)
+        self._start(self._pacer.in_flight_while_waiting, self._producer.produce)
         if not self._in_flight:
             if not self._is_closed:
                 self._progress.reached = Place(self._origin.epoch, FINISHED)
@@ -69,6 +70,9 @@ class EpochIterator(Iterator[Any]):
             finally:
                 del error, future  # They would form a cycle with this frame, and hold the batch's buffers.
         product = future.result()
+        if self._pacer.takes_turns:
+            self._pacer.observe(perf_counter() - asked, product)
+            self._start(self._pacer.batches_ahead, partial(self._pacer.after_drop, self._producer.produce))
         self._producer.streams.hand_over(product.values.values())
         self._progress.reached = Place(self._origin.epoch, reached, self._origin.check)
         self._stopwatch.record(asked, len(product.indices), product.marks)
@@ -82,14 +86,12 @@ class EpochIterator(Iterator[Any]):
     def __del__(self) -> None:
         self._producer.cancellation.set()
 
-    def _start(self, in_flight: int) -> None:
-        producer, engine = self._producer, self._producer.engine
+    def _start(self, in_flight: int, produce: Callable[..., Product]) -> None:
+        engine = self._producer.engine
         try:
             while len(self._in_flight) < in_flight and (claimed := next(self._claims, None)) is not None:
                 (indices, occurrences, reached), claim = claimed
-                future = engine.runners.submit(
-                    producer.produce, Draw(indices, occurrences), claim, next(engine.tickets)
-                )
+                future = engine.runners.submit(produce, Draw(indices, occurrences), claim, next(engine.tickets))
                 self._in_flight.append((future, reached))
         except BaseException:
             self.close()  # A batch may have been lost, so what follows must not pass for the rest of the epoch.

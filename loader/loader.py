@@ -185,7 +185,7 @@ class Loader:
         self._stopwatch = Stopwatch(producer.plan)
         claims = self._storage.read_ahead(route.batches, own_share=self._reads_own_share)
         return EpochIterator(
-            producer, claims, route.num_steps, self._progress, self._stopwatch, self.batches_ahead, self._assemble
+            producer, claims, route.num_steps, self._progress, self._stopwatch, self._runtime.pacer, self._assemble
         )
 
     def set_epoch(self, epoch: int) -> None:

@@ -17,12 +17,9 @@ from .buffers import Pools
 from .damage import DamageLog, Mender
 from .devices import SideStreams
 from .engine import Engine
+from .pacing import Pacer
 from .plan import Plan
 from .producer import Producer, Product
-
-# By default, batches in flight and in the caller's hands get this much memory for each worker.
-_BATCH_BYTES_PER_WORKER = 128 << 20
-_MOST_BATCHES_AHEAD = 3
 
 
 class Runtime:
@@ -39,12 +36,11 @@ class Runtime:
         self._planner, self._pools, self._streams = Planner(recompile), Pools(), SideStreams()
         self._engine: Engine | None = None
         plan = self.plan(batch_size)  # So that a pipeline that cannot work fails here.
-        self.batches_ahead = (
-            self._affordable_batches_ahead(plan, batch_size)
-            if batches_ahead is None
-            else whole_number("batches_ahead", batches_ahead, 0)
-        )
-        self._pools.keep = self.batches_ahead + 2
+        if batches_ahead is None:
+            self.pacer = Pacer.affordable(plan, batch_size, num_workers, self._pools)
+        else:
+            self.pacer = Pacer(whole_number("batches_ahead", batches_ahead, 0), self._pools)
+        self.batches_ahead = self.pacer.batches_ahead
 
     def plan(self, batch_size: int) -> Plan:
         """Planned anew for each epoch, since operations may have changed. That compiles nothing twice."""
@@ -60,11 +56,6 @@ class Runtime:
         fields = {chain.source.number for chain in self._chains}
         mender = None if log is None else Mender(log, self._storage, fields, spare, key)
         return Producer(plan, self._engine, self._streams, key, mender)
-
-    def _affordable_batches_ahead(self, plan: Plan, batch_size: int) -> int:
-        batch_bytes = batch_size * sum(step.state.nbytes for step in plan.last_steps if step.state.on_cpu)
-        affordable = _BATCH_BYTES_PER_WORKER * self._num_workers // max(batch_bytes, 1)
-        return max(1, min(affordable - 2, _MOST_BATCHES_AHEAD))  # The caller holds one while it waits for another.
 
 
 class Assembler:

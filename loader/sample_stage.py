@@ -20,7 +20,7 @@ from .program import Program, Run
 
 # A slice is long enough to prefetch within, and short enough that the workers finish together.
 _LARGEST_SLICE = 16
-_SLICES_PER_WORKER = 4
+_SLICES_PER_WORKER = 16
 
 
 class SampleStage:

@@ -7,7 +7,7 @@ from support import MEAN, STD, load
 
 from stoker import Loader
 from stoker.fields.decoders import CenterCropRGBImageDecoder, IntDecoder, RandomResizedCropRGBImageDecoder
-from stoker.loader import buffers
+from stoker.loader import buffers, pacing
 from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTensor, ToTorchImage
 
 
@@ -68,3 +68,16 @@ def test_what_buffers_held_before_changes_nothing(mixed_images, operations, monk
     monkeypatch.setattr(np, "frombuffer", dirty_mapping)
     monkeypatch.setattr(buffers.BufferPool, "take", dirty_batch)
     np.testing.assert_array_equal(load(mixed_images, operations, batch_size=5), expected)
+
+
+def test_large_batches_take_turns_in_two_buffers_until_the_workers_idle(numbers, monkeypatch):
+    monkeypatch.setattr(pacing, "_BATCH_BYTES_PER_WORKER", 1)
+    monkeypatch.setattr(pacing, "_DROP_SECONDS", 0.5)
+    monkeypatch.setattr(pacing, "_IDLE_SHARE", 1.0)
+    loader = Loader(numbers, 5, pipelines={"n": [IntDecoder()]})
+    seen = [(batch.ctypes.data, batch[:, 0].tolist()) for (batch,) in loader]
+    assert len({address for address, _ in seen}) == 2 and [n for _, part in seen for n in part] == list(range(100))
+    monkeypatch.setattr(pacing, "_DROP_SECONDS", 0.001)
+    monkeypatch.setattr(pacing, "_IDLE_SHARE", -1e9)
+    assert np.concatenate([batch for (batch,) in list(loader)])[:, 0].tolist() == list(range(100))
+    assert not loader._runtime.pacer.takes_turns
