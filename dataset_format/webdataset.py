@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -27,6 +28,8 @@ def webdataset_samples(
 def _samples(package: Any, shards: list[str], pipeline: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
     for shard in shards:
         try:
+            for path in filter(os.path.isfile, package.shardlists.expand_urls(shard)):
+                _check_whole(path)
             # Left to itself it would shuffle the shards of a brace pattern, and keep only this rank's share.
             dataset = package.WebDataset(
                 shard, shardshuffle=False, nodesplitter=None, workersplitter=None, empty_check=False
@@ -34,3 +37,14 @@ def _samples(package: Any, shards: list[str], pipeline: Callable[[Any], Iterable
             yield from pipeline(dataset)
         except Exception as error:
             raise StokerError(f"in the shard {shard}: {describe_exception(error)}") from error
+
+
+def _check_whole(path: str) -> None:
+    """`tarfile`, and so the package, takes a cut or damaged header for the end, and loses the rest in silence."""
+    with tarfile.open(path) as opened:
+        archive: Any = opened
+        while archive.next() is not None:
+            archive.members.clear()
+        archive.fileobj.seek(archive.offset)
+        if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise StokerError(f"{path} is cut short or damaged at byte {archive.offset:,}. Copy or download it again")

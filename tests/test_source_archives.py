@@ -236,6 +236,9 @@ def test_from_webdataset_runs_the_pipeline_on_each_shard(tmp_path):
         writer.from_webdataset(shards, lambda shard: shard.to_tuple("jpg", "cls"))
     with pytest.raises(StokerError, match="shards is empty"):
         writer.from_webdataset([], list)
+    shards[1].write_bytes(shards[1].read_bytes()[:2100])
+    with pytest.raises(StokerError, match=r"a\.tar is cut short"):
+        writer.from_webdataset(shards, lambda shard: shard.decode("rgb8").to_tuple("png", "cls"))
 
 
 def test_a_sample_of_links_in_a_shard_is_not_lost_in_silence(convert, tmp_path):
