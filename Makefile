@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(abspath $(VENV))/bin
 FOLDERS := dataset_format pipeline fields loader tools
 
@@ -9,10 +10,10 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n $(JOBS)
 
 integration: $(VENV)/.installed-integration
-	$(BIN)/python -m pytest -m integration
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -m integration
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
