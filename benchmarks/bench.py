@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,7 @@ class Bench:
         workers: int | None = None,
         variant: int = 0,
         compile_cache: Path | None = None,
+        environment: Mapping[str, str] | None = None,
     ) -> Iterator[tuple[ContenderProcess, dict[str, Any]]]:
         """A fresh process with its library imported and its file written, and its answer to `load`."""
         python = CONTENDERS[contender].python(self.peers_folder)
@@ -57,8 +58,8 @@ class Bench:
         log.parent.mkdir(parents=True, exist_ok=True)
         # A process that wrote the file is not measured: writing leaves imports and memory behind.
         while True:
-            environment = self._environment(python, compile_cache)
-            with contextlib.closing(ContenderProcess(python, environment, log)) as process:
+            variables = {**self._environment(python, compile_cache), **(environment or {})}
+            with contextlib.closing(ContenderProcess(python, variables, log)) as process:
                 loaded = process.call("load", **job, workers=workers or self.cores)
                 self.versions[contender] = loaded.pop("versions")
                 if loaded.pop("prepared"):

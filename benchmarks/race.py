@@ -23,6 +23,7 @@ class Entrant:
     variant: int = 0
     command: str = "time_epochs"
     options: Mapping[str, Any] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)
 
 
 def race(bench: Bench, workload: Workload, entrants: Mapping[str, Entrant]) -> dict[str, Outcome]:
@@ -44,7 +45,13 @@ def race(bench: Bench, workload: Workload, entrants: Mapping[str, Entrant]) -> d
         for name, entrant in entrants.items():
             with noting_failure(name):
                 processes[name], loaded = stack.enter_context(
-                    bench.start(entrant.contender, workload, workers=entrant.workers, variant=entrant.variant)
+                    bench.start(
+                        entrant.contender,
+                        workload,
+                        workers=entrant.workers,
+                        variant=entrant.variant,
+                        environment=entrant.environment,
+                    )
                 )
                 outcomes[name] |= loaded | _warm_up(processes[name], entrant)
         for number in range(bench.rounds):

@@ -4,12 +4,13 @@ Each module has `measure(bench, races)`, which returns plain JSON, and `describe
 that into Markdown under the heading `TITLE`. `races` holds the outcomes of the workloads that ran.
 """
 
-from . import busy_python, fill_limit, first_batch, memory, scaling, writing
+from . import busy_python, fill_limit, first_batch, memory, scaling, vector_width, writing
 
 MEASUREMENTS = {
     "fill-limit": fill_limit,
     "busy-python": busy_python,
     "scaling": scaling,
+    "vector-width": vector_width,
     "first-batch": first_batch,
     "memory": memory,
     "writing": writing,
