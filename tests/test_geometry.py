@@ -51,6 +51,8 @@ def path(tmp_path_factory):
 def twin(kind, options):
     if "fill" in options or kind in (Pad, RandomCrop, RandomRotation, RandomAffine):
         options = {**options, "fill": {tv_tensors.Mask: IGNORE, "others": options.get("fill", 0)}}
+    if "interpolation" in options:  # Older releases take no names.
+        options = {**options, "interpolation": v2.InterpolationMode(options["interpolation"])}
     return getattr(v2, kind.__name__)(**options)
 
 

@@ -25,7 +25,7 @@ def assert_close(path, got, transform, over_images=np.max):
 @pytest.mark.parametrize("interpolation", ["nearest", "bilinear", "bicubic", v2.InterpolationMode.BICUBIC])
 @pytest.mark.parametrize("size", [(31, 57), (260, 47)])
 def test_decoders_resize_as_torchvision_does(mixed_images, size, interpolation):
-    resize = v2.Resize(size, interpolation)
+    resize = v2.Resize(size, v2.InterpolationMode(interpolation))
 
     def centre(image):
         side = min(image.size)
@@ -37,7 +37,7 @@ def test_decoders_resize_as_torchvision_does(mixed_images, size, interpolation):
         (RandomResizedCropRGBImageDecoder(size, (9, 9), (0.1, 10), interpolation=interpolation), resize),
         (
             ResizeCenterCropRGBImageDecoder(size, 70, interpolation=interpolation),
-            v2.Compose([v2.Resize(70, interpolation), v2.CenterCrop(size)]),
+            v2.Compose([v2.Resize(70, resize.interpolation), v2.CenterCrop(size)]),
         ),
     ]:
         # Where an output lies exactly between two pixels, Pillow's nearest follows its own rounding errors.

@@ -18,7 +18,8 @@ from stoker.fields import IntField
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and resource limits")
 
 SCRIPT = """
-import resource, sys, time
+import resource, signal, sys, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
 from stoker import DatasetWriter, StokerError
 from stoker.fields import BytesField
 
