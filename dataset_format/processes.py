@@ -96,14 +96,25 @@ def ordered_map(
             worker.stop()
 
 
+def _context() -> Any:
+    """The start method that the user chose or, on Linux, fork.
+
+    From Python 3.14 the default would import the script anew in each worker, and refuse closures. Any use of
+    multiprocessing sets that default, so a fork server cannot be told from no choice.
+    """
+    method = multiprocessing.get_start_method(allow_none=True)
+    return multiprocessing.get_context("fork" if sys.platform == "linux" and method != "spawn" else method)
+
+
 class _Worker(Generic[Task, Result]):
     """One process with at most one task, so that neither side ever writes to a peer that is writing."""
 
     def __init__(self, work: Callable[[Task, Any], Result]) -> None:
         self.task_number: int | None = None
-        self._progress = multiprocessing.RawArray(ctypes.c_int64, [-1, -1])
-        self.connection, theirs = multiprocessing.Pipe()
-        self.process = multiprocessing.Process(target=_serve, args=(work, theirs, self._progress), daemon=True)
+        context = _context()
+        self._progress = context.RawArray(ctypes.c_int64, [-1, -1])
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(work, theirs, self._progress), daemon=True)
         with theirs:
             self.process.start()
 
