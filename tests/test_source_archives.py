@@ -6,7 +6,6 @@ import io
 import json
 import os
 import struct
-import sys
 import tarfile
 import zipfile
 
@@ -162,8 +161,7 @@ def test_false_sizes_do_not_get_round_the_limit(convert, tmp_path):
     member = tarfile.TarInfo("name")
     member.type, member.size = tarfile.GNUTYPE_LONGNAME, 1 << 32
     put(tmp_path, {"a.tgz": gzip.compress(member.tobuf(tarfile.GNU_FORMAT) + bytes(4096))})
-    # Newer releases of tarfile read such a header in pieces, and so find it cut before the limit is reached.
-    assert convert(tmp_path / "a.tgz").failed(1, "header claims" if sys.version_info < (3, 15) else "cut short")
+    assert convert(tmp_path / "a.tgz").failed(1, "header claims")
 
 
 def npy(array):

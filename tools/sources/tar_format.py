@@ -43,6 +43,7 @@ class TarReader:
             archive: Any = tarfile.TarFile(fileobj=headers, encoding="utf-8")
         while True:
             with self._reporting_damage():
+                headers.asked = 0
                 member = archive.next()
                 if member is None:
                     return self._check_end(headers.last_read)
@@ -97,9 +98,12 @@ class _Headers:
     def __init__(self, file: Any) -> None:
         self._file, self.seek, self.tell = file, file.seek, file.tell
         self.last_read = b""
+        #: Bytes for the member in hand. Newer releases of `tarfile` ask for a long name piece by piece.
+        self.asked = 0
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= _LONGEST_HEADER:
-            raise ValueError(f"a header claims {size:,} bytes")
+        self.asked += size
+        if size < 0 or self.asked > _LONGEST_HEADER:
+            raise ValueError(f"a header claims more than {_LONGEST_HEADER:,} bytes")
         self.last_read = bytes(self._file.read(size))
         return self.last_read
