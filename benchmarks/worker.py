@@ -78,6 +78,7 @@ class Commands:
 
     def time_epochs(self, seconds: float, beside_python: bool = False) -> dict[str, Any]:
         """Run whole epochs for at least `seconds`."""
+        self._read_into_page_cache()
         count = 0
         with _python_loop() if beside_python else contextlib.nullcontext():
             start = time.perf_counter()
@@ -97,6 +98,14 @@ class Commands:
             return {"rate": len(self._job.corpus) / (time.perf_counter() - start), "bytes": target.stat().st_size}
         finally:
             target.unlink(missing_ok=True)
+
+    def _read_into_page_cache(self) -> None:
+        """Some virtual machines drop cached pages that have been idle while the other contenders ran."""
+        own_file = [self._job.file] if self._job.file.is_file() else []
+        for path in [*self._job.corpus.files, *own_file]:
+            with path.open("rb", buffering=0) as file:
+                while file.read(1 << 20):
+                    pass
 
     def _epoch(self) -> Any:
         if self._epochs is None:

@@ -15,7 +15,7 @@ _BATCH_BYTES_PER_WORKER = 128 << 20
 _MOST_BATCHES_AHEAD = 3
 
 # Taking turns ends once the workers have idled for this share of the caller's wait, so many times in a row.
-_IDLE_SHARE, _IDLE_BATCHES = 0.2, 4
+_IDLE_SHARE, _IDLE_BATCHES = 0.1, 4
 # A loop drops its last batch microseconds after it gets the next; one that keeps batches loses this much.
 _DROP_SECONDS, _POLL_SECONDS = 0.005, 0.00005
 
@@ -31,7 +31,7 @@ class Pacer:
     def __init__(self, batches_ahead: int, pools: Pools, takes_turns: bool = False) -> None:
         self.batches_ahead, self.takes_turns = batches_ahead, takes_turns
         self._pools, self._idle_batches = pools, 0
-        pools.keep = 1 if takes_turns else batches_ahead + 2
+        pools.keep = 2 if takes_turns else batches_ahead + 2
 
     @classmethod
     def affordable(cls, plan: Plan, batch_size: int, num_workers: int, pools: Pools) -> Pacer:
