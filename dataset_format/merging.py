@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from .chunk import Chunk, EncodedSample
+from .description import Description
 from .errors import UsageError
 from .locations import is_url, location_text, public_name
 from .opening import DatasetSource, open_storage
@@ -18,7 +19,7 @@ from .sample import StoredSample
 from .shard_sets import shard_number, split_folder
 from .sizes import parse_size
 from .storage import Storage
-from .stores import store_for
+from .stores import Store, store_for
 
 _CHUNK_BYTES = 4 << 20
 _MOST_CHUNK_SAMPLES = 2048
@@ -55,21 +56,32 @@ def merge_datasets(
         _refuse_overlap(storage, public_name(output))
     order = np.random.RandomState(seed).permutation(len(storage)) if shuffle else None
     with progress_bar(split_folder(public_name(output))[1], len(storage), progress) as bar:
-        chunks = _chunks(storage, storage.scan(order), bar)
-        return write_chunks(store_for(output, storage_options), output, storage.description, chunks, size)
+        samples = map(EncodedSample.from_stored, _counting(storage.scan(order), bar))
+        return copy_samples(samples, storage.description, store_for(output, storage_options), output, size)
 
 
-def _chunks(storage: Storage, samples: Iterator[StoredSample], bar: Any) -> Iterator[Chunk]:
+def copy_samples(
+    samples: Iterable[EncodedSample], description: Description, store: Store, output: str, shard_size: int | None = None
+) -> list[str]:
+    """Write samples that come from files with this description. Returns the files that were written."""
+    return write_chunks(store, output, description, _in_chunks(samples, description), shard_size)
+
+
+def _in_chunks(samples: Iterable[EncodedSample], description: Description) -> Iterator[Chunk]:
     taken, size = [], 0
     for sample in samples:
-        taken.append(EncodedSample.from_stored(sample))
-        size += len(sample.data)
+        taken.append(sample)
+        size += sum(map(len, sample.pieces))
         if size >= _CHUNK_BYTES or len(taken) >= _MOST_CHUNK_SAMPLES:
-            yield Chunk.join(taken, storage.description)
-            bar.update(len(taken))
+            yield Chunk.join(taken, description)
             taken, size = [], 0
-    yield Chunk.join(taken, storage.description)
-    bar.update(len(taken))
+    yield Chunk.join(taken, description)
+
+
+def _counting(samples: Iterable[StoredSample], bar: Any) -> Iterator[StoredSample]:
+    for sample in samples:
+        yield sample
+        bar.update()
 
 
 def _refuse_overlap(storage: Storage, output: str) -> None:

@@ -15,9 +15,9 @@ from .errors import CorruptDatasetError, UsageError
 from .fetcher import SegmentCheck
 from .joining import Joiner
 from .locations import is_pattern, is_url, location_text, natural_order, public_name
+from .mapped_storage import MappedStorage
 from .mapping import can_map
 from .outline import Outline, read_outline
-from .reader import MappedStorage
 from .remote import MOST_REQUESTS, RemoteFile, RemoteStore
 from .remote_calls import RemoteError
 from .remote_storage import RemoteStorage

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from .layout import (
     align,
     record_name,
 )
+
+T = TypeVar("T")
 
 
 class StoredValue(NamedTuple):
@@ -53,6 +55,13 @@ class StoredSample(NamedTuple):
         if pointer >> POINTER_OFFSET_BITS != POINTER_TAG or pointer % ALIGNMENT or value is None:
             raise self.damage(f"{pointer:#x} does not point at one of the sample's values")
         return np.frombuffer(value.data.toreadonly(), np.uint8)
+
+    def decode(self, field_number: int, decode: Callable[[Any, Callable[[int], Array]], T]) -> T:
+        """`decode(record, read)` for one field. The damage that it reports gets its file, sample and field."""
+        try:
+            return decode(self.record(field_number), self.read)
+        except CorruptDatasetError as error:
+            raise self.damage(error.cause, field_number) from error.__cause__
 
     def key(self) -> str | None:
         self.verify([KEY_FIELD])

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, overload
 
-from ..dataset_format.errors import CorruptDatasetError, StokerError, UsageError
+from ..dataset_format.errors import StokerError, UsageError
 from ..dataset_format.layout import Array
 from ..dataset_format.opening import DatasetSource, anchored, open_storage
 from ..dataset_format.sample import StoredSample
@@ -89,27 +89,23 @@ class Dataset:
         stored = self.fields[field]
         if not isinstance(stored, NDArrayField | BytesField):
             raise UsageError(f"field {field!r}, {type(stored).__name__}, is not stored as an array. Use read_into")
-        try:
-            return stored._view(sample.record(number), sample.read)
-        except CorruptDatasetError as error:
-            raise sample.damage(error.cause, number) from error.__cause__
+        return sample.decode(number, stored._view)
 
     def read_into(self, field: str, index: int, out: Out) -> Out:
         """Fill `out`, an array or a tensor on any device, with one value, and return it. No other field is read.
 
         `out` must have the value's shape and dtype. Bytes, text and JSON are their stored uint8.
         """
-        self._storage.description.field_number(field)
+        sample, number = self._checked_sample(field, index)
         stored = self.fields[field]
         if isinstance(stored, NDArrayField | BytesField):
-            value = self.view(field, index)
+            value = sample.decode(number, stored._view)
         else:
-            value = self._decode(*self._checked_sample(field, index), stored)
+            value = self._decode(sample, number, stored)
         try:
             copy_into(out, value, stored.dtype if isinstance(stored, NDArrayField) else None)
         except UsageError as error:
-            path = self._storage.path_of(_position(index, self._storage))
-            raise UsageError(f"{path}, sample {index}, field {field!r}: {error}") from None
+            raise UsageError(f"{sample.path}, sample {index}, field {field!r}: {error}") from None
         return out
 
     def _checked_sample(self, field: str, index: int) -> tuple[StoredSample, int]:
@@ -120,13 +116,11 @@ class Dataset:
 
     def _decode(self, sample: StoredSample, number: int, field: Field) -> Any:
         try:
-            return field.decode(sample.record(number), sample.read)
+            return sample.decode(number, field.decode)
         except NotImplementedError:
             from .single_sample import run_decoder
 
             return run_decoder(self._storage, number, field, sample.position)
-        except CorruptDatasetError as error:
-            raise sample.damage(error.cause, number) from error.__cause__
 
     def __repr__(self) -> str:
         return f"<Dataset {self._storage.name}: {len(self)} samples of {', '.join(self.fields)}>"

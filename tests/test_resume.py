@@ -11,7 +11,7 @@ from numbered import ORDERS, augmented, numbered_file, seen
 
 from stoker import ClassBalancedOrder, Loader, RepeatedOrder, StokerError
 from stoker.dataset_format.errors import UsageError
-from stoker.dataset_format.reader import MappedStorage
+from stoker.dataset_format.mapped_storage import MappedStorage
 
 
 @pytest.fixture(scope="module")

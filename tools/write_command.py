@@ -14,7 +14,7 @@ from ..dataset_format.locations import is_url, public_name
 from .console import warn
 from .sources.base import SourceError, SourceOptions
 from .sources.classes import read_class_list
-from .sources.detection import STOKER, Kind, detect, kind_of
+from .sources.detection import MANIFEST, STOKER, Kind, detect, kind_of
 from .write_arguments import build_parser, expand_sources, limits_set, refuse_unused, source_options
 from .write_destination import Destination
 from .write_samples import Conversion
@@ -85,7 +85,7 @@ def _classes_of(name: str, destination: Destination, options: SourceOptions) -> 
         classes = destination.open([name]).description.classes
     elif not os.path.exists(name):
         raise UsageError(f"--classes-from {name} does not exist. Convert the training set first")
-    elif (kind := kind_of(Path(name))).name == "manifest":
+    elif (kind := kind_of(Path(name))) == MANIFEST:
         classes = read_class_list(Path(name))
     else:
         with contextlib.closing(

@@ -58,7 +58,7 @@ class Destination:
         return name.endswith(".stoker") or output_exists(name, sharded=True)
 
     def open(self, names: list[str]) -> Storage:
-        return open_storage(names, storage_options=self.storage_options if is_url(names[0]) else None)
+        return open_storage(names, storage_options=self.storage_options)
 
     def writer(self, source: Source, workers: int, skip_bad: bool, progress: bool) -> DatasetWriter:
         return DatasetWriter(

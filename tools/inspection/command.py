@@ -51,8 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         whole_number("--count", arguments.count, 1)
         if not arguments.stats and arguments.preview is None:
             raise UsageError("--count is for --preview and --stats. Add one of them")
-    source = arguments.files if len(arguments.files) > 1 else arguments.files[0]
-    contents = Contents(open_storage(source, storage_options=_options_for(arguments.files[0], arguments)))
+    contents = Contents(open_storage(arguments.files, storage_options=arguments.storage_options))
     _check_outputs(arguments)
     document: dict[str, Any] = {}
     for report, lines in _actions(contents, arguments):
@@ -71,10 +70,7 @@ def _actions(contents: Contents, arguments: argparse.Namespace) -> Iterator[_Out
     storage, progress = contents.storage, sys.stderr.isatty()
     index = None if arguments.sample is None else _checked_index(contents, arguments.sample)
     if arguments.salvage is not None:
-        store, name = (
-            store_for(arguments.salvage, _options_for(arguments.salvage, arguments)),
-            public_name(arguments.salvage),
-        )
+        store, name = store_for(arguments.salvage, arguments.storage_options), public_name(arguments.salvage)
         damaged = salvage(storage, store, arguments.salvage, progress)
         yield {"damaged": damaged, "salvage": name}, damage_lines(storage, damaged, name)
     elif arguments.verify:
@@ -125,12 +121,8 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
     if any(map(is_url, filter(None, (arguments.export, arguments.preview)))):
         raise UsageError("--export and --preview write to a local path, not to a URL")
     for path in filter(None, (arguments.salvage, tensor_file)):
-        if not arguments.overwrite and output_exists(path, _options_for(path, arguments)):
+        if not arguments.overwrite and output_exists(path, arguments.storage_options):
             raise UsageError(f"{public_name(path)} exists. Name another file, or pass --overwrite")
-
-
-def _options_for(location: str, arguments: argparse.Namespace) -> dict[str, Any] | None:
-    return arguments.storage_options if is_url(location) else None
 
 
 def _is_tensor_file(path: str) -> bool:

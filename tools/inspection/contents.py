@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ...dataset_format.errors import CorruptDatasetError
 from ...dataset_format.limits import SCHEMA_DEPTH, check_json_depth
 from ...dataset_format.sample import StoredSample
 from ...dataset_format.storage import Storage
@@ -40,12 +39,9 @@ class Contents:
         return sample
 
     def value(self, sample: StoredSample, number: int) -> Any:
-        try:
-            if self.entries[number].type == "json":
-                self._check_depth(sample, number)
-            return self.fields[number].decode(sample.record(number), sample.read)
-        except CorruptDatasetError as error:
-            raise sample.damage(error.cause, number) from None
+        if self.entries[number].type == "json":
+            self._check_depth(sample, number)
+        return sample.decode(number, self.fields[number].decode)
 
     def _check_depth(self, sample: StoredSample, number: int) -> None:
         """Showing or exporting a value recurses several times for each of its levels."""

@@ -6,18 +6,15 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from ...dataset_format.chunk import Chunk, EncodedSample
-from ...dataset_format.description import Description
+from ...dataset_format.chunk import EncodedSample
 from ...dataset_format.errors import CorruptDatasetError
 from ...dataset_format.layout import KEY_FIELD
-from ...dataset_format.output import write_chunks
+from ...dataset_format.merging import copy_samples
 from ...dataset_format.progress import progress_bar
 from ...dataset_format.sample import StoredSample
 from ...dataset_format.storage import Storage
 from ...dataset_format.stores import Store
 from ..console import counted
-
-_CHUNK_BYTES = 2 << 20
 
 
 def verify(storage: Storage, progress: bool) -> list[dict[str, Any]]:
@@ -31,8 +28,7 @@ def verify(storage: Storage, progress: bool) -> list[dict[str, Any]]:
 def salvage(storage: Storage, store: Store, path: str, progress: bool) -> list[dict[str, Any]]:
     """Copy the intact samples, without decoding them. Returns what `verify` would."""
     damaged: list[dict[str, Any]] = []
-    chunks = _in_chunks(_intact(storage, damaged, "salvaging", progress), storage.description)
-    write_chunks(store, path, storage.description, chunks, None)
+    copy_samples(_intact(storage, damaged, "salvaging", progress), storage.description, store, path)
     return damaged
 
 
@@ -63,17 +59,6 @@ def _intact(storage: Storage, damaged: list[dict[str, Any]], label: str, progres
             else:
                 yield encoded
             bar.update()
-
-
-def _in_chunks(samples: Iterator[EncodedSample], description: Description) -> Iterator[Chunk]:
-    waiting, size = [], 0
-    for sample in samples:
-        waiting.append(sample)
-        size += len(sample.row) + sum(map(len, sample.pieces))
-        if size >= _CHUNK_BYTES:
-            yield Chunk.join(waiting, description)
-            waiting, size = [], 0
-    yield Chunk.join(waiting, description)
 
 
 def _key(sample: StoredSample | None) -> str | None:

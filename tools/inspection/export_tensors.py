@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from ...dataset_format.atomic import atomic_write
-from ...dataset_format.errors import CorruptDatasetError, UsageError
+from ...dataset_format.errors import UsageError
 from ...dataset_format.layout import Array, align
 from ...dataset_format.sample import StoredSample
 from ...dataset_format.storage import Storage
@@ -118,8 +118,5 @@ def _header(storage: Storage, tensors: list[_Tensor]) -> bytes:
 
 
 def _value(sample: StoredSample, number: int, stored: Field) -> Array:
-    read = stored._view if isinstance(stored, NDArrayField | BytesField) else stored.decode
-    try:
-        return np.asarray(read(sample.record(number), sample.read))
-    except CorruptDatasetError as error:
-        raise sample.damage(error.cause, number) from error.__cause__
+    decode = stored._view if isinstance(stored, NDArrayField | BytesField) else stored.decode
+    return np.asarray(sample.decode(number, decode))

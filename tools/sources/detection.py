@@ -68,6 +68,7 @@ FOLDER = Kind("folder", "folder", lambda head: False, ("masks",))
 #: These are merged without decoding, so they have no module here.
 STOKER = Kind("Stoker file", "", lambda head: head.startswith(MAGIC))
 TENSORS = Kind("file of tensors", "tensors", _is_tensors)
+MANIFEST = Kind("manifest", "manifest", _is_text, (*_TABLE_OPTIONS, "decimal", "encoding"))
 _FILE_KINDS = (
     STOKER,
     Kind("Parquet file", "parquet", lambda head: head.startswith(b"PAR1"), _TABLE_OPTIONS),
@@ -75,7 +76,7 @@ _FILE_KINDS = (
     Kind("zip archive", "zip_archive", lambda head: head.startswith((b"PK\3\4", b"PK\5\6")), ("masks", "root")),
     Kind("FFCV file", "beton", _is_beton),
     Kind("tar archive", "tar_archive", _is_tar, ("masks", "root", "webdataset", "column_types")),
-    Kind("manifest", "manifest", _is_text, (*_TABLE_OPTIONS, "decimal", "encoding")),
+    MANIFEST,
 )
 
 
