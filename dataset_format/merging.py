@@ -12,7 +12,7 @@ from .chunk import Chunk, EncodedSample
 from .description import Description
 from .errors import UsageError
 from .locations import is_url, location_text, public_name
-from .opening import DatasetSource, open_storage
+from .opening import DatasetSource, anchored, open_storage
 from .output import write_chunks
 from .progress import progress_bar
 from .sample import StoredSample
@@ -51,7 +51,9 @@ def merge_datasets(
     """
     output = location_text(output)
     size = None if shard_size is None else parse_size("shard_size", shard_size)
-    storage = open_storage(sources, os_cache=False, cache_size=_READ_AHEAD_BYTES, storage_options=storage_options)
+    # For a URL the size would be that of the disk cache, which running jobs share, and would evict their blocks.
+    memory = None if is_url(anchored(sources)[0]) else _READ_AHEAD_BYTES
+    storage = open_storage(sources, os_cache=False, cache_size=memory, storage_options=storage_options)
     if size is not None:
         _refuse_overlap(storage, public_name(output))
     order = np.random.RandomState(seed).permutation(len(storage)) if shuffle else None

@@ -250,3 +250,15 @@ def test_shards_in_the_order_of_a_folders_listing_are_refused(parts, tmp_path):
 def test_a_wrong_buffer_is_named_with_the_samples_shard(parts):
     with pytest.raises(StokerError, match=r"part-100\.stoker, sample 50, field 'data'"):
         Dataset(parts).read_into("data", 50, np.empty(1, np.uint8))
+
+
+def test_shuffling_from_a_url_evicts_no_blocks_that_the_cache_has_room_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("stoker.dataset_format.merging._READ_AHEAD_BYTES", 3_000_000)
+    trained, merged = (f"memory://{tmp_path.name}/{name}.stoker" for name in ("trained", "merged"))
+    write_numbers(trained, range(100), 20_000)
+    write_numbers(merged, range(100), 20_000)
+    assert len(epoch(open_loader(trained), 20_000)) == 100
+    blocks = set(tmp_path.rglob("*.block"))
+    merge_datasets(merged, tmp_path / "copy.stoker", shuffle=True, progress=False)
+    assert set() < blocks <= set(tmp_path.rglob("*.block"))
