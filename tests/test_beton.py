@@ -5,6 +5,7 @@ import json
 import pickle
 import struct
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,6 +83,14 @@ def test_a_source_can_be_sent_to_a_spawned_worker(tmp_path):
     (tmp_path / "old.beton").write_bytes(gzip.compress(beton()))
     source = open_source([tmp_path / "old.beton"], SourceOptions())
     assert pickle.loads(pickle.dumps(source))[2][0] == JPEGS[2]
+
+
+def test_a_worker_finds_the_source_from_another_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "old.beton").write_bytes(beton())
+    monkeypatch.chdir(tmp_path)
+    pickled = pickle.dumps(open_source([Path("old.beton")], SourceOptions()))
+    monkeypatch.chdir(tmp_path.parent)
+    assert pickle.loads(pickled)[2][0] == JPEGS[2]
 
 
 def changed(offset, form, value):

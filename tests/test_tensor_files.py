@@ -3,6 +3,7 @@ import json
 import pickle
 import tempfile
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -136,6 +137,21 @@ def test_unpacked_members_are_removed(tmp_path, monkeypatch):
 def test_arrays_that_are_not_a_dataset_are_named(tmp_path, arrays, message):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(SourceError, match=message):
+        source_of(tmp_path / "a.npz")
+
+
+def test_first_axes_that_agree_only_in_their_sums_are_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", x=X, y=Y[:4])
+    np.savez(tmp_path / "b.npz", x=X[:4], y=Y)
+    with pytest.raises(SourceError, match=r"'x' in .*a.npz has \(5, 2, 3\), 'y' in .*a.npz has \(4,\)"):
+        source_of(tmp_path / "a.npz", tmp_path / "b.npz")
+
+
+def test_an_archive_with_more_than_arrays_is_not_called_a_pickle(tmp_path):
+    np.savez(tmp_path / "a.npz", x=X)
+    with zipfile.ZipFile(tmp_path / "a.npz", "a") as archive:
+        archive.writestr("README.txt", "notes")
+    with pytest.raises(SourceError, match=r"holds 'README\.txt' beside its arrays"):
         source_of(tmp_path / "a.npz")
 
 

@@ -6,8 +6,6 @@ import bisect
 import gzip
 import itertools
 import os
-import tempfile
-import weakref
 import zlib
 from pathlib import Path
 from typing import Any
@@ -20,6 +18,7 @@ from ...fields.json_field import JSONField
 from ...fields.scalar_fields import FloatField, IntField
 from .base import IndexedSource, Source, SourceError, SourceOptions
 from .beton_file import BetonField, BetonFile, FieldType
+from .unpacked import UnpackedFiles
 
 _BLOCK = 4 << 20
 _PLAIN_FIELDS: dict[FieldType, type[Field]] = {
@@ -36,6 +35,7 @@ def open_source(paths: list[Path], options: SourceOptions) -> Source:
 
 class BetonSource(IndexedSource):
     def __init__(self, paths: list[Path], options: SourceOptions) -> None:
+        self._unpacked = UnpackedFiles()
         self._files = [BetonFile(self._uncompressed(path), str(path)) for path in paths]
         first = self._files[0]
         for file in self._files:
@@ -56,10 +56,9 @@ class BetonSource(IndexedSource):
         with open(path, "rb") as file:
             if file.read(2) != b"\x1f\x8b":
                 return path
-        descriptor, copy = tempfile.mkstemp(".beton")
-        weakref.finalize(self, _remove, copy, os.getpid())
+        copy = self._unpacked.create()
         try:
-            with open(descriptor, "wb") as target, gzip.open(path) as source:
+            with open(copy, "wb") as target, gzip.open(path) as source:
                 while block := source.read(_BLOCK):
                     target.write(block)
                     check_expansion(target.tell(), os.path.getsize(path), str(path))
@@ -67,7 +66,7 @@ class BetonSource(IndexedSource):
             raise SourceError(f"{path} is a damaged gzip file ({error}). Copy it again") from None
         except OSError as error:
             raise SourceError(f"cannot unpack {path} to {copy}: {error}. Unpack it yourself, or set TMPDIR") from None
-        return Path(copy)
+        return copy
 
 
 def _stoker_field(field: BetonField, options: SourceOptions) -> Field:
@@ -76,8 +75,3 @@ def _stoker_field(field: BetonField, options: SourceOptions) -> Field:
     if field.type in (FieldType.ARRAY, FieldType.TENSOR):
         return (NDArrayField if field.type is FieldType.ARRAY else TorchTensorField)(field.dtype, field.shape)
     return _PLAIN_FIELDS[field.type]()
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:  # A forked worker that ends must leave it to the others.
-        Path(path).unlink(missing_ok=True)

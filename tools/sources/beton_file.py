@@ -56,7 +56,7 @@ class BetonFile:
     """`name` is what errors call the file."""
 
     def __init__(self, path: Path, name: str) -> None:
-        self._path, self.name = path, name
+        self._path, self.name = path.absolute(), name  # A cluster's workers have other working directories.
         if path.stat().st_size < _HEADER.size:
             raise self._damage("it is cut short within its header")
         with open(path, "rb") as file:

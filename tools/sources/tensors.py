@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from ...fields.scalar_fields import FloatField, IntField
 from ...fields.text_field import TextField
 from ...pipeline.interop import describe_type, is_same_type
 from .base import IndexedSource, Source, SourceError, SourceOptions
+from .names import some
 from .tensors_mapped import Files, MappedTensor
 from .tensors_numpy import read_npy, read_npz
 from .tensors_safetensors import read_safetensors
@@ -36,6 +37,7 @@ def open_source(paths: list[Path], options: SourceOptions) -> Source:
         tensors, own_metadata = _read(path, files)
         if not tensors:
             raise SourceError(f"{path} holds no tensors")
+        _check_first_axes(tensors)
         for tensor in tensors:
             parts.setdefault(tensor.name, []).append(tensor)
         for key, value in own_metadata.items():
@@ -50,12 +52,7 @@ class TensorSource(IndexedSource):
     def __init__(
         self, columns: dict[str, _Column], classes: Sequence[str] | None, metadata: dict[str, str], files: Files
     ) -> None:
-        if len({len(column) for column in columns.values()}) > 1:
-            shapes = ", ".join(f"{column.parts[0]} has {column.shape}" for column in columns.values())
-            raise SourceError(
-                f"the first axis counts the samples, so it must be equal in all tensors, but {shapes}. "
-                "Save the tensors of one split together, and convert each split alone"
-            )
+        _check_first_axes(columns.values())
         super().__init__({name: _field_for(column.parts[0]) for name, column in columns.items()}, classes, metadata)
         self._columns, self._files = list(columns.values()), files
 
@@ -70,8 +67,6 @@ class _Column:
     def __init__(self, parts: list[MappedTensor]) -> None:
         first = parts[0]
         for part in parts:
-            if not part.shape:
-                raise SourceError(f"{part} is one number, with no axis of samples. Save the file without it")
             are_strings = part.held.kind == first.held.kind and part.held.kind in "US"
             if part.shape[1:] != first.shape[1:] or not (are_strings or is_same_type(part.dtype, first.dtype)):
                 raise SourceError(
@@ -85,6 +80,9 @@ class _Column:
     def __len__(self) -> int:
         return self._starts[-1]
 
+    def __str__(self) -> str:
+        return str(self.parts[0])
+
     def __getitem__(self, index: int) -> Any:
         number = bisect.bisect_right(self._starts, index) - 1
         row = self.parts[number].row(index - self._starts[number])
@@ -96,6 +94,19 @@ class _StoredArrayField(NDArrayField):
 
     def _as_array(self, value: Any) -> Array:
         return np.asarray(value)
+
+
+def _check_first_axes(tensors: Collection[MappedTensor | _Column]) -> None:
+    """Within each file too: two files whose differences cancel out would pair rows of different samples."""
+    for tensor in tensors:
+        if not tensor.shape:
+            raise SourceError(f"{tensor} is one number, with no axis of samples. Save the file without it")
+    if len({tensor.shape[0] for tensor in tensors}) > 1:
+        shapes = ", ".join(f"{tensor} has {tensor.shape}" for tensor in tensors)
+        raise SourceError(
+            f"the first axis counts the samples, so it must be equal in all tensors, but {shapes}. "
+            "Save the tensors of one split together, and convert each split alone"
+        )
 
 
 def _field_for(tensor: MappedTensor) -> Field:
@@ -120,8 +131,11 @@ def _read(path: Path, files: Files) -> tuple[list[MappedTensor], dict[str, str]]
     if head.startswith(b"PK"):
         try:
             with zipfile.ZipFile(path) as archive:
-                if all(name.endswith(".npy") for name in archive.namelist()):
+                others = [name for name in archive.namelist() if not name.endswith(".npy")]
+                if not others:
                     return read_npz(path, archive, files), {}
+                if not any(name.endswith("/data.pkl") for name in others):
+                    raise SourceError(f"{path} holds {some(others)} beside its arrays. Unpack it, and give the arrays")
         except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
             raise SourceError(f"{path} is cut short or damaged ({error}). Copy or download it again") from None
     raise SourceError(

@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import math
 import mmap
-import os
-import shutil
-import tempfile
-import weakref
 from collections import deque
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +12,7 @@ import numpy as np
 
 from ...dataset_format.layout import Array
 from ...pipeline.interop import array_dtype
+from .unpacked import UnpackedFiles
 
 #: Each mapping holds a file descriptor, and a source may have thousands of files.
 _MOST_MAPPED = 128
@@ -75,21 +72,7 @@ class Files:
 
     def __init__(self) -> None:
         self._mapped: deque[MappedFile] = deque()
-        self._folder: Path | None = None
+        self.unpacked = UnpackedFiles()
 
     def open(self, path: Path) -> MappedFile:
         return MappedFile(path, self._mapped)
-
-    def temporary(self) -> Path:
-        """A new, empty file that lasts as long as this object does in this process."""
-        if self._folder is None:
-            self._folder = Path(tempfile.mkdtemp(prefix="stoker-"))
-            weakref.finalize(self, _remove, self._folder, os.getpid())
-        descriptor, name = tempfile.mkstemp(dir=self._folder)
-        os.close(descriptor)
-        return Path(name)
-
-
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)

@@ -42,7 +42,7 @@ def read_npz(path: Path, archive: zipfile.ZipFile, files: Files) -> list[MappedT
                 lengths = _MEMBER_HEADER.unpack_from(whole.bytes(), member.header_offset)
                 file, start = whole, member.header_offset + _MEMBER_HEADER.size + sum(lengths)
             else:
-                file, start = files.open(files.temporary()), 0
+                file, start = files.open(files.unpacked.create()), 0
                 with open(file.path, "wb") as unpacked:
                     shutil.copyfileobj(data, unpacked, _BLOCK)
             size = data.tell()
