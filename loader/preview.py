@@ -74,8 +74,9 @@ def draw_preview(
 
 def _chosen(loader: Loader, count: int) -> Array:
     """From all over the dataset, since the first few are often of one class."""
-    population, generator = loader.indices, np.random.default_rng([abs(loader.seed), loader.next_epoch])
-    return np.sort(generator.choice(population, min(whole_number("count", count, 1), len(population)), replace=False))
+    population, generator = loader._population, np.random.default_rng([abs(loader.seed), loader.next_epoch])
+    members = generator.choice(len(population), min(whole_number("count", count, 1), len(population)), replace=False)
+    return np.sort(population.draw(members).indices)
 
 
 def _labels_of(boxes: Chain) -> str:

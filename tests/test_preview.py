@@ -19,6 +19,7 @@ from stoker.fields.decoders import (
     ResizeRGBImageDecoder,
 )
 from stoker.loader import preview
+from stoker.loader.orders import Population
 from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTensor, ToTorchImage
 
 
@@ -81,6 +82,12 @@ def test_a_preview_leaves_the_epoch_alone(mixed_images):
         return seen
 
     assert run(True) == run(False)
+
+
+def test_a_preview_picks_among_the_loaders_samples_without_listing_them(mixed_images, tiles, monkeypatch):
+    monkeypatch.delattr(Population, "all_indices")  # It takes 8 GB for a billion samples.
+    Loader(mixed_images, indices=[20, 3, 11], pipelines={"image": [ResizeRGBImageDecoder(4)], "label": None}).preview()
+    assert [tile.caption for tile in tiles] == ["sample 3", "sample 11", "sample 20"]
 
 
 def test_a_preview_needs_an_image(numbers):
