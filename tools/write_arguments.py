@@ -73,7 +73,7 @@ def build_parser() -> Parser:
     add("--encoding", metavar="NAME", help="of a manifest that is not Unicode, such as cp1251")
 
     add = parser.add_argument_group("shards, object storage and clusters").add_argument
-    add("--shard-size", metavar="SIZE", help="write several files of about this size, such as 500MB")
+    add("--shard-size", metavar="SIZE", help="write several files of at most this size, such as 500MB")
     add("--storage-options", type=json_object, metavar="JSON", help="fsspec's options for URLs")
     add("--ray", nargs="?", const=True, metavar="ADDRESS", help="encode on a Ray cluster, into shards")
 
