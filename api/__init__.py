@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from .dataset_format.lazy import lazy_attributes
 
 if TYPE_CHECKING:
-    from .dataset_format.errors import CorruptDatasetError, LimitError, PipelineError, StokerError
+    from .dataset_format.encoder import BadSampleError
+    from .dataset_format.errors import CorruptDatasetError, LimitError, PipelineError, StokerError, UsageError
     from .dataset_format.merging import merge_datasets
     from .dataset_format.writer import DatasetWriter
     from .loader.dataset import Dataset
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "BadSampleError",
     "BucketedOrder",
     "ClassBalancedOrder",
     "CorruptDatasetError",
@@ -33,11 +35,13 @@ __all__ = [
     "PipelineSpec",
     "RepeatedOrder",
     "StokerError",
+    "UsageError",
     "WeightedOrder",
     "merge_datasets",
 ]
 
 _HOMES = {
+    "BadSampleError": ".dataset_format.encoder",
     "BucketedOrder": ".loader.sampling",
     "ClassBalancedOrder": ".loader.sampling",
     "CorruptDatasetError": ".dataset_format.errors",
@@ -51,7 +55,13 @@ _HOMES = {
     "PipelineSpec": ".pipeline.spec",
     "RepeatedOrder": ".loader.sampling",
     "StokerError": ".dataset_format.errors",
+    "UsageError": ".dataset_format.errors",
     "WeightedOrder": ".loader.sampling",
     "merge_datasets": ".dataset_format.merging",
 }
 __getattr__ = lazy_attributes(__name__, _HOMES)
+
+
+def __dir__() -> list[str]:
+    """For completion in a shell or a notebook, which would miss the names that have not loaded."""
+    return [*__all__, *globals()]

@@ -8,7 +8,7 @@ class StokerError(Exception):
 
 
 class UsageError(StokerError, ValueError):
-    """An argument or a value is wrong."""
+    """An argument or a value is wrong. It is also a `ValueError`."""
 
 
 class LimitError(StokerError):

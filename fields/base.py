@@ -65,7 +65,7 @@ class Field(ABC):
         """Called once before the writer's workers start, to load what they would each load otherwise."""
 
     def schema_entry(self) -> tuple[str, dict[str, Any]]:
-        """The type name and the parameters that the file stores."""
+        # The type name and the parameters that the file stores. It is the writer's, and no part of the public API.
         binary = self.to_binary()
         data = bytes(binary or b"") if isinstance(binary, bytes | bytearray | None) else np.asarray(binary).tobytes()
         return CUSTOM_TYPE, {"class": type(self).__qualname__, "binary": base64.b64encode(data).decode()}

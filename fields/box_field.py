@@ -46,7 +46,7 @@ class BoxField(BuiltinField):
     type_name = "boxes"
     _needs_canvas = False
 
-    def __init__(self, format: str = "xyxy", normalized: bool = False) -> None:
+    def __init__(self, format: str = "xyxy", *, normalized: bool = False) -> None:
         self.format, self.normalized = one_of("format", format, _FORMATS), normalized
 
     @property

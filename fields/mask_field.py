@@ -44,7 +44,7 @@ class MaskField(BuiltinField):
     _image_field: ImageField | None = None
 
     def __init__(
-        self, dtype: Any = "uint8", max_resolution: int | None = None, *, apply_orientation: bool = True
+        self, dtype: Any = "uint8", *, max_resolution: int | None = None, apply_orientation: bool = True
     ) -> None:
         name = dtype if isinstance(dtype, str) else dtype_name(dtype)
         self.dtype = np.dtype(one_of("dtype", name, ("uint8", "uint16")))

@@ -27,7 +27,7 @@ class Dataset:
     It is map-style and picklable, so it also works under torch's `DataLoader`. Every read is checked.
 
     Args:
-        fname: The dataset: a path, a URL, a glob or a list of shards.
+        fname: The dataset: a path, a URL, a glob, or a list of those.
         custom_fields: The `Field` class of each field that is not one of Stoker's.
         os_cache: Whether to map local files and let the system cache them.
         cache_size: Bytes, or text such as "8GB": memory with `os_cache=False`, disk for URLs.
@@ -38,8 +38,8 @@ class Dataset:
     def __init__(
         self,
         fname: DatasetSource,
-        custom_fields: Mapping[str, type[Field]] | None = None,
         *,
+        custom_fields: Mapping[str, type[Field]] | None = None,
         os_cache: bool = True,
         cache_size: int | str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,

@@ -112,8 +112,11 @@ class Loader:
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         ranks = find_ranks(distributed, rank, world_size)
-        self.fname, self.rank, self.world_size = fname, ranks.rank, ranks.world_size
-        self.batch_size, self.drop_last, self._pad = batch_size, bool(drop_last), bool(pad)
+        self.fname, self._pad = fname, bool(pad)
+        #: This loader's place among the ranks: given, read from torch.distributed, or 0 of 1.
+        self.rank, self.world_size = ranks.rank, ranks.world_size
+        #: As given. They may be changed between epochs.
+        self.batch_size, self.drop_last = batch_size, bool(drop_last)
         self._storage = storage = open_storage(
             fname,
             os_cache=os_cache,
@@ -126,6 +129,7 @@ class Loader:
         self._population = Population(storage, subset)
         self._schedule = make_schedule(self._population, order, sampler, batch_sampler, cut := self._cut())
         agreement = agree(ranks, seed, {"dataset": dataset_identity(storage), **self._schedule.terms(), **cut.terms()})
+        #: The number of threads that decode.
         self.num_workers = thread_count(num_workers, agreement.neighbours)
         self._reads_own_share = self._schedule.keeps_to_blocks and agreement.spans_nodes
         self._progress = Progress(storage, self._schedule, agreement.seed)
@@ -209,7 +213,7 @@ class Loader:
         return self._stopwatch.stats()
 
     def preview(
-        self, path: str | os.PathLike[str] | None = None, count: int = 12, *, indices: Sequence[int] | None = None
+        self, path: str | os.PathLike[str] | None = None, *, count: int = 12, indices: Sequence[int] | None = None
     ) -> Image.Image:
         """Draw augmented samples with their labels, masks and boxes. A notebook shows the result inline.
 

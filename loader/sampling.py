@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class WeightedOrder(Sampling):
     """
 
     weights: Any
+    _: KW_ONLY
     num_samples: int | None = None
 
     def _order(self, population: Population, step_size: int) -> Order:
@@ -63,6 +64,7 @@ class ClassBalancedOrder(Sampling):
     """
 
     field: str = "label"
+    _: KW_ONLY
     num_samples: int | None = None
 
     def _order(self, population: Population, step_size: int) -> Order:
@@ -84,6 +86,7 @@ class RepeatedOrder(Sampling):
     """
 
     repeats: int = 3
+    _: KW_ONLY
     num_samples: int | None = None
 
     def _order(self, population: Population, step_size: int) -> Order:
@@ -100,6 +103,7 @@ class BucketedOrder(Sampling):
     """
 
     field: str
+    _: KW_ONLY
     pool: int = 100
 
     def _order(self, population: Population, step_size: int) -> Order:

@@ -220,4 +220,4 @@ class PairField(Field):
 
 def test_a_custom_field_is_read_through_its_decoder(tmp_path):
     path = write(tmp_path / "a.stoker", {"pair": PairField()}, [([1, 2],), ([3, 4],)])
-    assert Dataset(path, {"pair": PairField})[1][0].tolist() == [3, 4]
+    assert Dataset(path, custom_fields={"pair": PairField})[1][0].tolist() == [3, 4]

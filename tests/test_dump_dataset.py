@@ -149,7 +149,7 @@ def test_custom_fields_are_shown_checked_and_salvaged_without_their_class(dump, 
     assert "'pair' was left out" in dump(path, "--export", tmp_path / "out")
     flip(path, 80)
     dump(path, "--salvage", tmp_path / "b.stoker")
-    assert list(Dataset(tmp_path / "b.stoker", {"pair": PairField})) == [([3, 4], 1)]
+    assert list(Dataset(tmp_path / "b.stoker", custom_fields={"pair": PairField})) == [([3, 4], 1)]
 
 
 def test_verify_names_each_damaged_sample(dump, pets):

@@ -125,7 +125,7 @@ def test_the_frozen_file_is_unchanged_and_holds_every_type_and_codec():
 
 
 def test_dataset_reads_it_whole(path):
-    dataset = Dataset(path, {"custom": OffsetField})
+    dataset = Dataset(path, custom_fields={"custom": OffsetField})
     assert (list(dataset.keys), dataset.classes, dataset.metadata) == (KEYS, CLASSES, METADATA)
     for index in range(COUNT):
         assert_sample(dict(zip(values_of(0), dataset[index], strict=True)), index)

@@ -84,7 +84,7 @@ def test_boxes_are_stored_as_corners_from_any_format(tmp_path):
         "image": ImageField(),
         "a": BoxField(),
         "b": BoxField("xywh"),
-        "c": BoxField("cxcywh", True),
+        "c": BoxField("cxcywh", normalized=True),
         "d": BoxField(),
     }
     values = (

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import stoker
+
 ROOT = Path(__file__).parents[1]
 LAYERS = ["dataset_format", "pipeline", "fields", "loader", "tools"]
 
@@ -54,6 +56,11 @@ def test_the_wheel_holds_every_module(tmp_path):
         *expected,
         "stoker/py.typed",
     }
+
+
+def test_every_public_name_loads_and_is_offered_for_completion():
+    assert set(stoker.__all__) <= set(dir(stoker))
+    assert [getattr(stoker, name).__name__ for name in stoker.__all__] == stoker.__all__
 
 
 def test_the_commands_and_the_fields_import_neither_torch_nor_numba():

@@ -148,7 +148,7 @@ SHARDING = data.DistributedSampler(range(LENGTH), 2, 0)
         ({"order": WeightedOrder([1, 0] * 12), "indices": [1]}, "nothing can be drawn"),
         ({"order": ClassBalancedOrder("image")}, "needs an IntField"),
         ({"order": ClassBalancedOrder("class")}, "the fields are 'image', 'label'"),
-        ({"order": RepeatedOrder(2, 49)}, "num_samples must be from 1 to 48"),
+        ({"order": RepeatedOrder(2, num_samples=49)}, "num_samples must be from 1 to 48"),
     ],
 )
 def test_bad_sampling_is_named(path, options, message):
@@ -158,24 +158,24 @@ def test_bad_sampling_is_named(path, options, message):
 
 def test_weighted_draws_follow_the_weights(path):
     weights = np.arange(LENGTH) % 4
-    loader = augmented(path, 100, order=WeightedOrder(torch.tensor(weights), 1000))
+    loader = augmented(path, 100, order=WeightedOrder(torch.tensor(weights), num_samples=1000))
     samples = seen(loader)
     counts = np.bincount([label for label, _ in samples], minlength=LENGTH)
     assert np.abs(counts - 1000 * weights / weights.sum()).max() < 2
     assert not counts[weights == 0].any()
     assert len(set(samples)) > 900
     assert len({label for label, _ in samples[:50]}) > 12
-    assert set(epoch(Loader(path, order=WeightedOrder(weights, 20), indices=[4, 5, 6]))) == {5, 6}
+    assert set(epoch(Loader(path, order=WeightedOrder(weights, num_samples=20), indices=[4, 5, 6]))) == {5, 6}
 
 
 def test_a_tiny_weight_is_drawn_in_some_epochs(path):
-    loader = Loader(path, order=WeightedOrder([1, 0.25, 0.75] + [0] * 21, 2), seed=0)
+    loader = Loader(path, order=WeightedOrder([1, 0.25, 0.75] + [0] * 21, num_samples=2), seed=0)
     assert 10 <= sum(1 in epoch(loader) for _ in range(80)) <= 30
 
 
 def test_classes_are_balanced_and_their_samples_take_turns(tmp_path):
     path = write(tmp_path / "skewed.stoker", {"kind": IntField()}, [(-7,)] * 90 + [(3,)] * 9 + [(10**12,)])
-    loader = Loader(path, 90, order=ClassBalancedOrder("kind", 90), seed=0, with_indices=True)
+    loader = Loader(path, 90, order=ClassBalancedOrder("kind", num_samples=90), seed=0, with_indices=True)
     epochs = [next(iter(loader)) for _ in range(30)]
     assert all(Counter(kinds.tolist()) == {-7: 30, 3: 30, 10**12: 30} for kinds, _ in epochs)
     assert len({index for _, indices in epochs for index in indices.tolist()}) == 100

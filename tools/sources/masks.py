@@ -23,7 +23,7 @@ _SUFFIXES = ("", "_mask", "-mask", "_seg")
 def mask_field(options: SourceOptions, examples: Iterable[bytes | None]) -> Field:
     """Sixteen bits if `--mask-dtype` says so, or if one of the examples has them."""
     dtype = options.mask_dtype or ("uint16" if any(map(_is_deep, examples)) else "uint8")
-    return MaskField(dtype, options.max_resolution, apply_orientation=options.apply_orientation)
+    return MaskField(dtype, max_resolution=options.max_resolution, apply_orientation=options.apply_orientation)
 
 
 class MaskFinder:
