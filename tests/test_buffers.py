@@ -1,5 +1,7 @@
 """A batch belongs to whoever holds it, and its memory is reused once nobody does."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 import torch
@@ -27,12 +29,24 @@ def test_views_copy_nothing_and_keep_the_buffer_alive(numbers, view):
     assert np.concatenate([np.asarray(kept) for kept in views])[:, 0].tolist() == list(range(100))
 
 
-def test_buffers_are_reused_and_to_tensor_views_them(numbers, monkeypatch):
-    allocated, allocate = [], buffers.BufferPool._allocate
-    monkeypatch.setattr(buffers.BufferPool, "_allocate", lambda pool: allocated.append(allocate(pool)) or allocated[-1])
+@pytest.fixture
+def allocated(monkeypatch):
+    """Gives the buffers that a loader's pools have allocated. Other loaders' threads may still be at work."""
+    by_pool, allocate = defaultdict(list), buffers.BufferPool._allocate
+
+    def noting(pool):
+        by_pool[pool].append(memory := allocate(pool))
+        return memory
+
+    monkeypatch.setattr(buffers.BufferPool, "_allocate", noting)
+    return lambda pools: [memory for pool in list(pools._pools.values()) for memory in by_pool[pool]]
+
+
+def test_buffers_are_reused_and_to_tensor_views_them(numbers, allocated):
     loader = Loader(numbers, 1, batches_ahead=2, pipelines={"n": [IntDecoder(), ToTensor()]})
     addresses = {batch.data_ptr() for _ in range(3) for (batch,) in loader}
-    assert addresses <= {memory.ctypes.data for memory in allocated} and len(allocated) < 12
+    own = allocated(loader._runtime._pools)
+    assert addresses <= {memory.ctypes.data for memory in own} and len(own) < 12
 
 
 def test_a_pool_never_waits_and_keeps_a_bounded_number():
@@ -70,9 +84,12 @@ def test_what_buffers_held_before_changes_nothing(mixed_images, operations, monk
     np.testing.assert_array_equal(load(mixed_images, operations, batch_size=5), expected)
 
 
-def test_large_batches_take_turns_in_two_buffers_until_the_workers_idle(numbers, monkeypatch):
+def test_large_batches_take_turns_in_two_buffers_until_the_workers_idle(numbers, monkeypatch, allocated):
     monkeypatch.setattr(pacing, "_BATCH_BYTES_PER_WORKER", 1)
-    monkeypatch.setattr(pacing, "_DROP_SECONDS", 0.5)
+    # No stall of this thread outlasts the wait for a drop, which is skipped while there is nothing to drop.
+    monkeypatch.setattr(pacing, "_DROP_SECONDS", 60)
+    has_spare = buffers.Pools.has_spare
+    monkeypatch.setattr(buffers.Pools, "has_spare", lambda pools: len(allocated(pools)) < 2 or has_spare(pools))
     monkeypatch.setattr(pacing, "_IDLE_SHARE", 1.0)
     loader = Loader(numbers, 5, pipelines={"n": [IntDecoder()]})
     seen = [(batch.ctypes.data, batch[:, 0].tolist()) for (batch,) in loader]

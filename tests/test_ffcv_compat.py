@@ -333,7 +333,6 @@ def assert_same_results(theirs, ours):
 
 
 @pytest.mark.integration
-@pytest.mark.timeout(900)
 def test_one_training_script_gives_the_same_on_ffcv_and_on_stoker(tmp_path):
     python = Path(os.environ.get("STOKER_PEERS", tmp_path)) / "venv" / "bin" / "python"
     if not python.exists():

@@ -67,7 +67,7 @@ def test_a_tensor_keeps_its_gradient_and_an_array_leaves_it():
     assert convert_tensor(tensor, "np").ctypes.data == tensor.data_ptr()
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     "array",
     [

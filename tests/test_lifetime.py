@@ -84,7 +84,9 @@ def test_leaving_an_epoch_stops_its_work(numbers):
 def test_one_huge_image_costs_one_image_a_thread(tmp_path, options):
     huge = np.zeros((4000, 6000, 3), np.uint8)
     path = write_images(tmp_path / "huge.stoker", [encode(huge, **options)] + [encode(picture(80, 80))] * 1000)
-    loader = Loader(path, 256, 2, pipelines={"image": [CenterCropRGBImageDecoder((32, 32), 1.0)]})
+    pipelines = {"image": [CenterCropRGBImageDecoder((32, 32), 1.0)]}
+    list(Loader(path, indices=[1], pipelines=pipelines))  # With a cold cache, compiling takes memory too.
+    loader = Loader(path, 256, 2, pipelines=pipelines)
     memory = private_megabytes()
     peak = max(private_megabytes() for _ in loader)
     assert peak - memory < 2 * huge.nbytes / 1e6

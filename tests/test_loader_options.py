@@ -180,6 +180,11 @@ def damaged_file(folder, indices):
     return folder / "damaged.stoker"
 
 
+def skips_in(warned, path):
+    """Warnings are recorded from the whole process: from other threads, and from whatever is being collected."""
+    return [warning for warning in warned if str(path) in str(warning.message)]
+
+
 @pytest.mark.parametrize("os_cache", [True, False])
 def test_damaged_samples_are_replaced_and_reported_only_on_request(path, tmp_path, os_cache):
     damaged = damaged_file(tmp_path, [4, 5, 6, 7, 13])
@@ -189,7 +194,7 @@ def test_damaged_samples_are_replaced_and_reported_only_on_request(path, tmp_pat
     with pytest.warns(RuntimeWarning, match=r"damaged.stoker, sample \d+, field 'image'") as warned:
         batches = list(loader)
         list(loader)
-    assert len(warned) == 5
+    assert len(skips_in(warned, damaged)) == 5
     assert {index: error.field for index, error in loader.damaged.items()} == dict.fromkeys([4, 5, 6, 7, 13], "image")
     assert [batch[2].tolist() for batch in batches] == [batch[1].tolist() for batch in batches]
     for index, (found, intact) in enumerate(zip(seen(batches), seen(augmented(path)), strict=True)):
@@ -220,11 +225,12 @@ def test_a_damaged_index_row_in_a_later_shard_is_skipped_too(path, tmp_path, os_
 
 
 def test_skipping_ends_with_an_error_if_nothing_is_intact(tmp_path):
-    loader = augmented(damaged_file(tmp_path, range(20)), skip_damaged=True)
+    damaged = damaged_file(tmp_path, range(20))
+    loader = augmented(damaged, skip_damaged=True)
     with warnings.catch_warnings(record=True) as warned, pytest.raises(CorruptDatasetError, match="cannot help"):
         warnings.simplefilter("always")
         list(loader)
-    assert len(warned) <= 10
+    assert 0 < len(skips_in(warned, damaged)) <= 10
 
 
 def test_skipping_does_not_hide_a_failing_operation(path):

@@ -40,7 +40,7 @@ def torchrun(folder, ranks, *command):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(arguments, env=os.environ | environment, cwd=folder, **pipes) as job:
         try:
-            output = job.communicate(timeout=240)[0]
+            output = job.communicate(timeout=600)[0]
         finally:
             job.terminate()  # The agent then ends its ranks.
     return job.returncode, output

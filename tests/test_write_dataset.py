@@ -2,10 +2,10 @@
 
 import io
 import os
+import re
 import signal
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -225,9 +225,9 @@ def test_an_interrupt_leaves_the_old_file_and_nothing_else(tmp_path, number):
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        while process.poll() is None and len(os.listdir(output.parent)) == 1:
-            time.sleep(0.02)
-        time.sleep(0.3)
+        # Once the bar has moved, the workers are running and the partial file is there.
+        assert any(re.match(r"x\.stoker:.* [1-9]\d*/5000", line) for line in process.stderr)
+        assert len(os.listdir(output.parent)) == 2
         os.killpg(process.pid, number)
         errors = process.stderr.read()  # It ends when the workers, which share it, have gone too.
     assert process.returncode == 130 and "interrupted" in errors and "Traceback" not in errors
