@@ -5,8 +5,7 @@ import pytest
 import torch
 from support import load, write
 
-from stoker import CorruptDatasetError, Dataset, Loader, PipelineError, PipelineSpec, StokerError
-from stoker.dataset_format.errors import UsageError
+from stoker import CorruptDatasetError, Dataset, Loader, PipelineError, PipelineSpec, StokerError, UsageError
 from stoker.fields import BytesField, FloatField, IntField, JSONField, NDArrayField, TextField, TorchTensorField
 from stoker.fields.decoders import BytesDecoder, FloatDecoder, IntDecoder, LengthDecoder, NDArrayDecoder
 

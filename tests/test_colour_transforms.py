@@ -17,8 +17,7 @@ from PIL import Image
 from support import MEAN, STD, load, picture, write_images
 from torchvision.transforms import v2
 
-from stoker import Loader, PipelineError, transforms
-from stoker.dataset_format.errors import UsageError
+from stoker import Loader, PipelineError, UsageError, transforms
 from stoker.fields.decoders import CenterCropRGBImageDecoder
 from stoker.pipeline.simd.access import load as simd_load
 from stoker.pipeline.simd.access import store

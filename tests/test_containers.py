@@ -5,8 +5,7 @@ import pytest
 from augmenting import augment
 from support import MEAN, STD, load, picture, write_images
 
-from stoker import Loader, PipelineError, transforms
-from stoker.dataset_format.errors import UsageError
+from stoker import Loader, PipelineError, UsageError, transforms
 from stoker.pipeline import Operation
 from stoker.transforms import NormalizeImage, RandomApply, RandomChoice, RandomHorizontalFlip, RandomInvert
 

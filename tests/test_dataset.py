@@ -1,18 +1,16 @@
 import pickle
 import warnings
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from pair_field import PairField
 from support import picture, write
 from torch.utils.data import DataLoader
 
-from stoker import CorruptDatasetError, Dataset, StokerError
+from stoker import CorruptDatasetError, Dataset, StokerError, UsageError
 from stoker.dataset_format.encoder import Keyed
-from stoker.dataset_format.errors import UsageError
-from stoker.fields import BytesField, Field, ImageField, IntField, NDArrayField, TextField, TorchTensorField
-from stoker.pipeline import AllocationQuery, Operation
+from stoker.fields import BytesField, ImageField, IntField, NDArrayField, TextField, TorchTensorField
 
 FIELDS = {
     "image": ImageField(),
@@ -183,39 +181,6 @@ def test_damage_is_reported_by_every_kind_of_read_and_spares_other_fields(tmp_pa
         with pytest.raises(CorruptDatasetError, match="sample 4, field 'array'"):
             read()
     assert bytes(dataset.view("bytes", 4)) == b"\4\7"
-
-
-class PairDecoder(Operation):
-    def declare_state_and_memory(self, previous_state):
-        return replace(previous_state, shape=(2,)), AllocationQuery((2,), np.uint8)
-
-    def generate_code(self):
-        read = self.memory_read
-
-        def decode(indices, dst, metadata, storage_state):
-            for row, index in enumerate(indices):
-                dst[row] = read(metadata[index], storage_state)
-            return dst
-
-        return decode
-
-
-class PairField(Field):
-    metadata_type = np.dtype("<u8")
-
-    @staticmethod
-    def from_binary(binary):
-        return PairField()
-
-    def to_binary(self):
-        return b""
-
-    def encode(self, destination, value, malloc):
-        destination[0], buffer = malloc(2)
-        buffer[:] = value
-
-    def get_decoder_class(self):
-        return PairDecoder
 
 
 def test_a_custom_field_is_read_through_its_decoder(tmp_path):

@@ -9,8 +9,7 @@ import pytest
 import torch
 from support import MEAN, STD, encode, picture, write, write_images
 
-from stoker import Dataset, Loader, PipelineError, PipelineSpec
-from stoker.dataset_format.errors import UsageError
+from stoker import Dataset, Loader, PipelineError, PipelineSpec, UsageError
 from stoker.fields import ImageField, IntField, NDArrayField, TorchTensorField
 from stoker.fields.decoders import OffsetsDecoder, PackedDecoder, PaddedDecoder, RandomResizedCropRGBImageDecoder
 from stoker.interop import CudaArrayView, convert_tensor

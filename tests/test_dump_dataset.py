@@ -7,12 +7,13 @@ import sys
 
 import numpy as np
 import pytest
+from pair_field import PairField
 from PIL import Image
 from support import encode, picture, write, write_images
 
 from stoker import Dataset, DatasetWriter
 from stoker.dataset_format.opening import open_storage
-from stoker.fields import BytesField, Field, ImageField, IntField, JSONField, NDArrayField
+from stoker.fields import BytesField, ImageField, IntField, JSONField, NDArrayField
 from stoker.tools.dump_dataset import main
 
 SOURCES = {
@@ -24,15 +25,10 @@ SOURCES = {
 }
 
 
-class PairField(Field):
+class WeightedPairField(PairField):
+    """Its record has a NaN, for which JSON has no word."""
+
     metadata_type = np.dtype([("ptr", "<u8"), ("weight", "<f4")])
-
-    @staticmethod
-    def from_binary(binary):
-        return PairField()
-
-    def to_binary(self):
-        return b""
 
     def encode(self, destination, value, malloc):
         destination["ptr"], buffer = malloc(2)
@@ -40,9 +36,6 @@ class PairField(Field):
 
     def decode(self, record, read):
         return read(record["ptr"]).tolist()
-
-    def get_decoder_class(self):
-        raise NotImplementedError
 
 
 def write_keyed(path, fields, samples, keys, **options):
@@ -143,13 +136,13 @@ def test_an_empty_dataset_can_be_inspected(dump, tmp_path):
 
 
 def test_custom_fields_are_shown_checked_and_salvaged_without_their_class(dump, tmp_path):
-    path = write(tmp_path / "a.stoker", {"pair": PairField(), "n": IntField()}, [((1, 2), 0), ((3, 4), 1)])
-    assert "class PairField" in dump(path)
+    path = write(tmp_path / "a.stoker", {"pair": WeightedPairField(), "n": IntField()}, [((1, 2), 0), ((3, 4), 1)])
+    assert "class WeightedPairField" in dump(path)
     assert dump(path, "--json", "--stats", "--sample", 1)["sample"]["values"]["pair"]["value_sizes"] == [2]
     assert "'pair' was left out" in dump(path, "--export", tmp_path / "out")
     flip(path, 80)
     dump(path, "--salvage", tmp_path / "b.stoker")
-    assert list(Dataset(tmp_path / "b.stoker", custom_fields={"pair": PairField})) == [([3, 4], 1)]
+    assert list(Dataset(tmp_path / "b.stoker", custom_fields={"pair": WeightedPairField})) == [([3, 4], 1)]
 
 
 def test_verify_names_each_damaged_sample(dump, pets):

@@ -7,8 +7,7 @@ from augmenting import assert_same_distribution, augment
 from support import write_images
 from torchvision.transforms import v2
 
-from stoker import Loader, PipelineError
-from stoker.dataset_format.errors import UsageError
+from stoker import Loader, PipelineError, UsageError
 from stoker.transforms import Convert, RandomErasing, ToTensor, ToTorchImage, View
 
 HEIGHT, WIDTH, LEVEL = 24, 41, 200

@@ -5,8 +5,7 @@ import pytest
 import torch
 from support import load, write, write_images
 
-from stoker import Loader, PipelineError
-from stoker.dataset_format.errors import UsageError
+from stoker import Loader, PipelineError, UsageError
 from stoker.fields import IntField, NDArrayField
 from stoker.fields.decoders import IntDecoder
 from stoker.pipeline.transforms.cutout import Cutout

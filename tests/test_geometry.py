@@ -16,8 +16,7 @@ from support import MEAN, STD, load, picture, write_images
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from stoker import Loader, PipelineError
-from stoker.dataset_format.errors import UsageError
+from stoker import Loader, PipelineError, UsageError
 from stoker.transforms import (
     CenterCrop,
     NormalizeImage,

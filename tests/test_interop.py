@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from stoker.dataset_format.errors import UsageError
+from stoker import UsageError
 from stoker.interop import CudaArrayView, convert_dtype, convert_tensor, is_embedding, torch_dtype
 
 NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"

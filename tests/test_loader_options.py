@@ -13,8 +13,7 @@ from geometry_support import scene, write_scenes
 from numba.core import event
 from numbered import augmented, epoch, numbered_file, seen
 
-from stoker import CorruptDatasetError, Dataset, Loader, PipelineError, PipelineSpec, StokerError
-from stoker.dataset_format.errors import UsageError
+from stoker import CorruptDatasetError, Dataset, Loader, PipelineError, PipelineSpec, StokerError, UsageError
 from stoker.dataset_format.layout import TRAILER
 from stoker.fields.decoders import IntDecoder, MaskDecoder, RandomResizedCropRGBImageDecoder
 from stoker.loader.stats import Stopwatch

@@ -9,8 +9,7 @@ from augmenting import assert_same_distribution
 from support import MEAN, STD, write, write_images
 from torchvision.transforms import v2
 
-from stoker import Loader, PipelineError, PipelineSpec
-from stoker.dataset_format.errors import UsageError
+from stoker import Loader, PipelineError, PipelineSpec, UsageError
 from stoker.fields import ImageField, IntField, NDArrayField
 from stoker.fields.decoders import CenterCropRGBImageDecoder, IntDecoder
 from stoker.pipeline import Operation

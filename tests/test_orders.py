@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from numbered import ORDERS, epoch, numbered_file, rank_epochs
 
-from stoker import Loader
+from stoker import Loader, UsageError
 from stoker.dataset_format.description import Description, FieldEntry
-from stoker.dataset_format.errors import UsageError
 from stoker.dataset_format.interleaving import interleaving
 from stoker.dataset_format.storage import Storage
 from stoker.loader import ranks

@@ -9,8 +9,7 @@ from augmenting import as_pil, assert_close, augment
 from support import load, picture, write, write_images
 from torchvision.transforms import v2
 
-from stoker import Loader, PipelineError
-from stoker.dataset_format.errors import UsageError
+from stoker import Loader, PipelineError, UsageError
 from stoker.fields import ImageField, MaskField
 from stoker.pipeline.transforms.policy import Move
 from stoker.transforms import (

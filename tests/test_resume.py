@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 from numbered import ORDERS, augmented, numbered_file, seen
 
-from stoker import ClassBalancedOrder, Loader, RepeatedOrder, StokerError
-from stoker.dataset_format.errors import UsageError
+from stoker import ClassBalancedOrder, Loader, RepeatedOrder, StokerError, UsageError
 from stoker.dataset_format.mapped_storage import MappedStorage
 
 

@@ -11,8 +11,7 @@ from numbered import augmented, epoch, numbered_file, rank_epochs, seen
 from support import write
 from torch.utils import data
 
-from stoker import BucketedOrder, ClassBalancedOrder, Loader, RepeatedOrder, WeightedOrder
-from stoker.dataset_format.errors import UsageError
+from stoker import BucketedOrder, ClassBalancedOrder, Loader, RepeatedOrder, UsageError, WeightedOrder
 from stoker.fields import BytesField, IntField
 
 LENGTH = 24

@@ -10,8 +10,7 @@ import pytest
 import torch
 from support import picture, write
 
-from stoker import CorruptDatasetError, Dataset, Loader
-from stoker.dataset_format.errors import UsageError
+from stoker import CorruptDatasetError, Dataset, Loader, UsageError
 from stoker.dataset_format.opening import open_storage
 from stoker.fields import ImageField, IntField, NDArrayField, TextField
 from stoker.tools import dump_dataset, write_dataset

@@ -7,8 +7,7 @@ import pytest
 import torch
 from support import write
 
-from stoker import CorruptDatasetError, Dataset, Loader, PipelineError, PipelineSpec
-from stoker.dataset_format.errors import UsageError
+from stoker import CorruptDatasetError, Dataset, Loader, PipelineError, PipelineSpec, UsageError
 from stoker.fields import IntField, NDArrayField, TextField
 from stoker.fields.decoders import (
     LengthDecoder,

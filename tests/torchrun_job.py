@@ -11,7 +11,7 @@ import torch.distributed as dist
 from numbered import ORDERS, augmented, seen
 from torch.utils.data import DistributedSampler, RandomSampler
 
-from stoker.dataset_format.errors import UsageError
+from stoker import UsageError
 
 folder, batch_size, fatal_step = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else None
 dist.init_process_group("gloo")
