@@ -64,16 +64,17 @@ def test_collecting_a_loader_ends_its_threads(numbers):
 
 
 def test_leaving_an_epoch_stops_its_work(numbers):
-    calls, gate = [], threading.Event()
+    calls, called, gate = [], threading.Event(), threading.Event()
 
     def slow(batch, dst):
         calls.append(int(batch[0, 0]))
+        called.set()
         gate.wait(60)
         return batch
 
     before = loader_threads()
     iterator = iter(Loader(numbers, 25, 1, pipelines={"n": [Custom(slow, per_sample=True, compiled=False)]}))
-    assert eventually(lambda: calls)
+    called.wait()  # Not `eventually`, whose collections would starve a runner that is compiling.
     del iterator
     gate.set()
     assert eventually(lambda: not loader_threads() - before) and len(calls) == 1
