@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...pipeline.imaging.bands import Layer
+from ...pipeline.imaging.reduction import ALL
 from ...pipeline.kernels import inline
 from ...pipeline.simd.span import Span, address_of, cast, span_at
 
@@ -56,4 +57,4 @@ def _write(entry: Any, layer: Layer) -> None:
 @inline
 def _read(entry: Any, channels: int) -> Layer:
     data = span_at(entry.address, entry.size, np.uint8)
-    return Layer(data, True, entry.stride, channels, 0, 0, entry.subsampling_x, entry.subsampling_y)
+    return Layer(data, True, entry.stride, channels, 0, 0, entry.subsampling_x, entry.subsampling_y, ALL)

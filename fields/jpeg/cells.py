@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...pipeline.imaging.reduction import ALL
 from ...pipeline.kernels import inline, routine
 from ...pipeline.simd.span import Span, cast, span_of
 from ...pipeline.simd.target import LANES
 from .grid import Grid
 from .huffman import NUM_TABLES, TABLE_LENGTH, symbol_word
+from .leaps import LAST_LEAP, LEAPING
 from .workspace import (
     CELLS_PER_BLOCK,
     COEFFICIENTS_LENGTH,
@@ -50,9 +52,9 @@ def last_cell(blocks: int) -> int:
 
 
 @routine
-def arrange_cells(workspace: Span, grid: Grid, transposed: bool) -> None:
+def arrange_cells(workspace: Span, grid: Grid, transposed: bool, luma_kept: int, chroma_kept: int) -> None:
     """Make the cells for this kind of MCU, unless the last image left them."""
-    arrangement = 1 + transposed + 2 * grid.blocks + 16 * grid.luma_blocks
+    arrangement = 1 + transposed + 2 * grid.blocks + 16 * grid.luma_blocks + 128 * luma_kept + 2048 * chroma_kept
     if arrangement_in(workspace)[0] == arrangement:
         return
     arrangement_in(workspace)[0] = arrangement
@@ -64,17 +66,25 @@ def arrange_cells(workspace: Span, grid: Grid, transposed: bool) -> None:
     for block in range(NUM_CELLS // CELLS_PER_BLOCK - 1):
         first = (block + 1) * CELLS_PER_BLOCK
         ac_table, next_dc_table = _dc_table(grid, block) + TABLE_LENGTH, _dc_table(grid, block + 1)
+        kept = luma_kept if _is_luma(grid, block) else chroma_kept
+        last_kept = 2 * kept * (kept - 1) if kept < ALL else 63  # The zigzag number of the kept square's far corner.
         for k in range(64):
             row, column = place_of(k, transposed)
-            slot = block_start(block) + row * LANES + column
-            following, table = (first + k + 1, ac_table) if k < 63 else (first + CELLS_PER_BLOCK, next_dc_table)
+            slot = block_start(block) + row * LANES + column if max(row, column) < kept else _NOWHERE
+            table = ac_table + LEAPING * (last_kept <= k <= LAST_LEAP)
+            following, table = (first + k + 1, table) if k < 63 else (first + CELLS_PER_BLOCK, next_dc_table)
             cells[first + k] = _cell(slot, following, table)
             cells[first + 64 + k] = _cell(_NOWHERE, first + CELLS_PER_BLOCK, next_dc_table)
 
 
 @inline
+def _is_luma(grid: Grid, block: int) -> bool:
+    return block % grid.blocks < grid.luma_blocks
+
+
+@inline
 def _dc_table(grid: Grid, block: int) -> int:
-    return 0 if block % grid.blocks < grid.luma_blocks else 2 * TABLE_LENGTH
+    return 0 if _is_luma(grid, block) else 2 * TABLE_LENGTH
 
 
 @inline

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...dataset_format.errors import CorruptDatasetError
+from ...pipeline.imaging.reduction import ALL
 from ...pipeline.imaging.resize import Geometry
 from ...pipeline.kernels import inline, routine
 from ...pipeline.simd.access import prefetch, store
@@ -25,7 +26,8 @@ from .grid import Grid, component_of, grid_of
 from .huffman import build_tables
 from .idct import make_scales, transform_group
 from .index_layout import ENTRY, HEADER, HEADER_SIZE
-from .planes import Planes, make_planes, target_of
+from .leaps import build_leaping_tables
+from .planes import Planes, aim, discard, make_planes
 from .unstuff import unstuff
 from .workspace import (
     GROUP,
@@ -69,9 +71,11 @@ def decode_jpeg(
         raise CorruptDatasetError("the JPEG's index has the wrong number of entries")
     if not build_tables(jpeg, header, symbols_in(workspace), codes_in(workspace)):
         raise CorruptDatasetError("the JPEG's Huffman tables are invalid")
-    arrange_cells(workspace, grid, transposed)
     make_scales(jpeg, header, grid, transposed, scales_in(workspace))
     planes = make_planes(header, geometry, transposed, wants_colour, arena)
+    arrange_cells(workspace, grid, transposed, planes.luma.kept, planes.chroma.kept)
+    if planes.luma.kept < ALL:
+        build_leaping_tables(symbols_in(workspace), codes_in(workspace))
     _decode_runs(_Scan(jpeg, entries, i64(header.scan_end), grid, planes, workspace))
     return planes
 
@@ -185,13 +189,13 @@ def _transform_run(scan: _Scan, reader: Any, coefficients: Span) -> None:
                 coefficients[slot] = blue = blue + coefficients[slot]
             else:
                 coefficients[slot] = red = red + coefficients[slot]
-            targets[2 * blocks], targets[2 * blocks + 1] = target_of(planes, grid, reader.row, column, block)
+            aim(targets[blocks], planes, grid, reader.row, column, block)
             blocks += 1
-    targets[2 * blocks], targets[2 * blocks + 1] = 0, 8
+    discard(targets[blocks])
     skipped = max(planes.first_column - reader.column, 0) * grid.blocks // GROUP
     clear(coefficients[: skipped * GROUP_LENGTH])
     scales, pattern = scales_in(scan.workspace), skipped % grid.blocks
     for group in range(skipped, -(-blocks // GROUP)):
         own = coefficients[group * GROUP_LENGTH :]
-        transform_group(own, scales[pattern * GROUP_LENGTH :], planes.pixels, targets[2 * GROUP * group :])
+        transform_group(own, scales[pattern * GROUP_LENGTH :], planes.pixels, targets[GROUP * group :])
         pattern = pattern + 1 if pattern + 1 < grid.blocks else 0

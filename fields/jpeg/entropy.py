@@ -13,7 +13,7 @@ from ...pipeline.kernels import inline, routine
 from ...pipeline.simd.control import unlikely
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span, cast
-from .huffman import END_OF_BLOCK, PEEK_BITS, Bits, consume, long_symbol, peek
+from .huffman import END_OF_BLOCK, NUM_TABLES, PEEK_BITS, Bits, consume, long_symbol, peek
 from .workspace import cells_in, codes_in, coefficients_in, readers_in, stream_in, symbols_in
 
 
@@ -48,7 +48,7 @@ def _read_one(workspace: Span, reader: int, bits: Bits, position: int, cell: int
     entry = table + i64(bits >> np.uint64(64 - PEEK_BITS))
     length, run = i64(symbols[entry].length), i64(symbols[entry].run)
     if unlikely(length == 0):
-        number, bits = table >> PEEK_BITS, peek(stream, position)
+        number, bits = (table >> PEEK_BITS) % NUM_TABLES, peek(stream, position)
         length, run, bias = long_symbol(codes_in(workspace)[number], number & 1 == 1, bits)
         # The writer refused scans with bad codes, so one here is in the padding after a run.
         value, run, bits = consume(bits, length, bias)[1], min(run, END_OF_BLOCK), peek(stream, position + length)

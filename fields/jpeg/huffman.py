@@ -25,7 +25,7 @@ END_OF_BLOCK = 64  # A run that leaves any block.
 BAD_CODE = 65
 
 #: One load of 57 or more bits then holds three symbols.
-_LONGEST_IN_TABLE = 19
+LONGEST_IN_TABLE = 19
 
 #: The canonical code, for long symbols. Codes of length `n`, padded to 16 bits, lie below `limits[n]`.
 CODE = np.dtype([("limits", "i4", 18), ("offsets", "i4", 18), ("symbols", "u1", 256)])
@@ -86,7 +86,7 @@ def _build_table(definition: Span, is_ac: bool, table: Span, canonical: Any) -> 
 def _fill_entries(table: Span, code: int, length: int, symbol: int, is_ac: bool) -> int:
     size, width = symbol & 15, 1 << PEEK_BITS - length
     entries = table[code * width : (code + 1) * width]
-    if (size and width == 1) or length + size > _LONGEST_IN_TABLE:
+    if (size and width == 1) or length + size > LONGEST_IN_TABLE:
         _fill(entries, 0)
     else:
         run = _run_of(symbol, is_ac)

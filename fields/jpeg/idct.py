@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...dataset_format.errors import CorruptDatasetError
+from ...pipeline.imaging.reduction import ALL
 from ...pipeline.kernels import inline, routine
 from ...pipeline.simd.access import load, store
 from ...pipeline.simd.lanewise import convert, maximum, minimum
@@ -22,6 +23,8 @@ from .workspace import GROUP
 # The factorisation leaves each frequency to be scaled by this, which the quantisers absorb.
 _FREQUENCY_SCALES = np.array([1.0, *(np.cos(k * np.pi / 16) * np.sqrt(2) for k in range(1, 8))], np.float32)
 _LAST_BLOCK_LANE = LANES - 8
+# Adding to the lowest frequency adds to every pixel: JPEG's level shift, and a half for rounding.
+_LEVEL_SHIFT = 128.5
 
 
 @routine
@@ -50,29 +53,76 @@ def make_scales(jpeg: Span, header: Any, grid: Grid, transposed: bool, scales: S
 def transform_group(coefficients: Span, scales: Span, pixels: Span, targets: Span) -> None:
     """Turn one group of blocks into pixels, and leave its coefficients zeroed.
 
-    `targets` holds each block's offset in `pixels` and the distance between its columns. The pixels
-    come out column by column, which is how bands hold them, so there is no second transposition.
+    The pixels come out column by column, which is how bands hold them, so there is no second transposition.
+    A group's blocks keep the same number of samples: where chroma keeps more, an MCU's luma blocks pair up.
     """
-    rows = (
-        _take_row(coefficients, scales, 0),
-        _take_row(coefficients, scales, 1),
-        _take_row(coefficients, scales, 2),
-        _take_row(coefficients, scales, 3),
-        _take_row(coefficients, scales, 4),
-        _take_row(coefficients, scales, 5),
-        _take_row(coefficients, scales, 6),
-        _take_row(coefficients, scales, 7),
-    )
+    first, last = targets[0], targets[GROUP - 1]
+    out = _Out(pixels[first.offset :], i64(first.step), pixels[last.offset :], i64(last.step))
+    if first.kept == ALL:
+        _transform_eight(coefficients, scales, out)
+    elif first.kept == 4:
+        _transform_four(coefficients, scales, out)
+    else:
+        _transform_two(coefficients, scales, out)
+
+
+class _Out(NamedTuple):
+    """The pixels of a group's first and last block, and the distances between their columns."""
+
+    first: Span
+    first_step: int
+    last: Span
+    last_step: int
+
+
+@inline
+def _transform_eight(coefficients: Span, scales: Span, out: _Out) -> None:
+    rows = _take_four(coefficients, scales, 0) + _take_four(coefficients, scales, 4)
     x0, x1, x2, x3, x4, x5, x6, x7 = transpose(_butterflies(rows))
-    # Adding to the lowest frequency adds to every pixel: JPEG's level shift, and a half for rounding.
-    columns = _butterflies((x0 + 128.5, x1, x2, x3, x4, x5, x6, x7))
-    first, first_step = pixels[targets[0] :], targets[1]
-    last, last_step = pixels[targets[2 * GROUP - 2] :], targets[2 * GROUP - 1]
+    columns = _butterflies((x0 + _LEVEL_SHIFT, x1, x2, x3, x4, x5, x6, x7))
     for x in range(8):
-        levels = convert(minimum(maximum(columns[x], 0.0), 255.0), np.uint8)
-        store(first, x * first_step, piece(levels, 0, 8))
-        if GROUP == 2:
-            store(last, x * last_step, piece(levels, _LAST_BLOCK_LANE, 8))
+        levels = _levels(columns[x])
+        _put_column(out, x, piece(levels, 0, 8), piece(levels, _LAST_BLOCK_LANE, 8))
+
+
+@inline
+def _transform_four(coefficients: Span, scales: Span, out: _Out) -> None:
+    x0, x1, x2, x3 = transpose(_four_points(_take_four(coefficients, scales, 0)))
+    columns = _four_points((x0 + _LEVEL_SHIFT, x1, x2, x3))
+    for x in range(4):
+        levels = _levels(columns[x])
+        _put_column(out, x, piece(levels, 0, 4), piece(levels, _LAST_BLOCK_LANE, 4))
+
+
+@inline
+def _transform_two(coefficients: Span, scales: Span, out: _Out) -> None:
+    x0, x1 = transpose(_two_points(_take_row(coefficients, scales, 0), _take_row(coefficients, scales, 1)))
+    columns = _two_points(x0 + _LEVEL_SHIFT, x1)
+    for x in range(2):
+        levels = _levels(columns[x])
+        _put_column(out, x, piece(levels, 0, 2), piece(levels, _LAST_BLOCK_LANE, 2))
+
+
+@inline
+def _levels(values: Vector) -> Vector:
+    return convert(minimum(maximum(values, 0.0), 255.0), np.uint8)
+
+
+@inline
+def _put_column(out: _Out, x: int, first: Vector, last: Vector) -> None:
+    store(out.first, x * out.first_step, first)
+    if GROUP == 2:
+        store(out.last, x * out.last_step, last)
+
+
+@inline
+def _take_four(coefficients: Span, scales: Span, row: int) -> tuple[Vector, ...]:
+    return (
+        _take_row(coefficients, scales, row),
+        _take_row(coefficients, scales, row + 1),
+        _take_row(coefficients, scales, row + 2),
+        _take_row(coefficients, scales, row + 3),
+    )
 
 
 @inline
@@ -102,3 +152,16 @@ def _butterflies(v: tuple[Vector, ...]) -> tuple[Vector, ...]:
         even1 - odd1,
         even0 - odd0,
     )
+
+
+@inline
+def _four_points(v: tuple[Vector, ...]) -> tuple[Vector, ...]:
+    """The factorisation's scales stay in the result. They are the damping that `reduction.py` expects."""
+    even0, even1 = _two_points(v[0], v[2])
+    odd0, odd1 = v[1] * 0.923879533 + v[3] * 0.382683432, v[1] * 0.382683432 - v[3] * 0.923879533
+    return even0 + odd0, even1 + odd1, even1 - odd1, even0 - odd0
+
+
+@inline
+def _two_points(mean: Vector, slope: Vector) -> tuple[Vector, Vector]:
+    return mean + slope * 0.707106781, mean - slope * 0.707106781

@@ -9,6 +9,7 @@ import numpy as np
 from ...pipeline.imaging.arena import OVERHEAD, take
 from ...pipeline.imaging.bands import Layer
 from ...pipeline.imaging.filters import Axis, sample_range
+from ...pipeline.imaging.reduction import ALL, samples_to_keep
 from ...pipeline.imaging.resize import Geometry
 from ...pipeline.kernels import inline
 from ...pipeline.simd.scalars import i64
@@ -47,11 +48,14 @@ def make_planes(header: Any, geometry: Geometry, transposed: bool, wants_colour:
     left, right = _mcu_range(geometry.across, across, geometry.width)
     top, bottom = _mcu_range(geometry.down, down, geometry.height)
     has_chroma = wants_colour and header.components == 3
-    luma_stride, chroma_stride = 8 * (right - left) * across * LANES, 8 * (right - left) * 2 * LANES
-    chroma_offset = DISCARD_BYTES + luma_stride * -(-8 * (bottom - top) * down // LANES)
-    pixels = take(arena, chroma_offset + has_chroma * chroma_stride * -(-8 * (bottom - top) // LANES), np.uint8)
-    luma = Layer(pixels[DISCARD_BYTES:chroma_offset], True, luma_stride, 1, 8 * left * across, 8 * top * down, 1, 1)
-    chroma = Layer(pixels[chroma_offset:], True, chroma_stride, 2, 8 * left, 8 * top, across, down)
+    kept = samples_to_keep(geometry.down, geometry.across, geometry.interpolation)
+    # An MCU's luma samples each way, and its chroma samples. Subsampled chroma shrinks half as far.
+    wide, tall, side = kept * across, kept * down, min(kept * max(across, down), ALL)
+    luma_stride, chroma_stride = (right - left) * wide * LANES, (right - left) * side * 2 * LANES
+    chroma_offset = DISCARD_BYTES + luma_stride * -(-(bottom - top) * tall // LANES)
+    pixels = take(arena, chroma_offset + has_chroma * chroma_stride * -(-(bottom - top) * side // LANES), np.uint8)
+    luma = Layer(pixels[DISCARD_BYTES:chroma_offset], True, luma_stride, 1, left * wide, top * tall, 1, 1, kept)
+    chroma = Layer(pixels[chroma_offset:], True, chroma_stride, 2, left * side, top * side, across, down, side)
     mcus = (left, right, top, bottom) if transposed else (top, bottom, left, right)
     return Planes(pixels, luma, chroma, chroma_offset, has_chroma, transposed, sampling_x, *mcus)
 
@@ -64,12 +68,14 @@ def _mcu_range(axis: Axis, sampling: int, extent: int) -> tuple[int, int]:
 
 
 @inline
-def target_of(planes: Planes, grid: Grid, row: int, column: int, block: int) -> tuple[int, int]:
-    """The offset in `planes.pixels` of a block of an MCU, and the distance between its columns."""
+def aim(target: Any, planes: Planes, grid: Grid, row: int, column: int, block: int) -> None:
+    """Fill in the `TARGET` of a block of an MCU."""
     y, x = row - planes.first_row, column - planes.first_column
     is_luma = block < grid.luma_blocks
+    target.kept = kept = planes.luma.kept if is_luma else planes.chroma.kept
     if x < 0 or not (is_luma or planes.has_chroma):
-        return 0, 8
+        discard(target)
+        return
     if is_luma:
         shift = planes.sampling_x - 1
         y, x = y * (grid.luma_blocks >> shift) + (block >> shift), (x << shift) + (block & shift)
@@ -78,4 +84,9 @@ def target_of(planes: Planes, grid: Grid, row: int, column: int, block: int) -> 
         start, stride, step = planes.chroma_offset + (block - grid.luma_blocks) * LANES, planes.chroma.stride, 2 * LANES
     if planes.transposed:
         y, x = x, y
-    return start + 8 * y // LANES * stride + 8 * x * step + 8 * y % LANES, step
+    target.offset, target.step = start + kept * y // LANES * stride + kept * x * step + kept * y % LANES, step
+
+
+@inline
+def discard(target: Any) -> None:
+    target.offset, target.step = 0, 8

@@ -52,16 +52,19 @@ READER = np.dtype(
     ]
 )
 
+#: Where a block's pixels go: their offset in the planes, the distance between their columns, and their number each way.
+TARGET = np.dtype([("offset", "i8"), ("step", "i4"), ("kept", "i4")])
+
 _SIZES = (
     8,  # The arrangement that the cells were made for.
     NUM_READERS * READER.itemsize,
-    (NUM_TABLES + 1) * TABLE_LENGTH * SYMBOL.itemsize,  # The last table is for idle readers.
+    2 * NUM_TABLES * TABLE_LENGTH * SYMBOL.itemsize,  # After the JPEG's own: the idle table and the leaping ones.
     NUM_TABLES * CODE.itemsize,
     NUM_CELLS * CELL.itemsize,
     NUM_READERS * COEFFICIENTS_LENGTH * 2,
     NUM_READERS * STREAM_LENGTH,
     6 * GROUP_LENGTH * 4,
-    (MOST_BLOCKS + GROUP) * 2 * 8,
+    (MOST_BLOCKS + GROUP) * TARGET.itemsize,
 )
 _ARRANGEMENT, _READERS, _SYMBOLS, _CODES, _CELLS, _COEFFICIENTS, _STREAMS, _SCALES, _TARGETS, WORKSPACE_SIZE = (
     np.cumsum([0, *(align(size, 64) for size in _SIZES)]).tolist()
@@ -112,4 +115,4 @@ def scales_in(workspace: Span) -> Span:
 
 @inline
 def targets_in(workspace: Span) -> Span:
-    return cast(workspace[_TARGETS:WORKSPACE_SIZE], np.int64)
+    return cast(workspace[_TARGETS:WORKSPACE_SIZE], TARGET)

@@ -32,6 +32,7 @@ class Layer(NamedTuple):
     top: int
     subsampling_x: int
     subsampling_y: int
+    kept: int  # Samples for each eight, both ways. Fewer than eight make it a reduced layer.
 
 
 @routine

@@ -17,6 +17,7 @@ from .arena import OVERHEAD, round_up, take
 from .bands import TILE_BYTES, Layer, load_band, resize_band
 from .canvas import AS_THEY_ARE, GRAY, YCBCR, Canvas, write_row
 from .filters import Axis, Filter, make_filter, most_taps, sample_range
+from .reduction import ALL, reduced_filter, reduced_range
 
 
 class Geometry(NamedTuple):
@@ -49,7 +50,7 @@ class _Ring(NamedTuple):
 def scratch_size(source_side: int, out_height: int, out_width: int, most_scale: float) -> int:
     """Arena bytes for `resize`, if no side of the source is longer and no axis shrinks by more."""
     taps, width, height = most_taps(most_scale), out_width + LANES, out_height + LANES
-    filters = 2 * (taps + 1) * (width + height)
+    filters = 4 * (taps + 1) * (width + height)
     rings = 2 * (taps + LANES) * 4 * width
     return 4 * (filters + rings + 4 * (source_side + LANES) * LANES + 8 * width) + TILE_BYTES + 20 * OVERHEAD
 
@@ -57,7 +58,7 @@ def scratch_size(source_side: int, out_height: int, out_width: int, most_scale: 
 @inline
 def rows_layer(pixels: Span, width: int, channels: int) -> Layer:
     """An ordinary HWC image."""
-    return Layer(pixels, False, width * channels, channels, 0, 0, 1, 1)
+    return Layer(pixels, False, width * channels, channels, 0, 0, 1, 1, ALL)
 
 
 @routine
@@ -88,7 +89,11 @@ def _make_ring(layer: Layer, geometry: Geometry, arena: Span) -> _Ring:
     across = make_filter(x, layer.subsampling_x, geometry.width, interpolation, x.reversed, arena)
     down = make_filter(y, layer.subsampling_y, geometry.height, interpolation, False, arena)
     left, right = sample_range(x, layer.subsampling_x, geometry.width)
-    top = sample_range(y, layer.subsampling_y, geometry.height)[0]
+    top, bottom = sample_range(y, layer.subsampling_y, geometry.height)
+    if layer.kept < ALL:
+        across = reduced_filter(across, left, right, layer.kept, arena)
+        down = reduced_filter(down, top, bottom, layer.kept, arena)
+        (left, right), top = reduced_range(left, right, layer.kept), reduced_range(top, bottom, layer.kept)[0]
     first_band = top - (top - layer.top) % LANES if layer.in_bands else top
     places = 2 * LANES
     while places < down.taps + LANES:
