@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.integration, pytest.mark.skipif(platform.machine() != 
 
 @pytest.mark.parametrize(("name", "features"), [("haswell", AVX2), ("x86-64", "")])
 def test_narrower_x86_builds_are_right(name, features):
-    files = [TESTS / f"test_{topic}.py" for topic in ("checksum", "jpeg", "transforms")]
+    files = [TESTS / f"test_{topic}.py" for topic in ("checksum", "jpeg", "jpeg_reduction", "transforms")]
     environment = {**os.environ, "NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *files], env=environment, capture_output=True, text=True

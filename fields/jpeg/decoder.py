@@ -71,8 +71,8 @@ def decode_jpeg(
         raise CorruptDatasetError("the JPEG's index has the wrong number of entries")
     if not build_tables(jpeg, header, symbols_in(workspace), codes_in(workspace)):
         raise CorruptDatasetError("the JPEG's Huffman tables are invalid")
-    make_scales(jpeg, header, grid, transposed, scales_in(workspace))
     planes = make_planes(header, geometry, transposed, wants_colour, arena)
+    make_scales(jpeg, header, grid, planes, scales_in(workspace))
     arrange_cells(workspace, grid, transposed, planes.luma.kept, planes.chroma.kept)
     if planes.luma.kept < ALL:
         build_leaping_tables(symbols_in(workspace), codes_in(workspace))

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...dataset_format.errors import CorruptDatasetError
-from ...pipeline.imaging.reduction import ALL
+from ...pipeline.imaging.reduction import ALL, CONTRAST
 from ...pipeline.kernels import inline, routine
 from ...pipeline.simd.access import load, store
-from ...pipeline.simd.lanewise import convert, maximum, minimum
+from ...pipeline.simd.lanewise import convert
+from ...pipeline.simd.saturate import saturate_to_bytes
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.shuffles import piece, transpose
 from ...pipeline.simd.span import Span, span_of
@@ -18,6 +19,7 @@ from ...pipeline.simd.target import LANES
 from ...pipeline.simd.vector import Vector, splat
 from .cells import block_start, place_of
 from .grid import Grid, component_of
+from .planes import Planes
 from .workspace import GROUP
 
 # The factorisation leaves each frequency to be scaled by this, which the quantisers absorb.
@@ -28,7 +30,7 @@ _LEVEL_SHIFT = 128.5
 
 
 @routine
-def make_scales(jpeg: Span, header: Any, grid: Grid, transposed: bool, scales: Span) -> None:
+def make_scales(jpeg: Span, header: Any, grid: Grid, planes: Planes, scales: Span) -> None:
     """The factors for `grid.blocks` groups of coefficients, after which their pattern repeats."""
     frequency = span_of(_FREQUENCY_SCALES)
     for block in range(grid.blocks * GROUP):
@@ -42,11 +44,12 @@ def make_scales(jpeg: Span, header: Any, grid: Grid, transposed: bool, scales: S
         width = 2 if start < len(jpeg) and jpeg[start] >> 4 else 1
         if start + 1 + 64 * width > len(jpeg):
             raise CorruptDatasetError("the JPEG's index points at a quantiser outside it")
+        gain = np.float32(0.125 if (planes.chroma if component else planes.luma).kept == ALL else 0.125 * CONTRAST)
         for k in range(64):
             at = start + 1 + k * width
             quantiser = jpeg[at] if width == 1 else jpeg[at] << 8 | jpeg[at + 1]
-            row, column = place_of(k, transposed)
-            own[row * LANES + column] = np.float32(quantiser) * frequency[row] * frequency[column] * np.float32(0.125)
+            row, column = place_of(k, planes.transposed)
+            own[row * LANES + column] = np.float32(quantiser) * frequency[row] * frequency[column] * gain
 
 
 @inline
@@ -79,33 +82,25 @@ class _Out(NamedTuple):
 def _transform_eight(coefficients: Span, scales: Span, out: _Out) -> None:
     rows = _take_four(coefficients, scales, 0) + _take_four(coefficients, scales, 4)
     x0, x1, x2, x3, x4, x5, x6, x7 = transpose(_butterflies(rows))
-    columns = _butterflies((x0 + _LEVEL_SHIFT, x1, x2, x3, x4, x5, x6, x7))
+    columns = saturate_to_bytes(_butterflies((x0 + _LEVEL_SHIFT, x1, x2, x3, x4, x5, x6, x7)))
     for x in range(8):
-        levels = _levels(columns[x])
-        _put_column(out, x, piece(levels, 0, 8), piece(levels, _LAST_BLOCK_LANE, 8))
+        _put_column(out, x, piece(columns[x], 0, 8), piece(columns[x], _LAST_BLOCK_LANE, 8))
 
 
 @inline
 def _transform_four(coefficients: Span, scales: Span, out: _Out) -> None:
     x0, x1, x2, x3 = transpose(_four_points(_take_four(coefficients, scales, 0)))
-    columns = _four_points((x0 + _LEVEL_SHIFT, x1, x2, x3))
+    columns = saturate_to_bytes(_four_points((x0 + _LEVEL_SHIFT, x1, x2, x3)))
     for x in range(4):
-        levels = _levels(columns[x])
-        _put_column(out, x, piece(levels, 0, 4), piece(levels, _LAST_BLOCK_LANE, 4))
+        _put_column(out, x, piece(columns[x], 0, 4), piece(columns[x], _LAST_BLOCK_LANE, 4))
 
 
 @inline
 def _transform_two(coefficients: Span, scales: Span, out: _Out) -> None:
     x0, x1 = transpose(_two_points(_take_row(coefficients, scales, 0), _take_row(coefficients, scales, 1)))
-    columns = _two_points(x0 + _LEVEL_SHIFT, x1)
+    columns = saturate_to_bytes(_two_points(x0 + _LEVEL_SHIFT, x1))
     for x in range(2):
-        levels = _levels(columns[x])
-        _put_column(out, x, piece(levels, 0, 2), piece(levels, _LAST_BLOCK_LANE, 2))
-
-
-@inline
-def _levels(values: Vector) -> Vector:
-    return convert(minimum(maximum(values, 0.0), 255.0), np.uint8)
+        _put_column(out, x, piece(columns[x], 0, 2), piece(columns[x], _LAST_BLOCK_LANE, 2))
 
 
 @inline

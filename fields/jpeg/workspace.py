@@ -52,13 +52,14 @@ READER = np.dtype(
     ]
 )
 
-#: Where a block's pixels go: their offset in the planes, the distance between their columns, and their number each way.
+#: Where a block's pixels go: their offset in the planes, the distance between columns, and their number each way.
 TARGET = np.dtype([("offset", "i8"), ("step", "i4"), ("kept", "i4")])
 
 _SIZES = (
+    # The JPEG's Huffman tables, the idle one and the leaping ones. Coming first saves each look-up an addition.
+    2 * NUM_TABLES * TABLE_LENGTH * SYMBOL.itemsize,
     8,  # The arrangement that the cells were made for.
     NUM_READERS * READER.itemsize,
-    2 * NUM_TABLES * TABLE_LENGTH * SYMBOL.itemsize,  # After the JPEG's own: the idle table and the leaping ones.
     NUM_TABLES * CODE.itemsize,
     NUM_CELLS * CELL.itemsize,
     NUM_READERS * COEFFICIENTS_LENGTH * 2,
@@ -66,7 +67,7 @@ _SIZES = (
     6 * GROUP_LENGTH * 4,
     (MOST_BLOCKS + GROUP) * TARGET.itemsize,
 )
-_ARRANGEMENT, _READERS, _SYMBOLS, _CODES, _CELLS, _COEFFICIENTS, _STREAMS, _SCALES, _TARGETS, WORKSPACE_SIZE = (
+_SYMBOLS, _ARRANGEMENT, _READERS, _CODES, _CELLS, _COEFFICIENTS, _STREAMS, _SCALES, _TARGETS, WORKSPACE_SIZE = (
     np.cumsum([0, *(align(size, 64) for size in _SIZES)]).tolist()
 )
 
@@ -78,12 +79,12 @@ def arrangement_in(workspace: Span) -> Span:
 
 @inline
 def readers_in(workspace: Span) -> Span:
-    return cast(workspace[_READERS:_SYMBOLS], READER)
+    return cast(workspace[_READERS:_CODES], READER)
 
 
 @inline
 def symbols_in(workspace: Span) -> Span:
-    return cast(workspace[_SYMBOLS:_CODES], SYMBOL)
+    return cast(workspace[_SYMBOLS:_ARRANGEMENT], SYMBOL)
 
 
 @inline

@@ -16,6 +16,7 @@ from ..simd.shuffles import transpose_tile
 from ..simd.span import Span, address_of, cast, copy
 from ..simd.target import LANES
 from .filters import Filter
+from .reduction import ALL, CONTRAST
 
 TILE_BYTES = 4 * LANES * LANES
 _TILE_ROW_BYTES = 4 * LANES
@@ -42,7 +43,8 @@ def load_band(layer: Layer, row: int, left: int, width: int, columns: Span, tile
     if layer.in_bands:
         source = layer.data[(row - layer.top) // LANES * layer.stride + first * LANES :]
         for at in range(0, count * LANES, LANES):
-            store(columns, at, convert(load(source, at, LANES), np.float32))
+            levels = convert(load(source, at, LANES), np.float32)
+            store(columns, at, levels if layer.kept == ALL else (levels - 128.0) * (1 / CONTRAST) + 128.0)
         return
     for column in range(0, count, _TILE_ROW_BYTES):
         _load_tile(layer.data[(row - layer.top) * layer.stride + first + column :], layer.stride, tile)
@@ -74,13 +76,33 @@ def resize_band(columns: Span, channels: int, across: Filter, rows: Span, row_st
     for channel in range(channels):
         plane = columns[channel * LANES :]
         for start in range(0, across.stride, LANES):
-            for n in range(start, start + LANES, 4):
-                _sum_four_columns(plane, step, across, n, sums[(n - start) * LANES :])
+            # With a constant number of taps, the loop over them is gone. These serve shrinking by up to two.
+            if across.taps == 2:
+                _sum_columns(plane, step, across, 2, start, sums)
+            elif across.taps == 3:
+                _sum_columns(plane, step, across, 3, start, sums)
+            elif across.taps == 4:
+                _sum_columns(plane, step, across, 4, start, sums)
+            else:
+                for n in range(start, start + LANES, 4):
+                    _sum_four_columns(plane, step, across, n, sums[(n - start) * LANES :])
             transpose_tile(sums, LANES, rows[channel * across.stride + start :], row_stride, LANES)
 
 
 @inline
+def _sum_columns(plane: Span, step: int, across: Filter, taps: int, start: int, sums: Span) -> None:
+    first, weights = across.first[start:], across.weights[start:]
+    for n in range(LANES):
+        at = first[n] * step
+        total = load(plane, at, LANES) * weights[n]
+        for tap in range(1, taps):
+            total += load(plane[tap * step :], at, LANES) * weights[tap * across.stride :][n]
+        store(sums, n * LANES, total)
+
+
+@inline
 def _sum_four_columns(plane: Span, step: int, across: Filter, n: int, sums: Span) -> None:
+    """Four sums at once, since a long one waits for each of its additions."""
     first, weights = across.first, across.weights
     at_a, at_b, at_c, at_d = first[n] * step, first[n + 1] * step, first[n + 2] * step, first[n + 3] * step
     a, b = load(plane, at_a, LANES) * weights[n], load(plane, at_b, LANES) * weights[n + 1]

@@ -36,7 +36,9 @@ class Canvas(NamedTuple):
 @inline
 def write_row(canvas: Canvas, y: int, x: int, count: int, planes: Span, stride: int, colour: int, line: Span) -> None:
     """Write `count` pixels from (y, x) on. `planes` holds a row of each plane, `stride` floats apart."""
-    if canvas.channels == 3:
+    if canvas.channels == 3 and colour == YCBCR:  # The commonest case gets a loop of its own, without the test.
+        _finish_rgb(canvas, planes, stride, YCBCR, line)
+    elif canvas.channels == 3:
         _finish_rgb(canvas, planes, stride, colour, line)
     elif canvas.channels == 4:
         _finish_rgba(canvas, planes, stride, colour, line)

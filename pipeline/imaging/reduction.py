@@ -17,6 +17,8 @@ from .filters import BILINEAR, NEAREST, Axis, Filter
 
 #: Samples on each side of a block that is not reduced.
 ALL = 8
+#: Reduced samples are stored closer to 128 by this. They overshoot at sharp edges, and clipping would darken line art.
+CONTRAST = 2 / 3
 
 # Samples that must remain for each output pixel. These hold the accuracy figures on mosaics of sharp photos.
 _BILINEAR_MARGIN, _BICUBIC_MARGIN = 2.0, 3.0
@@ -27,7 +29,7 @@ _SHORTEST_SIDE = 512
 def _expansion(kept: int) -> Array:
     """The share of each reduced sample in each of a block's eight full ones."""
     frequencies = np.arange(kept)[:, None] * np.pi
-    # The samples are damped as means of neighbours would be, so that sharp edges do not overshoot eight bits.
+    # The samples are damped as means of neighbours would be.
     reduced = np.cos(frequencies * (np.arange(kept) + 0.5) / kept) * np.cos(frequencies / 16)
     shares = np.linalg.solve(reduced, np.cos(frequencies * (np.arange(ALL) + 0.5) / ALL))
     return shares.astype(np.float32).ravel()

@@ -112,14 +112,28 @@ def _resize_row(ring: _Ring, n: int, next_band: int, columns: Span, tile: Span, 
         rows = ring.rows[(next_band - ring.first_band & ring.mask) * ring.row_stride :]
         resize_band(columns, ring.layer.channels, ring.across, rows, ring.row_stride, tile)
         next_band += LANES
-    for tap in range(0, ring.down.taps, 4):
-        (a, weight_a), (b, weight_b) = _tap(ring, n, first, tap), _tap(ring, n, first, tap + 1)
-        (c, weight_c), (d, weight_d) = _tap(ring, n, first, tap + 2), _tap(ring, n, first, tap + 3)
-        for x in range(0, ring.row_stride, LANES):
-            total = load(a, x, LANES) * weight_a + load(b, x, LANES) * weight_b
-            total = total + load(c, x, LANES) * weight_c + load(d, x, LANES) * weight_d
-            store(out, x, total + load(out, x, LANES) if tap else total)
+    if ring.down.taps == 2:
+        _add_rows(ring, n, first, 0, 2, out)
+    elif ring.down.taps == 3:
+        _add_rows(ring, n, first, 0, 3, out)
+    else:
+        for tap in range(0, ring.down.taps, 4):
+            _add_rows(ring, n, first, tap, 4, out)
     return next_band
+
+
+@inline
+def _add_rows(ring: _Ring, n: int, first: int, tap: int, count: int, out: Span) -> None:
+    """Two to four taps of output row `n`. `count` is a constant, so that the loop has no test of it."""
+    (a, weight_a), (b, weight_b) = _tap(ring, n, first, tap), _tap(ring, n, first, tap + 1)
+    (c, weight_c), (d, weight_d) = _tap(ring, n, first, tap + 2), _tap(ring, n, first, tap + 3)
+    for x in range(0, ring.row_stride, LANES):
+        total = load(a, x, LANES) * weight_a + load(b, x, LANES) * weight_b
+        if count > 2:
+            total += load(c, x, LANES) * weight_c
+        if count > 3:
+            total += load(d, x, LANES) * weight_d
+        store(out, x, total + load(out, x, LANES) if tap else total)
 
 
 @inline

@@ -39,7 +39,23 @@ def _rearrange(vectors: Any, source_of: Callable[[int], int]) -> Any:
 @primitive
 def interleave(vectors: Any) -> Any:
     """(RRRR, GGGG, BBBB) becomes (RGBR, GBRG, BRGB), for any number of vectors."""
+    if len(vectors) == 3 and vectors.dtype.lanes == 8 and vectors.dtype.dtype.bitwidth == 32:
+        return vectors, lambda context, builder, value: context.make_tuple(builder, vectors, _blended(builder, value))
     return _rearrange(vectors, lambda n: n % len(vectors) * vectors.dtype.lanes + n // len(vectors))
+
+
+def _blended(builder: Any, three: Any) -> list[Any]:
+    """Each channel's lanes end up in different lanes, so it is permuted once. LLVM would do so for each result."""
+    moved = [
+        builder.shuffle_vector(vector, vector, lane_list([(n - channel) * 3 % 8 for n in range(8)]))
+        for channel, vector in enumerate(cgutils.unpack_tuple(builder, three))
+    ]
+    results = [moved[0]] * 3
+    for number in range(3):
+        for channel in (1, 2):
+            pick = lane_list([n + 8 * ((8 * number + n) % 3 == channel) for n in range(8)])
+            results[number] = builder.shuffle_vector(results[number], moved[channel], pick)
+    return results
 
 
 @primitive

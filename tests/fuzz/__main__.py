@@ -12,7 +12,7 @@ from pathlib import Path
 os.environ["STOKER_CHECK_BOUNDS"] = os.environ["NUMBA_BOUNDSCHECK"] = "1"
 
 HANG_SECONDS = 240
-MOST_KILOBYTES = 2 << 20  # No input here is above 20 kB, so more means that a size in one was trusted.
+MOST_KILOBYTES = 2 << 20  # No input here is above 200 kB, so more means that a size in one was trusted.
 RSS_UNIT = 1024 if sys.platform == "darwin" else 1
 
 

@@ -17,7 +17,7 @@ from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTorchImage
 
 from .mutations import mutate_bytes
 
-LARGEST_SIDE = 300
+LARGEST_SIDE = 600
 
 
 def sound_jpegs():
@@ -29,6 +29,10 @@ def sound_jpegs():
             pixels = rng.integers(0, 256, pixels.shape, np.uint8)
         options = {"subsampling": max(number % 4 - 1, 0), "quality": int(rng.choice([10, 75, 100]))}
         jpegs.append(encode(pixels, optimize=number % 3 == 0, restart_marker_blocks=number // 4 % 4, **options))
+    for number in range(4):  # Large enough to be decoded at a half or a quarter of their size.
+        pixels = picture(520, 530, number, channels=3 if number else 1)
+        pixels[:64] = rng.integers(0, 256, pixels[:64].shape, np.uint8)
+        jpegs.append(encode(pixels, subsampling=max(number - 1, 0), restart_marker_blocks=number % 2 * 7))
     return [(jpeg, build_index(jpeg).tobytes(), jpeg.index(b"\xff\xda") + 14) for jpeg in jpegs]
 
 
@@ -38,13 +42,15 @@ class DecoderTarget:
     def __init__(self, folder):
         self.jpegs, self.decoders = sound_jpegs(), []
         sizes = [encode(picture(side, side)) for side in (1, LARGEST_SIDE)] + [encode(picture(8, 8))]
-        for mode, size, interpolation, rest in (
-            ("RGB", (16, 16), "bilinear", [NormalizeImage(128, 64)]),
-            ("RGB", (5, 37), "bicubic", [RandomHorizontalFlip(), ToTorchImage(False)]),
-            ("L", (1, 3), "nearest", []),
+        for mode, size, least_area, interpolation, rest in (
+            ("RGB", (16, 16), 0.01, "bilinear", [NormalizeImage(128, 64)]),
+            ("RGB", (5, 37), 0.01, "bicubic", [RandomHorizontalFlip(), ToTorchImage(False)]),
+            ("L", (1, 3), 0.01, "nearest", []),
+            ("RGB", (16, 16), 0.98, "bilinear", []),
+            ("RGB", (70, 3), 0.98, "bilinear", []),
         ):
-            path = write_images(folder / f"{mode}.stoker", sizes, codec="jpeg", mode=mode)
-            decoder = RandomResizedCropRGBImageDecoder(size, (0.01, 1), (0.1, 10), interpolation=interpolation)
+            path = write_images(folder / f"{len(self.decoders)}.stoker", sizes, codec="jpeg", mode=mode)
+            decoder = RandomResizedCropRGBImageDecoder(size, (least_area, 1), (0.1, 10), interpolation=interpolation)
             step = Loader(path, pipelines={"image": [decoder, *rest]})._plan().stages[0].program.placed[0].step
             self.decoders.append((step, tuple(np.zeros((1, query.nbytes), np.uint8) for query in step.queries)))
 
