@@ -2,8 +2,8 @@
 
 The server and the proxy run on the loader's cores. "Of the cores left" takes their CPU time out of the comparison.
 The local rate is that of a later epoch. A cold epoch is also its loader's first, which allocates the batches and checks
-every sample, so the first local epoch is shown too. LitData needs a venv named `litdata` in the peers' folder, with
-litdata==0.2.76, torch, torchvision and opencv-python-headless.
+every sample, so the first local epoch is shown too.
+`python -m benchmarks.setup_peers --peers litdata` installs LitData.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from stoker.dataset_format.sizes import format_size, parse_size
 
 from . import REPOSITORY
 from .markdown import table
-from .roster import default_peers_folder, environment_python
+from .roster import MAIN_ENVIRONMENT, default_peers_folder, environment_python
 from .s3_server import BUCKET, CLIENT_ENVIRONMENT, find_weed, s3_server, storage_options
 from .storage_common import parser_for, train_loader, write_train_file
 
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--size", default="1GB", help="of the dataset; default: 1GB")
     parser.add_argument("--rounds", type=int, default=3, help="default: 3; LitData runs one")
     parser.add_argument("--delay", type=float, default=30, help="milliseconds; default: 30")
-    parser.add_argument("--peers-folder", type=Path, default=default_peers_folder(), help="holds the venv `litdata`")
+    parser.add_argument("--peers-folder", type=Path, default=default_peers_folder(), help="of `setup_peers`")
     options = parser.parse_args()
     if (weed := find_weed()) is None:
         parser.error("put SeaweedFS's `weed` on PATH, or name it in STOKER_WEED")
@@ -62,8 +62,8 @@ def main() -> None:
 
         _upload(folder / "train.stoker", server.port)
         rows = _rows("Stoker", _stoker_rounds(folder, port, options.rounds, timed))
-        python = environment_python(options.peers_folder.absolute(), "litdata")
-        if python.exists():
+        python = environment_python(options.peers_folder.absolute(), MAIN_ENVIRONMENT)
+        if _has_litdata(python):
             arguments = photos.folder, count, folder, port, available_cores()
             try:
                 with _talk_to(python, "contenders.litdata_loader", *arguments) as peer:
@@ -73,7 +73,7 @@ def main() -> None:
             except RuntimeError as error:
                 rows.append([f"LitData: failed: {error}", "", "", "", ""])
         else:
-            rows.append([f"LitData: missing from {python.parent.parent}", "", "", "", ""])
+            rows.append(["LitData: missing; run `python -m benchmarks.setup_peers`", "", "", "", ""])
         size = format_size((folder / "train.stoker").stat().st_size)
     print(f"{count:,} samples, {size}, {options.delay:g} ms a request, {available_cores()} cores\n")
     print(table(["Epoch", "Images/s", "Of the local rate", "Cores left", "Of the local rate on the cores left"], rows))
@@ -93,6 +93,11 @@ def _stoker_rounds(folder: Path, port: int, rounds: int, timed: Callable[[Epoch]
         del local, remote, epochs
         shutil.rmtree(folder / "cache")
     return results[1:]
+
+
+def _has_litdata(python: Path) -> bool:
+    probe = "import importlib.util, sys; sys.exit(importlib.util.find_spec('litdata') is None)"
+    return python.exists() and subprocess.run([python, "-c", probe]).returncode == 0
 
 
 def _litdata_round(peer: subprocess.Popen[str], timed: Callable[[Epoch], Timing]) -> dict[str, Timing]:

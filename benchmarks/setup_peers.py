@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from .roster import CONTENDERS, MAIN_ENVIRONMENT, PEERS, default_peers_folder, environment_python
+from .roster import CONTENDERS, MAIN_ENVIRONMENT, default_peers_folder, environment_python
 
 
 class Installation(NamedTuple):
@@ -40,6 +40,7 @@ INSTALLATIONS = {
     "dataloader-rs": Installation(
         [["dataloader-rs==0.2.0"]], "import dataloader_rs", "python3.13, micromamba, mamba or conda on PATH"
     ),
+    "litdata": Installation([["litdata==0.2.76"]], "import litdata"),  # Only in `benchmarks.object_storage`.
 }
 
 
@@ -49,7 +50,9 @@ class SetupError(Exception):
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.setup_peers", description=__doc__)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="default: all")
+    parser.add_argument(
+        "--peers", nargs="+", choices=list(INSTALLATIONS), default=list(INSTALLATIONS), help="default: all"
+    )
     parser.add_argument(
         "--peers-folder", type=Path, default=default_peers_folder(), help="default: $STOKER_PEERS, or build/peers"
     )
@@ -69,7 +72,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def install(name: str, folder: Path) -> None:
-    environment = CONTENDERS[name].environment or MAIN_ENVIRONMENT
+    environment = (name in CONTENDERS and CONTENDERS[name].environment) or MAIN_ENVIRONMENT
     python = environment_python(folder, environment)
     if not python.exists():
         base = sys.executable if environment == MAIN_ENVIRONMENT else _python_313(folder)
