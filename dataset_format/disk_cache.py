@@ -16,11 +16,12 @@ import shutil
 import sys
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from .layout import Array, Buffer
+from .layout import Array
 from .mapping import map_file
 
 _LARGEST_DEFAULT = 100 * 10**9
@@ -28,8 +29,6 @@ _LARGEST_DEFAULT = 100 * 10**9
 _OWN_NAME = re.compile(r"[0-9a-f]{32}\.(block|lock|[0-9a-f]{8}\.part)")
 # A process that is stopped, not dead, keeps its locks. Going on without one costs at most a second fetch.
 _LONGEST_WAIT_SECONDS = 30
-# For longer writes Linux takes huge pages, which cost more to fill on a virtual machine.
-_WRITE_BYTES = 1 << 20
 
 
 class DiskCache:
@@ -50,25 +49,34 @@ class DiskCache:
             os.utime(path)  # Eviction goes by this time.
         return data
 
-    def put(self, key: str, parts: Sequence[Buffer]) -> Array | None:
-        """Store an entry and map it. None means that it could not be kept, which is no reason to stop a run."""
-        size, partial = sum(map(len, parts)), self._path(key, f"{secrets.token_hex(4)}.part")
-        if size > self.size:
+    def put(self, key: str, size: int, write: Callable[[IO[bytes]], object]) -> Array | None:
+        """Have an entry written, and map it. None means that it could not be kept, which is no reason to stop a run."""
+        if size > self.size or self.is_failing:
             return None
+        partial, entry = self._path(key, f"{secrets.token_hex(4)}.part"), None
+        discard = weakref.finalize(self, _remove, partial)  # Also at exit, which does not wait for this thread.
         try:
             with self._reserve(partial, size) as file:
-                for part in parts:
-                    file.writelines(part[start : start + _WRITE_BYTES] for start in range(0, len(part), _WRITE_BYTES))
+                with contextlib.suppress(AttributeError, OSError):
+                    os.posix_fallocate(file.fileno(), 0, size)  # Cheaper than finding room for each page.
+                write(file)
+                file.flush()
+                if sys.platform != "win32":  # Mapped now, it survives an eviction. Windows could not rename it.
+                    entry = map_file(file.fileno(), size)
             os.replace(partial, self._path(key, "block"))
         except OSError as error:
-            with contextlib.suppress(OSError):
-                partial.unlink()
             if not isinstance(error, FileNotFoundError) and not self.is_failing:  # Not found: evicted.
                 self.is_failing = True
                 cause = f"cannot keep blocks in {self.folder}: {error.strerror}"
                 warnings.warn(f"{cause}. They will be fetched again; set cache_dir or cache_size", stacklevel=1)
-            return None
-        return self.get(key)
+        finally:
+            discard()
+        if entry is None and (found := self.get(key)) is not None and len(found) == size:
+            return found
+        return entry
+
+    def remove(self, key: str) -> None:
+        _remove(self._path(key, "block"))
 
     @contextlib.contextmanager
     def fetching(self, key: str) -> Iterator[None]:
@@ -80,8 +88,7 @@ class DiskCache:
             try:
                 yield
             finally:
-                with contextlib.suppress(OSError):
-                    path.unlink()
+                _remove(path)
 
     def _reserve(self, partial: Path, size: int) -> IO[bytes]:
         """Make room, and create the file at its full size so that others count it."""
@@ -135,6 +142,11 @@ class DiskCache:
             used = int.from_bytes((self.folder / "stoker-usage").read_bytes()[:8], "little")
         existing = next(folder for folder in (self.folder, *self.folder.parents) if os.path.exists(folder))
         return max(min((shutil.disk_usage(existing).free + used) // 2, _LARGEST_DEFAULT), 64 << 20)
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 def _set_lock(file: IO[bytes], is_wanted: bool) -> bool:

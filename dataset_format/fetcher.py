@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import IO, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,8 +24,10 @@ from .storage import Storage
 #: Tells whether all samples of some segments are intact, and marks them as verified.
 SegmentCheck: TypeAlias = Callable[[Array, Description], bool]
 
-_PAGE_BYTES = 64 << 10
-_MOST_PAGES = 2048
+# A page costs two requests. A run takes the largest that adds little to its own bytes.
+_PAGE_SIZES = (64 << 10, 256 << 10)
+_RUN_BYTES_PER_PAGE_BYTE = 32
+_BYTES_OF_PAGES = 128 << 20
 
 
 class _Rows(NamedTuple):
@@ -38,19 +40,21 @@ class Fetcher:
 
     def __init__(self, files: Sequence[RemoteFile], cache: DiskCache, check: SegmentCheck | None) -> None:
         self._files, self._cache, self._check = files, cache, check
-        self._pages: Memo[_Rows] = Memo(_MOST_PAGES)
+        self._pages = {size: Memo[_Rows](_BYTES_OF_PAGES // size) for size in _PAGE_SIZES}
 
     def rows(self, storage: Storage, number: int, first: int, count: int) -> bytes:
         """Index rows. They are fetched in pages, which the runs near each other share."""
         row_size, shard = storage.description.row_type.itemsize, storage.shards[number]
-        length = max(_PAGE_BYTES // row_size, 1)
+        affordable = count * storage.sample_size // _RUN_BYTES_PER_PAGE_BYTE
+        page_size = max((size for size in _PAGE_SIZES if size <= affordable), default=_PAGE_SIZES[0])
+        length = max(page_size // row_size, 1)
         if count >= length or not count:
             return self._fetch_rows(storage, number, first, count).rows
 
         def page(start: int) -> bytes:
             size = min(length, shard.first_index + shard.num_samples - start)
             fetch = partial(self._fetch_rows, storage, number, start, size)
-            return self._pages.get(start, fetch, keeps=lambda fetched: fetched.is_intact).rows
+            return self._pages[page_size].get(start, fetch, keeps=lambda fetched: fetched.is_intact).rows
 
         skipped = (first - shard.first_index) % length
         pages = b"".join(page(start) for start in range(first - skipped, first + count, length))
@@ -62,15 +66,24 @@ class Fetcher:
         rows = self.rows(storage, storage.shard_number(first), first, count)
         return Piece(storage, run, np.frombuffer(rows, np.uint8))
 
-    def fill(self, storage: Storage, piece: Piece) -> bool:
-        """Fetch a piece's bytes. False means that the object itself is damaged, which using the sample reports."""
-        file, segment = self._files[piece.shard_numbers[0]], piece.segments[0]
+    def fill(self, storage: Storage, piece: Piece, key: str | None = None) -> None:
+        """Fetch a piece's bytes, into the cache if it has a key. Damage in the object is reported by using a sample."""
+        file, (start, stop) = self._files[piece.shard_numbers[0]], piece.segments[0][["start", "stop"]].tolist()
+        head = piece.rows.tobytes().ljust(align(len(piece.rows)), b"\0")
+
+        def write(target: IO[bytes]) -> None:
+            target.write(head)
+            file.copy(start, stop, target)
+
         for _ in range(file.attempts):
-            piece.attach(np.frombuffer(file.read(int(segment["start"]), int(segment["stop"])), np.uint8))
+            entry = None if key is None else self._cache.put(key, len(head) + piece.data_size, write)
+            piece.attach(np.frombuffer(file.read(start, stop), np.uint8) if entry is None else entry[len(head) :])
             if self._is_intact(storage, piece):
-                return True
+                piece.is_cached = entry is not None
+                return
+            if key is not None:
+                self._cache.remove(key)
             file.check_unchanged()
-        return False
 
     def block(self, storage: Storage, run: Runs) -> Piece:
         """One run through the disk cache. An entry is its rows and then its bytes."""
@@ -84,12 +97,7 @@ class Fetcher:
             if (cached := self._cached(storage, run, self._cache.get(key))) is not None:
                 return cached
             piece = self.locate(storage, run)
-            if self.fill(storage, piece):
-                padding = bytes(align(len(piece.rows)) - len(piece.rows))
-                entry = self._cache.put(key, [piece.rows.data, padding, piece.data.data])
-                if entry is not None and len(entry) == align(len(piece.rows)) + piece.data_size:
-                    piece.move(entry[align(len(piece.rows)) :])
-                    piece.is_cached = True
+            self.fill(storage, piece, key)
         return piece
 
     def _cached(self, storage: Storage, run: Runs, entry: Array | None) -> Piece | None:

@@ -43,12 +43,8 @@ class Piece:
     def attach(self, data: Array) -> None:
         """Give the bytes: each run's `start` to `stop` of its file, at its entry of `places`."""
         self._verified[:] = 0
-        self.move(data)
-
-    def move(self, copy: Array) -> None:
-        """Use a copy of the bytes from now on. What was verified stays so."""
-        self.data = copy
-        self.segments["data"] = copy.ctypes.data + self.places
+        self.data = data
+        self.segments["data"] = data.ctypes.data + self.places
 
     def sample(self, storage: Storage, run: int, index: int) -> StoredSample:
         segment, row_type = self.segments[run], storage.description.row_type

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import IO, Any, TypeVar, cast
 
+from .downloads import Download, check_length
 from .errors import StokerError, UsageError
 from .extras import import_extra
 from .locations import public_name
@@ -141,22 +142,30 @@ class RemoteFile:
     def read(self, start: int, stop: int) -> bytes:
         def fetch(system: Any, path: str) -> bytes:
             data: bytes = system.cat_file(path, start=start, end=stop)
-            if len(data) != stop - start:
-                raise OSError(f"{len(data):,} bytes came for a range of {stop - start:,}")
+            check_length(len(data), stop - start)
             return data
 
-        try:
-            return self._store.call("read", self._url, fetch, stop - start) if start < stop else b""
-        except RemoteError:
-            with contextlib.suppress(RemoteError):
-                self.check_unchanged(retries=False)
-            raise
+        return self._request(fetch, stop - start) if start < stop else b""
+
+    def copy(self, start: int, stop: int, target: IO[bytes]) -> None:
+        """Write a range to a local file, at its position. An `OSError` is about that file."""
+        if start < stop:
+            with Download(start, stop, target) as download:
+                self._request(download.attempt, stop - start)
 
     def check_unchanged(self, retries: bool = True) -> None:
         if _version(self._store.info(self._url, retries)) != self.version:
             raise StokerError(
                 f"{self.name} changed while it was in use. Open it again, or write new data to a new name"
             )
+
+    def _request(self, fetch: Callable[[Any, str], T], size: int) -> T:
+        try:
+            return self._store.call("read", self._url, fetch, size)
+        except RemoteError:
+            with contextlib.suppress(RemoteError):
+                self.check_unchanged(retries=False)
+            raise
 
 
 class _Upload:

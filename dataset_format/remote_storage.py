@@ -27,13 +27,15 @@ from .storage import BatchT, Claim, Resident, power_of_two_within
 from .streamed import DEFAULT_MEMORY, StreamedStorage
 from .windows import Cut, longest_dense_block, whole_blocks
 
+# A request costs s3fs as much CPU time as several megabytes do. Larger blocks would delay the first batch.
+_BLOCK_BYTES = 16 << 20
 # Each block in use is a mapping, and a process has a limited number.
 _MOST_BLOCKS = 8192
 # Below the first size a block is not worth a file, and below the second its request costs more than its bytes.
 _SMALLEST_BLOCK_BYTES = 128 << 10
 _EFFICIENT_BLOCK_BYTES = 1 << 20
-# Enough to hide 100 ms at 600 MB/s. More outgrows what the allocator keeps, and each reply then faults its pages in.
-_BYTES_IN_FLIGHT = 64 << 20
+# Enough to hide 100 ms at 1 GB/s. With more, the blocks that are needed first share the link with more later ones.
+_BYTES_IN_FLIGHT = 128 << 20
 _SHARDS_COMPARED_EACH_EPOCH = 4
 
 
@@ -50,7 +52,7 @@ class RemoteStorage(StreamedStorage):
         check: SegmentCheck | None,
     ) -> None:
         self._share = max(cache.size // ranks_on_node(), 1)
-        super().__init__(name, description, shards, min(self._share, DEFAULT_MEMORY))
+        super().__init__(name, description, shards, min(self._share, DEFAULT_MEMORY), _BLOCK_BYTES)
         self._files, self._cache, self._fetcher = files, cache, Fetcher(files, cache, check)
         self._fits = self.size <= cache.size
         # A mapping keeps an evicted block on the disk, so few are kept unless nothing needs evicting.

@@ -37,11 +37,11 @@ class _Indices(NamedTuple):
 
 
 class StreamedStorage(Storage):
-    def __init__(self, name: str, description: Description, shards: list[Shard], memory: int) -> None:
+    def __init__(self, name: str, description: Description, shards: list[Shard], memory: int, block_bytes: int) -> None:
         super().__init__(name, description, shards)
         self._memory = memory
         self._held: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
-        self.block_length = block_length(description, _BLOCK_BYTES)
+        self.block_length = block_length(description, block_bytes)
 
     @abstractmethod
     def exact_policy(self) -> Policy:
@@ -92,7 +92,7 @@ class DiskStorage(StreamedStorage):
     def __init__(
         self, name: str, description: Description, shards: list[Shard], files: Sequence[LocalFile], memory: int
     ) -> None:
-        super().__init__(name, description, shards, memory)
+        super().__init__(name, description, shards, memory, _BLOCK_BYTES)
         self._files = files
 
     def read(self, shard_number: int, start: int, stop: int) -> Buffer:

@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from operator import methodcaller
 
 import fsspec
 import numpy as np
@@ -14,7 +15,7 @@ from storage_support import FaultyFileSystem, epoch, fields, open_loader, payloa
 from support import write
 
 from stoker import CorruptDatasetError, Dataset, StokerError
-from stoker.dataset_format import remote_calls, streamed
+from stoker.dataset_format import remote_calls, remote_storage
 from stoker.dataset_format.disk_cache import DiskCache
 from stoker.dataset_format.locations import public_name
 from stoker.dataset_format.merging import merge_datasets
@@ -31,7 +32,7 @@ def local(tmp_path_factory):
 def remote(local, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(remote_calls, "_FIRST_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(streamed, "_BLOCK_BYTES", 300_000)
+    monkeypatch.setattr(remote_storage, "_BLOCK_BYTES", 300_000)
     fsspec.register_implementation("faulty", FaultyFileSystem, clobber=True)
     FaultyFileSystem.reset()
     FaultyFileSystem().pipe_file(URL, local.read_bytes())
@@ -154,6 +155,22 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
         assert len(epoch(open_loader(URL, cache_dir=tmp_path / "file" / "cache"), SIZE)) == COUNT
 
 
+def test_an_entry_that_fails_leaves_no_file_and_one_that_is_evicted_early_is_not_lost(tmp_path):
+    def fail(file):
+        raise StokerError("no reply")
+
+    def write_while_evicted(file):
+        assert cache.put("second", 1000, methodcaller("write", bytes(1000))) is not None
+        file.write(b"a" * 1000)
+
+    cache = DiskCache(tmp_path, 1500)
+    with pytest.raises(StokerError, match="no reply"):
+        cache.put("first", 1000, fail)
+    assert folder_size(tmp_path) == 0
+    assert cache.put("first", 1000, write_while_evicted).tobytes() == b"a" * 1000
+    assert cache.get("first") is None and not cache.is_failing
+
+
 def test_the_cache_evicts_the_oldest_and_what_a_kill_left_but_no_other_file(tmp_path):
     (tmp_path / "mine.block").write_bytes(bytes(5000))
     abandoned = tmp_path / f"{'0' * 32}.{'0' * 8}.part"
@@ -161,7 +178,7 @@ def test_the_cache_evicts_the_oldest_and_what_a_kill_left_but_no_other_file(tmp_
     os.utime(abandoned, (0, 0))
     caches = [DiskCache(tmp_path, 3500) for _ in range(2)]
     for number in range(10):
-        assert caches[number % 2].put(str(number), [bytes([number]) * 1000])[0] == number
+        assert caches[number % 2].put(str(number), 1000, methodcaller("write", bytes([number]) * 1000))[0] == number
         os.utime(caches[0]._path(str(number), "block"), (number + 1, number + 1))
         assert folder_size(tmp_path) <= 5000 + 3500
     assert [number for number in range(10) if caches[0].get(str(number)) is not None] == [7, 8, 9]

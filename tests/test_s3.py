@@ -1,5 +1,8 @@
 """Object storage against a real S3 server, with a proxy in between that spoils some replies."""
 
+import collections
+import errno
+import io
 import itertools
 import subprocess
 import sys
@@ -13,7 +16,8 @@ from storage_support import epoch, fields, open_loader, payload, write_numbers
 from support import write
 
 from stoker import CorruptDatasetError, Dataset, StokerError
-from stoker.dataset_format import remote, streamed
+from stoker.dataset_format import remote, remote_storage
+from stoker.dataset_format.disk_cache import DiskCache
 from stoker.dataset_format.merging import merge_datasets
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
@@ -43,7 +47,7 @@ def port(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def options(port, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(streamed, "_BLOCK_BYTES", 400_000)
+    monkeypatch.setattr(remote_storage, "_BLOCK_BYTES", 400_000)
     return {"storage_options": storage_options(port)}
 
 
@@ -101,6 +105,36 @@ def test_failed_slow_short_and_corrupted_replies_change_nothing(port, monkeypatc
     with proxy(port, spoil=spoil) as spoiled:
         assert epoch(open_loader(URL, storage_options=storage_options(spoiled)), SIZE) == list(range(COUNT))
     assert len(struck) > 20
+
+
+def test_long_replies_that_are_cut_midway_are_fetched_again(port, monkeypatch):
+    monkeypatch.setattr(remote_storage, "_BLOCK_BYTES", 6_000_000)
+    received, cut = collections.Counter(), set()
+
+    def spoil(request, data):
+        wanted = request.partition(b"bytes=")[2].partition(b"\r")[0]
+        received[wanted] += len(data)
+        if received[wanted] < 2_000_000 or wanted in cut:
+            return data
+        cut.add(wanted)
+        return None
+
+    with proxy(port, spoil=spoil) as spoiled:
+        assert epoch(open_loader(URL, storage_options=storage_options(spoiled)), SIZE) == list(range(COUNT))
+    assert len(cut) == 2
+
+
+def test_a_disk_that_fills_during_a_reply_is_done_without(options, monkeypatch):
+    class Full(io.BufferedRandom):
+        def write(self, data):
+            if len(data) > SIZE:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(data)
+
+    reserve = DiskCache._reserve
+    monkeypatch.setattr(DiskCache, "_reserve", lambda *arguments: Full(reserve(*arguments).detach()))
+    with pytest.warns(UserWarning, match="cannot keep blocks.*No space left"):
+        assert epoch(open_loader(URL, **options), SIZE) == list(range(COUNT))
 
 
 def test_a_server_that_stops_answering_is_an_error(port, monkeypatch):
