@@ -2,81 +2,84 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ...dataset_format.layout import Array
-from ...pipeline.kernels import inline, kernel
-from ...pipeline.simd.control import unlikely
+from ...pipeline.kernels import inline, kernel, routine
+from ...pipeline.simd.access import load
+from ...pipeline.simd.lanewise import reinterpret, select
 from ...pipeline.simd.scalars import i64
+from ...pipeline.simd.shuffles import lane
 from ...pipeline.simd.span import Span, cast, span_of
-from .grid import Grid, component_of, grid_of
-from .huffman import (
-    CODE,
-    END_OF_BLOCK,
-    NUM_TABLES,
-    PEEK_BITS,
-    SYMBOL,
-    TABLE_LENGTH,
-    Bits,
-    build_tables,
-    consume,
-    long_symbol,
-    peek,
-)
+from ...pipeline.simd.target import LANES
+from ...pipeline.simd.vector import ramp, splat
+from .cursors import FULL, arrange_states, bits_at, cursor_at, is_unsound, position_of, read_symbol
+from .grid import Grid, grid_of
+from .huffman import build_tables, consume
 from .index_layout import ENTRY, ENTRY_SIZE, HEADER, HEADER_SIZE, MOST_BLOCKS_PER_STEP
-from .markers import parse_frame
-from .skips import ENDS_BLOCK, SKIP_BITS, SKIPS_LENGTH, build_skips, look_up
+from .index_workspace import STREAM_PADDING, STREAM_START, codes_in, skips_in, stream_in, symbols_in
+from .markers import Frame, parse_frame
+from .scouts import find_ends
+from .skips import SKIPS_LENGTH, build_skips
 from .unstuff import STRIDE, unstuff
 
 # Closer entries skip more of what lies left of a crop. They are as close as this share of the JPEG allows.
 _INDEX_SHARE = 0.045
 _CLOSEST_ENTRIES = 32  # Pixels.
 
-_BLOCK_BYTES = 64 * 4  # More than one block can take.
 _FIRST_RESTART, _END_OF_IMAGE = 0xD0, 0xD9
+_LUMA_DC, _CHROMA_DC = 0, 2
 _UNSOUND = -1
 
 
-class _Tables(NamedTuple):
-    symbols: Span
-    codes: Span
-    skips: Span  # Luma's, then chroma's.
-
-
-def build_index(jpeg: bytes) -> Array | None:
-    """The index as bytes, or None if the JPEG must be left to Pillow."""
-    frame = parse_frame(jpeg)
+def build_index(jpeg: bytes, frame: Frame | None = None) -> Array | None:
+    """The index as bytes, or None if the JPEG must be left to Pillow. `frame` spares parsing its header again."""
+    frame = frame or parse_frame(jpeg)
     if frame is None:
         return None
-    height, width, components, across, down = frame.header[0].item()[:5]
-    rows, columns, blocks = -(-height // (8 * down)), -(-width // (8 * across)), across * down + components - 1
-    if rows * columns * blocks > 4 * len(jpeg):  # A block takes at least two bits.
-        return None
-    most_entries = len(jpeg) * _INDEX_SHARE / ENTRY_SIZE
-    steps = range(_CLOSEST_ENTRIES // (8 * across), MOST_BLOCKS_PER_STEP // blocks + 1)
-    step = next((step for step in steps if rows * -(-columns // step) <= most_entries), steps[-1])
-    frame.header["step"] = step
-    index = np.zeros(HEADER_SIZE + ENTRY_SIZE * rows * -(-columns // step), np.uint8)
-    index[:HEADER_SIZE] = frame.header.view(np.uint8)
-    stream = np.zeros(len(jpeg) + STRIDE + 2 * _BLOCK_BYTES, np.uint8)
-    tables = np.empty(NUM_TABLES * TABLE_LENGTH, SYMBOL), np.empty(NUM_TABLES, CODE), np.empty(2 * SKIPS_LENGTH, "u2")
-    is_sound = _fill_index(np.frombuffer(bytes(jpeg), np.uint8), frame.scan_start, index, stream, *tables)
-    return index if is_sound else None
+    # A block takes at least two bits, and an entry stands for a row of MCUs or for 32 pixels at least.
+    width, height = frame.size
+    most_entries = min(4 * len(jpeg), -(-height // 8) * -(-width // _CLOSEST_ENTRIES))
+    index = np.empty(HEADER_SIZE + ENTRY_SIZE * most_entries, np.uint8)
+    index[:HEADER_SIZE] = frame.header
+    workspace = np.empty(STREAM_START + len(jpeg) + STREAM_PADDING, np.uint8)
+    size = _fill_index(np.frombuffer(jpeg, np.uint8), frame.scan_start, index, workspace)
+    return index[:size] if size else None
 
 
 @kernel
-def _fill_index(
-    jpeg_bytes: Array, start: int, index: Array, buffer: Array, symbols: Array, codes: Array, skips: Array
-) -> bool:
-    jpeg, stream = span_of(jpeg_bytes), span_of(buffer)
+def _fill_index(jpeg_bytes: Array, start: int, index: Array, memory: Array) -> int:
+    """The index's size, or zero."""
+    jpeg, workspace = span_of(jpeg_bytes), span_of(memory)
     header, entries = cast(span_of(index), HEADER)[0], cast(span_of(index)[HEADER_SIZE:], ENTRY)
-    grid, tables = grid_of(header), _Tables(span_of(symbols), span_of(codes), span_of(skips))
-    if not build_tables(jpeg, header, tables.symbols, tables.codes):
-        return False
+    grid = _grid_with_step(header, len(jpeg))
+    if grid.rows * grid.columns * grid.blocks > 4 * len(jpeg):
+        return 0
+    if not build_tables(jpeg, header, symbols_in(workspace), codes_in(workspace)):
+        return 0
     for is_chroma in range(2):
-        build_skips(jpeg[i64(header.huffman_tables[2 * is_chroma + 1]) :], tables.skips[is_chroma * SKIPS_LENGTH :])
+        dc, ac = i64(header.huffman_tables[2 * is_chroma]), i64(header.huffman_tables[2 * is_chroma + 1])
+        build_skips(jpeg[dc:], jpeg[ac:], skips_in(workspace)[is_chroma * SKIPS_LENGTH :])
+    arrange_states(workspace, grid)
+    is_sound = _index_scan(workspace, jpeg, start, header, grid, entries)
+    return HEADER_SIZE + ENTRY_SIZE * grid.rows * grid.entries_per_row if is_sound else 0
+
+
+@inline
+def _grid_with_step(header: Any, jpeg_size: int) -> Grid:
+    header.step = _CLOSEST_ENTRIES // (8 * header.sampling_x)
+    while True:
+        grid = grid_of(header)
+        is_small = grid.rows * grid.entries_per_row <= jpeg_size * _INDEX_SHARE / ENTRY_SIZE
+        if is_small or grid.step == MOST_BLOCKS_PER_STEP // grid.blocks:
+            return grid
+        header.step += 1
+
+
+@inline
+def _index_scan(workspace: Span, jpeg: Span, start: int, header: Any, grid: Grid, entries: Span) -> bool:
     total = grid.rows * grid.columns
     interval, end = grid.restart_interval or total, start
     for number in range(-(-total // interval)):
@@ -84,9 +87,9 @@ def _fill_index(
             if end + 2 > len(jpeg) or jpeg[end] != 0xFF or jpeg[end + 1] != _FIRST_RESTART + (number - 1) % 8:
                 return False
             start = end + 2
-        length, end = unstuff(jpeg, start, len(jpeg), stream)
+        length, end = unstuff(jpeg, start, len(jpeg), stream_in(workspace))
         first, last = number * interval, min((number + 1) * interval, total)
-        used = _index_interval(stream, length, start, first, last, grid, tables, entries)
+        used = _index_interval(workspace, length, start, first, last, grid, entries)
         if used == _UNSOUND or (last < total and 8 * length - used >= 8):
             return False
     header.scan_end = end
@@ -95,59 +98,68 @@ def _fill_index(
     return bool(header.scan_end < end < len(jpeg) and jpeg[end] == _END_OF_IMAGE)
 
 
-@inline
-def _index_interval(
-    stream: Span, length: int, start: int, first: int, last: int, grid: Grid, tables: _Tables, entries: Span
-) -> int:
+@routine
+def _index_interval(workspace: Span, length: int, start: int, first: int, last: int, grid: Grid, entries: Span) -> int:
     """Read the MCUs between two restart markers. Returns the bits that they took."""
-    position = luma = blue = red = counted = stuffed = 0
+    luma = blue = red = counted = stuffed = 0
     row, column = divmod(first, grid.columns)
-    for _ in range(first, last):
-        if column % grid.step == 0:
-            for byte in range(counted, position >> 3):
-                stuffed += stream[byte] == 0xFF
-            entry, counted = entries[row * grid.entries_per_row + column // grid.step], position >> 3
-            entry.position = 8 * (start + stuffed) + position
-            entry.predictors[0], entry.predictors[1], entry.predictors[2] = luma, blue, red
-        for block in range(grid.blocks):
-            component = component_of(block, grid.luma_blocks)
-            position, change = _skip_block(stream, position, min(component, 1), tables)
-            luma, blue, red = (
-                luma + change * (component == 0),
-                blue + change * (component == 1),
-                red + change * (component == 2),
-            )
-            if not 0 <= position <= 8 * length or max(abs(luma), abs(blue), abs(red)) >= 1 << 15:
-                return _UNSOUND
-        row, column = (row + 1, 0) if column + 1 == grid.columns else (row, column + 1)
-    return position
+    entry_number, entry_column = row * grid.entries_per_row - (-column // grid.step), column + -column % grid.step
+    end, left = cursor_at(0, grid.blocks - 1, FULL), (last - first) * grid.blocks
+    while left:
+        ends = find_ends(workspace, end, 8 * length, grid.blocks)
+        count = min(len(ends) - 1, left)
+        end, left = ends[count], left - count
+        if position_of(end) > 8 * length or _any_unsound(ends[: count + 1]):
+            return _UNSOUND
+        for mcu in range(0, count, grid.blocks):
+            if column == entry_column:
+                position, entry = position_of(ends[mcu]), entries[entry_number]
+                stuffed, counted = stuffed + _count_stuffed(stream_in(workspace), counted, position >> 3), position >> 3
+                entry.position = 8 * (start + stuffed) + position
+                entry.predictors[0], entry.predictors[1], entry.predictors[2] = luma, blue, red
+                entry_number, entry_column = entry_number + 1, column + grid.step
+            for block in range(mcu, mcu + grid.luma_blocks):
+                luma += _dc_change(workspace, ends[block], _LUMA_DC)
+                if _overflows(luma):
+                    return _UNSOUND
+            if grid.blocks > grid.luma_blocks:
+                blue += _dc_change(workspace, ends[mcu + grid.luma_blocks], _CHROMA_DC)
+                red += _dc_change(workspace, ends[mcu + grid.luma_blocks + 1], _CHROMA_DC)
+                if _overflows(blue) | _overflows(red):
+                    return _UNSOUND
+            column += 1
+            if column == grid.columns:
+                column = entry_column = 0
+    return position_of(end)
 
 
 @inline
-def _skip_block(stream: Span, position: int, is_chroma: int, tables: _Tables) -> tuple[int, int]:
-    """The position after a block, or _UNSOUND, and the block's change of DC."""
-    skips, bits = tables.skips[is_chroma * SKIPS_LENGTH :], peek(stream, position)
-    length, run, bias = _read_symbol(bits, 2 * is_chroma, tables)
-    change, coefficient = i64(np.int16(consume(bits, length, bias)[1])), 1
-    while run < END_OF_BLOCK and coefficient < 64:
-        # The look-up needs only the top of the word, which the last load already holds.
-        top = peek(stream, position) << np.uint64(length) >> np.uint64(64 - SKIP_BITS)
-        position += length
-        length, advance = look_up(skips, i64(top))
-        if unlikely(coefficient + advance > 64):
-            if advance > ENDS_BLOCK and coefficient + advance <= ENDS_BLOCK + 64:
-                return position + length, change
-            # A long code, or symbols that reach past a block that is full and so has no end marker.
-            length, run, _ = _read_symbol(peek(stream, position), 2 * is_chroma + 1, tables)
-            advance = run + 1
-        coefficient += advance
-    is_sound = run == END_OF_BLOCK or (run < END_OF_BLOCK and coefficient == 64)
-    return position + length if is_sound else _UNSOUND, change
+def _any_unsound(ends: Span) -> bool:
+    count = 0
+    for number in range(len(ends)):  # Without an early exit, so that it takes vectors.
+        count += is_unsound(ends[number])
+    return count > 0
 
 
 @inline
-def _read_symbol(bits: Bits, table: int, tables: _Tables) -> tuple[Any, ...]:
-    symbol = tables.symbols[table * TABLE_LENGTH + i64(bits >> np.uint64(64 - PEEK_BITS))]
-    if unlikely(symbol.length == 0):
-        return long_symbol(tables.codes[table], table & 1 == 1, bits)
-    return i64(symbol.length), i64(symbol.run), i64(symbol.bias)
+def _overflows(predictor: int) -> bool:
+    return not -(1 << 15) < predictor < 1 << 15
+
+
+@inline
+def _dc_change(workspace: Span, start: int, table: int) -> int:
+    bits = bits_at(workspace, start)
+    length, _, bias = read_symbol(workspace, table, bits)
+    return i64(np.int16(consume(bits, length, bias)[1]))
+
+
+@inline
+def _count_stuffed(stream: Span, start: int, stop: int) -> int:
+    """How many of these bytes have a zero after them in the JPEG."""
+    counts, total = splat(0, np.uint32, LANES), 0
+    for at in range(start, stop, STRIDE):
+        found = (load(stream, at, STRIDE) == 0xFF) & (ramp(np.uint8, STRIDE) < min(stop - at, STRIDE))
+        counts += reinterpret(select(found, splat(1, np.uint8, STRIDE), 0), np.uint32) * 0x01010101 >> 24
+    for number in range(LANES):
+        total += i64(lane(counts, number))
+    return total

@@ -1,140 +1,178 @@
-"""Reading a JPEG's header at write time, and deciding whether our decoder gives what libjpeg would."""
+"""Reading a JPEG's header at write time, and deciding whether our decoder gives what libjpeg would.
+
+It is compiled because in Python it would take a quarter as long as the whole scan does.
+"""
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...dataset_format.layout import Array
-from .index_layout import HEADER, MOST_JPEG_BYTES
+from ...pipeline.kernels import inline, kernel, routine
+from ...pipeline.simd.scalars import i64
+from ...pipeline.simd.span import Span, cast, span_of, stack_span
+from .index_layout import HEADER, HEADER_SIZE, MOST_JPEG_BYTES
 
 _BASELINE, _EXTENDED, _HUFFMAN, _SCAN, _QUANTISERS, _RESTART = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD
-_JFIF, _ADOBE, _LAST_APPLICATION, _COMMENT = 0xE0, 0xEE, 0xEF, 0xFE
+_JFIF, _PROFILE, _ADOBE, _LAST_APPLICATION, _COMMENT = 0xE0, 0xE2, 0xEE, 0xEF, 0xFE
+_JFIF_NAME, _PROFILE_NAME, _ADOBE_NAME, _RGB = (
+    int.from_bytes(name) for name in (b"JFIF\0", b"ICC_P", b"Adobe", b"RGB")
+)
 
 # libjpeg upsamples chroma in another way for images of up to four columns.
 _NARROWEST_SUBSAMPLED = 5
 
+#: What the segments before the scan have said. The first three are offsets into the JPEG, and zero until then.
+_SEEN = np.dtype(
+    [
+        ("components", "u4"),  # Three bytes each: identifier, sampling and quantiser.
+        ("quantisers", "u4", 4),
+        ("huffman_tables", "u4", 0x14),  # By the byte that names them.
+        ("has_jfif", "?"),
+        ("has_adobe", "?"),
+        ("adobe_transform", "u1"),
+        ("has_metadata", "?"),
+    ]
+)
+_SEEN_SIZE = _SEEN.itemsize
+
 
 class Frame(NamedTuple):
-    header: Array  # One HEADER record, all but `step` and `scan_end`.
+    header: Array  # The bytes of a HEADER, all but `step` and `scan_end`.
     scan_start: int
-
-
-class _Component(NamedTuple):
-    identifier: int
-    sampling: int
-    quantiser: int
-
-
-class _UnsupportedError(Exception):
-    pass
+    size: tuple[int, int]  # Width and height.
+    #: Whether it has segments, such as EXIF, in which Pillow could find an orientation or a fault.
+    has_metadata: bool
 
 
 def parse_frame(jpeg: bytes) -> Frame | None:
     """None for anything but one interleaved, 8-bit, Huffman-coded scan of gray or common YCbCr."""
     if not jpeg.startswith(b"\xff\xd8") or len(jpeg) >= MOST_JPEG_BYTES:
         return None
-    try:
-        return _Parser(jpeg).parse()
-    except (_UnsupportedError, IndexError, KeyError, struct.error):
-        return None
+    header = np.zeros(HEADER_SIZE, np.uint8)
+    scan_start, width, height, has_metadata = _read_segments(np.frombuffer(jpeg, np.uint8), header)
+    return Frame(header, scan_start, (width, height), has_metadata) if scan_start else None
 
 
-def _require(condition: object) -> None:
-    if not condition:
-        raise _UnsupportedError
+@kernel
+def _read_segments(jpeg_bytes: Array, header_bytes: Array) -> tuple[int, int, int, bool]:
+    """The scan's start, or zero; the width and the height; and whether there is metadata."""
+    jpeg, header = span_of(jpeg_bytes), cast(span_of(header_bytes), HEADER)[0]
+    seen, at = cast(stack_span(_SEEN_SIZE), _SEEN)[0], 2
+    while at + 4 <= len(jpeg) and jpeg[at] == 0xFF:
+        marker, start, stop = jpeg[at + 1], at + 4, at + 2 + _number(jpeg, at + 2, 2)
+        if marker == 0xFF:  # Padding.
+            at += 1
+        elif start <= stop <= len(jpeg) and _read_segment(marker, jpeg, start, stop, header, seen):
+            if marker == _SCAN:
+                return stop, i64(header.width), i64(header.height), seen.has_metadata
+            at = stop
+        else:
+            break
+    return 0, 0, 0, False
 
 
-class _Parser:
-    def __init__(self, jpeg: bytes) -> None:
-        self._jpeg, self._header = jpeg, np.zeros(1, HEADER)
-        self._components: list[_Component] = []
-        self._quantisers: dict[int, int] = {}
-        self._huffman_tables: dict[int, int] = {}
-        self._has_jfif = False
-        self._adobe_transform: int | None = None
+@inline
+def _read_segment(marker: int, jpeg: Span, start: int, stop: int, header: Any, seen: Any) -> bool:
+    body = jpeg[start:stop]
+    if _BASELINE <= marker <= _EXTENDED:
+        is_first, seen.components = seen.components == 0, start + 6
+        return is_first and _read_frame(body, header)
+    if marker == _QUANTISERS:
+        return _read_quantisers(jpeg, start, stop, seen)
+    if marker == _HUFFMAN:
+        return _read_huffman_tables(jpeg, start, stop, seen)
+    if marker == _SCAN:
+        return seen.components != 0 and _read_scan(body, jpeg[i64(seen.components) :], header, seen)
+    if marker == _RESTART and len(body) == 2:
+        header.restart_interval = _number(body, 0, 2)
+        return True
+    if _JFIF <= marker <= _LAST_APPLICATION:
+        _read_application(marker, body, seen)
+        return True
+    return marker == _COMMENT
 
-    def parse(self) -> Frame:
-        for marker, start, stop in self._segments():
-            if marker in (_BASELINE, _EXTENDED):
-                self._read_frame(self._jpeg[start:stop])
-            elif marker == _QUANTISERS:
-                self._read_quantisers(start, stop)
-            elif marker == _HUFFMAN:
-                self._read_huffman_tables(start, stop)
-            elif marker == _RESTART:
-                (self._header["restart_interval"],) = struct.unpack(">H", self._jpeg[start:stop])
-            elif marker == _SCAN:
-                self._read_scan(self._jpeg[start:stop])
-                break
-            elif marker == _JFIF:
-                self._has_jfif |= self._jpeg.startswith(b"JFIF\0", start) and stop - start >= 14
-            elif marker == _ADOBE and self._jpeg.startswith(b"Adobe", start) and stop - start >= 12:
-                self._adobe_transform = self._jpeg[start + 11]
-            else:
-                _require(_JFIF <= marker <= _LAST_APPLICATION or marker == _COMMENT)
-        return Frame(self._header, stop)
 
-    def _segments(self) -> Iterator[tuple[int, int, int]]:
-        at = 2
-        while True:
-            _require(self._jpeg[at] == 0xFF)
-            while self._jpeg[at] == 0xFF:
-                at += 1
-            marker, length = struct.unpack_from(">BH", self._jpeg, at)
-            _require(2 <= length < len(self._jpeg) - at)
-            yield marker, at + 3, at + 1 + length
-            at += 1 + length
+@routine
+def _number(data: Span, start: int, size: int) -> int:
+    """Big-endian."""
+    number = 0
+    for at in range(start, start + size):
+        number = number << 8 | data[at]
+    return number
 
-    def _read_frame(self, body: bytes) -> None:
-        precision, height, width, count = struct.unpack_from(">BHHB", body)
-        _require(not self._components and precision == 8 and count in (1, 3) and len(body) == 6 + 3 * count)
-        _require(0 < height <= 65500 and 0 < width <= 65500)  # libjpeg's own limit.
-        self._components = [_Component(*fields) for fields in struct.iter_unpack("BBB", body[6:])]
-        _require(len({component.identifier for component in self._components}) == count)
-        luma, *chroma = (component.sampling for component in self._components)
-        _require(luma in (0x11, 0x12, 0x21, 0x22) and all(sampling == 0x11 for sampling in chroma))
-        sampling_x, sampling_y = divmod(luma, 16) if chroma else (1, 1)  # A lone component has no MCUs to fill.
-        _require(sampling_x == 1 or width >= _NARROWEST_SUBSAMPLED)
-        self._header[["height", "width", "components", "sampling_x", "sampling_y"]] = (
-            height,
-            width,
-            count,
-            sampling_x,
-            sampling_y,
-        )
 
-    def _read_quantisers(self, at: int, stop: int) -> None:
-        while at < stop:
-            is_wide, number = divmod(self._jpeg[at], 16)
-            _require(is_wide <= 1 and number <= 3)
-            self._quantisers[number], at = at, at + 1 + 64 * (1 + is_wide)
-        _require(at == stop)
+@inline
+def _read_application(marker: int, body: Span, seen: Any) -> None:
+    name = _number(body, 0, 5) if len(body) >= 12 else 0
+    if marker == _JFIF and name == _JFIF_NAME and len(body) >= 14:
+        seen.has_jfif = True
+    elif marker == _ADOBE and name == _ADOBE_NAME:
+        seen.has_adobe, seen.adobe_transform = True, body[11]
+    elif marker != _PROFILE or name != _PROFILE_NAME or len(body) < 14:
+        seen.has_metadata = True
 
-    def _read_huffman_tables(self, at: int, stop: int) -> None:
-        while at < stop:
-            name, count = self._jpeg[at], sum(self._jpeg[at + 1 : at + 17])
-            _require(name & ~0x13 == 0 and count <= 256)
-            self._huffman_tables[name], at = at + 1, at + 17 + count
-        _require(at == stop)
 
-    def _read_scan(self, body: bytes) -> None:
-        identifiers = [component.identifier for component in self._components]
-        _require(identifiers and body[0] == len(identifiers) and list(body[1:-3:2]) == identifiers)
-        _require(body[-3:] == bytes([0, 63, 0]) and len(body) == 4 + 2 * len(identifiers))
-        selectors = body[2:-3:2]
-        _require(len(identifiers) == 1 or (selectors[1] == selectors[2] and self._is_ycbcr(identifiers)))
-        quantisers = [self._quantisers[component.quantiser] for component in self._components]
-        self._header["quantisers"] = quantisers * (3 // len(quantisers))
-        names = [name for selector in (selectors[0], selectors[-1]) for name in (selector >> 4, 0x10 | selector & 15)]
-        _require(max(names[::2]) <= 3)
-        self._header["huffman_tables"] = [self._huffman_tables[name] for name in names]
+@inline
+def _read_frame(body: Span, header: Any) -> bool:
+    count = body[5] if len(body) > 5 else 0
+    if (count != 1 and count != 3) or len(body) != 6 + 3 * count or body[0] != 8:
+        return False
+    height, width, across, down = _number(body, 1, 2), _number(body, 3, 2), body[7] >> 4, body[7] & 15
+    if not (0 < height <= 65500 and 0 < width <= 65500 and 1 <= across <= 2 and 1 <= down <= 2):  # libjpeg's limit.
+        return False
+    header.height, header.width, header.components = height, width, count
+    if count == 1:  # A lone component has no MCUs to fill.
+        header.sampling_x = header.sampling_y = 1
+        return True
+    header.sampling_x, header.sampling_y = across, down
+    are_distinct = body[6] != body[9] != body[12] != body[6]
+    return bool(are_distinct and body[10] == body[13] == 0x11 and (across == 1 or width >= _NARROWEST_SUBSAMPLED))
 
-    def _is_ycbcr(self, identifiers: list[int]) -> bool:
-        """How libjpeg guesses the colour space of three components."""
-        if self._has_jfif:
-            return True
-        return bytes(identifiers) != b"RGB" if self._adobe_transform is None else self._adobe_transform == 1
+
+@inline
+def _read_quantisers(jpeg: Span, at: int, stop: int, seen: Any) -> bool:
+    while at < stop and jpeg[at] & ~0x13 == 0:
+        seen.quantisers[jpeg[at] & 3] = at
+        at += 1 + (64 << (jpeg[at] >> 4))
+    return at == stop
+
+
+@inline
+def _read_huffman_tables(jpeg: Span, at: int, stop: int, seen: Any) -> bool:
+    while at + 17 <= stop and jpeg[at] & ~0x13 == 0:
+        seen.huffman_tables[jpeg[at]], count = at + 1, 0
+        for length in range(1, 17):
+            count += jpeg[at + length]
+        if count > 256:
+            return False
+        at += 17 + count
+    return at == stop
+
+
+@inline
+def _read_scan(body: Span, components: Span, header: Any, seen: Any) -> bool:
+    count = i64(header.components)
+    if len(body) != 4 + 2 * count or body[0] != count or _number(body, 1 + 2 * count, 3) != 0x003F00:
+        return False
+    identifiers = 0
+    for slot in range(3):  # A gray image's one component fills all three.
+        number = slot if count == 3 else 0
+        identifier, quantiser, tables = components[3 * number], components[3 * number + 2], body[2 + 2 * number]
+        if body[1 + 2 * number] != identifier or quantiser > 3 or tables & ~0x33:
+            return False
+        dc, ac = seen.huffman_tables[tables >> 4], seen.huffman_tables[0x10 | tables & 3]
+        if dc == 0 or ac == 0 or seen.quantisers[quantiser] == 0:
+            return False
+        first, identifiers = 2 if slot else 0, identifiers << 8 | identifier
+        header.quantisers[slot] = seen.quantisers[quantiser]
+        header.huffman_tables[first], header.huffman_tables[first + 1] = dc, ac
+    return count == 1 or (body[4] == body[6] and _is_ycbcr(identifiers, seen))
+
+
+@inline
+def _is_ycbcr(identifiers: int, seen: Any) -> bool:
+    """How libjpeg guesses the colour space of three components."""
+    return bool(seen.has_jfif or (seen.adobe_transform == 1 if seen.has_adobe else identifiers != _RGB))

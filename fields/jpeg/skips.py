@@ -1,4 +1,4 @@
-"""Tables that pass over several AC symbols in one look-up. The indexer needs their lengths but not their values."""
+"""Tables that pass over several symbols in one look-up. The indexer needs their lengths but not their values."""
 
 from __future__ import annotations
 
@@ -6,46 +6,53 @@ from ...pipeline.kernels import inline, routine
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span
 
-#: Wider tables take longer to build than they save on a photo of 100 kB.
-SKIP_BITS = 12
-#: The table for `n` bits lies at `2**n`, since each is built from the narrower ones.
-SKIPS_LENGTH = 2 << SKIP_BITS
+#: Wider tables take longer to build than they save on a photo of 100 kB, and crowd the first-level cache.
+SKIP_BITS = 11
+#: The look-ups that one load of 57 bits serves, and so how far a symbol's value may end past its look-up.
+STEPS_PER_LOAD = 4
+_OVERHANG = (57 - SKIP_BITS) // (STEPS_PER_LOAD - 1) - SKIP_BITS
 
-# An entry is a uint16: the bits that its symbols take, and above them the coefficients that they advance by.
-# So the entry of several symbols is the sum of theirs.
-_LENGTH_BITS = 6
-#: Added to the advance of an end of block, which counts as one coefficient. Twelve symbols advance by less.
-ENDS_BLOCK = 256
-_CODE_TOO_LONG = 2 * ENDS_BLOCK << _LENGTH_BITS
+#: Where the tables of luma lie, and `SKIPS_LENGTH` later those of chroma: for AC symbols, for exactly one AC
+#: symbol, and for a DC symbol and what follows. The first is built from narrower ones, of `n` bits at `2**n`.
+SEVERAL, SINGLE, FROM_DC, SKIPS_LENGTH = (number << SKIP_BITS for number in range(1, 5))
+
+#: A skip is a uint16: the coefficients that its symbols advance by, and from this bit on the bits that they take.
+#: So the skip of several symbols is the sum of theirs. Zero stands for a symbol that is too long for the table.
+LENGTH_SHIFT = 11
+#: Added to the advance of an end of block, which counts as one coefficient.
+ENDS_BLOCK = 128
+#: Of several symbols together. A block with less room may fill up, and then has no end marker to stop them.
+MOST_ADVANCE = 8
+
 _SIXTEEN_ZEROS = 0xF0
 
 
-@inline
-def look_up(skips: Span, top_bits: int) -> tuple[int, int]:
-    """The length and the advance of the symbols whose codes lie within the next `SKIP_BITS` bits."""
-    entry = i64(skips[(1 << SKIP_BITS) + top_bits])
-    return entry & (1 << _LENGTH_BITS) - 1, entry >> _LENGTH_BITS
+@routine
+def build_skips(dc_definition: Span, ac_definition: Span, skips: Span) -> None:
+    """The definitions start at the code counts of tables that `build_tables` has accepted."""
+    for width in range(SKIP_BITS + 1):
+        _fill_table(skips, 1 << width, width, ac_definition, True, MOST_ADVANCE)
+    _fill_table(skips, SINGLE, SKIP_BITS, ac_definition, True, 0)
+    _fill_table(skips, FROM_DC, SKIP_BITS, dc_definition, False, MOST_ADVANCE)
 
 
 @routine
-def build_skips(definition: Span, skips: Span) -> None:
-    """`definition` starts at the code counts of an AC table that `build_tables` has accepted."""
-    for width in range(SKIP_BITS + 1):
-        at, count = 1 << width, 0
-        for length in range(1, width + 1):
-            for _ in range(definition[length - 1]):
-                stop = at + (1 << width - length)
-                _fill_code(skips[at:stop], i64(definition[16 + count]), length, width, skips)
-                at, count = stop, count + 1
-        for position in range(at, 2 << width):
-            skips[position] = _CODE_TOO_LONG if width == SKIP_BITS else 0
+def _fill_table(skips: Span, start: int, width: int, definition: Span, is_ac: bool, most_advance: int) -> None:
+    at, count = start, 0
+    for length in range(1, width + 1):
+        for _ in range(definition[length - 1]):
+            symbol, stop = i64(definition[16 + count]), at + (1 << width - length)
+            taken, ends_block = length + (symbol & 15), is_ac and symbol & 15 == 0 and symbol != _SIXTEEN_ZEROS
+            skip = taken << LENGTH_SHIFT | 1 + (ENDS_BLOCK if ends_block else symbol >> 4)
+            rest = 1 << (0 if ends_block else max(width - taken, 0))  # The table for the bits that are left.
+            _fill_code(skips[at:stop], skip if taken <= width + _OVERHANG else 0, skips[rest : 2 * rest], most_advance)
+            at, count = stop, count + 1
+    for position in range(at, start + (1 << width)):
+        skips[position] = 0
 
 
 @inline
-def _fill_code(entries: Span, symbol: int, length: int, width: int, skips: Span) -> None:
-    size = symbol & 15
-    ends_block = size == 0 and symbol != _SIXTEEN_ZEROS
-    entry = length + size | (1 + (ENDS_BLOCK if ends_block else symbol >> 4)) << _LENGTH_BITS
-    rest = 1 << (0 if ends_block else max(width - length - size, 0))  # The table for the bits that are left.
+def _fill_code(entries: Span, skip: int, followers: Span, most_advance: int) -> None:
     for position in range(len(entries)):
-        entries[position] = entry + skips[rest + (position & rest - 1)]
+        joined = skip + followers[position & len(followers) - 1]
+        entries[position] = joined if joined & ENDS_BLOCK - 1 <= most_advance else skip
