@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-import operator
-import struct
-import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from .arena import Arena
 from .chunk import EncodedSample
 from .description import Description, FieldEntry
 from .errors import UsageError, describe_exception
-from .layout import (
-    ALIGNMENT,
-    KEY_FIELD,
-    POINTER_OFFSET_BITS,
-    POINTER_OFFSET_MASK,
-    POINTER_TAG,
-    VALUE_HEADER,
-    Array,
-    Buffer,
-    align,
-    record_name,
-)
+from .layout import KEY_FIELD, Array, record_name
 from .record_types import type_to_json
 
 Malloc: TypeAlias = Callable[[int], tuple[int, Array]]
@@ -84,24 +71,26 @@ class SampleEncoder:
         except UsageError as error:
             raise BadSampleError(index, key, None, str(error)) from None
         row_bytes = bytearray(self.schema.row_type.itemsize)
-        row, arena = np.frombuffer(row_bytes, self.schema.row_type), _Arena()
+        row, arena = np.frombuffer(row_bytes, self.schema.row_type), Arena()
         field_sizes = [0] * len(values)
         for number, (name, field) in enumerate(self.fields.items()):
             arena.field_number, progress[1], before = number, number, arena.payload_size
             try:
-                field.encode(row[record_name(number)], values[number], arena.malloc)
+                field.encode(row[record_name(number)], values[number], arena)
             except Exception as error:
                 raise BadSampleError(index, key, name, describe_exception(error)) from error
             field_sizes[number] = arena.payload_size - before
         if text is not None:
             arena.field_number = KEY_FIELD
-            arena.malloc(len(text))[1][:] = np.frombuffer(text, np.uint8)
+            arena.adopt(np.frombuffer(text, np.uint8))
         pieces, row["headers_checksum"] = arena.seal()
         row["size"] = arena.size
         return EncodedSample(row_bytes, pieces, field_sizes, key is not None)
 
-    def _in_field_order(self, sample: Any) -> list[Any]:
-        names = list(self.fields)
+    def _in_field_order(self, sample: Any) -> Sequence[Any]:
+        names = self.schema.field_names
+        if type(sample) is tuple and len(sample) == len(names):
+            return sample
         if isinstance(sample, Mapping):
             if sample.keys() != self.fields.keys():
                 raise UsageError(f"it has the keys {list(sample)}, but the fields are {names}")
@@ -114,37 +103,6 @@ class SampleEncoder:
             advice = f"field {names[len(sample)]!r} has none" if len(sample) < len(names) else "the rest have no field"
             raise UsageError(f"it has {len(sample)} values for the {len(names)} fields {names}: {advice}")
         return list(sample)
-
-
-class _Arena:
-    """The values of one sample."""
-
-    def __init__(self) -> None:
-        self.field_number = 0
-        self.size = 0
-        self.payload_size = 0
-        self._values: list[tuple[int, Array]] = []
-
-    def malloc(self, size: int) -> tuple[int, Array]:
-        size = operator.index(size)
-        if not 0 <= size <= POINTER_OFFSET_MASK - self.size:
-            raise UsageError(f"malloc({size}): a size is not negative, and a sample holds at most 1 TiB")
-        pointer, data = POINTER_TAG << POINTER_OFFSET_BITS | self.size, np.zeros(size, np.uint8)
-        self._values.append((self.field_number, data))
-        self.size += align(VALUE_HEADER.size + size)
-        self.payload_size += size
-        return pointer, data
-
-    def seal(self) -> tuple[list[Buffer], int]:
-        """The sample's bytes, and the checksum of its values' headers."""
-        pieces: list[Buffer] = []
-        headers_checksum = 0
-        for field_number, data in self._values:
-            checksum = zlib.crc32(data.data, zlib.crc32(struct.pack("<QI", data.size, field_number)))
-            header = VALUE_HEADER.pack(data.size, field_number, checksum)
-            headers_checksum = zlib.crc32(header, headers_checksum)
-            pieces += [header, data.data, bytes(-data.size % ALIGNMENT)]
-        return pieces, headers_checksum
 
 
 def _key_bytes(key: Any) -> bytes:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from ...dataset_format.layout import Array
+from ...dataset_format.limits import check_image_size
 from . import pillow
 from .inputs import ImageSource
 from .record import CHANNELS, ENCODED, INDEXED_JPEG, RAW
 
+if TYPE_CHECKING:
+    from ..jpeg.markers import Frame
+
 #: Decoding so few pixels would cost more than storing them, and their subsampled colour resizes badly.
 RAW_UP_TO_BYTES = 16 << 10
 
+_JPEG_START = b"\xff\xd8"
 _JPEG_FORMATS = ("JPEG", "MPO")
 _LOSSY_FORMATS = (*_JPEG_FORMATS, "AVIF", "JPEG2000")
 
@@ -62,13 +69,11 @@ class ImageEncoder:
         return self.apply_orientation
 
     def _store_encoded(self, data: bytes) -> StoredImage:
+        if self.codec != "raw" and data.startswith(_JPEG_START) and (stored := self._kept_jpeg(data)):
+            return stored
         image = pillow.open_image(data)
         codec = self._codec_for(data, image.size)
-        may_keep = codec != "raw" and self.stored_size(image.size) == image.size
-        is_jpeg = image.format in _JPEG_FORMATS
-        if may_keep and is_jpeg and (stored := _indexed(data, image.size, self._orientation(image))):
-            return stored
-        if may_keep and codec == "auto":
+        if codec == "auto" and self.stored_size(image.size) == image.size:
             # Decoding it whole now keeps a damaged file from failing in the middle of a training run.
             orientation = self._orientation(pillow.loaded(image))
             pillow.in_mode(image.crop((0, 0, 1, 1)), self.mode)
@@ -77,6 +82,16 @@ class ImageEncoder:
         if codec == "auto":
             codec = "jpeg" if _is_lossy(image, data) and self.mode != "RGBA" else "png"
         return self._store_pixels(self._prepared(image, self.apply_orientation, may_draft=True), codec)
+
+    def _kept_jpeg(self, data: bytes) -> StoredImage | None:
+        """The JPEG as it is, if it needs no change and our decoder can read it."""
+        frame = jpeg_kernels().parse_frame(data)
+        if frame is None or self.stored_size(frame.size) != frame.size or self._codec_for(data, frame.size) == "raw":
+            return None
+        if frame.has_metadata:  # Only then is Pillow asked, which takes half as long as indexing a photo.
+            return _indexed(data, frame, self._orientation(pillow.open_image(data)))
+        check_image_size(frame.size[1], frame.size[0])
+        return _indexed(data, frame, 1)
 
     def _prepared(self, image: Image.Image, turn: bool, may_draft: bool = False) -> Image.Image:
         """The image at its final size, in the field's mode, and upright if `turn`."""
@@ -93,7 +108,7 @@ class ImageEncoder:
         if codec == "jpeg":
             # Subsampling an image of a few columns would save nothing, and take it off the fast path.
             data = pillow.encoded(image, "JPEG", quality=self.quality, subsampling=2 if image.width >= 8 else 0)
-            if stored := _indexed(data, image.size, 1):
+            if (frame := jpeg_kernels().parse_frame(data)) and (stored := _indexed(data, frame, 1)):
                 return stored
         elif codec == "png":
             data = pillow.encoded(image, "PNG", compress_level=1)
@@ -119,13 +134,19 @@ def _raw(pixels: Array) -> StoredImage:
     return StoredImage(RAW, pixels, pixels.shape[0], pixels.shape[1])
 
 
-def _indexed(data: bytes, size: Size, orientation: int) -> StoredImage | None:
-    from ..jpeg.indexer import build_index
+@functools.cache
+def jpeg_kernels() -> ModuleType:
+    """They are imported when first needed, since they bring numba."""
+    from ..jpeg import writing
 
-    index = build_index(data)
+    return writing
+
+
+def _indexed(data: bytes, frame: Frame, orientation: int) -> StoredImage | None:
+    index = jpeg_kernels().build_index(data, frame)
     if index is None:
         return None
-    height, width = pillow.upright_size(size, orientation)
+    height, width = pillow.upright_size(frame.size, orientation)
     return StoredImage(INDEXED_JPEG, np.frombuffer(data, np.uint8), height, width, orientation, index)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
+from ...dataset_format.arena import Arena
 from ...dataset_format.arguments import one_of, probability, real_number, whole_number
 from ...dataset_format.encoder import Malloc
 from ...dataset_format.errors import CorruptDatasetError, StokerError, UsageError
@@ -15,7 +16,7 @@ from ...dataset_format.layout import Array
 from ...dataset_format.limits import check_image_size
 from ..base import BuiltinField, Read
 from . import pillow
-from .encoding import ImageEncoder
+from .encoding import ImageEncoder, StoredImage, jpeg_kernels
 from .ffcv_modes import WRITE_MODES, FfcvEncoder
 from .inputs import read_input
 from .record import CHANNELS, ENCODED, IMAGE_RECORD, RAW
@@ -72,8 +73,9 @@ class ImageField(BuiltinField):
         return {"mode": self.mode}
 
     def prepare_to_write(self) -> None:
-        if self.codec != "raw":  # Loads the compiled indexer.
-            ImageEncoder("jpeg", "L", None, self.quality, False).store(Image.new("L", (8, 8)))
+        if self.codec != "raw":  # Loads the compiled indexer and checksum.
+            stored = ImageEncoder("jpeg", "L", None, self.quality, False).store(Image.new("L", (8, 8)))
+            jpeg_kernels().crc32_of(stored.data, 0)
 
     def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
         source = read_input(value, self.layout)
@@ -83,11 +85,8 @@ class ImageField(BuiltinField):
             if isinstance(value, str | os.PathLike):
                 raise type(error)(f"{os.fspath(value)}: {error}") from error.__cause__
             raise
-        data_pointer, index_pointer = _place(stored.data, malloc), 0
-        if stored.seek_index is not None:
-            index_pointer = _place(stored.seek_index, malloc)
         size = stored.height, stored.width
-        destination[0] = data_pointer, index_pointer, *size, stored.codec, self.channels, 8, stored.orientation
+        destination[0] = *_pointers(stored, malloc), *size, stored.codec, self.channels, 8, stored.orientation
 
     def decode(self, record: Any, read: Read) -> Any:
         """An HWC array, with Pillow's pixels."""
@@ -157,6 +156,15 @@ class RGBImageField(ImageField):
     def _encoder(self) -> ImageEncoder:
         shared = self.codec, self.mode, self.max_resolution, self.jpeg_quality, self.apply_orientation
         return FfcvEncoder(*shared, self.write_mode, self.smart_threshold, self.proportion)
+
+
+def _pointers(stored: StoredImage, malloc: Malloc) -> tuple[int, int]:
+    """Those to an image's data and to its index."""
+    if stored.seek_index is None:
+        return _place(stored.data, malloc), 0
+    if isinstance(malloc, Arena):  # A field that wraps this one may pass a function of its own.
+        return malloc.adopt(stored.data, jpeg_kernels().crc32_of), malloc.adopt(stored.seek_index)
+    return _place(stored.data, malloc), _place(stored.seek_index, malloc)
 
 
 def _place(data: Array, malloc: Malloc) -> int:
