@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from .errors import UsageError
+from .syncing import SyncingFile
 
 _SUFFIX = ".partial"
 
@@ -29,12 +30,11 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     prefix = f".stoker-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}-"
     _remove_abandoned(target.parent, prefix)
     partial = target.with_name(prefix + secrets.token_hex(4) + _SUFFIX)
-    file = open(partial, "xb")  # noqa: SIM115 - closing can fail on a full disk, and must not hide the first error.
+    file = SyncingFile(partial)  # Not in a `with`: closing can fail on a full disk, and must not hide the first error.
     try:
         _is_locked_elsewhere(file)
         yield file
-        file.flush()
-        os.fsync(file.fileno())
+        file.sync()
         if sys.platform == "win32":
             file.close()
         os.replace(partial, target)
