@@ -8,37 +8,17 @@ from __future__ import annotations
 
 import ctypes
 import multiprocessing
-import os
-import pickle
-import signal
-import sys
-import threading
 import time
-import traceback
 from collections.abc import Callable, Generator, Iterable
 from multiprocessing.connection import wait
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-from .replies import receive_reply, send_reply
-
-Task = TypeVar("Task")
-Result = TypeVar("Result")
+from .worker_process import Reply, Result, Task, Worker, new_room
 
 #: Results that may wait for an earlier one, for each worker. This bounds memory behind a slow task.
 _RESULTS_AHEAD = 3
 #: Drawing tasks from a slow source stops after this long to deliver what is done, so that progress shows.
 _FEEDING_SECONDS = 0.1
-
-
-class WorkerDiedError(Exception):
-    """A worker process ended. `progress` is what it last stored in its progress slot."""
-
-    def __init__(self, exit_code: int | None, progress: tuple[int, int]) -> None:
-        if exit_code is not None and exit_code < 0:
-            super().__init__(f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})")
-        else:
-            super().__init__(f"exited with code {exit_code}")
-        self.progress = progress
 
 
 def new_progress_slot() -> Any:
@@ -47,16 +27,19 @@ def new_progress_slot() -> Any:
 
 
 def ordered_map(
-    work: Callable[[Task, Any], Result], tasks: Iterable[Task], num_workers: int
-) -> Generator[Result, None, None]:
-    """Yield `work(task, progress_slot)` for each task. The first failure in task order is raised."""
+    work: Callable[[Task, Any, memoryview], Result], tasks: Iterable[Task], num_workers: int
+) -> Generator[tuple[Result, memoryview], None, None]:
+    """Yield `work(task, progress_slot, room)` and the room for each task. The first failure in task order is raised.
+
+    A room may be empty. What a task leaves in it lasts until the next result is asked for.
+    """
     if num_workers == 1 or multiprocessing.current_process().daemon:  # Daemons cannot have children.
-        slot = new_progress_slot()
+        slot, room = new_progress_slot(), new_room()
         for task in tasks:
-            yield work(task, slot)
+            yield work(task, slot, room), room
         return
-    workers: list[_Worker[Task, Result]] = []
-    finished: dict[int, Result | BaseException] = {}
+    workers: list[Worker[Task, Result]] = []
+    finished: dict[int, Reply] = {}
     numbered, sent, delivered, exhausted = iter(tasks), 0, 0, False
     try:
         while True:
@@ -71,8 +54,8 @@ def ordered_map(
                     exhausted = True
                     break
                 if idle is None:
-                    workers.append(idle := _Worker(work))
-                idle.send(sent, task)
+                    workers.append(idle := Worker(work, _RESULTS_AHEAD))
+                idle.send(sent, task, delivered)
                 sent, is_slow = sent + 1, time.monotonic() > deadline
             if delivered == sent:
                 return
@@ -86,101 +69,13 @@ def ordered_map(
                 if not is_slow:
                     continue  # The workers that just finished get their next tasks first.
             while delivered in finished:
-                outcome = finished.pop(delivered)
+                outcome, room = finished.pop(delivered)
                 if isinstance(outcome, BaseException):
                     raise outcome
                 delivered += 1
-                yield outcome
+                yield outcome, room
     finally:
         for worker in workers:
-            worker.stop()
-
-
-def _context() -> Any:
-    """The start method that the user chose or, on Linux, fork.
-
-    From Python 3.14 the default would import the script anew in each worker, and refuse closures. Any use of
-    multiprocessing sets that default, so a fork server cannot be told from no choice.
-    """
-    method = multiprocessing.get_start_method(allow_none=True)
-    return multiprocessing.get_context("fork" if sys.platform == "linux" and method != "spawn" else method)
-
-
-class _Worker(Generic[Task, Result]):
-    """One process with at most one task, so that neither side ever writes to a peer that is writing."""
-
-    def __init__(self, work: Callable[[Task, Any], Result]) -> None:
-        self.task_number: int | None = None
-        context = _context()
-        self._progress = context.RawArray(ctypes.c_int64, [-1, -1])
-        self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(work, theirs, self._progress), daemon=True)
-        with theirs:
-            self.process.start()
-
-    def send(self, number: int, task: Task) -> None:
-        self.task_number = number
-        try:
-            self.connection.send(task)
-        except ConnectionError:
-            raise self._death() from None
-
-    def collect(self) -> dict[int, Result | BaseException]:
-        """The outcome of the worker's task, by its number, if it is there."""
-        try:
-            if self.task_number is None or not self.connection.poll():
-                if not self.process.is_alive():
-                    raise EOFError
-                return {}
-            outcome, cause = receive_reply(self.connection)
-        except (EOFError, OSError):
-            raise self._death() from None
-        if cause is not None:
-            outcome.__cause__ = cause
-        number, self.task_number = self.task_number, None
-        return {number: outcome}
-
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.join()
-        self.connection.close()
-
-    def _death(self) -> WorkerDiedError:
-        self.process.join(5)
-        return WorkerDiedError(self.process.exitcode, (self._progress[0], self._progress[1]))
-
-
-def _serve(work: Callable[[Any, Any], Any], connection: Any, progress: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    if "torch" in sys.modules:  # OpenMP hangs in a forked child that asks for its parent's threads.
-        sys.modules["torch"].set_num_threads(1)
-    while True:
-        try:
-            task = connection.recv()
-        except EOFError:
-            return
-        reply: tuple[Any, BaseException | None]
-        try:
-            reply = work(task, progress), None
-        except Exception as error:
-            reply = _portable(error), error.__cause__ and _portable(error.__cause__)
-        send_reply(connection, reply)
-
-
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    if parent is not None:
-        parent.join()
-        os._exit(1)
-
-
-def _portable(error: BaseException) -> BaseException:
-    """A copy of the error that survives pickling, with its traceback as a note."""
-    try:
-        copy: BaseException = pickle.loads(pickle.dumps(error))
-    except Exception:
-        copy = RuntimeError(f"{type(error).__name__}: {error}")
-    if error.__cause__ is None:
-        copy.add_note("In the worker process:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
-    return copy
+            worker.process.kill()
+        for worker in workers:  # They end side by side, which takes a while with torch loaded.
+            worker.close()

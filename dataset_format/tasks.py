@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .chunk import Chunk
+from .chunk import Chunk, EncodedSample
 from .encoder import BadSampleError, Keyed, SampleEncoder
 from .errors import describe_exception
+from .worker_process import NO_ROOM, ROOM_BYTES
 
 # Long enough to hide the cost of a message, short enough for a lively bar and little memory.
 _TARGET_SECONDS = 0.1
-_TARGET_BYTES = 2 << 20
+_TARGET_BYTES = ROOM_BYTES // 2
 _MOST_SAMPLES = 2048
 
 
@@ -30,6 +31,15 @@ class Encoded(NamedTuple):
     chunk: Chunk
     skipped: list[BadSampleError]
     seconds: float
+    #: The first bytes of the chunk's data, which lie in the task's room instead.
+    bytes_in_room: int = 0
+
+    def with_room(self, room: memoryview) -> Encoded:
+        """The result with all of its data, which lasts as long as the room."""
+        if not self.bytes_in_room:
+            return self
+        first, rest = room[: self.bytes_in_room], self.chunk.data
+        return Encoded(self.chunk._replace(data=b"".join((first, rest)) if rest else first), self.skipped, self.seconds)
 
     @property
     def num_items(self) -> int:
@@ -45,17 +55,17 @@ class TaskEncoder:
     dataset: Any = None
     pickled: bool = False
 
-    def __call__(self, items: list[Item], progress: Any) -> Encoded:
-        start, samples, skipped = time.perf_counter(), [], []
+    def __call__(self, items: list[Item], progress: Any, room: memoryview = NO_ROOM) -> Encoded:
+        start, samples, skipped, filler = time.perf_counter(), [], [], _RoomFiller(room)
         for item in items:
             progress[0], progress[1] = item.number, -1
             try:
-                samples.append(self.encoder.encode(item.number, self._fetch(item), progress))
+                samples.append(filler.take(self.encoder.encode(item.number, self._fetch(item), progress)))
             except BadSampleError as error:
                 if not self.skip_bad or isinstance(error.__cause__, MemoryError):
                     raise
                 skipped.append(BadSampleError(*error.args))  # Without the frames, which hold the sample.
-        return Encoded(Chunk.join(samples, self.encoder.schema), skipped, time.perf_counter() - start)
+        return Encoded(Chunk.join(samples, self.encoder.schema), skipped, time.perf_counter() - start, filler.used)
 
     def _fetch(self, item: Item) -> Any:
         try:
@@ -68,6 +78,24 @@ class TaskEncoder:
         return sample if item.key is None else Keyed(item.key, sample)
 
 
+class _RoomFiller:
+    """Moves the samples' bytes into a room while they are still in the cache, until one does not fit."""
+
+    def __init__(self, room: memoryview) -> None:
+        self._room, self.used = room, 0
+
+    def take(self, sample: EncodedSample) -> EncodedSample:
+        """The sample, without its pieces if the room took them."""
+        if self.used + sum(map(len, sample.pieces)) >= len(self._room):
+            self._room = NO_ROOM  # A smaller sample must not overtake this one.
+            return sample
+        for piece in sample.pieces:
+            start, self.used = self.used, self.used + len(piece)
+            self._room[start : self.used] = piece
+        sample.pieces.clear()
+        return sample
+
+
 class TaskSizer:
     """Cuts a source into tasks. The cuts never show in the file."""
 
@@ -76,8 +104,8 @@ class TaskSizer:
         self._size = 1
 
     def observe(self, result: Encoded) -> None:
-        room = min(_TARGET_SECONDS / max(result.seconds, 1e-6), _TARGET_BYTES / max(len(result.chunk.data), 1))
-        self._size = max(1, min(int(result.num_items * min(room, 2)), self._most))
+        growth = min(_TARGET_SECONDS / max(result.seconds, 1e-6), _TARGET_BYTES / max(len(result.chunk.data), 1))
+        self._size = max(1, min(int(result.num_items * min(growth, 2)), self._most))
 
     def cut_indices(self, indices: Iterable[int], keys: Sequence[str] | None) -> Iterator[list[Item]]:
         return self._cut(Item(int(index), None if keys is None else keys[index]) for index in indices)

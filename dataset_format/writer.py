@@ -21,13 +21,14 @@ from .errors import StokerError, UsageError
 from .indices import checked_indices
 from .locations import location_text, public_name
 from .output import refuse_if_all_skipped, write_chunks
-from .processes import WorkerDiedError, ordered_map
+from .processes import ordered_map
 from .progress import progress_bar
 from .shard_sets import METADATA_KEY, split_folder
 from .sizes import parse_size
 from .stores import store_for
 from .tasks import Encoded, Item, TaskEncoder, TaskSizer
 from .webdataset import webdataset_samples
+from .worker_process import WorkerDiedError
 
 
 class DatasetWriter:
@@ -166,12 +167,13 @@ class DatasetWriter:
         with self._progress_bar(total) as bar, contextlib.closing(results):
             self.paths = write_chunks(store, self._path, schema, self._chunks(results, sizer, bar), self._shard_size)
 
-    def _chunks(self, results: Iterator[Encoded], sizer: TaskSizer, bar: Any) -> Iterator[Chunk]:
+    def _chunks(self, results: Iterator[tuple[Encoded, memoryview]], sizer: TaskSizer, bar: Any) -> Iterator[Chunk]:
         for field in self._encoder.fields.values():
             field.prepare_to_write()
         num_items = 0
         try:
-            for result in results:
+            for sent, room in results:
+                result = sent.with_room(room)
                 num_items += result.num_items
                 sizer.observe(result)
                 yield result.chunk
