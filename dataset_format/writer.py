@@ -3,32 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from .chunk import Chunk
 from .cluster import Part, ShardJob, connected, write_parts
 from .cluster_parts import check_ray_dataset, indexed_parts, ray_dataset_parts, stream_parts
 from .cores import worker_count
 from .description import Description
 from .encoder import BadSampleError, Keyed, SampleEncoder, WritableField
-from .errors import StokerError, UsageError
+from .errors import UsageError
 from .indices import checked_indices
+from .local_encoding import encode_chunks
 from .locations import location_text, public_name
-from .output import refuse_if_all_skipped, write_chunks
-from .processes import ordered_map
+from .metadata import checked_classes, checked_metadata, classes_of
+from .output import write_chunks
 from .progress import progress_bar
-from .shard_sets import METADATA_KEY, split_folder
+from .shard_sets import split_folder
 from .sizes import parse_size
 from .stores import store_for
-from .tasks import Encoded, Item, TaskEncoder, TaskSizer
+from .tasks import Item, TaskEncoder, TaskSizer
 from .webdataset import webdataset_samples
-from .worker_process import WorkerDiedError
 
 
 class DatasetWriter:
@@ -72,8 +70,8 @@ class DatasetWriter:
         self._storage_options, self._ray = storage_options, ray
         self._encoder = SampleEncoder(fields)
         self._num_workers = worker_count(num_workers)
-        self._classes = _checked_classes(classes)
-        self._metadata = _checked_metadata(metadata)
+        self._classes = checked_classes(classes)
+        self._metadata = checked_metadata(metadata)
         self._skip_bad, self._progress = skip_bad, progress
         #: An error for each sample that the last write left out, with `.index`, `.key`, `.field` and `.cause`.
         self.skipped: list[BadSampleError] = []
@@ -109,9 +107,7 @@ class DatasetWriter:
         order: Any = range(length or 0) if indices is None else checked_indices(indices, length)
         if shuffle_indices:
             order = np.random.RandomState(seed).permutation(np.asarray(order))  # NumPy never changes this stream.
-        own_classes = getattr(dataset, "classes", None)
-        is_named = isinstance(own_classes, list | tuple) and all(isinstance(name, str) for name in own_classes)
-        classes = _checked_classes(own_classes) if self._classes is None and is_named else self._classes
+        classes = classes_of(dataset) if self._classes is None else self._classes
         sizer, work = TaskSizer(chunksize), TaskEncoder(self._encoder, self._skip_bad, dataset)
         if self._ray:
             self._write_on_ray(work, indexed_parts(work, order, keys, self._shard_size), len(order), classes)
@@ -163,25 +159,10 @@ class DatasetWriter:
         classes: list[str] | None,
     ) -> None:
         schema, store = self._begin(classes), store_for(self._path, self._storage_options)
-        results = ordered_map(work, tasks, self._num_workers)
-        with self._progress_bar(total) as bar, contextlib.closing(results):
-            self.paths = write_chunks(store, self._path, schema, self._chunks(results, sizer, bar), self._shard_size)
-
-    def _chunks(self, results: Iterator[tuple[Encoded, memoryview]], sizer: TaskSizer, bar: Any) -> Iterator[Chunk]:
-        for field in self._encoder.fields.values():
-            field.prepare_to_write()
-        num_items = 0
-        try:
-            for sent, room in results:
-                result = sent.with_room(room)
-                num_items += result.num_items
-                sizer.observe(result)
-                yield result.chunk
-                self.skipped += result.skipped
-                bar.update(result.num_items)
-        except WorkerDiedError as error:
-            raise self._explain_death(error) from None
-        refuse_if_all_skipped(self.skipped, num_items)
+        with self._progress_bar(total) as bar:
+            chunks = encode_chunks(work, tasks, sizer, self._num_workers, self.skipped, bar.update)
+            with contextlib.closing(chunks):
+                self.paths = write_chunks(store, self._path, schema, chunks, self._shard_size)
 
     def _write_on_ray(
         self, work: TaskEncoder, parts: Iterable[Part], total: int | None, classes: list[str] | None
@@ -198,30 +179,3 @@ class DatasetWriter:
 
     def _progress_bar(self, total: int | None) -> Any:
         return progress_bar(split_folder(public_name(self._path))[1], total, self._progress)
-
-    def _explain_death(self, error: WorkerDiedError) -> StokerError:
-        index, field_number = error.progress
-        if index < 0:
-            return StokerError(
-                f"a worker process {error} while it started. Where processes are spawned, the dataset and the "
-                "fields must be importable, and the script needs an `if __name__ == '__main__':` guard"
-            )
-        field = self._encoder.schema.field_names[field_number] if field_number >= 0 else None
-        advice = "If memory ran out, use fewer workers; num_workers=1 runs in this process"
-        return BadSampleError(index, None, field, f"its worker process {error}. {advice}")
-
-
-def _checked_classes(classes: Sequence[str] | None) -> list[str] | None:
-    if classes is not None and (isinstance(classes, str) or not all(isinstance(name, str) for name in classes)):
-        raise UsageError(f"classes must be a list of names, not {classes!r}")
-    return None if classes is None else [str(name) for name in classes]
-
-
-def _checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-    try:
-        copy: dict[str, Any] = json.loads(json.dumps(dict(metadata or {}), allow_nan=False))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(f"metadata must be a dict of plain JSON values: {error}") from None
-    if METADATA_KEY in copy:
-        raise UsageError(f"the metadata key {METADATA_KEY!r} is reserved. Choose another")
-    return copy
