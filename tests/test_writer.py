@@ -13,6 +13,7 @@ from support import encode, load, picture, write
 
 from stoker import Dataset, DatasetWriter, StokerError
 from stoker.dataset_format.processes import ordered_map
+from stoker.dataset_format.worker_process import ROOM_BYTES
 from stoker.fields import BytesField, ImageField, IntField
 from stoker.fields.decoders import BytesDecoder
 
@@ -155,7 +156,7 @@ def test_the_bar_is_drawn_before_the_first_sample_arrives(tmp_path, capsys):
     assert Dataset(write(tmp_path / "a", {"drawn": IntField()}, source(), progress=True))[0][0] > 0
 
 
-def double(task, progress):
+def double(task, progress, room):
     return 2 * task
 
 
@@ -169,9 +170,46 @@ def test_a_slow_source_yields_results_before_it_has_fed_every_worker():
             yield number
 
     results = ordered_map(double, slow(), 64)
-    assert [next(results), next(results)] == [0, 2]
+    assert [next(results)[0], next(results)[0]] == [0, 2]
     results.close()
     assert len(drawn) < 64
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only forked workers have rooms")
+def test_a_room_keeps_its_bytes_while_its_result_waits_for_an_earlier_one():
+    others_done = multiprocessing.get_context("fork").Semaphore(0)
+
+    def leave_number(task, progress, room):
+        if task == 0:
+            for _ in range(5):  # All that may run ahead of it, which is more than a worker has rooms for.
+                others_done.acquire()
+        if room:
+            room[0] = task
+        others_done.release()
+        return task
+
+    found = [(task, bytes(room[:1])) for task, room in ordered_map(leave_number, range(40), 2)]
+    assert [task for task, _ in found] == list(range(40))
+    assert all(left in (bytes([task]), b"") for task, left in found)
+    assert [task for task, left in found[:6] if not left] == [4, 5]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_samples_that_outgrow_a_tasks_room_keep_their_order(tmp_path, workers):
+    sizes = [9] * 200 + [ROOM_BYTES // 2, 9, ROOM_BYTES // 2, 9, ROOM_BYTES + 1, 9] + [9] * 50
+    blobs = [bytes([number]) * size for number, size in enumerate(sizes)]
+    writer(tmp_path / "a", {"blob": BytesField()}, num_workers=workers).from_indexed_dataset(blobs)
+    assert [blob.tobytes() for (blob,) in Dataset(tmp_path / "a")] == blobs
+
+
+def test_a_field_that_wraps_malloc_stores_a_jpeg_in_the_same_bytes(tmp_path):
+    class Wrapping(ImageField):
+        def encode(self, destination, value, malloc):
+            super().encode(destination, value, lambda size: malloc(size))
+
+    jpegs = [encode(picture(200, 300))]
+    plain, wrapped = (write(tmp_path / kind.__name__, {"image": kind()}, jpegs) for kind in (ImageField, Wrapping))
+    assert plain.read_bytes() == wrapped.read_bytes()
 
 
 def test_many_small_samples_with_many_fields_cross_between_processes(tmp_path):

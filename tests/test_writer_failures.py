@@ -7,13 +7,14 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 from support import write, write_images
 
 from stoker import CorruptDatasetError, Dataset, Loader, StokerError
-from stoker.fields import IntField
+from stoker.fields import BytesField, IntField
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and resource limits")
 
@@ -104,6 +105,20 @@ def test_a_disk_that_is_found_full_at_the_last_sync_is_named(old, monkeypatch):
     monkeypatch.setattr(os, "fsync", refuse)
     with pytest.raises(StokerError, match=r"data\.stoker: No space left"):
         write(old, {"n": IntField()}, [4, 5])
+    assert_untouched(old)
+
+
+def test_a_sync_that_fails_midway_fails_the_write_though_the_last_one_passes(old, monkeypatch):
+    failures = [OSError(errno.EIO, os.strerror(errno.EIO))]
+
+    def fail_once(descriptor):
+        if threading.current_thread().name == "stoker-sync" and failures:
+            raise failures.pop()
+
+    monkeypatch.setattr(os, "fsync", fail_once)
+    with pytest.raises(StokerError, match=r"data\.stoker: Input/output error"):
+        write(old, {"blob": BytesField()}, [bytes(1 << 20)] * 20)
+    assert "stoker-sync" not in [thread.name for thread in threading.enumerate()]
     assert_untouched(old)
 
 
