@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
+import weakref
 from collections import deque
 from typing import Any
 
@@ -44,11 +45,11 @@ class BufferPool:
     def __init__(self, nbytes: int, keep: int) -> None:
         self.nbytes, self.keep = nbytes, keep
         # No lock: a lease may end within any allocation, on a thread that would already hold it.
-        self._free: deque[tuple[Array, int]] = deque(maxlen=keep)
+        self._free: deque[_Receipt] = deque(maxlen=keep)
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         try:
-            memory, address = self._free.pop()
+            memory, address = self._free.pop().buffer
         except IndexError:
             memory = self._allocate()
             address = array_address(memory)
@@ -68,14 +69,19 @@ class BufferPool:
 
 
 class _Lease:
-    __slots__ = ("__array_interface__", "_buffer", "_free")
+    """Its end runs no Python code, in which Ctrl-C would be lost: a weak reference's callback returns the buffer."""
 
-    def __init__(self, memory: Array, address: int, nbytes: int, free: deque[tuple[Array, int]]) -> None:
-        self._buffer, self._free = (memory, address), free
+    __slots__ = ("__array_interface__", "__weakref__", "_receipt")
+
+    def __init__(self, memory: Array, address: int, nbytes: int, free: deque[_Receipt]) -> None:
+        self._receipt = _Receipt(self, free.append)
+        self._receipt.buffer = memory, address
         self.__array_interface__ = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
 
-    def __del__(self) -> None:
-        self._free.append(self._buffer)
+
+class _Receipt(weakref.ref[_Lease]):
+    __slots__ = ("buffer",)
+    buffer: tuple[Array, int]
 
 
 class Pools:

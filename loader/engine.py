@@ -6,6 +6,7 @@ import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+from .runners import Runners
 from .workers import Workers
 
 
@@ -20,6 +21,6 @@ class Engine:
         self.process = os.getpid()
         self.num_workers = num_workers
         self.workers = Workers(num_workers, batches_in_flight)
-        self.runners = ThreadPoolExecutor(batches_in_flight, "stoker-runner")
+        self.runners = Runners(batches_in_flight)  # After the workers, so that at exit they are stopped first.
         self.interpreters = ThreadPoolExecutor(num_workers, "stoker-interpreter")
         self.tickets = itertools.count()

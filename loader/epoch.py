@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -16,11 +15,9 @@ from .orders import Draw
 from .pacing import Pacer
 from .producer import Producer, Product
 from .progress import Place, Progress
+from .runners import Outcome
 from .schedule import FINISHED, Share
 from .stats import Stopwatch
-
-# Some systems cannot interrupt a wait that has no time limit.
-_INTERRUPT_SECONDS = 0.2
 
 
 class EpochIterator(Iterator[Any]):
@@ -40,7 +37,7 @@ class EpochIterator(Iterator[Any]):
         self._num_batches, self._pacer = num_batches, pacer
         self._origin = progress.reached
         self._is_closed = False
-        self._in_flight: deque[tuple[Future[Product], int]] = deque()
+        self._in_flight: deque[tuple[Outcome[Product], int]] = deque()
         self._claims = claims
         self._start(pacer.batches_ahead, producer.produce)
 
@@ -60,16 +57,16 @@ class EpochIterator(Iterator[Any]):
                 self._progress.reached = Place(self._origin.epoch, FINISHED)
                 self.close()
             raise StopIteration
-        future, reached = self._in_flight[0]
-        error = _wait_for(future)
+        outcome, reached = self._in_flight[0]
+        outcome.wait()
         self._in_flight.popleft()
-        if error is not None:
+        if outcome.error is not None:
             self.close()
             try:
-                raise error
+                raise outcome.error
             finally:
-                del error, future  # They would form a cycle with this frame, and hold the batch's buffers.
-        product = future.result()
+                del outcome  # It would form a cycle with this frame, and hold the batch's buffers.
+        product = outcome.value
         if self._pacer.takes_turns:
             self._pacer.observe(perf_counter() - asked, product)
             self._start(self._pacer.batches_ahead, partial(self._pacer.after_drop, self._producer.produce))
@@ -91,16 +88,8 @@ class EpochIterator(Iterator[Any]):
         try:
             while len(self._in_flight) < in_flight and (claimed := next(self._claims, None)) is not None:
                 (indices, occurrences, reached), claim = claimed
-                future = engine.runners.submit(produce, Draw(indices, occurrences), claim, next(engine.tickets))
-                self._in_flight.append((future, reached))
+                work = partial(produce, Draw(indices, occurrences), claim, next(engine.tickets))
+                self._in_flight.append((engine.runners.submit(work), reached))
         except BaseException:
             self.close()  # A batch may have been lost, so what follows must not pass for the rest of the epoch.
             raise
-
-
-def _wait_for(future: Future[Any]) -> BaseException | None:
-    while True:
-        try:
-            return future.exception(_INTERRUPT_SECONDS)
-        except TimeoutError:
-            continue

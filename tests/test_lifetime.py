@@ -137,6 +137,28 @@ for batch in loader:
     assert errors.rstrip().endswith("KeyboardInterrupt") and process.returncode == -signal.SIGINT
 
 
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer's signal")
+def test_ctrl_c_at_any_moment_reaches_the_loop_and_the_next_epoch_works(numbers):
+    script = f"""
+import signal
+from stoker import Loader
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+loader = Loader({str(numbers)!r}, 1, indices=[0] * 1000)
+for number in range(500):
+    batches = iter(loader)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.001 + number * 1e-5)
+        for batch in batches:
+            pass
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    except KeyboardInterrupt:
+        pass
+print(len(list(loader)))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "1000\n" and "KeyboardInterrupt" not in done.stderr, done.stderr
+
+
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
