@@ -68,7 +68,7 @@ class EpochIterator(Iterator[Any]):
                 del outcome  # It would form a cycle with this frame, and hold the batch's buffers.
         product = outcome.value
         if self._pacer.takes_turns:
-            self._pacer.observe(perf_counter() - asked, product)
+            self._pacer.observe(asked, product)
             self._start(self._pacer.batches_ahead, partial(self._pacer.after_drop, self._producer.produce))
         self._producer.streams.hand_over(product.values.values())
         self._progress.reached = Place(self._origin.epoch, reached, self._origin.check)

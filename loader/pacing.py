@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +15,9 @@ from .producer import Product
 _BATCH_BYTES_PER_WORKER = 128 << 20
 _MOST_BATCHES_AHEAD = 3
 
-# Taking turns ends once the workers have idled for this share of the caller's wait, so many times in a row.
-_IDLE_SHARE, _IDLE_BATCHES = 0.1, 4
+# Taking turns ends after so many long pauses in a row. A pause takes under a millisecond if nothing
+# holds it up, and over five beside a busy GIL. It is long only if it also costs a share of the work.
+_LONG_PAUSE_SECONDS, _LONG_PAUSE_SHARE, _LONG_PAUSES = 0.003, 0.02, 4
 # A loop drops its last batch microseconds after it gets the next; one that keeps batches loses this much.
 _DROP_SECONDS, _POLL_SECONDS = 0.005, 0.00005
 
@@ -30,7 +32,7 @@ class Pacer:
 
     def __init__(self, batches_ahead: int, pools: Pools, takes_turns: bool = False) -> None:
         self.batches_ahead, self.takes_turns = batches_ahead, takes_turns
-        self._pools, self._idle_batches = pools, 0
+        self._pools, self._long_pauses, self._paused_at = pools, 0, math.inf
         pools.keep = 2 if takes_turns else batches_ahead + 2
 
     @classmethod
@@ -43,10 +45,13 @@ class Pacer:
     def in_flight_while_waiting(self) -> int:
         return self.batches_ahead + (not self.takes_turns)
 
-    def observe(self, waited: float, product: Product) -> None:
-        working = product.marks[2] - product.marks[1]  # The first stage, in which the workers decode.
-        self._idle_batches = self._idle_batches + 1 if waited - working > _IDLE_SHARE * waited else 0
-        if self._idle_batches == _IDLE_BATCHES:
+    def observe(self, asked: float, product: Product) -> None:
+        """Note a batch that the caller `asked` for then. A pause is a loss only after one that it had to wait for."""
+        start, end = product.decoding
+        is_long = start - self._paused_at > max(_LONG_PAUSE_SECONDS, _LONG_PAUSE_SHARE * (end - start))
+        self._long_pauses = self._long_pauses + 1 if is_long else 0
+        self._paused_at = end if asked < product.marks[-1] else math.inf
+        if self._long_pauses == _LONG_PAUSES:
             self.takes_turns, self._pools.keep = False, self.batches_ahead + 2
 
     def after_drop(self, produce: Callable[..., Product], *arguments: Any) -> Product:

@@ -27,6 +27,11 @@ class Product(NamedTuple):
     #: The times before reading, after it, and after each stage.
     marks: list[float]
 
+    @property
+    def decoding(self) -> tuple[float, float]:
+        """The times around the first stage, in which the workers decode."""
+        return self.marks[1], self.marks[2]
+
 
 @dataclass
 class Producer:

@@ -15,7 +15,7 @@ from .plan import Plan
 from .sample_stage import SampleStage
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoaderStats:
     """The times of one epoch so far, in seconds. `print` it for a table.
 
@@ -93,8 +93,15 @@ class Stopwatch:
                 if name:
                     operations[name] = operations.get(name, 0.0) + count * scale
         stages = dict(zip(self._names, self._seconds, strict=True))
-        first_batch, elapsed = self._first - self._started, self._latest - self._first
-        return LoaderStats(self._batches, self._samples, first_batch, elapsed, self._waited, stages, operations)
+        return LoaderStats(
+            batches=self._batches,
+            samples=self._samples,
+            first_batch=self._first - self._started,
+            elapsed=self._latest - self._first,
+            waited=self._waited,
+            stages=stages,
+            operations=operations,
+        )
 
 
 def _label(steps: Sequence[Step]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
@@ -25,6 +25,7 @@ class State:
     shape: tuple[int, ...]
     #: A NumPy or torch dtype. Compiled code sees float16 and bfloat16 as their bits, in uint16.
     dtype: Any
+    _: KW_ONLY
     #: Whether batches are torch tensors. Compiled code sees them as arrays all the same.
     is_tensor: bool = False
     #: The order of an image's axes.

@@ -163,7 +163,8 @@ def test_nearest_exact_is_torchvisions_too(path):
 
 
 @pytest.mark.parametrize(
-    "decoder", [RandomResizedCropRGBImageDecoder((64, 80), (0.3, 1)), ResizeRGBImageDecoder((64, 80), True, 20)]
+    "decoder",
+    [RandomResizedCropRGBImageDecoder((64, 80), (0.3, 1)), ResizeRGBImageDecoder((64, 80), letterbox=True, fill=20)],
 )
 def test_masks_and_boxes_replay_their_images_draws(tmp_path, decoder):
     """Each image is a picture of its mask, and each mask of its one box. Some need Pillow, and so the interpreter."""

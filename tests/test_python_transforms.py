@@ -67,7 +67,9 @@ def test_draws_from_rng_are_keyed(path):
 
 
 def test_torch_distributions_are_keyed(path):
-    assert_keyed(path, PythonTransform(lambda image: image * torch.distributions.Beta(1.0, 1.0).sample(), "tensor"))
+    assert_keyed(
+        path, PythonTransform(lambda image: image * torch.distributions.Beta(1.0, 1.0).sample(), input="tensor")
+    )
 
 
 @pytest.mark.integration
@@ -112,7 +114,7 @@ def test_torchvision_keeps_the_pipelines_layout(path, vision, before):
 
 
 def test_a_gray_pil_image_has_one_channel(path):
-    result = load(path, [PythonTransform(lambda image: image.convert("L"), "pil")])
+    result = load(path, [PythonTransform(lambda image: image.convert("L"), input="pil")])
     np.testing.assert_array_equal(result[..., 0], [Image.fromarray(image).convert("L") for image in IMAGES])
 
 

@@ -104,9 +104,9 @@ class ResizeRGBImageDecoder(ResizingDecoder):
     def __init__(
         self,
         output_size: int | tuple[int, int],
+        *,
         letterbox: bool = False,
         fill: Fill = 0,
-        *,
         interpolation: Any = "bilinear",
     ) -> None:
         fill_levels(fill)

@@ -54,7 +54,7 @@ class PythonTransform(BuiltinOperation):
     with_context = True
 
     def __init__(
-        self, function: Callable[..., Any], input: str = "auto", *, example: Any = None, keeps_geometry: bool = False
+        self, function: Callable[..., Any], *, input: str = "auto", example: Any = None, keeps_geometry: bool = False
     ) -> None:
         if isinstance(function, type) or not callable(function):
             raise UsageError(f"function must be a function or an instance of a transform, not {function!r}")
