@@ -24,9 +24,10 @@ def unstuff(jpeg: Span, start: int, stop: int, target: Span) -> tuple[int, int]:
             chunk = load(jpeg, at, STRIDE)
             store(target, length, chunk)
             plain = first_true(chunk == 0xFF)
-            at, length = at + plain, length + plain
-            if plain == STRIDE:
+            if plain == STRIDE:  # A constant step, so that the next load need not wait for this one.
+                at, length = at + STRIDE, length + STRIDE
                 continue
+            at, length = at + plain, length + plain
         else:
             target[length] = jpeg[at]
             if jpeg[at] != 0xFF:
