@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ...pipeline.kernels import inline, routine
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span
@@ -53,6 +55,11 @@ def _fill_table(skips: Span, start: int, width: int, definition: Span, is_ac: bo
 
 @inline
 def _fill_code(entries: Span, skip: int, followers: Span, most_advance: int) -> None:
-    for position in range(len(entries)):
-        joined = skip + followers[position & len(followers) - 1]
-        entries[position] = joined if joined & ENDS_BLOCK - 1 <= most_advance else skip
+    if len(followers) == 1 or most_advance == 0:
+        for position in range(len(entries)):
+            entries[position] = skip
+        return
+    for start in range(0, len(entries), len(followers)):  # Once for each of the symbol's values.
+        for position in range(len(followers)):
+            joined = np.uint16(skip + followers[position])
+            entries[start + position] = joined if joined & ENDS_BLOCK - 1 <= most_advance else np.uint16(skip)
