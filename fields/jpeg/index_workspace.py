@@ -14,7 +14,8 @@ from .huffman import CODE, NUM_TABLES, SYMBOL, TABLE_LENGTH
 from .skips import LENGTH_SHIFT, SKIPS_LENGTH
 
 NUM_STATES = 1 << LENGTH_SHIFT
-NUM_SCOUTS = 4
+#: Fewer wait for their loads, and more run out of registers.
+NUM_SCOUTS = 5
 SCOUT = np.dtype([("cursor", "i8"), ("stop", "i8")])
 
 #: The bits that the scouts share at a time. Each new stretch costs the blocks in which they fall into step.

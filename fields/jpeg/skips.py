@@ -8,10 +8,10 @@ from ...pipeline.kernels import inline, routine
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span
 
-#: Wider tables take longer to build than they save on a photo of 100 kB, and crowd the first-level cache.
-SKIP_BITS = 11
+#: Wider tables take longer to build than they save on a photo of 100 kB.
+SKIP_BITS = 12
 #: The look-ups that one load of 57 bits serves, and so how far a symbol's value may end past its look-up.
-STEPS_PER_LOAD = 4
+STEPS_PER_LOAD = 3
 _OVERHANG = (57 - SKIP_BITS) // (STEPS_PER_LOAD - 1) - SKIP_BITS
 
 #: Where the tables of luma lie, and `SKIPS_LENGTH` later those of chroma: for AC symbols, for exactly one AC
