@@ -61,6 +61,7 @@ class SampleEncoder:
             name: field._beside(fields.values()) if hasattr(field, "_beside") else field
             for name, field in fields.items()
         }
+        self._record_names = [record_name(number) for number in range(len(fields))]
         self.schema.to_bytes()  # A schema past a limit is refused now, and not after the last sample.
 
     def encode(self, index: int, sample: Any, progress: Any) -> EncodedSample:
@@ -76,7 +77,7 @@ class SampleEncoder:
         for number, (name, field) in enumerate(self.fields.items()):
             arena.field_number, progress[1], before = number, number, arena.payload_size
             try:
-                field.encode(row[record_name(number)], values[number], arena)
+                field.encode(row[self._record_names[number]], values[number], arena)
             except Exception as error:
                 raise BadSampleError(index, key, name, describe_exception(error)) from error
             field_sizes[number] = arena.payload_size - before

@@ -15,7 +15,7 @@ from .worker_process import NO_ROOM, ROOM_BYTES
 
 # Long enough to hide the cost of a message, short enough for a lively bar and little memory.
 _TARGET_SECONDS = 0.1
-_TARGET_BYTES = ROOM_BYTES // 2
+_TARGET_BYTES = ROOM_BYTES // 4
 _MOST_SAMPLES = 2048
 
 
