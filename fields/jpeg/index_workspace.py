@@ -19,7 +19,8 @@ NUM_SCOUTS = 5
 SCOUT = np.dtype([("cursor", "i8"), ("stop", "i8")])
 
 #: The bits that the scouts share at a time. Each new stretch costs the blocks in which they fall into step.
-LONGEST_STRETCH = 1 << 19
+#: With more, the workspace would reach the 4 MiB from which NumPy asks for huge pages at every allocation.
+LONGEST_STRETCH = 3 << 17
 #: A block takes at least two bits. The rest is for the blocks that follow a scout's stop.
 _TRAIL_LENGTH = LONGEST_STRETCH // NUM_SCOUTS // 2 + 64
 
