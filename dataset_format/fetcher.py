@@ -25,7 +25,7 @@ from .storage import Storage
 SegmentCheck: TypeAlias = Callable[[Array, Description], bool]
 
 # A page costs two requests. A run takes the largest that adds little to its own bytes.
-_PAGE_SIZES = (64 << 10, 256 << 10)
+_PAGE_SIZES = (64 << 10, 256 << 10, 512 << 10)
 _RUN_BYTES_PER_PAGE_BYTE = 32
 _BYTES_OF_PAGES = 128 << 20
 

@@ -29,6 +29,8 @@ from .windows import Cut, longest_dense_block, whole_blocks
 
 # A request costs s3fs as much CPU time as several megabytes do. Larger blocks would delay the first batch.
 _BLOCK_BYTES = 16 << 20
+# Up to this size, a shuffled order's first few batches need most blocks anyway, so they are made twice as large.
+_SMALL_DATASET_BYTES = 4 << 30
 # Each block in use is a mapping, and a process has a limited number.
 _MOST_BLOCKS = 8192
 # Below the first size a block is not worth a file, and below the second its request costs more than its bytes.
@@ -52,7 +54,9 @@ class RemoteStorage(StreamedStorage):
         check: SegmentCheck | None,
     ) -> None:
         self._share = max(cache.size // ranks_on_node(), 1)
-        super().__init__(name, description, shards, min(self._share, DEFAULT_MEMORY), _BLOCK_BYTES)
+        scale = 2 if sum(file.size for file in files) <= _SMALL_DATASET_BYTES else 1
+        super().__init__(name, description, shards, min(self._share, DEFAULT_MEMORY), scale * _BLOCK_BYTES)
+        self._bytes_in_flight = scale * _BYTES_IN_FLIGHT
         self._files, self._cache, self._fetcher = files, cache, Fetcher(files, cache, check)
         self._fits = self.size <= cache.size
         # A mapping keeps an evicted block on the disk, so few are kept unless nothing needs evicting.
@@ -97,7 +101,7 @@ class RemoteStorage(StreamedStorage):
         return Policy(cut, self._quote_block, self._threads_for(length), window_length, self._share)
 
     def _threads_for(self, length: int) -> int:
-        return max(2, min(_BYTES_IN_FLIGHT // (length * self.sample_size), MOST_REQUESTS))
+        return max(2, min(self._bytes_in_flight // (length * self.sample_size), MOST_REQUESTS))
 
     def _quote_block(self, run: Runs) -> Quote:
         size = 0 if self._fits else int(run.counts[0]) * self.sample_size

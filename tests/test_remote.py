@@ -1,6 +1,7 @@
 """Object storage, against a file system in this process that fails, stalls, cuts and corrupts its replies."""
 
 import os
+import statistics
 import subprocess
 import sys
 import threading
@@ -15,7 +16,7 @@ from storage_support import FaultyFileSystem, epoch, fields, open_loader, payloa
 from support import write
 
 from stoker import CorruptDatasetError, Dataset, StokerError
-from stoker.dataset_format import remote_calls, remote_storage
+from stoker.dataset_format import fetcher, remote_calls, remote_storage
 from stoker.dataset_format.disk_cache import DiskCache
 from stoker.dataset_format.locations import public_name
 from stoker.dataset_format.merging import merge_datasets
@@ -32,7 +33,7 @@ def local(tmp_path_factory):
 def remote(local, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(remote_calls, "_FIRST_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(remote_storage, "_BLOCK_BYTES", 300_000)
+    monkeypatch.setattr(remote_storage, "_BLOCK_BYTES", 150_000)
     fsspec.register_implementation("faulty", FaultyFileSystem, clobber=True)
     FaultyFileSystem.reset()
     FaultyFileSystem().pipe_file(URL, local.read_bytes())
@@ -65,6 +66,16 @@ def test_a_url_gives_the_batches_of_the_local_file_and_fetches_it_once(local, re
     assert epoch(open_loader(URL, order=order, cache_size=cache_size), SIZE) == expected
     assert sum(remote.requests) < 1.1 * local.stat().st_size
     assert cache_size is None or folder_size(tmp_path) <= 10**6
+
+
+def test_long_runs_take_their_rows_in_larger_pages_than_single_samples(remote, monkeypatch):
+    monkeypatch.setattr(fetcher, "_PAGE_SIZES", (1000, 4000))
+    loader, dataset = open_loader(URL), Dataset(URL, cache_size="1MB")
+    remote.requests.clear()
+    assert bytes(dataset[300][0]) == payload(300, SIZE) and remote.requests[0] <= 1000
+    remote.requests.clear()
+    assert epoch(loader, SIZE) == list(range(COUNT))
+    assert statistics.median(size for size in remote.requests if size <= 4000) > 3900
 
 
 def test_a_second_loader_finds_the_blocks_of_the_first(remote):

@@ -47,7 +47,7 @@ def port(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def options(port, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(remote_storage, "_BLOCK_BYTES", 400_000)
+    monkeypatch.setattr(remote_storage, "_BLOCK_BYTES", 200_000)
     return {"storage_options": storage_options(port)}
 
 
@@ -108,7 +108,7 @@ def test_failed_slow_short_and_corrupted_replies_change_nothing(port, monkeypatc
 
 
 def test_long_replies_that_are_cut_midway_are_fetched_again(port, monkeypatch):
-    monkeypatch.setattr(remote_storage, "_BLOCK_BYTES", 6_000_000)
+    monkeypatch.setattr(remote_storage, "_BLOCK_BYTES", 3_000_000)
     received, cut = collections.Counter(), set()
 
     def spoil(request, data):
