@@ -42,7 +42,7 @@ def remote(local, tmp_path, monkeypatch):
 
 @pytest.fixture
 def faults(monkeypatch):
-    monkeypatch.setenv("STOKER_REMOTE_TIMEOUT", "0.3")
+    monkeypatch.setenv("STOKER_REMOTE_TIMEOUT", "1")
     released = threading.Event()
 
     def fail(data):
@@ -136,6 +136,18 @@ def test_lasting_faults_are_clear_errors_and_poison_nothing(remote, faults, monk
         epoch(loader, SIZE)
     remote.fault = None
     assert epoch(loader, SIZE) == list(range(COUNT))
+
+
+def test_readers_that_wait_for_one_page_share_its_failure(remote, faults, monkeypatch):
+    monkeypatch.setenv("STOKER_REMOTE_ATTEMPTS", "1")
+    loader, starts, earlier = open_loader(URL), [], set(threading.enumerate())
+    remote.fault = lambda number, start, data: starts.append(start) or faults["slow"](data)
+    with pytest.raises(StokerError, match="no reply"):
+        epoch(loader, SIZE)
+    for thread in set(threading.enumerate()) - earlier:
+        if thread.name == "stoker-reader":
+            thread.join()
+    assert max(map(starts.count, starts)) < 8
 
 
 def test_damage_in_the_object_is_named_and_spares_its_neighbours(local, remote):
