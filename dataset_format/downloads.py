@@ -7,12 +7,12 @@ stream, whose parts are still in the CPU's cache when they are written out.
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 from collections.abc import Callable
 from typing import IO, Any, Self
 
 from .layout import Buffer
+from .remote_calls import cancellation, is_s3fs
 
 # For longer writes Linux takes huge pages, which cost more to fill on a virtual machine.
 _LONGEST_PART = 1 << 20
@@ -80,13 +80,14 @@ def check_length(received: int, wanted: int) -> None:
 
 def _copy_range(system: Any, path: str, start: int, stop: int, write: Callable[[Buffer], None]) -> None:
     """Call `write` with each part in turn, perhaps on another thread."""
-    if type(system) is getattr(sys.modules.get("s3fs"), "S3FileSystem", None):  # A subclass may read in its own way.
+    if is_s3fs(system):
         from fsspec.asyn import sync
 
         bucket, key, version = system.split_path(path)
         request = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}", **system.req_kw}
-        reply = system.call_s3("get_object", **request, **({"VersionId": version} if version else {}))
-        sync(system.loop, _drain, reply["Body"], write)
+        request |= {"VersionId": version} if version else {}
+        reply = system.call_s3("get_object", **request, **cancellation(system))
+        sync(system.loop, _drain, reply["Body"], write, **cancellation(system))
     else:
         data = memoryview(system.cat_file(path, start=start, end=stop))
         for place in range(0, len(data), _LONGEST_PART):

@@ -13,7 +13,7 @@ from .downloads import Download, check_length
 from .errors import StokerError, UsageError
 from .extras import import_extra
 from .locations import public_name
-from .remote_calls import Caller, RemoteError
+from .remote_calls import Caller, RemoteError, cancellation
 from .shard_sets import split_folder
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class RemoteStore:
     def info(self, url: str, retries: bool = True) -> dict[str, Any]:
         def look(system: Any, path: str) -> dict[str, Any]:
             system.invalidate_cache(path)
-            return dict(system.info(path))
+            return dict(system.info(path, **cancellation(system)))
 
         return self.call("open", url, look, retries=retries)
 
@@ -141,7 +141,7 @@ class RemoteFile:
 
     def read(self, start: int, stop: int) -> bytes:
         def fetch(system: Any, path: str) -> bytes:
-            data: bytes = system.cat_file(path, start=start, end=stop)
+            data: bytes = system.cat_file(path, start=start, end=stop, **cancellation(system))
             check_length(len(data), stop - start)
             return data
 

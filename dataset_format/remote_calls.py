@@ -6,6 +6,7 @@ import contextlib
 import os
 import random
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +25,8 @@ _EXIT_CHECK_SECONDS = 0.5
 _BYTES_PER_TIME_LIMIT = 16 << 20
 _SECRET_NAME = re.compile("key|secret|token|pass|auth|credential|signature|connection_string|username|headers", re.I)
 _LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError, ImportError, TypeError)
+
+_running_call = threading.local()
 
 
 class RemoteError(StokerError):
@@ -69,6 +72,16 @@ class Caller:
         return text
 
 
+def is_s3fs(system: Any) -> bool:
+    """False for a subclass, which may work in its own way."""
+    return type(system) is getattr(sys.modules.get("s3fs"), "S3FileSystem", None)
+
+
+def cancellation(system: Any) -> dict[str, float]:
+    """Within a call: arguments that end a request just after the call is given up. s3fs would repeat it for minutes."""
+    return {"timeout": max(_running_call.deadline - time.monotonic(), 0) + 1} if is_s3fs(system) else {}
+
+
 def _secrets(value: Any, is_secret: bool = False) -> Iterator[str]:
     if isinstance(value, Mapping):
         for name, member in value.items():
@@ -86,6 +99,7 @@ def _within(seconds: float, function: Callable[[], T]) -> tuple[list[T], list[Ba
     errors: list[BaseException] = []
 
     def run() -> None:
+        _running_call.deadline = deadline
         try:
             results.append(function())
         except BaseException as error:

@@ -1,8 +1,10 @@
 """Python callables and plain compiled functions in a pipeline."""
 
 import inspect
+import multiprocessing
 import pickle
 import random
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from fractions import Fraction
 
@@ -72,15 +74,23 @@ def test_torch_distributions_are_keyed(path):
     )
 
 
-@pytest.mark.integration
-def test_albumentations_draws_are_keyed(path, monkeypatch):
-    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
-    album = pytest.importorskip("albumentations")
-    to_tensor = pytest.importorskip("albumentations.pytorch").ToTensorV2()
+def check_albumentations(path):
+    import albumentations as album
+    from albumentations.pytorch import ToTensorV2
+
     steps = [album.RandomCrop(8, 10), album.OneOf([album.GaussNoise(), album.RandomBrightnessContrast()], p=1)]
     assert_keyed(path, PythonTransform(album.Compose(steps, seed=3)))
     assert_keyed(path, PythonTransform(album.RandomCrop(8, 10)))
-    assert load(path, [PythonTransform(album.Compose([*steps, to_tensor]))]).shape == (12, 3, 8, 10)
+    assert load(path, [PythonTransform(album.Compose([*steps, ToTensorV2()]))]).shape == (12, 3, 8, 10)
+
+
+@pytest.mark.integration
+def test_albumentations_draws_are_keyed(path, monkeypatch):
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
+    pytest.importorskip("albumentations")
+    # Other integration tests leave threads that draw from the global generators, as botocore does between attempts.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(check_albumentations, path).result()
 
 
 @pytest.mark.parametrize(

@@ -95,11 +95,12 @@ def test_images_that_pillow_decodes_are_not_read_twice(tmp_path, reads):
 
 
 def test_abandoned_epochs_leave_no_thread_and_no_memory(path, buffers):
+    earlier = set(threading.enumerate())
     loader = open_loader(path, order="random", os_cache=False, cache_size="500kB")
     for _ in range(20):
         next(iter(loader))
     deadline = time.monotonic() + 20
-    while buffers[0] or any(thread.name == "stoker-reader" for thread in threading.enumerate()):
+    while buffers[0] or any(thread.name == "stoker-reader" for thread in set(threading.enumerate()) - earlier):
         assert time.monotonic() < deadline
         time.sleep(0.01)
     assert len(epoch(loader, SIZE)) == COUNT

@@ -1,11 +1,13 @@
 """Object storage against a real S3 server, with a proxy in between that spoils some replies."""
 
+import asyncio
 import collections
 import errno
 import io
 import itertools
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
@@ -137,15 +139,26 @@ def test_a_disk_that_fills_during_a_reply_is_done_without(options, monkeypatch):
         assert epoch(open_loader(URL, **options), SIZE) == list(range(COUNT))
 
 
-def test_a_server_that_stops_answering_is_an_error(port, monkeypatch):
-    monkeypatch.setenv("STOKER_REMOTE_TIMEOUT", "2")
-    monkeypatch.setenv("STOKER_REMOTE_ATTEMPTS", "1")
-    is_down = []
-    with proxy(port, spoil=lambda request, data: time.sleep(6 * len(is_down)) or data) as spoiled:
+def test_a_server_that_stops_answering_is_an_error_and_leaves_no_request_running(port, monkeypatch):
+    answering = threading.Event()
+    answering.set()
+    with proxy(port, spoil=lambda request, data: answering.wait(120) and data) as spoiled:
+        Dataset(URL, storage_options=storage_options(spoiled))  # Making the client may take longer than the limit.
+        monkeypatch.setenv("STOKER_REMOTE_TIMEOUT", "3")
+        monkeypatch.setenv("STOKER_REMOTE_ATTEMPTS", "1")
         loader = open_loader(URL, storage_options=storage_options(spoiled))
-        is_down.append(True)
-        with pytest.raises(StokerError, match=r"data\.stoker.*no reply"):
-            list(loader)
+        loop = s3fs.S3FileSystem(**storage_options(spoiled)).loop
+        earlier = asyncio.all_tasks(loop)
+        answering.clear()
+        try:
+            with pytest.raises(StokerError, match=r"data\.stoker.*no reply"):
+                list(loader)
+            deadline = time.monotonic() + 40
+            while asyncio.all_tasks(loop) - earlier:
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
+        finally:
+            answering.set()
 
 
 def test_an_object_that_changes_under_a_run_is_an_error(options):
