@@ -7,8 +7,14 @@ from typing import TYPE_CHECKING
 from .dataset_format.lazy import lazy_attributes
 
 if TYPE_CHECKING:
-    from .dataset_format.encoder import BadSampleError
-    from .dataset_format.errors import CorruptDatasetError, LimitError, PipelineError, StokerError, UsageError
+    from .dataset_format.errors import (
+        BadSampleError,
+        CorruptDatasetError,
+        LimitError,
+        PipelineError,
+        StokerError,
+        UsageError,
+    )
     from .dataset_format.merging import merge_datasets
     from .dataset_format.writer import DatasetWriter
     from .loader.dataset import Dataset
@@ -41,7 +47,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "BadSampleError": ".dataset_format.encoder",
+    "BadSampleError": ".dataset_format.errors",
     "BucketedOrder": ".loader.sampling",
     "ClassBalancedOrder": ".loader.sampling",
     "CorruptDatasetError": ".dataset_format.errors",

@@ -14,8 +14,7 @@ from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from .description import Description
-from .encoder import BadSampleError
-from .errors import CorruptDatasetError, StokerError, UsageError
+from .errors import BadSampleError, CorruptDatasetError, StokerError, UsageError
 from .extras import import_extra
 from .layout import ROW_PREFIX
 from .locations import is_url, public_name

@@ -11,7 +11,7 @@ import numpy as np
 from .arena import Arena
 from .chunk import EncodedSample
 from .description import Description, FieldEntry
-from .errors import UsageError, describe_exception
+from .errors import BadSampleError, UsageError, describe_exception
 from .layout import KEY_FIELD, Array, record_name
 from .record_types import type_to_json
 
@@ -36,19 +36,6 @@ class Keyed(NamedTuple):
 
     key: str
     values: Any
-
-
-class BadSampleError(UsageError):
-    """A sample could not be read or encoded."""
-
-    def __init__(self, index: int, key: str | None, field: str | None, cause: str) -> None:
-        super().__init__(index, key, field, cause)
-        self.index, self.key, self.field, self.cause = index, key, field, cause
-
-    def __str__(self) -> str:
-        key = "" if self.key is None else f" ({self.key})"
-        field = "" if self.field is None else f", field {self.field!r}"
-        return f"sample {self.index}{key}{field}: {self.cause}"
 
 
 class SampleEncoder:

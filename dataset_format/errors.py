@@ -11,6 +11,19 @@ class UsageError(StokerError, ValueError):
     """An argument or a value is wrong. It is also a `ValueError`."""
 
 
+class BadSampleError(UsageError):
+    """A sample could not be read or encoded."""
+
+    def __init__(self, index: int, key: str | None, field: str | None, cause: str) -> None:
+        super().__init__(index, key, field, cause)
+        self.index, self.key, self.field, self.cause = index, key, field, cause
+
+    def __str__(self) -> str:
+        key = "" if self.key is None else f" ({self.key})"
+        field = "" if self.field is None else f", field {self.field!r}"
+        return f"sample {self.index}{key}{field}: {self.cause}"
+
+
 class LimitError(StokerError):
     """An input is past one of the stated limits. The message says how to raise it."""
 

@@ -6,8 +6,7 @@ import contextlib
 from collections.abc import Callable, Generator, Iterable
 
 from .chunk import Chunk
-from .encoder import BadSampleError
-from .errors import StokerError
+from .errors import BadSampleError, StokerError
 from .output import refuse_if_all_skipped
 from .processes import ordered_map
 from .tasks import Item, TaskEncoder, TaskSizer

@@ -13,8 +13,7 @@ from typing import Any
 from .builder import FileBuilder
 from .chunk import Chunk
 from .description import Description, Range
-from .encoder import BadSampleError
-from .errors import CorruptDatasetError, StokerError
+from .errors import BadSampleError, CorruptDatasetError, StokerError
 from .layout import HEADER, TRAILER
 from .locations import is_url, location_text, public_name
 from .opening import open_file

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .chunk import Chunk, EncodedSample
-from .encoder import BadSampleError, Keyed, SampleEncoder
-from .errors import describe_exception
+from .encoder import Keyed, SampleEncoder
+from .errors import BadSampleError, describe_exception
 from .worker_process import NO_ROOM, ROOM_BYTES
 
 # Long enough to hide the cost of a message, short enough for a lively bar and little memory.

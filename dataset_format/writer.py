@@ -14,8 +14,8 @@ from .cluster import Part, ShardJob, connected, write_parts
 from .cluster_parts import check_ray_dataset, indexed_parts, ray_dataset_parts, stream_parts
 from .cores import worker_count
 from .description import Description
-from .encoder import BadSampleError, Keyed, SampleEncoder, WritableField
-from .errors import UsageError
+from .encoder import Keyed, SampleEncoder, WritableField
+from .errors import BadSampleError, UsageError
 from .indices import checked_indices
 from .local_encoding import encode_chunks
 from .locations import location_text, public_name

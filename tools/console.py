@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import IO, Any, NoReturn
 
-from ..dataset_format.errors import StokerError, UsageError
+from ..dataset_format.errors import BadSampleError, StokerError, UsageError
 
 OK, BAD_DATA, BAD_USAGE = 0, 1, 2
 #: What a shell reports for a command that Ctrl-C or a closed pipe ended.
@@ -86,8 +86,6 @@ def run_command(name: str, module: str, argv: Sequence[str] | None) -> int:
 
 
 def _is_bad_usage(error: BaseException) -> bool:
-    from ..dataset_format.encoder import BadSampleError  # It loads NumPy.
-
     return isinstance(error, UsageError | FileNotFoundError) and not isinstance(error, BadSampleError)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..dataset_format.encoder import BadSampleError, Keyed
-from ..dataset_format.errors import StokerError, UsageError, describe_exception
+from ..dataset_format.encoder import Keyed
+from ..dataset_format.errors import BadSampleError, StokerError, UsageError, describe_exception
 from ..dataset_format.progress import progress_bar
 from ..dataset_format.writer import DatasetWriter
 from .sources.base import IndexedSource, Source, SourceOptions, StreamSource, Unreadable

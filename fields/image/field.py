@@ -93,7 +93,7 @@ class ImageField(BuiltinField):
         return np.array(self.pixels(record, read))
 
     def pixels(self, record: Any, read: Read) -> Array:
-        """As `decode`, but read-only, and raw pixels are not copied."""
+        # For the decoders: as `decode`, but read-only, and raw pixels are not copied.
         data, shape = read(record["data_ptr"]), (int(record["height"]), int(record["width"]), self.channels)
         if record["codec"] > ENCODED or record["channels"] != self.channels or not 1 <= record["orientation"] <= 8:
             raise CorruptDatasetError("the image's record does not fit the file's description")
