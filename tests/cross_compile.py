@@ -1,7 +1,9 @@
-"""Prints the aarch64 instructions that the kernels compile to. None of that code is run."""
+"""Prints the aarch64 instructions that the kernels compile to. None of that code is run.
 
-import tempfile
-from pathlib import Path
+Its argument is a dataset with a JPEG. Writing one here would run kernels.
+"""
+
+import sys
 from types import SimpleNamespace
 
 import llvmlite.binding as llvm
@@ -34,10 +36,9 @@ def assemble(library):
 
 
 def main():
-    from support import encode, picture, write_images
-
     from stoker import Loader, transforms
     from stoker.fields.decoders import RandomResizedCropRGBImageDecoder
+    from stoker.fields.jpeg import indexer, markers
     from stoker.loader import workers
     from stoker.pipeline import entry, kernels
 
@@ -56,8 +57,10 @@ def main():
         transforms.RandomHorizontalFlip(),
         transforms.NormalizeImage(128, 64, np.float16),
     ]
-    with tempfile.TemporaryDirectory() as folder:
-        Loader(write_images(Path(folder) / "a.stoker", [encode(picture(99, 99))]), pipelines={"image": operations})
+    Loader(sys.argv[1], pipelines={"image": operations})
+    data = numba.uint8[::1]
+    stop_at_ir(markers._read_segments.py_func).compile((data, data))
+    stop_at_ir(indexer._fill_index.py_func).compile((data, numba.int64, data, data))
     stop_at_ir(workers._serve.py_func).compile((numba.int64[:, ::1], numba.int64[:, ::1], numba.int64))
     text = "\n".join(assemble(result.library) for helper in helpers for result in helper.overloads.values())
     print(*sorted({line.split()[0] for line in text.splitlines() if line.startswith("\t")}))

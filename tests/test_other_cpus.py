@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import encode, picture, write_images
 
 TESTS = Path(__file__).parent
 AVX2 = "+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe,+pclmul,+popcnt,+sse3,+sse4.1,+sse4.2,+ssse3"
@@ -26,6 +27,9 @@ def test_narrower_x86_builds_are_right(name, features):
 
 def test_the_kernels_compile_for_aarch64(tmp_path):
     environment = {**os.environ, "STOKER_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, TESTS / "cross_compile.py"], env=environment, capture_output=True, text=True)
+    path = write_images(tmp_path / "a.stoker", [encode(picture(99, 99))])
+    done = subprocess.run(
+        [sys.executable, TESTS / "cross_compile.py", path], env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr[-4000:]
     assert {"fmla", "crc32x", "mrs", "fcvtn"} <= set(done.stdout.split())
