@@ -8,7 +8,7 @@ import numpy as np
 
 from ...pipeline.kernels import inline, routine
 from ...pipeline.simd.access import load_big_endian_word
-from ...pipeline.simd.scalars import i64, rotate_left
+from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span, cast
 
 Bits: TypeAlias = Any  # np.uint64, with the next bit of the stream on top.
@@ -24,8 +24,9 @@ SYMBOL = np.dtype([("bias", "i2"), ("length", "u1"), ("run", "u1")])
 END_OF_BLOCK = 64  # A run that leaves any block.
 BAD_CODE = 65
 
-#: One load of 57 or more bits then holds three symbols.
-LONGEST_IN_TABLE = 19
+SYMBOLS_PER_LOAD = 3
+#: The hot loop has 56 bits or more from each load.
+LONGEST_IN_TABLE = 56 // SYMBOLS_PER_LOAD
 
 #: The canonical code, for long symbols. Codes of length `n`, padded to 16 bits, lie below `limits[n]`.
 CODE = np.dtype([("limits", "i4", 18), ("offsets", "i4", 18), ("symbols", "u1", 256)])
@@ -37,10 +38,9 @@ def peek(stream: Span, position: int) -> Bits:
 
 
 @inline
-def consume(bits: Bits, length: int, bias: int) -> tuple[Bits, int]:
-    """The bits after a symbol, and its value in the low 16 bits. Rotating serves for both."""
-    rotated = rotate_left(bits, length)
-    return rotated, i64(rotated & (np.uint64(1) << np.uint64(length)) - np.uint64(1)) + bias
+def value_of(bits: Bits, length: int, bias: int) -> int:
+    """The value of the symbol that the bits start with, in the low 16 bits."""
+    return i64(bits >> np.uint64(-length & 63)) + bias
 
 
 @inline

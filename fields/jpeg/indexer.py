@@ -17,7 +17,7 @@ from ...pipeline.simd.target import LANES
 from ...pipeline.simd.vector import ramp, splat
 from .cursors import FULL, arrange_states, bits_at, cursor_at, is_unsound, position_of, read_symbol
 from .grid import Grid, grid_of
-from .huffman import build_tables, consume
+from .huffman import build_tables, value_of
 from .index_layout import ENTRY, ENTRY_SIZE, HEADER, HEADER_SIZE, MOST_BLOCKS_PER_STEP
 from .index_workspace import STREAM_PADDING, STREAM_START, codes_in, skips_in, stream_in, symbols_in
 from .markers import Frame, parse_frame
@@ -150,7 +150,7 @@ def _overflows(predictor: int) -> bool:
 def _dc_change(workspace: Span, start: int, table: int) -> int:
     bits = bits_at(workspace, start)
     length, _, bias = read_symbol(workspace, table, bits)
-    return i64(np.int16(consume(bits, length, bias)[1]))
+    return i64(np.int16(value_of(bits, length, bias)))
 
 
 @inline
