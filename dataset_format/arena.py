@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .errors import UsageError
-from .layout import ALIGNMENT, POINTER_OFFSET_BITS, POINTER_OFFSET_MASK, POINTER_TAG, VALUE_HEADER, Array, Buffer
+from .layout import ALIGNMENT, POINTER_OFFSET_BITS, POINTER_OFFSET_MASK, POINTER_TAG, VALUE_HEADER, Array, Buffer, align
 
 #: `zlib.crc32`, or a faster equal.
 Crc32: TypeAlias = Callable[[Any, int], int]
@@ -39,7 +39,7 @@ class Arena:
         """The pointer to a flat array of bytes, which is not copied. Nothing may change it once the sample is done."""
         pointer, size = POINTER_TAG << POINTER_OFFSET_BITS | self.size, len(data)
         self._values.append((self.field_number, data, crc32))
-        self.size += VALUE_HEADER.size + size + -size % ALIGNMENT
+        self.size += VALUE_HEADER.size + align(size)
         self.payload_size += size
         return pointer
 

@@ -14,9 +14,9 @@ from ...pipeline.simd.control import unlikely
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span
 from .grid import Grid
-from .huffman import BAD_CODE, END_OF_BLOCK, PEEK_BITS, TABLE_LENGTH, Bits, long_symbol, peek
+from .huffman import BAD_CODE, PEEK_BITS, TABLE_LENGTH, Bits, long_symbol, peek
 from .index_workspace import NUM_STATES, changes_in, codes_in, skips_in, stream_in, symbols_in, tables_in
-from .skips import ENDS_BLOCK, FROM_DC, LENGTH_SHIFT, MOST_ADVANCE, SEVERAL, SINGLE, SKIP_BITS, SKIPS_LENGTH
+from .skips import ENDS_BLOCK, FROM_DC, LENGTH_SHIFT, MOST_ADVANCE, SEVERAL, SINGLE, SKIP_BITS, SKIPS_LENGTH, advance_of
 
 COUNT_SHIFT = 44
 _STATES_PER_BLOCK = 256
@@ -91,7 +91,7 @@ def pass_long_symbol(workspace: Span, cursor: int) -> int:
     """Free a cursor that is stuck."""
     is_ac, is_chroma = coefficient_of(cursor) > 0, tables_in(workspace)[cursor & NUM_STATES - 1] >= SKIPS_LENGTH
     length, run, _ = read_symbol(workspace, 2 * is_chroma + is_ac, bits_at(workspace, cursor))
-    advance = FULL + 1 if run == BAD_CODE else 1 + (ENDS_BLOCK if run == END_OF_BLOCK else run)
+    advance = FULL + 1 if run == BAD_CODE else advance_of(run)
     return cursor + cursor_at(length, 0, advance)
 
 

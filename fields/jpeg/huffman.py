@@ -78,7 +78,7 @@ def _build_table(definition: Span, is_ac: bool, table: Span, canonical: Any) -> 
         canonical.limits[length] = code << 16 - length
         code <<= 1
     canonical.limits[17] = 1 << 16
-    _fill(table[filled:], 0)
+    fill(table[filled:], 0)
     return True
 
 
@@ -87,22 +87,22 @@ def _fill_entries(table: Span, code: int, length: int, symbol: int, is_ac: bool)
     size, width = symbol & 15, 1 << PEEK_BITS - length
     entries = table[code * width : (code + 1) * width]
     if (size and width == 1) or length + size > LONGEST_IN_TABLE:
-        _fill(entries, 0)
+        fill(entries, 0)
     else:
-        run = _run_of(symbol, is_ac)
-        _fill(entries[: width // 2], symbol_word(length + size, run, _bias_of(code, size, False)))
-        _fill(entries[width // 2 :], symbol_word(length + size, run, _bias_of(code, size, True)))
+        run = run_of(symbol, is_ac)
+        fill(entries[: width // 2], symbol_word(length + size, run, _bias_of(code, size, False)))
+        fill(entries[width // 2 :], symbol_word(length + size, run, _bias_of(code, size, True)))
     return (code + 1) * width
 
 
 @inline
-def _fill(entries: Span, entry: int) -> None:
+def fill(entries: Span, entry: int) -> None:
     for position in range(len(entries)):
         entries[position] = entry
 
 
 @inline
-def _run_of(symbol: int, is_ac: bool) -> int:
+def run_of(symbol: int, is_ac: bool) -> int:
     return END_OF_BLOCK if is_ac and symbol & 15 == 0 and symbol != 0xF0 else symbol >> 4
 
 
@@ -122,4 +122,4 @@ def long_symbol(canonical: Any, is_ac: bool, bits: Bits) -> tuple[int, int, int]
     code = top >> 16 - length
     symbol = i64(canonical.symbols[code + canonical.offsets[length] & 255])
     is_positive = i64(bits << np.uint64(length)) < 0
-    return length + (symbol & 15), _run_of(symbol, is_ac), _bias_of(code, symbol & 15, is_positive)
+    return length + (symbol & 15), run_of(symbol, is_ac), _bias_of(code, symbol & 15, is_positive)

@@ -7,6 +7,7 @@ import numpy as np
 from ...pipeline.kernels import inline, routine
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span
+from .huffman import END_OF_BLOCK, fill, run_of
 
 #: Wider tables take longer to build than they save on a photo of 100 kB.
 SKIP_BITS = 12
@@ -26,7 +27,10 @@ ENDS_BLOCK = 128
 #: Of several symbols together. A block with less room may fill up, and then has no end marker to stop them.
 MOST_ADVANCE = 8
 
-_SIXTEEN_ZEROS = 0xF0
+
+@inline
+def advance_of(run: int) -> int:
+    return 1 + (ENDS_BLOCK if run == END_OF_BLOCK else run)
 
 
 @routine
@@ -44,20 +48,18 @@ def _fill_table(skips: Span, start: int, width: int, definition: Span, is_ac: bo
     for length in range(1, width + 1):
         for _ in range(definition[length - 1]):
             symbol, stop = i64(definition[16 + count]), at + (1 << width - length)
-            taken, ends_block = length + (symbol & 15), is_ac and symbol & 15 == 0 and symbol != _SIXTEEN_ZEROS
-            skip = taken << LENGTH_SHIFT | 1 + (ENDS_BLOCK if ends_block else symbol >> 4)
-            rest = 1 << (0 if ends_block else max(width - taken, 0))  # The table for the bits that are left.
+            taken, run = length + (symbol & 15), run_of(symbol, is_ac)
+            skip = taken << LENGTH_SHIFT | advance_of(run)
+            rest = 1 << (0 if run == END_OF_BLOCK else max(width - taken, 0))  # The table for the bits that are left.
             _fill_code(skips[at:stop], skip if taken <= width + _OVERHANG else 0, skips[rest : 2 * rest], most_advance)
             at, count = stop, count + 1
-    for position in range(at, start + (1 << width)):
-        skips[position] = 0
+    fill(skips[at : start + (1 << width)], 0)
 
 
 @inline
 def _fill_code(entries: Span, skip: int, followers: Span, most_advance: int) -> None:
     if len(followers) == 1 or most_advance == 0:
-        for position in range(len(entries)):
-            entries[position] = skip
+        fill(entries, skip)
         return
     for start in range(0, len(entries), len(followers)):  # Once for each of the symbol's values.
         for position in range(len(followers)):
