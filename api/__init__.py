@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .dataset_format.lazy import lazy_attributes
+from .dataset_format.common.lazy import lazy_attributes
 
 if TYPE_CHECKING:
-    from .dataset_format.errors import (
+    from .dataset_format.common.errors import (
         BadSampleError,
         CorruptDatasetError,
         LimitError,
@@ -15,14 +15,14 @@ if TYPE_CHECKING:
         StokerError,
         UsageError,
     )
-    from .dataset_format.merging import merge_datasets
-    from .dataset_format.writer import DatasetWriter
+    from .dataset_format.write.merging import merge_datasets
+    from .dataset_format.write.writer import DatasetWriter
     from .loader.dataset import Dataset
     from .loader.loader import Loader
-    from .loader.orders import OrderOption
-    from .loader.sampling import BucketedOrder, ClassBalancedOrder, RepeatedOrder, WeightedOrder
-    from .loader.stats import LoaderStats
-    from .pipeline.spec import PipelineSpec
+    from .loader.order.orders import OrderOption
+    from .loader.order.sampling import BucketedOrder, ClassBalancedOrder, RepeatedOrder, WeightedOrder
+    from .loader.report.stats import LoaderStats
+    from .pipeline.operation import PipelineSpec
 
 __version__ = "0.1.0"
 
@@ -47,23 +47,23 @@ __all__ = [
 ]
 
 _HOMES = {
-    "BadSampleError": ".dataset_format.errors",
-    "BucketedOrder": ".loader.sampling",
-    "ClassBalancedOrder": ".loader.sampling",
-    "CorruptDatasetError": ".dataset_format.errors",
+    "BadSampleError": ".dataset_format.common.errors",
+    "BucketedOrder": ".loader.order.sampling",
+    "ClassBalancedOrder": ".loader.order.sampling",
+    "CorruptDatasetError": ".dataset_format.common.errors",
     "Dataset": ".loader.dataset",
-    "DatasetWriter": ".dataset_format.writer",
-    "LimitError": ".dataset_format.errors",
+    "DatasetWriter": ".dataset_format.write.writer",
+    "LimitError": ".dataset_format.common.errors",
     "Loader": ".loader.loader",
-    "LoaderStats": ".loader.stats",
-    "OrderOption": ".loader.orders",
-    "PipelineError": ".dataset_format.errors",
-    "PipelineSpec": ".pipeline.spec",
-    "RepeatedOrder": ".loader.sampling",
-    "StokerError": ".dataset_format.errors",
-    "UsageError": ".dataset_format.errors",
-    "WeightedOrder": ".loader.sampling",
-    "merge_datasets": ".dataset_format.merging",
+    "LoaderStats": ".loader.report.stats",
+    "OrderOption": ".loader.order.orders",
+    "PipelineError": ".dataset_format.common.errors",
+    "PipelineSpec": ".pipeline.operation",
+    "RepeatedOrder": ".loader.order.sampling",
+    "StokerError": ".dataset_format.common.errors",
+    "UsageError": ".dataset_format.common.errors",
+    "WeightedOrder": ".loader.order.sampling",
+    "merge_datasets": ".dataset_format.write.merging",
 }
 __getattr__ = lazy_attributes(__name__, _HOMES)
 

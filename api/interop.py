@@ -1,6 +1,5 @@
 """Dtypes and arrays between NumPy, torch and other libraries, without needless copies."""
 
-from .pipeline.interop_convert import convert_dtype, convert_tensor, is_embedding, torch_dtype
-from .pipeline.interop_cuda import CudaArrayView
+from .pipeline.interop.convert import CudaArrayView, convert_dtype, convert_tensor, is_embedding, torch_dtype
 
 __all__ = ["CudaArrayView", "convert_dtype", "convert_tensor", "is_embedding", "torch_dtype"]

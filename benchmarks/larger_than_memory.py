@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from stoker.dataset_format.sizes import format_size, parse_size
+from stoker.dataset_format.common.arguments import format_size, parse_size
 
 from .markdown import table
 from .storage_common import parser_for, train_loader, write_train_file

@@ -21,8 +21,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker.dataset_format.cores import available_cores
-from stoker.dataset_format.sizes import format_size, parse_size
+from stoker.dataset_format.common.arguments import format_size, parse_size
+from stoker.dataset_format.common.threads import available_cores
 
 from . import REPOSITORY
 from .markdown import table

@@ -22,8 +22,8 @@ from typing import Any
 import numpy as np
 
 from stoker import DatasetWriter, Loader, OrderOption
+from stoker.dataset_format.access.opening import open_storage
 from stoker.dataset_format.layout import HEADER, Trailer, pack_header, record_name, row_checksum
-from stoker.dataset_format.opening import open_storage
 from stoker.fields import IntField
 
 from .markdown import table

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stoker.dataset_format.cores import available_cores
+from stoker.dataset_format.common.threads import available_cores
 
 from . import REPOSITORY, tables
 from .bench import Bench, say

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker import DatasetWriter, Loader, transforms
-from stoker.dataset_format.merging import merge_datasets
+from stoker.dataset_format.write.merging import merge_datasets
 from stoker.fields import ImageField, IntField, decoders
 
 from . import REPOSITORY, corpus

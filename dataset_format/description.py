@@ -1,18 +1,25 @@
-"""The JSON description at the end of a file: its schema, and the totals that planning needs."""
+"""The JSON description at the end of a file: its schema, and the totals that planning needs.
+
+NumPy types as JSON, without pickling and without anything that only NumPy could read.
+
+Checking the class names and the metadata that a file is to hold beside its samples.
+"""
 
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from . import limits
-from .errors import CorruptDatasetError, UsageError
+from .common import limits
+from .common.errors import CorruptDatasetError, UsageError
 from .layout import member_offset, record_name, row_type
-from .record_types import type_from_json, type_to_json
+from .shard_sets import METADATA_KEY
 
 T = TypeVar("T")
 
@@ -148,3 +155,60 @@ def _expect(value: Any, kind: type[T]) -> T:
     if type(value) is not kind:
         raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
     return value
+
+
+_SCALAR = re.compile(r"[<|][biufcSUV][0-9]{1,9}")
+
+
+def type_to_json(dtype: np.dtype[Any]) -> Any:
+    if dtype.subdtype is not None:
+        return {"element": type_to_json(dtype.base), "shape": list(dtype.shape)}
+    if dtype.names is not None:
+        members = [[name, member_offset(dtype, name), type_to_json(dtype[name])] for name in dtype.names]
+        return {"size": dtype.itemsize, "members": members}
+    return _checked_scalar(dtype.str)
+
+
+def type_from_json(entry: Any) -> np.dtype[Any]:
+    if isinstance(entry, str):
+        return np.dtype(_checked_scalar(entry))
+    if "element" in entry:
+        return np.dtype((type_from_json(entry["element"]), tuple(entry["shape"])))
+    members = entry["members"]
+    return np.dtype(
+        {
+            "names": [name for name, _, _ in members],
+            "offsets": [offset for _, offset, _ in members],
+            "formats": [type_from_json(member) for _, _, member in members],
+            "itemsize": entry["size"],
+        }
+    )
+
+
+def _checked_scalar(name: str) -> str:
+    if not _SCALAR.fullmatch(name):
+        raise ValueError(f"{name!r} is not a little-endian number or a string of fixed width")
+    return name
+
+
+def classes_of(dataset: Any) -> list[str] | None:
+    """A dataset's own class names, if it has any."""
+    classes = getattr(dataset, "classes", None)
+    is_named = isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes)
+    return checked_classes(classes) if is_named else None
+
+
+def checked_classes(classes: Sequence[str] | None) -> list[str] | None:
+    if classes is not None and (isinstance(classes, str) or not all(isinstance(name, str) for name in classes)):
+        raise UsageError(f"classes must be a list of names, not {classes!r}")
+    return None if classes is None else [str(name) for name in classes]
+
+
+def checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    try:
+        copy: dict[str, Any] = json.loads(json.dumps(dict(metadata or {}), allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"metadata must be a dict of plain JSON values: {error}") from None
+    if METADATA_KEY in copy:
+        raise UsageError(f"the metadata key {METADATA_KEY!r} is reserved. Choose another")
+    return copy

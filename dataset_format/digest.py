@@ -10,8 +10,8 @@ import hashlib
 import json
 import re
 
+from .common.errors import CorruptDatasetError
 from .description import Description
-from .errors import CorruptDatasetError
 from .layout import Buffer
 
 _PRIME = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551

@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import zip_longest
 
+from .common.errors import UsageError
 from .description import Description, FieldEntry
 from .digest import Digest
-from .errors import UsageError
-from .outline import Outline
-from .shard import Shard
+from .shard import Outline, Shard
 
 
 class Joiner:

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .errors import CorruptDatasetError, StokerError
+from .common.errors import CorruptDatasetError, StokerError
 
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Buffer: TypeAlias = bytes | bytearray | memoryview
 
 MAGIC = b"\x89STOKER\n"

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from .common.errors import CorruptDatasetError
+from .common.memory import Array
 from .description import Description
-from .errors import CorruptDatasetError
 from .layout import (
     ALIGNMENT,
     KEY_FIELD,
@@ -18,7 +19,6 @@ from .layout import (
     POINTER_TAG,
     VALUE_CHECKED_BYTES,
     VALUE_HEADER,
-    Array,
     align,
     record_name,
 )

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .errors import CorruptDatasetError
+from .common.errors import CorruptDatasetError
 
 METADATA_KEY = "stoker.shard"
 _SUFFIX = ".stoker"

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from ..dataset_format.encoder import Malloc
-from ..dataset_format.layout import Array
+from ..dataset_format.common.memory import Array
+from ..dataset_format.write.encoder import Malloc
 
 if TYPE_CHECKING:
     from ..pipeline.operation import Operation

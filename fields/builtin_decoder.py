@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from ..dataset_format.common.errors import CorruptDatasetError, PipelineError
 from ..dataset_format.description import FieldEntry
-from ..dataset_format.errors import CorruptDatasetError, PipelineError
 from ..pipeline.builtin import BuiltinOperation
 from .base import Field
 

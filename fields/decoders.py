@@ -1,10 +1,15 @@
 """The operations that start a pipeline."""
 
-from .array_decoders import NDArrayDecoder
-from .array_length_decoders import LengthDecoder, RandomWindowDecoder
-from .array_ragged_decoders import OffsetsDecoder, PackedDecoder, PaddedDecoder, TextDecoder
-from .box_decoders import BoxDecoder, BoxLabelDecoder, BoxValidDecoder
-from .bytes_decoders import BytesDecoder
+from .array.decoders import BytesDecoder, NDArrayDecoder
+from .array.sequence_decoders import (
+    LengthDecoder,
+    OffsetsDecoder,
+    PackedDecoder,
+    PaddedDecoder,
+    RandomWindowDecoder,
+    TextDecoder,
+)
+from .box.decoders import BoxDecoder, BoxLabelDecoder, BoxValidDecoder
 from .image.decoders import (
     CenterCropRGBImageDecoder,
     RandomResizedCropRGBImageDecoder,
@@ -12,7 +17,7 @@ from .image.decoders import (
     ResizeRGBImageDecoder,
     SimpleRGBImageDecoder,
 )
-from .mask_decoder import MaskDecoder
+from .mask.decoder import MaskDecoder
 from .scalar_decoders import FloatDecoder, IntDecoder
 
 __all__ = [

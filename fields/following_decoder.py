@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..dataset_format.errors import CorruptDatasetError
-from ..dataset_format.layout import Array, member_offset
-from ..pipeline.following import Follower
-from ..pipeline.kernels import inline
-from ..pipeline.memory import ROW, array_address
+from ..dataset_format.common.errors import CorruptDatasetError
+from ..dataset_format.common.memory import Array, array_address
+from ..dataset_format.layout import member_offset
+from ..pipeline.jit.kernels import inline
+from ..pipeline.memory import ROW
 from ..pipeline.moves import Move, move_table
+from ..pipeline.planning.following import Follower
 from ..pipeline.simd.span import span_at
 from .builtin_decoder import BuiltinDecoder
 from .image.record import IMAGE_RECORD

@@ -7,17 +7,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..dataset_format.errors import CorruptDatasetError, StokerError, UsageError, describe_exception
-from ..dataset_format.storage import Storage
-from .array_fields import NDArrayField, TorchTensorField
+from ..dataset_format.common.errors import CorruptDatasetError, StokerError, UsageError, describe_exception
+from ..dataset_format.read.storage import Storage
+from .array.bytes_fields import BytesField, JSONField, TextField
+from .array.field import NDArrayField, TorchTensorField
 from .base import CUSTOM_TYPE, BuiltinField, Field
-from .box_field import BoxField
-from .bytes_field import BytesField
+from .box.field import BoxField
 from .image.field import ImageField
-from .json_field import JSONField
-from .mask_field import MaskField
+from .mask.field import MaskField
 from .scalar_fields import FloatField, IntField
-from .text_field import TextField
 
 _TYPES = (
     BoxField,

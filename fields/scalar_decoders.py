@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from ..dataset_format.layout import Array
-from ..pipeline.kernels import kernel
+from ..dataset_format.common.memory import Array
+from ..pipeline.jit.kernels import kernel
 from ..pipeline.simd.span import span_of
 from ..pipeline.state import Allocation, AllocationQuery, State
 from .builtin_decoder import BuiltinDecoder

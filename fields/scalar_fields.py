@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..dataset_format.encoder import Malloc
-from ..dataset_format.errors import UsageError
-from ..dataset_format.layout import Array
+from ..dataset_format.common.errors import UsageError
+from ..dataset_format.common.memory import Array
+from ..dataset_format.write.encoder import Malloc
 from .base import BuiltinField, Read
 
 if TYPE_CHECKING:

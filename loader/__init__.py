@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..dataset_format.lazy import lazy_attributes
+from ..dataset_format.common.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from .loader import Loader
-    from .orders import OrderOption
+    from .order.orders import OrderOption
 
 __all__ = ["Loader", "OrderOption"]
 
-__getattr__ = lazy_attributes(__name__, {"Loader": ".loader", "OrderOption": ".orders"})
+__getattr__ = lazy_attributes(__name__, {"Loader": ".loader", "OrderOption": ".order.orders"})

@@ -7,16 +7,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, overload
 
-from ..dataset_format.errors import StokerError, UsageError
-from ..dataset_format.layout import Array
-from ..dataset_format.opening import DatasetSource, anchored, open_storage
+from ..dataset_format.access.opening import DatasetSource, anchored, open_storage
+from ..dataset_format.common.errors import StokerError, UsageError
+from ..dataset_format.common.memory import Array
+from ..dataset_format.read.storage import Storage
 from ..dataset_format.sample import StoredSample
-from ..dataset_format.storage import Storage
-from ..fields.array_fields import NDArrayField
+from ..fields.array.bytes_fields import BytesField
+from ..fields.array.field import NDArrayField
 from ..fields.base import Field
-from ..fields.bytes_field import BytesField
 from ..fields.registry import load_field
-from ..pipeline.interop_copy import copy_into
+from ..pipeline.interop.convert import copy_into
 
 Out = TypeVar("Out")
 

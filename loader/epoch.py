@@ -9,15 +9,14 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from ..dataset_format.errors import UsageError
-from ..dataset_format.storage import Claim
-from .orders import Draw
-from .pacing import Pacer
-from .producer import Producer, Product
-from .progress import Place, Progress
-from .runners import Outcome
-from .schedule import FINISHED, Share
-from .stats import Stopwatch
+from ..dataset_format.common.errors import UsageError
+from ..dataset_format.read.storage import Claim
+from .engine.batch_maker import FinishedBatch, Pacer, Producer
+from .engine.threads import Outcome
+from .order.orders import Draw
+from .order.progress import EpochPosition, Progress
+from .order.schedule import FINISHED, RankBatch
+from .report.stats import Stopwatch
 
 
 class EpochIterator(Iterator[Any]):
@@ -26,18 +25,18 @@ class EpochIterator(Iterator[Any]):
     def __init__(
         self,
         producer: Producer,
-        claims: Iterator[tuple[Share, Claim]],
+        claims: Iterator[tuple[RankBatch, Claim]],
         num_batches: int | None,
         progress: Progress,
         stopwatch: Stopwatch,
         pacer: Pacer,
-        assemble: Callable[[Product], Any],
+        assemble: Callable[[FinishedBatch], Any],
     ) -> None:
         self._producer, self._progress, self._stopwatch, self._assemble = producer, progress, stopwatch, assemble
         self._num_batches, self._pacer = num_batches, pacer
         self._origin = progress.reached
         self._is_closed = False
-        self._in_flight: deque[tuple[Outcome[Product], int]] = deque()
+        self._in_flight: deque[tuple[Outcome[FinishedBatch], int]] = deque()
         self._claims = claims
         self._start(pacer.batches_ahead, producer.produce)
 
@@ -54,7 +53,7 @@ class EpochIterator(Iterator[Any]):
         self._start(self._pacer.in_flight_while_waiting, self._producer.produce)
         if not self._in_flight:
             if not self._is_closed:
-                self._progress.reached = Place(self._origin.epoch, FINISHED)
+                self._progress.reached = EpochPosition(self._origin.epoch, FINISHED)
                 self.close()
             raise StopIteration
         outcome, reached = self._in_flight[0]
@@ -71,7 +70,7 @@ class EpochIterator(Iterator[Any]):
             self._pacer.observe(asked, product)
             self._start(self._pacer.batches_ahead, partial(self._pacer.after_drop, self._producer.produce))
         self._producer.streams.hand_over(product.values.values())
-        self._progress.reached = Place(self._origin.epoch, reached, self._origin.check)
+        self._progress.reached = EpochPosition(self._origin.epoch, reached, self._origin.check)
         self._stopwatch.record(asked, len(product.indices), product.marks)
         return self._assemble(product)
 
@@ -83,7 +82,7 @@ class EpochIterator(Iterator[Any]):
     def __del__(self) -> None:
         self._producer.cancellation.set()
 
-    def _start(self, in_flight: int, produce: Callable[..., Product]) -> None:
+    def _start(self, in_flight: int, produce: Callable[..., FinishedBatch]) -> None:
         engine = self._producer.engine
         try:
             while len(self._in_flight) < in_flight and (claimed := next(self._claims, None)) is not None:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..dataset_format.errors import UsageError
-from ..dataset_format.layout import Array
-from ..pipeline.chains import Chain
-from ..pipeline.fork import Fork
-from .orders import OrderOption
+from ..dataset_format.common.errors import UsageError
+from ..dataset_format.common.memory import Array
+from ..pipeline.branching import Fork
+from ..pipeline.planning.chains import Chain
+from .order.orders import OrderOption
 from .outputs import Pipelines, resolve_outputs
 
 if TYPE_CHECKING:

@@ -6,28 +6,26 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from ..dataset_format.arguments import whole_number
-from ..dataset_format.errors import CorruptDatasetError, StokerError
-from ..dataset_format.indices import checked_indices
-from ..dataset_format.layout import Array
-from ..dataset_format.opening import DatasetSource, anchored, open_storage
+from ..dataset_format.access.opening import DatasetSource, anchored, open_storage
+from ..dataset_format.common.arguments import checked_indices, whole_number
+from ..dataset_format.common.errors import CorruptDatasetError, StokerError
+from ..dataset_format.common.memory import Array
 from ..fields.base import Field
-from ..pipeline.draws import derive_key
-from .damage import DamageLog
+from ..pipeline.jit.draws import derive_key
+from .engine.batch_maker import Assembler, BatchMaker
+from .engine.damage import DamageLog
+from .engine.plan import Plan
 from .epoch import EpochIterator
-from .explain import explain_plan
 from .filtering import filtered_indices
-from .orders import OrderOption, Population
+from .order.options import make_schedule
+from .order.orders import OrderOption, Population
+from .order.progress import Progress, dataset_identity
+from .order.ranks import agree, find_ranks, thread_count
+from .order.sampling import Sampling
+from .order.schedule import RankSlice
 from .outputs import Pipelines, resolve_outputs
-from .plan import Plan
-from .progress import Progress, dataset_identity
-from .ranks import agree, find_ranks, thread_count
-from .runtime import Assembler, Runtime
-from .sampling import Sampling
-from .schedule import Cut
-from .scheduling import make_schedule
-from .segment_check import check_segments
-from .stats import LoaderStats, Stopwatch
+from .report.stats import LoaderStats, Stopwatch, explain_plan
+from .workers.verify import check_segments
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -135,7 +133,7 @@ class Loader:
         self._progress = Progress(storage, self._schedule, agreement.seed)
         chains = resolve_outputs(storage, {} if pipelines is None else pipelines, custom_fields)
         self._assemble = Assembler([chain.name for chain in chains], with_indices, as_dict)
-        self._runtime = Runtime(storage, chains, cut.batch_size, self.num_workers, batches_ahead, recompile)
+        self._runtime = BatchMaker(storage, chains, cut.batch_size, self.num_workers, batches_ahead, recompile)
         self._damage, self._stopwatch = DamageLog() if skip_damaged else None, Stopwatch()
         # A copy must not call the other ranks, so it gets what they have settled.
         settled = {"distributed": False, "rank": self.rank, "world_size": self.world_size}
@@ -222,7 +220,7 @@ class Loader:
             count: How many samples to pick at random.
             indices: The samples to draw instead.
         """
-        from .preview import draw_preview
+        from .report.preview import draw_preview
 
         return draw_preview(self, path, count, indices)
 
@@ -245,8 +243,8 @@ class Loader:
         vars(self).update(state["attributes"])
         self._progress.adopt(state["progress"])
 
-    def _cut(self) -> Cut:
-        return Cut(
+    def _cut(self) -> RankSlice:
+        return RankSlice(
             whole_number("batch_size", self.batch_size, 1), self.rank, self.world_size, self._pad, self.drop_last
         )
 

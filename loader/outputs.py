@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from ..dataset_format.errors import PipelineError
-from ..dataset_format.storage import Storage
+from ..dataset_format.common.errors import PipelineError
+from ..dataset_format.read.storage import Storage
 from ..fields.base import Field
 from ..fields.image.field import ImageField
 from ..fields.registry import load_field
-from ..pipeline.chains import Chain, as_operation
-from ..pipeline.following import Follower
-from ..pipeline.fork import Fork
-from ..pipeline.operation import Operation, Source
-from ..pipeline.spec import PipelineSpec
-from ..pipeline.transforms.to_tensor import ToTensor
+from ..pipeline.branching import Fork
+from ..pipeline.operation import Operation, PipelineSpec, StoredField
+from ..pipeline.planning.chains import Chain, as_operation
+from ..pipeline.planning.following import Follower
+from ..pipeline.transforms.tensors import ToTensor
 
 Pipelines: TypeAlias = Mapping[str, Sequence[Any] | PipelineSpec | None]
 
@@ -39,7 +38,7 @@ def resolve_outputs(
             raise PipelineError(f"{storage.name} has no field {spec.source!r}; its fields are {_listed(names)}")
         elif given is not None:
             number = names.index(spec.source)
-            source = Source(storage, number, load_field(storage, number, custom_fields))
+            source = StoredField(storage, number, load_field(storage, number, custom_fields))
             chains[name] = Chain(name, source, _operations(name, spec, source))
     decoders = [(chain.source.number, chain.operations[0]) for chain in chains.values()]
     for name, chain in chains.items():
@@ -48,7 +47,7 @@ def resolve_outputs(
     return [chains[name]._replace(leader=_leader(chains[name], chains)) for name in order if name in chains]
 
 
-def _operations(name: str, spec: PipelineSpec, source: Source) -> list[Operation]:
+def _operations(name: str, spec: PipelineSpec, source: StoredField) -> list[Operation]:
     operations = _given_operations(f"{source.storage.name}, field {name!r}", spec)
     if not operations:
         return [*source.field.default_operations(), *[ToTensor()] * getattr(source.field, "_has_tensor_form", True)]

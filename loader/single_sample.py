@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from ..dataset_format.storage import Storage
+from ..dataset_format.common.memory import array_address
+from ..dataset_format.read.storage import Storage
 from ..fields.base import Field
-from ..pipeline.memory import DATA, DATA_SIZE, ROW, STATE_COLUMNS, array_address
-from ..pipeline.operation import Source
-from ..pipeline.planner import Chain, Planner
-from .batch_stage import arguments_for, context_for
+from ..pipeline.memory import DATA, DATA_SIZE, ROW, STATE_COLUMNS
+from ..pipeline.operation import StoredField
+from ..pipeline.planning.planner import Chain, Planner
+from .engine.batch_stage import arguments_for, context_for
 
 
 def run_decoder(storage: Storage, number: int, field: Field, index: int) -> Any:
     """Run the field's decoder as plain Python, which for one sample is faster than compiling it."""
-    source, sample = Source(storage, number, field), storage.sample(index)
+    source, sample = StoredField(storage, number, field), storage.sample(index)
     (step,) = Planner().plan(Chain(source.entry.name, source, [field.get_decoder_class()()]))
     data, record_type = np.frombuffer(sample.data, np.uint8), source.entry.record_type
     storage_state = np.zeros((1, STATE_COLUMNS), np.int64)

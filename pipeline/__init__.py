@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..dataset_format.lazy import lazy_attributes
+from ..dataset_format.common.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from .compiler import Compiler
     from .context import Context
     from .memory import memcpy
-    from .operation import Operation
-    from .spec import PipelineSpec
+    from .operation import Operation, PipelineSpec
     from .state import AllocationQuery, State
 
 __all__ = ["AllocationQuery", "Compiler", "Context", "Operation", "PipelineSpec", "State", "memcpy"]
@@ -21,7 +20,7 @@ _HOMES = {
     "Compiler": ".compiler",
     "Context": ".context",
     "Operation": ".operation",
-    "PipelineSpec": ".spec",
+    "PipelineSpec": ".operation",
     "State": ".state",
     "memcpy": ".memory",
 }

@@ -1,16 +1,21 @@
-"""Operations that only some samples take. The planner lays them out in line, each branch behind a gate."""
+"""Operations that only some samples take. The planner lays them out in line, each branch behind a gate.
+
+`Fork`: the place where another output starts from this one's data.
+"""
 
 from __future__ import annotations
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..dataset_format.layout import Array
+from ..dataset_format.common.memory import Array
 from .builtin import BuiltinOperation
 from .context import SKIP, Context
-from .draws import uniform
-from .kernels import kernel
+from .interop.dtypes import is_tensor
+from .jit.draws import uniform
+from .jit.kernels import kernel
 from .operation import Operation
 from .state import Allocation, State
 
@@ -55,3 +60,22 @@ def pass_gate(batch: Array, dst: None, context: Context) -> Array:
         if not context.settings.low <= uniform(context.keys[sample], 0) < context.settings.high:
             context.errors[sample, 0], context.errors[sample, 1] = SKIP, context.settings.skip
     return batch
+
+
+class Fork(BuiltinOperation):
+    """Both chains hold it and all before it. Only the owner runs those; the other output starts with a copy."""
+
+    keeps_geometry = True
+
+    def __init__(self, owner: str, branch: str) -> None:
+        self.owner, self.branch = owner, branch
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        return previous_state, None
+
+    def generate_code(self) -> Callable[..., Any]:
+        # Either side may go on to change its batch in place.
+        return lambda batch, dst: batch.clone() if is_tensor(batch) else copy.deepcopy(batch)
+
+    def _describe(self) -> str:
+        return f"a copy from {self.owner!r}"

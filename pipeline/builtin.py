@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..dataset_format.errors import UsageError
-from ..dataset_format.layout import Array
+from ..dataset_format.common.errors import UsageError
+from ..dataset_format.common.memory import Array
 from ..dataset_format.sample import StoredSample
 from .moves import Move
 from .operation import Operation

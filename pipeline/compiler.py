@@ -8,7 +8,7 @@ from typing import Any
 import numba
 from numba.core.dispatcher import Dispatcher
 
-from ..dataset_format.cores import worker_count
+from ..dataset_format.common.threads import worker_count
 from .memory import memcpy, memory_read
 
 #: Compiled code can call these as they are, and their Python bodies would not compile.

@@ -1,4 +1,7 @@
-"""`Context`: the last argument of an operation that sets `with_context`."""
+"""`Context`: the last argument of an operation that sets `with_context`.
+
+Settings of any length. A record's type would follow its arrays' shapes, and so compile once for each.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,11 @@ import numpy as np
 from numba import types
 from numba.extending import overload_method
 
-from ..dataset_format.layout import Array
-from .draws import integer, normal, uniform
+from ..dataset_format.common.memory import Array
+from ..dataset_format.layout import align
+from .jit.draws import integer, normal, uniform
+from .jit.kernels import inline
+from .simd.span import Span, cast, span_of
 
 #: The code by which a decoder asks for `prepare_sample` to run, and then to be called again.
 NEEDS_PYTHON = -1
@@ -71,3 +77,21 @@ def as_settings(settings: Any) -> Array | None:
     values = {name: np.asarray(value) for name, value in settings.items()}
     record_type = np.dtype([(name, value.dtype, value.shape) for name, value in values.items()], align=True)
     return np.array(tuple(values.values()), record_type)
+
+
+def pack(*parts: Array) -> Array:
+    """Arrays as one array of bytes: each one's offset and size, then their contents."""
+    header, contents, offset = [], [], 16 * len(parts)
+    for part in parts:
+        header += [offset, part.nbytes]
+        contents.append(part.tobytes().ljust(align(part.nbytes), b"\0"))
+        offset += align(part.nbytes)
+    return np.frombuffer(np.array(header, np.int64).tobytes() + b"".join(contents), np.uint8)
+
+
+@inline
+def unpack(settings: Array, number: int, dtype: Any) -> Span:
+    """One of the arrays that `pack` was given, flat."""
+    packed = span_of(settings)
+    header = cast(packed, np.int64)
+    return cast(packed[header[2 * number] : header[2 * number] + header[2 * number + 1]], dtype)

@@ -13,16 +13,10 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
-from ..dataset_format.errors import CorruptDatasetError
-from ..dataset_format.layout import (
-    ALIGNMENT,
-    POINTER_OFFSET_BITS,
-    POINTER_OFFSET_MASK,
-    POINTER_TAG,
-    VALUE_HEADER_SIZE,
-    Array,
-)
-from .kernels import brief_kernel, inline
+from ..dataset_format.common.errors import CorruptDatasetError
+from ..dataset_format.common.memory import Array, bytes_at
+from ..dataset_format.layout import ALIGNMENT, POINTER_OFFSET_BITS, POINTER_OFFSET_MASK, POINTER_TAG, VALUE_HEADER_SIZE
+from .jit.kernels import brief_kernel, inline
 from .simd.access import load_word
 from .simd.arrays import readonly_array
 from .simd.scalars import i64
@@ -75,21 +69,6 @@ def memcpy(source: Array, destination: Array) -> None:
     if source.nbytes > destination.nbytes:
         raise ValueError(f"memcpy of {source.nbytes} bytes into a destination of {destination.nbytes}")
     destination.reshape(-1).view(np.uint8)[: source.nbytes] = source.reshape(-1).view(np.uint8)
-
-
-def bytes_at(address: int, size: int) -> Array:
-    """A view of memory that the caller keeps alive."""
-    return np.asarray(_Region({"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}))
-
-
-def array_address(array: Array) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
-
-
-class _Region:
-    def __init__(self, interface: dict[str, Any]) -> None:
-        self.__array_interface__ = interface
 
 
 @brief_kernel

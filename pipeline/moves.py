@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..dataset_format.layout import Array
+from ..dataset_format.common.memory import Array
 
 (
     # These resize a box of the image and place it on the output; see `imaging.frames`.

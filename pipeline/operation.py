@@ -1,18 +1,22 @@
-"""`Operation`: one step of a field's pipeline."""
+"""`Operation`: one step of a field's pipeline.
+
+`PipelineSpec`: where an output comes from.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..dataset_format.common.memory import Array
 from ..dataset_format.description import FieldEntry
-from ..dataset_format.layout import Array
-from ..dataset_format.storage import Storage
+from ..dataset_format.read.storage import Storage
 from .state import Allocation, State
 
 
-class Source(NamedTuple):
+class StoredField(NamedTuple):
     """The stored field that a pipeline starts from."""
 
     storage: Storage
@@ -50,7 +54,7 @@ class Operation(ABC):
     #: `memory_read(pointer, storage_state)` gives a decoder the bytes behind a pointer from `malloc`.
     memory_read: Callable[[int, Array], Array]
 
-    _source: Source
+    _source: StoredField
     _metadata: Array | None = None
     #: Whether `f` sees each sample of its batch and `dst` as a flat row of bytes, whatever their types.
     _sees_bytes = False
@@ -95,3 +99,18 @@ class Operation(ABC):
     def accept_globals(self, metadata: Array, memory_read: Callable[[int, Array], Array]) -> None:
         """Called before `declare_state_and_memory`, if a subclass overrides it."""
         self.metadata, self.memory_read = metadata, memory_read
+
+
+@dataclass
+class PipelineSpec:
+    """A pipeline that names its field, so that one field can feed several outputs.
+
+    Args:
+        source: The name of the field, or an operation in another pipeline, whose result this one starts from.
+        decoder: By default the first transform, if it is a decoder, or else the field's own.
+        transforms: The operations after the decoder.
+    """
+
+    source: str | Operation
+    decoder: Operation | None = None
+    transforms: Sequence[Operation] | None = None

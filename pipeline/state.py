@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
-from .interop import dtype_name, storage_dtype
+from .interop.dtypes import dtype_name, storage_dtype
 
 if TYPE_CHECKING:
     import torch

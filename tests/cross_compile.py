@@ -39,8 +39,8 @@ def main():
     from stoker import Loader, transforms
     from stoker.fields.decoders import RandomResizedCropRGBImageDecoder
     from stoker.fields.jpeg import indexer, markers
-    from stoker.loader import workers
-    from stoker.pipeline import entry, kernels
+    from stoker.loader.workers import workers
+    from stoker.pipeline.jit import entry, kernels
 
     helpers = []
 

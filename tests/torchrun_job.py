@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from numbered import ORDERS, augmented, seen
+from support.numbered import ORDERS, augmented, seen
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from stoker import UsageError

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import IO, Any, NoReturn
 
-from ..dataset_format.errors import BadSampleError, StokerError, UsageError
+from ..dataset_format.common.errors import BadSampleError, StokerError, UsageError
 
 OK, BAD_DATA, BAD_USAGE = 0, 1, 2
 #: What a shell reports for a command that Ctrl-C or a closed pipe ended.

@@ -10,7 +10,7 @@ from .console import run_command
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. The result is 0, 1 for bad data, 2 for bad usage, or 130 after Ctrl-C."""
-    return run_command("write_dataset", ".write_command", argv)
+    return run_command("write_dataset", ".write.command", argv)
 
 
 if __name__ == "__main__":

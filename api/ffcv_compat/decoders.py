@@ -1,21 +1,53 @@
-"""Decoders that, like FFCV's, take any field whose records suit them. Users' fields borrow them."""
+"""Decoders that, like FFCV's, take any field whose records suit them. Users' fields borrow them.
+
+Image decoders that users can extend as they extend FFCV's.
+
+As they stand, these are Stoker's. A subclass that replaces a part of one gets FFCV's plain method
+for the rest: decode the whole image, then crop and resize it. That is correct, and much slower.
+"""
 
 from __future__ import annotations
 
 import copy
+from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ..fields import array_decoders, bytes_decoders
-from ..fields.array_fields import NDArrayField
+from ..dataset_format.common.arguments import image_size
+from ..dataset_format.common.errors import PipelineError
+from ..dataset_format.common.memory import Array
+from ..fields.array import decoders as array_decoders
+from ..fields.array import decoders as bytes_decoders
+from ..fields.array.field import NDArrayField
 from ..fields.base import Field
+from ..fields.image import decoders
+from ..fields.image.decoders import ImageDecoder
+from ..fields.image.record import RAW
 from ..fields.scalar_decoders import ScalarDecoder
 from ..fields.scalar_fields import ScalarField
+from ..pipeline.builtin import BuiltinOperation
+from ..pipeline.compiler import Compiler
+from ..pipeline.memory import memcpy, memory_read
+from ..pipeline.moves import WHOLE, Move
+from ..pipeline.operation import Operation
 from ..pipeline.state import Allocation, AllocationQuery, State
+from .imaging import get_center_crop, get_random_crop, imdecode, resize_crop
 
-__all__ = ["BasicDecoder", "BytesDecoder", "FloatDecoder", "IntDecoder", "NDArrayDecoder"]
+__all__ = [
+    "IMAGE_MODES",
+    "BasicDecoder",
+    "BytesDecoder",
+    "CenterCropRGBImageDecoder",
+    "FloatDecoder",
+    "IntDecoder",
+    "NDArrayDecoder",
+    "RandomResizedCropRGBImageDecoder",
+    "ResizedCropRGBImageDecoder",
+    "SimpleRGBImageDecoder",
+]
 
 
 class BasicDecoder(ScalarDecoder):
@@ -74,3 +106,155 @@ class NDArrayDecoder(array_decoders.NDArrayDecoder):
         declared = array_decoders.NDArrayDecoder.declare_state_and_memory(stand_in, previous_state)
         self._sees_bytes = stand_in._sees_bytes
         return declared
+
+
+_ENCODED_MODE, _RAW_MODE = 0, 1
+IMAGE_MODES = {"jpg": _ENCODED_MODE, "raw": _RAW_MODE}
+#: An image's record as FFCV's decoders know it.
+FFCV_IMAGE_RECORD = np.dtype([("mode", "u1"), ("width", "u4"), ("height", "u4"), ("data_ptr", "u8")], align=True)
+
+_REPLACEABLE = {"declare_state_and_memory", "generate_code", "get_crop_generator"}
+
+
+class _Extensible(ImageDecoder):
+    @property
+    def _is_extended(self) -> bool:
+        users = (kind for kind in type(self).__mro__ if not kind.__module__.startswith("stoker."))
+        return any(_REPLACEABLE & vars(kind).keys() for kind in users)
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        if not self._is_extended:
+            return super().declare_state_and_memory(previous_state)
+        if self.metadata.dtype != FFCV_IMAGE_RECORD:
+            raise PipelineError("it extends one of FFCV's decoders, so it needs ffcv.Loader and not stoker.Loader")
+        move, dtype = self._move(), np.dtype(np.uint8)
+        shape = move.height, move.width, 3
+        state, output = replace(previous_state, jit_mode=True, shape=shape, dtype=dtype), AllocationQuery(shape, dtype)
+        if not hasattr(self, "get_crop_generator"):
+            return state, output
+        for name in ("scale", "ratio"):
+            setattr(self, name, getattr(self, name, None))
+        self.max_height, self.max_width = self._sides("height").high, self._sides("width").high
+        return state, (output, AllocationQuery((self.max_height * self.max_width * 3,), dtype))
+
+    def generate_code(self) -> Callable[..., Any]:
+        if not self._is_extended:
+            return super().generate_code()
+        return _cropping_decoder(self) if hasattr(self, "get_crop_generator") else _decode_whole
+
+
+class SimpleRGBImageDecoder(_Extensible, decoders.SimpleRGBImageDecoder):
+    """`stoker.fields.decoders.SimpleRGBImageDecoder`."""
+
+
+class ResizedCropRGBImageDecoder(SimpleRGBImageDecoder):
+    """The base for a decoder that chooses its own crop. A subclass may set `scale` and `ratio`."""
+
+    def __init__(self, output_size: Any) -> None:
+        self.output_size = output_size
+
+    @property
+    @abstractmethod
+    def get_crop_generator(self) -> Callable[..., Any]:
+        """A function from (height, width, scale, ratio) to (top, left, height, width), which numba can compile."""
+
+    def _move(self) -> Move:
+        return Move(WHOLE, *image_size("output_size", self.output_size))
+
+
+class RandomResizedCropRGBImageDecoder(_Extensible, decoders.RandomResizedCropRGBImageDecoder):
+    """`stoker.fields.decoders.RandomResizedCropRGBImageDecoder`."""
+
+    @property
+    def get_crop_generator(self) -> Any:
+        return get_random_crop
+
+
+class CenterCropRGBImageDecoder(_Extensible, decoders.CenterCropRGBImageDecoder):
+    """`stoker.fields.decoders.CenterCropRGBImageDecoder`."""
+
+    @property
+    def get_crop_generator(self) -> Any:
+        return get_center_crop
+
+
+def _decode_whole(indices: Array, dst: Array, metadata: Array, storage_state: Array) -> Array:
+    for sample in range(len(indices)):
+        record = metadata[indices[sample]]
+        data = memory_read(record["data_ptr"], storage_state)
+        if record["mode"] == _RAW_MODE:
+            memcpy(data, dst[sample])
+        else:
+            imdecode(data, dst[sample], record["height"], record["width"])
+    return dst
+
+
+def _cropping_decoder(decoder: Any) -> Callable[..., Any]:
+    choose_box, decode_whole = Compiler.compile(decoder.get_crop_generator), Compiler.compile(_decode_whole)
+    ranges = decoder.scale, decoder.ratio
+    scale, ratio = (np.array(value) if isinstance(value, tuple | list) else value for value in ranges)
+
+    def decode_crops(indices: Array, dst: tuple[Array, Array], metadata: Array, storage_state: Array) -> Array:
+        crops, wholes = dst
+        for sample in range(len(indices)):
+            record = metadata[indices[sample]]
+            height, width = np.int64(record["height"]), np.int64(record["width"])
+            decode_whole(indices[sample : sample + 1], wholes[:1], metadata, storage_state)
+            image = wholes[0, : height * width * 3].reshape(height, width, 3)
+            top, left, rows, columns = choose_box(height, width, scale, ratio)
+            resize_crop(image, top, top + rows, left, left + columns, crops[sample])
+        return crops
+
+    return decode_crops
+
+
+def ffcv_image_records(records: Array) -> Array:
+    converted = np.zeros(len(records), FFCV_IMAGE_RECORD)
+    converted["mode"] = np.where(records["codec"] == RAW, _RAW_MODE, _ENCODED_MODE)
+    for member in ("width", "height", "data_ptr"):
+        converted[member] = records[member]
+    return converted
+
+
+def for_image_field(decoder: Operation) -> Operation:
+    """The decoder or, if it was written for FFCV's records, one that gives it those."""
+    if isinstance(decoder, BuiltinOperation):
+        is_for_ffcv = isinstance(decoder, _Extensible) and decoder._is_extended
+    else:
+        is_for_ffcv = not (decoder.per_sample or decoder.with_context)
+    if not is_for_ffcv:
+        return decoder
+    adapter: Operation = type(type(decoder).__name__, (_RecordAdapter,), {})(decoder)  # Errors go by this name.
+    return adapter
+
+
+class _RecordAdapter(Operation):
+    is_decoder = True
+
+    def __init__(self, decoder: Operation) -> None:
+        self._decoder = decoder
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        if self.field.mode != "RGB" or self._source.entry.range_of("orientation").high > 1:
+            raise PipelineError(
+                "a decoder written for FFCV reads upright RGB images only. Write the file with mode='RGB' and "
+                "apply_orientation=False, or use one of Stoker's decoders"
+            )
+        self._decoder._source = self._source
+        self._decoder.accept_field(self.field)
+        self._decoder.accept_globals(ffcv_image_records(self.metadata), memory_read)
+        return self._decoder.declare_state_and_memory(previous_state)
+
+    def generate_code(self) -> Callable[..., Any]:
+        decode = Compiler.compile(self._decoder.generate_code())
+
+        def decode_images(indices: Array, dst: Any, metadata: Array, storage_state: Array) -> Any:
+            records = np.empty(len(metadata), FFCV_IMAGE_RECORD)  # Only the batch's pages are touched.
+            for index in indices:
+                record, stored = records[index], metadata[index]
+                record["mode"] = _RAW_MODE if stored["codec"] == RAW else _ENCODED_MODE
+                record["width"], record["height"] = stored["width"], stored["height"]
+                record["data_ptr"] = stored["data_ptr"]
+            return decode(indices, dst, records, storage_state)
+
+        return decode_images

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from ..dataset_format.layout import Array, align
+from ..dataset_format.common.memory import Array
+from ..dataset_format.layout import align
 from ..pipeline import memory
 
 __all__ = [

@@ -9,11 +9,11 @@ import numpy as np
 from numba.extending import register_jitable
 from PIL import Image
 
-from ..dataset_format.errors import PipelineError
-from ..dataset_format.layout import Array
+from ..dataset_format.common.errors import PipelineError
+from ..dataset_format.common.memory import Array
 from ..fields.image import pillow
-from ..pipeline.imaging.crops import centre_box, random_box
-from ..pipeline.kernels import brief_kernel
+from ..pipeline.imaging.frames import centre_box, random_box
+from ..pipeline.jit.kernels import brief_kernel
 from ..pipeline.memory import memcpy
 
 __all__ = [

@@ -9,24 +9,22 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..dataset_format.errors import UsageError
-from ..dataset_format.layout import Array
-from ..dataset_format.opening import DatasetSource, open_storage
+from ..dataset_format.access.opening import DatasetSource, open_storage
+from ..dataset_format.common.errors import UsageError
+from ..dataset_format.common.memory import Array
 from ..fields.base import Field
 from ..fields.image.field import ImageField
 from ..fields.scalar_fields import ScalarField
 from ..loader import loader
 from ..loader.epoch import EpochIterator
-from ..loader.orders import OrderOption
-from ..loader.samplers import SamplerSchedule
-from ..loader.schedule import Cut
-from ..loader.scheduling import make_schedule
-from ..pipeline.operation import Operation
-from ..pipeline.spec import PipelineSpec
-from ..pipeline.transforms.to_tensor import ToTensor
-from .image_decoders import for_image_field
-from .orders import STOCK_ORDERS, OrderSampler, StockOrder, TraversalOrder
-from .reading import Reader
+from ..loader.order.options import make_schedule
+from ..loader.order.orders import OrderOption
+from ..loader.order.samplers import SamplerSchedule
+from ..loader.order.schedule import RankSlice
+from ..pipeline.operation import Operation, PipelineSpec
+from ..pipeline.transforms.tensors import ToTensor
+from .decoders import for_image_field
+from .reading import STOCK_ORDERS, OrderSampler, Reader, StockOrder, TraversalOrder
 
 __all__ = ["EpochIterator", "Loader"]
 
@@ -156,10 +154,10 @@ class Loader(loader.Loader):
             self._schedule = SamplerSchedule(self._sampler, False, len(self._storage), 1)
         self._progress._schedule = self._schedule
 
-    def _rank_cut(self) -> Cut:
+    def _rank_cut(self) -> RankSlice:
         return super()._cut()
 
-    def _cut(self) -> Cut:
+    def _cut(self) -> RankSlice:
         """A user's order gives this rank's share already."""
         return self._rank_cut() if self._sampler is None else self._rank_cut()._replace(rank=0, world_size=1)
 

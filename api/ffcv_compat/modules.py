@@ -8,15 +8,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from ..dataset_format.errors import StokerError
+from ..dataset_format.common.errors import StokerError
 
 #: Where names are looked up, in order: what differs from Stoker's own comes first.
 _HOMES = (
     ".loading",
     ".reading",
-    ".orders",
     ".decoders",
-    ".image_decoders",
     ".imaging",
     ".helpers",
     "stoker",

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ...dataset_format.atomic import atomic_write
-from ...dataset_format.errors import StokerError, UsageError
-from ...dataset_format.layout import Array
+from ...dataset_format.common.errors import StokerError, UsageError
+from ...dataset_format.common.memory import Array
+from ...dataset_format.files.atomic import atomic_write
 from . import pillow
 
 _PAPER, _INK, _CHECKS = (255, 255, 255), (32, 32, 32), (204, 240)

@@ -1,8 +1,13 @@
-"""Deciding how an image is stored."""
+"""Deciding how an image is stored.
+
+How FFCV's write modes choose between pixels and JPEG.
+"""
 
 from __future__ import annotations
 
 import functools
+import hashlib
+import zlib
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,8 +15,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from PIL import Image
 
-from ...dataset_format.layout import Array
-from ...dataset_format.limits import check_image_size
+from ...dataset_format.common.limits import check_image_size
+from ...dataset_format.common.memory import Array
 from . import pillow
 from .inputs import ImageSource
 from .record import CHANNELS, ENCODED, INDEXED_JPEG, RAW
@@ -137,7 +142,7 @@ def _raw(pixels: Array) -> StoredImage:
 @functools.cache
 def jpeg_kernels() -> ModuleType:
     """They are imported when first needed, since they bring numba."""
-    from ..jpeg import writing
+    from ..jpeg import indexer as writing
 
     return writing
 
@@ -155,3 +160,35 @@ def _is_lossy(image: Image.Image, data: bytes) -> bool:
         lossy, lossless = data.find(b"VP8 "), data.find(b"VP8L")
         return lossy >= 0 and not 0 <= lossless < lossy
     return image.format in _LOSSY_FORMATS or image.info.get("compression") in ("jpeg", "tiff_jpeg")
+
+
+WRITE_MODES = ("raw", "jpg", "smart", "proportion")
+
+
+@dataclass
+class FfcvEncoder(ImageEncoder):
+    write_mode: str
+    smart_threshold: float | None
+    proportion: float
+
+    def _codec_for(self, source: ImageSource, size: Size) -> str:
+        if self.write_mode == "smart":
+            is_jpeg = self.smart_threshold is not None and self._raw_bytes(size) > self.smart_threshold
+        elif self.write_mode == "proportion":
+            is_jpeg = _lot(source) < self.proportion
+        else:
+            is_jpeg = self.write_mode == "jpg"
+        return "jpeg" if is_jpeg else "raw"
+
+    def _scaled(self, side: int, ratio: float) -> int:
+        return int(side * ratio)  # FFCV rounds down, and scripts rely on the sizes that result.
+
+    def _turns_pil_images(self) -> bool:
+        return False
+
+
+def _lot(source: ImageSource) -> float:
+    """A uniform number from the image's content. A generator's draws would depend on which worker took it."""
+    checksum = zlib.crc32(source if isinstance(source, bytes) else source.tobytes())
+    mixed = hashlib.blake2b(checksum.to_bytes(4, "little"), digest_size=4).digest()
+    return int.from_bytes(mixed, "little") / 2**32

@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from ...dataset_format.arena import Arena
-from ...dataset_format.arguments import one_of, probability, real_number, whole_number
-from ...dataset_format.encoder import Malloc
-from ...dataset_format.errors import CorruptDatasetError, StokerError, UsageError
-from ...dataset_format.layout import Array
-from ...dataset_format.limits import check_image_size
+from ...dataset_format.common.arguments import one_of, probability, real_number, whole_number
+from ...dataset_format.common.errors import CorruptDatasetError, StokerError, UsageError
+from ...dataset_format.common.limits import check_image_size
+from ...dataset_format.common.memory import Array
+from ...dataset_format.write.encoder import Arena, Malloc
 from ..base import BuiltinField, Read
 from . import pillow
-from .encoding import ImageEncoder, StoredImage, jpeg_kernels
-from .ffcv_modes import WRITE_MODES, FfcvEncoder
+from .encoding import WRITE_MODES, FfcvEncoder, ImageEncoder, StoredImage, jpeg_kernels
 from .inputs import read_input
 from .record import CHANNELS, ENCODED, IMAGE_RECORD, RAW
 

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image
 
-from ...dataset_format.errors import UsageError
-from ...dataset_format.layout import Array
-from ...dataset_format.limits import check_image_size
-from ...pipeline.interop import dtype_name, is_tensor, to_array
+from ...dataset_format.common.errors import UsageError
+from ...dataset_format.common.limits import check_image_size
+from ...dataset_format.common.memory import Array
+from ...pipeline.interop.dtypes import dtype_name, is_tensor, to_array
 
 #: Encoded bytes, a PIL image, or uint8 pixels in HWC order.
 ImageSource: TypeAlias = bytes | Image.Image | Array

@@ -1,4 +1,9 @@
-"""The one kernel behind all image decoders. They differ only in their settings, so they share its cache."""
+"""The one kernel behind all image decoders. They differ only in their settings, so they share its cache.
+
+Several views of one JPEG: the first decodes all of it, and the others resize from the same planes.
+
+Their decoders share each thread's scratch, which has a note of whose planes it holds.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +11,71 @@ from typing import Any
 
 import numpy as np
 
-from ...dataset_format.errors import CorruptDatasetError
-from ...dataset_format.layout import Array
+from ...dataset_format.common.errors import CorruptDatasetError
+from ...dataset_format.common.memory import Array
 from ...pipeline.context import NEEDS_PYTHON, Context
-from ...pipeline.draws import Key, uniform
 from ...pipeline.imaging.arena import open_arena
+from ...pipeline.imaging.bands import Layer
 from ...pipeline.imaging.canvas import Canvas
-from ...pipeline.imaging.filters import mirrored, whole_axis
+from ...pipeline.imaging.filters import ALL, mirrored, whole_axis
 from ...pipeline.imaging.formats import UINT8, item_size
 from ...pipeline.imaging.frames import frame_of, placed_axis
 from ...pipeline.imaging.resize import Geometry, resize, rows_layer
-from ...pipeline.kernels import inline, kernel
+from ...pipeline.jit.draws import Key, uniform
+from ...pipeline.jit.kernels import inline, kernel
 from ...pipeline.memory import prepared_span, value_span
 from ...pipeline.moves import WHOLE
 from ...pipeline.simd.scalars import i64
-from ...pipeline.simd.span import Span, copy, span_at, span_of
+from ...pipeline.simd.span import Span, address_of, cast, copy, span_at, span_of
 from ..jpeg.decoder import decode_jpeg
 from ..jpeg.workspace import WORKSPACE_SIZE
 from .record import ENCODED, INDEXED_JPEG
-from .views import NOTE_SIZE, forget, holds, recall, remember
+
+NOTE_SIZE = 128
+
+_NOTE = np.dtype([(name, "i8") for name in ("sample", "arena_used", "has_chroma")])
+_LAYER = np.dtype([(name, "i8") for name in ("address", "size", "stride", "subsampling_x", "subsampling_y")])
+_LAYERS_START = _NOTE.itemsize
+
+
+@inline
+def holds(note: Span, index: int) -> bool:
+    """Scratch starts as zeros, so samples count from one."""
+    return bool(cast(note, _NOTE)[0].sample == index + 1)
+
+
+@inline
+def forget(note: Span) -> None:
+    cast(note, _NOTE)[0].sample = 0
+
+
+@inline
+def remember(note: Span, index: int, luma: Layer, chroma: Layer, has_chroma: bool, arena: Span) -> None:
+    head, layers = cast(note, _NOTE)[0], cast(note[_LAYERS_START:], _LAYER)
+    head.sample, head.arena_used, head.has_chroma = index + 1, cast(arena, np.int64)[0], has_chroma
+    _write(layers[0], luma)
+    _write(layers[1], chroma)
+
+
+@inline
+def recall(note: Span, arena: Span) -> tuple[Layer, Layer, bool]:
+    """The luma, the chroma and whether there is any. The arena goes on after them."""
+    head, layers = cast(note, _NOTE)[0], cast(note[_LAYERS_START:], _LAYER)
+    cast(arena, np.int64)[0] = head.arena_used
+    return _read(layers[0], 1), _read(layers[1], 2), head.has_chroma != 0
+
+
+@inline
+def _write(entry: Any, layer: Layer) -> None:
+    entry.address, entry.size, entry.stride = address_of(layer.data), len(layer.data), layer.stride
+    entry.subsampling_x, entry.subsampling_y = layer.subsampling_x, layer.subsampling_y
+
+
+@inline
+def _read(entry: Any, channels: int) -> Layer:
+    data = span_at(entry.address, entry.size, np.uint8)
+    return Layer(data, True, entry.stride, channels, 0, 0, entry.subsampling_x, entry.subsampling_y, ALL)
+
 
 # Bit n is set if EXIF orientation n mirrors that axis, after any transposition.
 _MIRRORS_ACROSS, _MIRRORS_DOWN = 0b011001100, 0b110011000

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from ...dataset_format.errors import LimitError, UsageError, describe_exception
-from ...dataset_format.layout import Array, Buffer
-from ...dataset_format.limits import check_image_size
+from ...dataset_format.common.errors import LimitError, UsageError, describe_exception
+from ...dataset_format.common.limits import check_image_size
+from ...dataset_format.common.memory import Array
+from ...dataset_format.layout import Buffer
 
 #: Decoding these would run another program on the file.
 _REFUSED_FORMATS = ("EPS",)

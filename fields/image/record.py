@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...dataset_format.layout import Array
+from ...dataset_format.common.memory import Array
 
 #: Pixels in HWC order; a JPEG with its index; anything else that Pillow reads.
 RAW, INDEXED_JPEG, ENCODED = range(3)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...pipeline.imaging.reduction import ALL
-from ...pipeline.kernels import inline, routine
+from ...pipeline.imaging.filters import ALL
+from ...pipeline.jit.kernels import inline, routine
 from ...pipeline.simd.span import Span, cast, span_of
 from ...pipeline.simd.target import LANES
-from .grid import Grid
-from .huffman import NUM_TABLES, TABLE_LENGTH, symbol_word
-from .leaps import LAST_LEAP, LEAPING
+from .huffman import LAST_LEAP, LEAPING, NUM_TABLES, TABLE_LENGTH, symbol_word
+from .scan import Grid
 from .workspace import (
     CELLS_PER_BLOCK,
     COEFFICIENTS_LENGTH,

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...dataset_format.errors import CorruptDatasetError
-from ...pipeline.imaging.reduction import ALL
+from ...dataset_format.common.errors import CorruptDatasetError
+from ...pipeline.imaging.filters import ALL
 from ...pipeline.imaging.resize import Geometry
-from ...pipeline.kernels import inline, routine
+from ...pipeline.jit.kernels import inline, routine
 from ...pipeline.simd.access import prefetch, store
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span, address_of, cast, clear
@@ -22,13 +22,10 @@ from ...pipeline.simd.target import LANES
 from ...pipeline.simd.vector import splat
 from .cells import IDLE_CELL, START_CELL, arrange_cells, block_start, last_cell
 from .entropy import read_until_one_stops
-from .grid import Grid, component_of, grid_of
-from .huffman import build_tables
-from .idct import make_scales, transform_group
-from .index_layout import ENTRY, HEADER, HEADER_SIZE
-from .leaps import build_leaping_tables
-from .planes import Planes, aim, discard, make_planes
-from .unstuff import unstuff
+from .huffman import build_leaping_tables, build_tables
+from .idct import Planes, aim, discard, make_planes, make_scales, transform_group
+from .markers import ENTRY, HEADER, HEADER_SIZE
+from .scan import Grid, component_of, grid_of, unstuff
 from .workspace import (
     GROUP,
     GROUP_LENGTH,

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...pipeline.kernels import inline, routine
+from ...pipeline.jit.kernels import inline, routine
 from ...pipeline.simd.access import load_big_endian_word
 from ...pipeline.simd.control import unlikely
 from ...pipeline.simd.scalars import i64, trailing_zeros

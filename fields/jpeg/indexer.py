@@ -1,4 +1,7 @@
-"""Building a JPEG's index at write time. Reading the whole scan also proves that it is sound."""
+"""Building a JPEG's index at write time. Reading the whole scan also proves that it is sound.
+
+The compiled code that the writer needs for a JPEG.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ...dataset_format.layout import Array
-from ...pipeline.kernels import inline, kernel, routine
+from ...dataset_format.common.memory import Array
+from ...pipeline.jit.checksum import crc32
+from ...pipeline.jit.kernels import inline, kernel, routine
 from ...pipeline.simd.access import load
 from ...pipeline.simd.lanewise import reinterpret, select
 from ...pipeline.simd.scalars import i64
@@ -15,15 +19,11 @@ from ...pipeline.simd.shuffles import lane
 from ...pipeline.simd.span import Span, cast, span_of
 from ...pipeline.simd.target import LANES
 from ...pipeline.simd.vector import ramp, splat
-from .cursors import FULL, arrange_states, bits_at, cursor_at, is_unsound, position_of, read_symbol
-from .grid import Grid, grid_of
 from .huffman import build_tables, value_of
-from .index_layout import ENTRY, ENTRY_SIZE, HEADER, HEADER_SIZE, MOST_BLOCKS_PER_STEP
-from .index_workspace import STREAM_PADDING, STREAM_START, codes_in, skips_in, stream_in, symbols_in
-from .markers import Frame, parse_frame
-from .scouts import find_ends
-from .skips import SKIPS_LENGTH, build_skips
-from .unstuff import STRIDE, unstuff
+from .markers import ENTRY, ENTRY_SIZE, HEADER, HEADER_SIZE, MOST_BLOCKS_PER_STEP, Frame, parse_frame
+from .scan import STRIDE, Grid, grid_of, unstuff
+from .scouts import FULL, arrange_states, bits_at, cursor_at, find_ends, is_unsound, position_of, read_symbol
+from .skips import SKIPS_LENGTH, STREAM_PADDING, STREAM_START, build_skips, codes_in, skips_in, stream_in, symbols_in
 
 # Closer entries skip more of what lies left of a crop. They are as close as this share of the JPEG allows.
 _INDEX_SHARE = 0.045
@@ -163,3 +163,12 @@ def _count_stuffed(stream: Span, start: int, stop: int) -> int:
     for number in range(LANES):
         total += i64(lane(counts, number))
     return total
+
+
+__all__ = ["build_index", "crc32_of", "parse_frame"]
+
+
+@kernel
+def crc32_of(data: Array, initial: int) -> int:
+    """As `zlib.crc32`, which would take a fifth as long as indexing does."""
+    return crc32(span_of(data), initial)

@@ -1,6 +1,8 @@
 """Reading a JPEG's header at write time, and deciding whether our decoder gives what libjpeg would.
 
 It is compiled because in Python it would take a quarter as long as the whole scan does.
+
+The index that is stored beside a JPEG: one header, then entries, row of MCUs by row.
 """
 
 from __future__ import annotations
@@ -9,11 +11,35 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...dataset_format.layout import Array
-from ...pipeline.kernels import inline, kernel, routine
+from ...dataset_format.common.memory import Array
+from ...pipeline.jit.kernels import inline, kernel, routine
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span, cast, span_of, stack_span
-from .index_layout import HEADER, HEADER_SIZE, MOST_JPEG_BYTES
+
+#: Offsets are into the JPEG, which is stored unchanged. Cb and Cr share their Huffman tables.
+HEADER = np.dtype(
+    [
+        ("height", "<u2"),
+        ("width", "<u2"),
+        ("components", "u1"),  # 1 or 3.
+        ("sampling_x", "u1"),  # Luma blocks in an MCU, 1 or 2 each way; chroma has one.
+        ("sampling_y", "u1"),
+        ("step", "u1"),  # MCUs from one entry to the next, within a row.
+        ("restart_interval", "<u4"),
+        ("scan_end", "<u4"),
+        ("quantisers", "<u4", 3),  # For each component, the byte that gives its table's precision.
+        ("huffman_tables", "<u4", 4),  # The code counts of luma DC, luma AC, chroma DC and chroma AC.
+    ]
+)
+HEADER_SIZE = HEADER.itemsize
+
+#: Where an MCU starts, in bits from the JPEG's start, and each component's DC predictor there.
+ENTRY = np.dtype([("position", "<u4"), ("predictors", "<i2", 3)])
+ENTRY_SIZE = ENTRY.itemsize
+
+MOST_BLOCKS_PER_STEP = 48
+MOST_JPEG_BYTES = 1 << 29
+
 
 _BASELINE, _EXTENDED, _HUFFMAN, _SCAN, _QUANTISERS, _RESTART = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD
 _JFIF, _PROFILE, _ADOBE, _LAST_APPLICATION, _COMMENT = 0xE0, 0xE2, 0xEE, 0xEF, 0xFE

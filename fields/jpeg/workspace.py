@@ -8,12 +8,12 @@ from __future__ import annotations
 import numpy as np
 
 from ...dataset_format.layout import align
-from ...pipeline.kernels import inline
+from ...pipeline.jit.kernels import inline
 from ...pipeline.simd.span import Span, cast
 from ...pipeline.simd.target import LANES
 from .huffman import CODE, NUM_TABLES, SYMBOL, TABLE_LENGTH
-from .index_layout import MOST_BLOCKS_PER_STEP
-from .unstuff import STRIDE
+from .markers import MOST_BLOCKS_PER_STEP
+from .scan import STRIDE
 
 #: Runs of blocks that are decoded at once.
 NUM_READERS = 4

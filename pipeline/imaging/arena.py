@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...dataset_format.errors import CorruptDatasetError
-from ..kernels import inline
+from ...dataset_format.common.errors import CorruptDatasetError
+from ..jit.kernels import inline
 from ..simd.span import Span, cast
 
 #: The most that one `take` wastes. An arena's own cursor takes as much.

@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels import inline, routine
+from ..jit.kernels import inline, routine
 from ..simd.access import load, prefetch, store
 from ..simd.lanewise import convert
 from ..simd.shuffles import transpose_tile
 from ..simd.span import Span, address_of, cast, copy
 from ..simd.target import LANES
-from .filters import Filter
-from .reduction import ALL, CONTRAST
+from .filters import ALL, CONTRAST, Filter
 
 TILE_BYTES = 4 * LANES * LANES
 _TILE_ROW_BYTES = 4 * LANES

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..kernels import inline
+from ..jit.kernels import inline
 from ..simd.control import unlikely
 from ..simd.span import Span, copy
 from ..simd.target import LANES

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels import inline
+from ..jit.kernels import inline
 from ..simd.access import load, store
 from ..simd.lanewise import maximum, minimum, rint
 from ..simd.shuffles import interleave

@@ -1,18 +1,36 @@
-"""Changes that mix the channels of an RGB image, in place, with Pillow's rounding."""
+"""Changes that mix the channels of an RGB image, in place, with Pillow's rounding.
+
+Pillow's sharpness: a blend of the image with its 3×3 smoothing.
+
+The colour adjustments that transforms and policies share, each named by a number.
+"""
 
 from __future__ import annotations
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 
-from ..kernels import inline, routine
+from ..jit.kernels import inline, routine
 from ..simd.access import load, store
 from ..simd.lanewise import convert, maximum, minimum, select
 from ..simd.shuffles import deinterleave, interleave, lane
-from ..simd.span import Span, stack_span
+from ..simd.span import Span, copy, stack_span
 from ..simd.target import LANES
 from ..simd.vector import Vector, splat
-from .blocks import SPILL_SIZE, close_block, open_block
-from .tones import blend
+from .blocks import BYTES, SPILL_SIZE, close_block, open_block
+from .tones import (
+    TABLES_SIZE,
+    apply_tables,
+    blend,
+    blend_tables,
+    equalize_tables,
+    invert_tables,
+    mask_tables,
+    reset_tables,
+    stretch_tables,
+)
 
 _BLOCK = 3 * LANES
 #: As many bytes as 32-bit sums of levels can take at once.
@@ -98,3 +116,84 @@ def turn_hue(image: Span, turns: float) -> None:
             _channel(value, chroma, sixths + 1.0),
         )
         close_block(image, at, _BLOCK, spill)
+
+
+@inline
+def _levels(source: Span, at: int) -> Vector:
+    return convert(load(source, at, LANES), np.int32)
+
+
+@inline
+def _three(source: Span, at: int, step: int) -> Vector:
+    return _levels(source, at - step) + _levels(source, at) + _levels(source, at + step)
+
+
+@routine
+def sharpen(image: Span, width: int, channels: int, factor: float, spare: Span) -> None:
+    """The outermost pixels stay. `spare` is a vector longer than the image."""
+    row = width * channels
+    if width < 3 or len(image) < 3 * row:
+        return
+    copy(image, spare)
+    inner, spill = image[: len(image) - row - channels], stack_span(SPILL_SIZE)
+    for at in range(row + channels, len(inner), LANES):
+        centre = _levels(spare, at)
+        around = _three(spare, at - row, channels) + _three(spare, at, channels) + _three(spare, at + row, channels)
+        smooth = convert(convert(around + (centre << 2), np.float32) * (1 / 13) + 0.5, np.int32)
+        sharp = blend(convert(smooth, np.float32), convert(centre, np.float32), factor)
+        store(open_block(inner, at, LANES, spill), 0, sharp)
+        close_block(inner, at, LANES, spill)
+    # The pass ran through the ends of the rows, as if they were joined.
+    for start in range(row, len(image), row):
+        for at in range(start - channels, start + channels):
+            image[at] = spare[at]
+
+
+#: The first three need not see the image, and the first six only change its tables.
+BRIGHTNESS, POSTERIZE, SOLARIZE, CONTRAST, AUTOCONTRAST, EQUALIZE, SATURATION, HUE, SHARPNESS = range(9)
+
+
+class Picture(NamedTuple):
+    """A uint8 image of 1 or 3 interleaved channels, and the memory to work on it."""
+
+    pixels: Span
+    width: int
+    channels: int
+    tables: Span
+    spare: Span
+
+
+def scratch_size(image_bytes: int) -> int:
+    return TABLES_SIZE + image_bytes + BYTES
+
+
+@inline
+def open_picture(pixels: Span, width: int, channels: int, scratch: Span) -> Picture:
+    return Picture(pixels, width, channels, scratch[:TABLES_SIZE], scratch[TABLES_SIZE:])
+
+
+@routine
+def adjust(picture: Picture, pending: bool, kind: int, amount: float) -> bool:
+    """Make one adjustment. `pending`, and the result, say that the tables have yet to be applied."""
+    pixels, width, channels, tables, spare = picture
+    if pending and kind > SOLARIZE:
+        apply_tables(tables, pixels)
+    if kind <= EQUALIZE and (not pending or kind > SOLARIZE):
+        reset_tables(tables)
+    if kind in (BRIGHTNESS, CONTRAST):
+        blend_tables(tables, mean_luma(pixels, channels) if kind == CONTRAST else 0, amount)
+    elif kind == POSTERIZE:
+        mask_tables(tables, 0xFF00 >> int(amount))
+    elif kind == SOLARIZE:
+        invert_tables(tables, math.ceil(amount))
+    elif kind == AUTOCONTRAST:
+        stretch_tables(tables, pixels, channels)
+    elif kind == EQUALIZE:
+        equalize_tables(tables, pixels, channels)
+    elif kind == SHARPNESS:
+        sharpen(pixels, width, channels, amount, spare)
+    elif kind == SATURATION and channels == 3:
+        saturate(pixels, amount)
+    elif kind == HUE and channels == 3:
+        turn_hue(pixels, amount)
+    return kind <= EQUALIZE

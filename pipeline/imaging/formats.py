@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..interop import dtype_name
-from ..kernels import inline
+from ..interop.dtypes import dtype_name
+from ..jit.kernels import inline
 from ..simd.access import store, stream
 from ..simd.lanewise import convert, minimum, native_half_bits, reinterpret, select
 from ..simd.span import Span, address_of, cast

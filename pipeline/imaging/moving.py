@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..draws import Key, integer, uniform
-from ..kernels import inline, routine
+from ..jit.draws import Key, integer, uniform
+from ..jit.kernels import inline, routine
 from ..moves import CONSTANT, EDGE, REFLECT
 from ..simd.span import Span, copy
-from .affine import Matrix, inverse_affine
 from .painting import paint
+from .warp import Matrix, inverse_affine
 
 
 class Raster(NamedTuple):

@@ -6,8 +6,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from ...dataset_format.arguments import real_number
-from ...dataset_format.errors import UsageError
+from ...dataset_format.common.arguments import real_number
+from ...dataset_format.common.errors import UsageError
 from .filters import BICUBIC, BILINEAR, NEAREST
 
 Fill: TypeAlias = float | Sequence[float] | None

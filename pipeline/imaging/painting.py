@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ...dataset_format.errors import PipelineError
-from ...dataset_format.layout import Array
-from ..interop import array_dtype, dtype_name, to_array, torch_dtype
-from ..kernels import inline
+from ...dataset_format.common.errors import PipelineError
+from ...dataset_format.common.memory import Array
+from ..interop.dtypes import array_dtype, dtype_name, to_array, torch_dtype
+from ..jit.kernels import inline
 from ..simd.access import load, store
 from ..simd.span import Span, copy
 from ..state import State

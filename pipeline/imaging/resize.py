@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..kernels import inline, routine
+from ..jit.kernels import inline, routine
 from ..simd.access import end_streaming, load, store
 from ..simd.span import Span
 from ..simd.target import LANES
 from .arena import OVERHEAD, round_up, take
 from .bands import TILE_BYTES, Layer, load_band, resize_band
 from .canvas import AS_THEY_ARE, GRAY, YCBCR, Canvas, write_row
-from .filters import Axis, Filter, make_filter, most_taps, sample_range
-from .reduction import ALL, reduced_filter, reduced_range
+from .filters import ALL, Axis, Filter, make_filter, most_taps, reduced_filter, reduced_range, sample_range
 
 
 class Geometry(NamedTuple):

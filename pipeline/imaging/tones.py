@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..kernels import inline, routine
+from ..jit.kernels import inline, routine
 from ..simd.access import load, store
 from ..simd.lanewise import convert, maximum, minimum, select
 from ..simd.shuffles import deinterleave, interleave, lane

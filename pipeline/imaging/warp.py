@@ -1,20 +1,93 @@
-"""The affine warp, sampled as Pillow's `transform` samples. A pixel of up to four bytes is one lane."""
+"""The affine warp, sampled as Pillow's `transform` samples. A pixel of up to four bytes is one lane.
+
+Affine maps of the plane. Pixel (x, y) covers the square from (x, y) to (x + 1, y + 1).
+
+The affine warps that only move rows, by whole pixels. Copies are many times faster than gathers.
+"""
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels import inline, routine
-from ..simd.access import store
-from ..simd.gather import gather_words, three_of_four
+from ..jit.kernels import inline, routine
+from ..simd.access import gather_words, store, three_of_four
 from ..simd.lanewise import convert, first_true, floor, maximum, minimum, reinterpret, select
 from ..simd.span import Span, cast, copy, stack_span
 from ..simd.target import LANES
 from ..simd.vector import Vector, ramp, splat
-from .affine import Matrix, applied
 from .filters import BILINEAR, NEAREST
+
+
+class Matrix(NamedTuple):
+    """Takes (x, y) to (a x + b y + c, d x + e y + f)."""
+
+    a: float
+    b: float
+    c: float
+    d: float
+    e: float
+    f: float
+
+
+@routine
+def inverse_affine(
+    centre_x: float,
+    centre_y: float,
+    angle: float,
+    shift_x: float,
+    shift_y: float,
+    scale: float,
+    shear_x: float,
+    shear_y: float,
+) -> Matrix:
+    """From output to input, for an image that is sheared, turned clockwise and scaled about a centre, then shifted.
+
+    Angles are in degrees, and mean what they do in torchvision's `affine`.
+    """
+    cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
+    slant_x, slant_y = math.tan(math.radians(shear_x)), math.tan(math.radians(shear_y))
+    # The images of the two unit vectors.
+    a, d = scale * (cos + sin * slant_y), scale * (sin - cos * slant_y)
+    b, e = -a * slant_x - scale * sin, -d * slant_x + scale * cos
+    c, f = centre_x + shift_x - a * centre_x - b * centre_y, centre_y + shift_y - d * centre_x - e * centre_y
+    return inverted(Matrix(a, b, c, d, e, f))
+
+
+@inline
+def inverted(matrix: Matrix) -> Matrix:
+    factor = 1 / (matrix.a * matrix.e - matrix.b * matrix.d)
+    a, b, d, e = matrix.e * factor, -matrix.b * factor, -matrix.d * factor, matrix.a * factor
+    return Matrix(a, b, -a * matrix.c - b * matrix.f, d, e, -d * matrix.c - e * matrix.f)
+
+
+@inline
+def applied(matrix: Matrix, x: float, y: float) -> tuple[float, float]:
+    return matrix.a * x + matrix.b * y + matrix.c, matrix.d * x + matrix.e * y + matrix.f
+
+
+def moves_rows(matrix: Matrix) -> bool:
+    """Whether `shift_rows` gives what a warp to the nearest pixels would."""
+    return (matrix.a, matrix.d, matrix.e) == (1, 0, 1)
+
+
+@routine
+def shift_rows(source: Span, target: Span, channels: int, matrix: Matrix, background: Span) -> None:
+    """`background` is one row in the colour of what is uncovered."""
+    size = len(background)
+    height = len(source) // size
+    for y in range(height):
+        row, source_y = target[y * size : (y + 1) * size], math.floor(y + 0.5 + matrix.f)
+        shift = math.floor(0.5 + matrix.b * (y + 0.5) + matrix.c) * channels
+        if not 0 <= source_y < height or abs(shift) >= size:
+            copy(background, row)
+            continue
+        start, stop = max(-shift, 0), min(size - shift, size)
+        copy(source[source_y * size + start + shift : source_y * size + stop + shift], row[start:])
+        copy(background[: abs(shift)], row[stop if shift > 0 else 0 :])
+
 
 #: Offsets are int32 lanes.
 MOST_BYTES = 2**31 - 1

@@ -7,19 +7,18 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...dataset_format.arguments import positive_range, real_number
-from ...dataset_format.errors import PipelineError, UsageError
-from ...dataset_format.layout import Array
+from ...dataset_format.common.arguments import positive_range, real_number
+from ...dataset_format.common.errors import PipelineError, UsageError
+from ...dataset_format.common.memory import Array
 from ..context import Context
 from ..imaging.moving import matrix_of
 from ..imaging.options import Fill, fill_levels, interpolation_code, packed_fill
 from ..imaging.warp import MOST_BYTES, warp
-from ..kernels import kernel
+from ..jit.kernels import kernel
 from ..moves import AFFINE, Move, Pair
 from ..simd.span import span_of
 from ..state import Allocation, State
-from .geometric import GeometricTransform
-from .image_state import require_bytes
+from .base import GeometricTransform, require_bytes
 
 
 class _Warp(GeometricTransform):

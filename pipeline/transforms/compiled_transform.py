@@ -11,14 +11,13 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from ...dataset_format.errors import PipelineError, UsageError
-from ...dataset_format.layout import Array
+from ...dataset_format.common.errors import PipelineError, UsageError
+from ...dataset_format.common.memory import Array
 from ..compiler import Compiler
-from ..interop import dtype_name, torch_dtype
+from ..interop.dtypes import dtype_name, torch_dtype
 from ..operation import Operation
 from ..state import Allocation, AllocationQuery, State
-from ..trial import leaving_no_draws, trial_batch
-from .image_state import require_cpu, require_fixed_shape
+from .base import leaving_no_draws, require_cpu, require_fixed_shape, trial_batch
 
 
 class CompiledTransform(Operation):

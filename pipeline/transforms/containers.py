@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ...dataset_format.arguments import probability, real_number
-from ...dataset_format.errors import UsageError
+from ...dataset_format.common.arguments import probability, real_number
+from ...dataset_format.common.errors import UsageError
 from ..branching import Branch, Branching
 from ..operation import Operation
 

@@ -8,20 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from ...dataset_format.arguments import image_size, one_of, probability, whole_number
-from ...dataset_format.errors import PipelineError, UsageError
-from ...dataset_format.layout import Array
+from ...dataset_format.common.arguments import image_size, one_of, probability, whole_number
+from ...dataset_format.common.errors import PipelineError, UsageError
+from ...dataset_format.common.memory import Array, array_address
 from ..context import Context
 from ..imaging.frames import centred
 from ..imaging.moving import Raster, flip_down, is_taken, shift, shift_of
 from ..imaging.options import Fill, fill_values
 from ..imaging.painting import fill_row
-from ..kernels import kernel
-from ..memory import array_address
+from ..jit.kernels import kernel
 from ..moves import FLIP_DOWN, PADDING_MODES, SHIFT, Move
 from ..simd.span import copy, span_at, span_of
 from ..state import Allocation, State
-from .geometric import GeometricTransform
+from .base import GeometricTransform
 
 
 class _RowTransform(GeometricTransform):

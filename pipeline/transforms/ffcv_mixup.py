@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ...dataset_format.arguments import real_number, whole_number
-from ...dataset_format.errors import PipelineError
-from ...dataset_format.layout import Array
+from ...dataset_format.common.arguments import real_number, whole_number
+from ...dataset_format.common.errors import PipelineError
+from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Role
 from ..context import Context
-from ..interop import dtype_name, to_array, to_tensor, torch_dtype
-from ..kernels import kernel
+from ..interop.dtypes import dtype_name, to_array, to_tensor, torch_dtype
+from ..jit.kernels import kernel
 from ..state import Allocation, AllocationQuery, State
-from .image_state import require_cpu
+from .base import require_cpu
 
 _LARGEST_EXACT_LABEL = 2**24
 

@@ -6,18 +6,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ...dataset_format.arguments import probability
-from ...dataset_format.layout import Array
+from ...dataset_format.common.arguments import probability
+from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Finish, Role
 from ..context import Context
-from ..draws import uniform
-from ..kernels import inline, kernel
+from ..jit.draws import uniform
+from ..jit.kernels import inline, kernel
 from ..moves import FLIP_ACROSS, Move
 from ..simd.access import load, store
 from ..simd.shuffles import reverse_pixels
 from ..simd.span import Span, copy, span_of
 from ..state import Allocation, AllocationQuery, State
-from .image_state import image_shape, require_cpu
+from .base import image_shape, require_cpu
 
 _PIXELS = 16
 

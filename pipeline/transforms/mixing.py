@@ -1,23 +1,72 @@
-"""`MixUp` and `CutMix`. The labels' half of their work is in `mixed_labels`."""
+"""`MixUp` and `CutMix`. The labels' half of their work is in `mixed_labels`.
+
+Mixing each image of a batch with the one before it, in place.
+
+The step that the planner adds to the labels' pipeline for a `MixUp` or a `CutMix`.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...dataset_format.arguments import probability, real_number, whole_number
-from ...dataset_format.errors import PipelineError, UsageError
-from ...dataset_format.layout import Array
+from ...dataset_format.common.arguments import probability, real_number, whole_number
+from ...dataset_format.common.errors import PipelineError, UsageError
+from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation
 from ..context import Context
-from ..imaging.formats import format_of
-from ..imaging.mix import blend_neighbours, paste_neighbours
-from ..interop import dtype_name, is_tensor, to_array, to_tensor
+from ..imaging.blocks import SPILL_SIZE, close_block, open_block
+from ..imaging.formats import BFLOAT16, FLOAT32, UINT8, format_of, item_size, put
+from ..interop.dtypes import dtype_name, is_tensor, to_array, to_tensor, torch_dtype
+from ..jit.kernels import inline, kernel
+from ..simd.access import load
+from ..simd.lanewise import convert, reinterpret
+from ..simd.span import Span, cast, copy, span_of, stack_span
+from ..simd.target import LANES
+from ..simd.vector import Vector
 from ..state import Allocation, State
-from .image_state import image_shape
+from .base import image_shape, require_cpu
+
+
+@inline
+def _get(data: Span, number_format: int) -> Vector:
+    """The first lanes of a span of bytes, as float32."""
+    if number_format == FLOAT32:
+        return load(cast(data, np.float32), 0, LANES)
+    if number_format == UINT8:
+        return convert(load(data, 0, LANES), np.float32)
+    bits = convert(load(cast(data, np.uint16), 0, LANES), np.uint32)
+    if number_format == BFLOAT16:
+        return reinterpret(bits << 16, np.float32)
+    # Moved into place, a finite float16 is a float32 that is too small by the difference of their biases.
+    return reinterpret((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13, np.float32) * 2.0**112
+
+
+@kernel
+def blend_neighbours(images: Array, last: Array, weight: float, number_format: int) -> None:
+    """`images` has a row of bytes for each image, and `last` is a copy of the last. Each keeps `weight` of itself."""
+    size, rounding = LANES * item_size(number_format), 0.5 if number_format == UINT8 else 0.0
+    spill, other_spill = stack_span(SPILL_SIZE), stack_span(SPILL_SIZE)
+    for sample in range(len(images) - 1, -1, -1):  # Backwards, so that the one before is still whole.
+        image, other = span_of(images[sample]), span_of(images[sample - 1]) if sample else span_of(last)
+        for at in range(0, len(image), size):
+            block, theirs = open_block(image, at, size, spill), open_block(other, at, size, other_spill)
+            mixed = _get(block, number_format) * weight + (_get(theirs, number_format) * (1 - weight) + rounding)
+            put(block, 0, mixed, number_format)
+            close_block(image, at, size, spill)
+
+
+@kernel
+def paste_neighbours(images: Array, last: Array, starts: Array, size: int) -> None:
+    """As `blend_neighbours`, but each image takes `size` bytes from each of `starts`."""
+    for sample in range(len(images) - 1, -1, -1):
+        image, other = span_of(images[sample]), span_of(images[sample - 1]) if sample else span_of(last)
+        for start in starts:
+            copy(other[start : start + size], image[start:])
 
 
 class Target(NamedTuple):
@@ -167,3 +216,62 @@ def _mixed_by_torch(images: Any, planar: bool, mixture: Mixture) -> Any:
         return images.lerp_(images.roll(1, 0), 1 - mixture.weight)
     levels = images.float()
     return images.copy_(levels.lerp_(levels.roll(1, 0), 1 - mixture.weight).add_(0.5))
+
+
+_OUT_OF_RANGE = 1
+
+
+class MixedLabels(BuiltinOperation):
+    """Replays the draws of `mixing`, which is the images' step as planned."""
+
+    with_context = True
+
+    def __init__(self, mixing: Mixing) -> None:
+        self._mixing = mixing
+        _, self._num_classes, self._smoothing = mixing._target()
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        require_cpu(previous_state)
+        shape, is_whole = previous_state.shape, "int" in dtype_name(previous_state.dtype)
+        self._are_numbers, self._dtype = is_whole and shape in ((), (1,)), previous_state.dtype
+        if self._are_numbers:
+            self._count = self._num_classes or len(self._source.storage.description.classes or ())
+            if not self._count:
+                raise PipelineError("the file stores no class names to count. Give num_classes")
+        elif len(shape) == 1 and shape[0] == (self._num_classes or max(shape[0], 2)):
+            self._count = shape[0]
+        else:
+            raise PipelineError(
+                f"labels are whole numbers, or a probability for each of num_classes={self._num_classes}; "
+                f"these are {previous_state}"
+            )
+        dtype = torch_dtype(np.float32) if previous_state.is_tensor else np.dtype(np.float32)
+        return replace(previous_state, shape=(self._count,), dtype=dtype), None
+
+    def generate_code(self) -> Callable[..., Any]:
+        def mix(labels: Any, dst: None, context: Context) -> Any:
+            weight = self._mixing._draw(int(context.keys[0]) ^ self._stream ^ self._mixing._stream).weight
+            own, other = weight * (1 - self._smoothing), (1 - weight) * (1 - self._smoothing)
+            mixed = np.full((len(labels), self._count), self._smoothing / self._count, np.float32)
+            if self._are_numbers:
+                numbers, rows = self._checked(to_array(labels).reshape(-1), context), np.arange(len(labels))
+                mixed[rows, numbers] += own
+                mixed[rows, np.roll(numbers, 1)] += other
+            else:
+                shares = to_array(to_tensor(labels, self._dtype).float())
+                mixed += own * shares + other * np.roll(shares, 1, axis=0)
+            return to_tensor(mixed, np.float32) if is_tensor(labels) else mixed
+
+        return mix
+
+    def describe_error(self, code: int, value: int) -> str:
+        return f"the label {value} is outside 0 to {self._count - 1}, since num_classes is {self._count}"
+
+    def _describe(self) -> str:
+        return self._mixing._describe()
+
+    def _checked(self, numbers: Array, context: Context) -> Array:
+        for sample in np.flatnonzero((numbers < 0) | (numbers >= self._count))[:1].tolist():
+            context.fail(sample, _OUT_OF_RANGE, numbers.astype(np.int64)[sample])
+            return np.zeros_like(numbers)
+        return numbers

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...dataset_format.errors import UsageError
+from ...dataset_format.common.errors import UsageError
 from ..builtin import BuiltinOperation
 from ..context import Context
-from ..interop import to_tensor, torch_dtype
-from ..keyed_torch import KeyedTorch
+from ..interop.dtypes import to_tensor, torch_dtype
+from ..interop.keyed_torch import KeyedTorch
 from ..state import Allocation, State
-from ..trial import leaving_no_draws, trial_batch
+from .base import leaving_no_draws, trial_batch
 
 
 class ModuleWrapper(BuiltinOperation):

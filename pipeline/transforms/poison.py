@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ...dataset_format.arguments import real_number
-from ...dataset_format.errors import PipelineError, UsageError
-from ...dataset_format.layout import Array
+from ...dataset_format.common.arguments import real_number
+from ...dataset_format.common.errors import PipelineError, UsageError
+from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Role
-from ..context import Context
+from ..context import Context, pack, unpack
 from ..imaging.painting import stored_values
-from ..interop import dtype_name, to_array
-from ..kernels import inline, kernel
-from ..packing import pack, unpack
+from ..interop.dtypes import dtype_name, to_array
+from ..jit.kernels import inline, kernel
 from ..simd.span import Span, copy, span_of
 from ..state import Allocation, State
-from .image_state import image_shape, require_cpu
+from .base import image_shape, require_cpu
 
 
 class Poison(BuiltinOperation):

@@ -1,14 +1,253 @@
-"""`RandAugment`, `TrivialAugmentWide` and `AutoAugment`, with torchvision's moves and magnitudes."""
+"""`RandAugment`, `TrivialAugmentWide` and `AutoAugment`, with torchvision's moves and magnitudes.
+
+What the augmentation policies share: named moves, and a kernel that plays random sequences of them.
+
+The policies found in "AutoAugment: Learning Augmentation Strategies from Data" (Cubuk et al., 2019).
+
+A line is a pair of moves. Each has a name, a probability and, where it takes one, a strength from 0 to 9.
+The numbers are those that torchvision uses.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from ...dataset_format.arguments import one_of, whole_number
-from ..imaging.options import Fill
-from .learned_policies import LEARNED_POLICIES
-from .policy import Move, Policy
+import numpy as np
+
+from ...dataset_format.common.arguments import one_of, whole_number
+from ...dataset_format.common.memory import Array
+from ..context import Context, pack, unpack
+from ..imaging.colours import (
+    AUTOCONTRAST,
+    BRIGHTNESS,
+    CONTRAST,
+    EQUALIZE,
+    POSTERIZE,
+    SATURATION,
+    SHARPNESS,
+    SOLARIZE,
+    adjust,
+    open_picture,
+)
+from ..imaging.filters import NEAREST
+from ..imaging.options import Fill, fill_levels, interpolation_code, packed_fill
+from ..imaging.tones import apply_tables
+from ..imaging.warp import Matrix, moves_rows, shift_rows, warp
+from ..jit.draws import integer, uniform
+from ..jit.kernels import kernel
+from ..simd.span import copy, span_of
+from .colour import PixelTransform
+
+_WARP, _SHIFT = -1, -2
+#: A move as the kernel reads it: its probability, its kind, and its amount or the six numbers of its matrix.
+_MOVE_SIZE = 8
+_FACTORS = {"Brightness": BRIGHTNESS, "Color": SATURATION, "Contrast": CONTRAST, "Sharpness": SHARPNESS}
+_FIXED = {"AutoContrast": AUTOCONTRAST, "Equalize": EQUALIZE, "Invert": SOLARIZE}
+
+
+class Augmentation(NamedTuple):
+    """`magnitude` is negated half of the time, if the move has a direction."""
+
+    name: str
+    magnitude: float
+    probability: float = 1.0
+
+
+class AugmentationPolicy(PixelTransform):
+    """In each of its rounds, picks one of its sequences of moves."""
+
+    def __init__(self, interpolation: Any, fill: Fill) -> None:
+        interpolation_code(interpolation)
+        fill_levels(fill)
+        self.interpolation, self.fill = interpolation, fill
+
+    @abstractmethod
+    def _sequences(self, height: int, width: int) -> list[Sequence[Augmentation]]:
+        """All have one length, and are equally likely."""
+
+    def _rounds(self) -> int:
+        return 1
+
+    def generate_code(self) -> Callable[..., Any]:
+        return play_policy
+
+    def settings(self) -> Array:
+        height, width, channels = self._shape
+        sequences, interpolation = self._sequences(height, width), interpolation_code(self.interpolation)
+        # Each sequence is listed with every choice of signs, so that one draw picks those too.
+        moves = [
+            _encoded(move, sign, height, width, interpolation)
+            for sequence in sequences
+            for signs in itertools.product((1, -1), repeat=len(sequence))
+            for move, sign in zip(sequence, signs, strict=True)
+        ]
+        fill = packed_fill(self.fill, channels)
+        header = np.array([self._rounds(), len(sequences[0]), interpolation, fill], np.int64)
+        background = np.frombuffer(fill.to_bytes(channels, "little") * width, np.uint8)
+        return pack(header, np.array(moves, np.float64), background)
+
+
+def _encoded(move: Augmentation, sign: int, height: int, width: int, interpolation: int) -> list[float]:
+    name, signed = move.name, sign * move.magnitude
+    numbers: Sequence[float]
+    if name in _FACTORS:
+        numbers, is_idle = (_FACTORS[name], 1 + signed), signed == 0
+    elif name in _FIXED:
+        numbers, is_idle = (_FIXED[name],), False
+    elif name == "Posterize":
+        numbers, is_idle = (POSTERIZE, move.magnitude), move.magnitude == 8
+    elif name == "Solarize":
+        numbers, is_idle = (SOLARIZE, 255 * move.magnitude), False
+    else:
+        matrix = _matrix(name, signed, height, width)
+        matrix = _fixed_point(matrix) if interpolation == NEAREST else matrix
+        is_shift = moves_rows(matrix) and (interpolation == NEAREST or not matrix.b)
+        numbers, is_idle = (_SHIFT if is_shift else _WARP, *matrix), matrix == (1, 0, 0, 0, 1, 0)
+    return [0.0 if is_idle else move.probability, *numbers, *[0.0] * (_MOVE_SIZE - 1 - len(numbers))]
+
+
+def _matrix(name: str, amount: float, height: int, width: int) -> Matrix:
+    """From output to input. Shears keep the top left corner in place, as in the policies' papers."""
+    cos, sin, x, y = math.cos(math.radians(amount)), math.sin(math.radians(amount)), width / 2, height / 2
+    return {
+        "Identity": Matrix(1, 0, 0, 0, 1, 0),
+        "ShearX": Matrix(1, amount, 0, 0, 1, 0),
+        "ShearY": Matrix(1, 0, 0, amount, 1, 0),
+        "TranslateX": Matrix(1, 0, -int(amount), 0, 1, 0),
+        "TranslateY": Matrix(1, 0, 0, 0, 1, -int(amount)),
+        "Rotate": Matrix(cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y),
+    }[name]
+
+
+def _fixed_point(matrix: Matrix) -> Matrix:
+    """Pillow finds nearest pixels with 16 bits after the point. A shear such as 0.2 leaves whole rows to that."""
+
+    def row(across: float, down: float, shift: float) -> tuple[float, float, float]:
+        exact = across, down, shift + (across + down) / 2
+        across, down, first_centre = (math.floor(number * 65536 + 0.5) / 65536 for number in exact)
+        return across, down, first_centre - (across + down) / 2
+
+    return Matrix(*row(*matrix[:3]), *row(*matrix[3:]))
+
+
+@kernel
+def play_policy(images: Array, dst: Array, context: Context) -> Array:
+    header, moves = unpack(context.settings, 0, np.int64), unpack(context.settings, 1, np.float64)
+    rounds, length, interpolation, fill = header[0], header[1], header[2], header[3]
+    _, height, width, channels = images.shape
+    for sample in range(len(images)):
+        key, pixels, pending = context.keys[sample], span_of(images[sample]), False
+        picture = open_picture(pixels, width, channels, span_of(dst[sample]))
+        for turn in range(rounds * length):
+            sequence = integer(key, 2 * (turn // length), 0, len(moves) // (length * _MOVE_SIZE))
+            move = moves[(sequence * length + turn % length) * _MOVE_SIZE :]
+            if uniform(key, 2 * turn + 1) >= move[0]:
+                continue
+            if move[1] >= 0:
+                pending = adjust(picture, pending, int(move[1]), move[2])
+                continue
+            if pending:
+                apply_tables(picture.tables, pixels)
+            source, pending = picture.spare[: len(pixels)], False
+            copy(pixels, source)
+            matrix = Matrix(move[2], move[3], move[4], move[5], move[6], move[7])
+            if move[1] == _SHIFT:
+                shift_rows(source, pixels, channels, matrix, unpack(context.settings, 2, np.uint8))
+            else:
+                warp(source, height, width, pixels, height, width, channels, matrix, interpolation, fill)
+        if pending:
+            apply_tables(picture.tables, pixels)
+    return images
+
+
+LEARNED_POLICIES = {
+    "imagenet": """
+        Posterize 0.4 8, Rotate 0.6 9
+        Solarize 0.6 5, AutoContrast 0.6
+        Equalize 0.8, Equalize 0.6
+        Posterize 0.6 7, Posterize 0.6 6
+        Equalize 0.4, Solarize 0.2 4
+        Equalize 0.4, Rotate 0.8 8
+        Solarize 0.6 3, Equalize 0.6
+        Posterize 0.8 5, Equalize 1.0
+        Rotate 0.2 3, Solarize 0.6 8
+        Equalize 0.6, Posterize 0.4 6
+        Rotate 0.8 8, Color 0.4 0
+        Rotate 0.4 9, Equalize 0.6
+        Equalize 0.0, Equalize 0.8
+        Invert 0.6, Equalize 1.0
+        Color 0.6 4, Contrast 1.0 8
+        Rotate 0.8 8, Color 1.0 2
+        Color 0.8 8, Solarize 0.8 7
+        Sharpness 0.4 7, Invert 0.6
+        ShearX 0.6 5, Equalize 1.0
+        Color 0.4 0, Equalize 0.6
+        Equalize 0.4, Solarize 0.2 4
+        Solarize 0.6 5, AutoContrast 0.6
+        Invert 0.6, Equalize 1.0
+        Color 0.6 4, Contrast 1.0 8
+        Equalize 0.8, Equalize 0.6
+    """,
+    "cifar10": """
+        Invert 0.1, Contrast 0.2 6
+        Rotate 0.7 2, TranslateX 0.3 9
+        Sharpness 0.8 1, Sharpness 0.9 3
+        ShearY 0.5 8, TranslateY 0.7 9
+        AutoContrast 0.5, Equalize 0.9
+        ShearY 0.2 7, Posterize 0.3 7
+        Color 0.4 3, Brightness 0.6 7
+        Sharpness 0.3 9, Brightness 0.7 9
+        Equalize 0.6, Equalize 0.5
+        Contrast 0.6 7, Sharpness 0.6 5
+        Color 0.7 7, TranslateX 0.5 8
+        Equalize 0.3, AutoContrast 0.4
+        TranslateY 0.4 3, Sharpness 0.2 6
+        Brightness 0.9 6, Color 0.2 8
+        Solarize 0.5 2, Invert 0.0
+        Equalize 0.2, AutoContrast 0.6
+        Equalize 0.2, Equalize 0.6
+        Color 0.9 9, Equalize 0.6
+        AutoContrast 0.8, Solarize 0.2 8
+        Brightness 0.1 3, Color 0.7 0
+        Solarize 0.4 5, AutoContrast 0.9
+        TranslateY 0.9 9, TranslateY 0.7 9
+        AutoContrast 0.9, Solarize 0.8 3
+        Equalize 0.8, Invert 0.1
+        TranslateY 0.7 9, AutoContrast 0.9
+    """,
+    "svhn": """
+        ShearX 0.9 4, Invert 0.2
+        ShearY 0.9 8, Invert 0.7
+        Equalize 0.6, Solarize 0.6 6
+        Invert 0.9, Equalize 0.6
+        Equalize 0.6, Rotate 0.9 3
+        ShearX 0.9 4, AutoContrast 0.8
+        ShearY 0.9 8, Invert 0.4
+        ShearY 0.9 5, Solarize 0.2 6
+        Invert 0.9, AutoContrast 0.8
+        Equalize 0.6, Rotate 0.9 3
+        ShearX 0.9 4, Solarize 0.3 3
+        ShearY 0.8 8, Invert 0.7
+        Equalize 0.9, TranslateY 0.6 6
+        Invert 0.9, Equalize 0.6
+        Contrast 0.3 3, Rotate 0.8 4
+        Invert 0.8, TranslateY 0.0 2
+        ShearY 0.7 6, Solarize 0.4 8
+        Invert 0.6, Rotate 0.8 4
+        ShearY 0.3 7, TranslateX 0.9 3
+        ShearX 0.1 6, Invert 0.6
+        Solarize 0.7 2, TranslateY 0.6 7
+        ShearY 0.8 4, Invert 0.8
+        ShearX 0.7 9, TranslateY 0.8 3
+        ShearY 0.8 5, AutoContrast 0.7
+        ShearX 0.7 2, Invert 0.1
+    """,
+}
+
 
 #: The kernel's table has a row for each bin, and is built before every epoch.
 _MOST_BINS = 1000
@@ -39,7 +278,7 @@ def _bins(value: Any) -> int:
     return whole_number("num_magnitude_bins", value, 2, _MOST_BINS)
 
 
-class RandAugment(Policy):
+class RandAugment(AugmentationPolicy):
     """Makes `num_ops` moves on each uint8 image, each drawn from 14 changes of colour and geometry.
 
     Args:
@@ -69,12 +308,12 @@ class RandAugment(Policy):
     def _bin(self) -> int:
         return whole_number("magnitude", self.magnitude, 0, _bins(self.num_magnitude_bins) - 1)
 
-    def _sequences(self, height: int, width: int) -> list[Sequence[Move]]:
+    def _sequences(self, height: int, width: int) -> list[Sequence[Augmentation]]:
         chosen, magnitudes = self._bin(), _magnitudes(self.num_magnitude_bins, height, width)
-        return [[Move(name, values[chosen])] for name, values in magnitudes.items()]
+        return [[Augmentation(name, values[chosen])] for name, values in magnitudes.items()]
 
 
-class TrivialAugmentWide(Policy):
+class TrivialAugmentWide(AugmentationPolicy):
     """Makes one of `RandAugment`'s moves on each uint8 image, with a random strength from a wider range.
 
     Args:
@@ -87,12 +326,12 @@ class TrivialAugmentWide(Policy):
         super().__init__(interpolation, fill)
         self.num_magnitude_bins = _bins(num_magnitude_bins)
 
-    def _sequences(self, height: int, width: int) -> list[Sequence[Move]]:
+    def _sequences(self, height: int, width: int) -> list[Sequence[Augmentation]]:
         magnitudes = _magnitudes(_bins(self.num_magnitude_bins), height, width, wide=True)
-        return [[Move(name, value)] for name, values in magnitudes.items() for value in values]
+        return [[Augmentation(name, value)] for name, values in magnitudes.items() for value in values]
 
 
-class AutoAugment(Policy):
+class AutoAugment(AugmentationPolicy):
     """Applies one of 25 learned pairs of moves to each uint8 image.
 
     Args:
@@ -109,10 +348,10 @@ class AutoAugment(Policy):
     def _table(self) -> str:
         return LEARNED_POLICIES[one_of("policy", getattr(self.policy, "value", self.policy), tuple(LEARNED_POLICIES))]
 
-    def _sequences(self, height: int, width: int) -> list[Sequence[Move]]:
+    def _sequences(self, height: int, width: int) -> list[Sequence[Augmentation]]:
         magnitudes = _magnitudes(10, height, width) | {"Invert": [0.0] * 10}
 
-        def move(name: str, probability: str, level: str = "0") -> Move:
-            return Move(name, magnitudes[name][int(level)], float(probability))
+        def move(name: str, probability: str, level: str = "0") -> Augmentation:
+            return Augmentation(name, magnitudes[name][int(level)], float(probability))
 
         return [[move(*text.split()) for text in line.split(",")] for line in self._table().strip().splitlines()]

@@ -15,17 +15,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...dataset_format.arguments import one_of
-from ...dataset_format.errors import PipelineError, UsageError, describe_exception
-from ...dataset_format.layout import Array
+from ...dataset_format.common.arguments import one_of
+from ...dataset_format.common.errors import PipelineError, UsageError, describe_exception
+from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation
 from ..context import Context
-from ..draws import derive_key
-from ..interop import array_dtype, dtype_name, to_array, to_tensor, torch_dtype
-from ..keyed_torch import KeyedTorch
+from ..interop.dtypes import array_dtype, dtype_name, to_array, to_tensor, torch_dtype
+from ..interop.keyed_torch import KeyedTorch
+from ..jit.draws import derive_key
 from ..state import Allocation, State
-from ..trial import leaving_no_draws, trial_batch
-from .image_state import require_cpu, require_fixed_shape
+from .base import leaving_no_draws, require_cpu, require_fixed_shape, trial_batch
 
 _ADVICE = {
     "random": "Give it an argument named `rng`, and draw from that",

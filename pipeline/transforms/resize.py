@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ...dataset_format.arguments import image_size, positive_range, whole_number
-from ...dataset_format.errors import UsageError
-from ...dataset_format.layout import Array
+from ...dataset_format.common.arguments import image_size, positive_range, whole_number
+from ...dataset_format.common.errors import UsageError
+from ...dataset_format.common.memory import Array
 from ..context import Context
 from ..imaging.arena import open_arena
 from ..imaging.canvas import Canvas
@@ -18,12 +18,11 @@ from ..imaging.formats import UINT8
 from ..imaging.frames import frame_of, placed_axis
 from ..imaging.options import interpolation_code
 from ..imaging.resize import Geometry, resize, rows_layer, scratch_size
-from ..kernels import kernel
+from ..jit.kernels import kernel
 from ..moves import RANDOM, WHOLE, Move
 from ..simd.span import span_of
 from ..state import Allocation, AllocationQuery, State
-from .geometric import GeometricTransform
-from .image_state import require_bytes
+from .base import GeometricTransform, require_bytes
 
 
 class _Resizing(GeometricTransform):

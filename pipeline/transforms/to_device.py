@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..builtin import BuiltinOperation, Role
-from ..interop import to_tensor, torch_dtype
-from ..interop_devices import available_device, parse_device
+from ..interop.devices import available_device, parse_device
+from ..interop.dtypes import to_tensor, torch_dtype
 from ..state import Allocation, State
 
 

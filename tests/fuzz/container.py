@@ -9,9 +9,9 @@ import numpy as np
 from support import encode, picture, write
 
 from stoker import Dataset, Loader, PipelineError, PipelineSpec, StokerError, fields
+from stoker.dataset_format.access.opening import open_file
+from stoker.dataset_format.access.stores import LocalStore
 from stoker.dataset_format.layout import HEADER, TRAILER, VALUE_HEADER, Trailer, align, row_checksum
-from stoker.dataset_format.opening import open_file
-from stoker.dataset_format.stores import LocalStore
 from stoker.fields import decoders
 
 from .mutations import mutate_bytes, mutate_json

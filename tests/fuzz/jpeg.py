@@ -9,9 +9,9 @@ from stoker import CorruptDatasetError, Loader
 from stoker.dataset_format.layout import POINTER_OFFSET_BITS, POINTER_TAG
 from stoker.fields.decoders import RandomResizedCropRGBImageDecoder
 from stoker.fields.image.record import IMAGE_RECORD, INDEXED_JPEG
-from stoker.fields.jpeg.index_layout import HEADER, HEADER_SIZE
 from stoker.fields.jpeg.indexer import build_index
-from stoker.loader.batch_stage import context_for
+from stoker.fields.jpeg.markers import HEADER, HEADER_SIZE
+from stoker.loader.engine.batch_stage import context_for
 from stoker.pipeline.memory import STATE_COLUMNS
 from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTorchImage
 

@@ -8,20 +8,19 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...dataset_format.arguments import whole_number
-from ...dataset_format.errors import UsageError
-from ...dataset_format.locations import is_url, public_name
-from ...dataset_format.opening import open_storage
-from ...dataset_format.output import output_exists
-from ...dataset_format.stores import store_for
+from ...dataset_format.access.opening import open_storage
+from ...dataset_format.access.stores import store_for
+from ...dataset_format.common.arguments import whole_number
+from ...dataset_format.common.errors import UsageError
+from ...dataset_format.files.locations import is_url, public_name
+from ...dataset_format.write.output import output_exists
 from ..console import BAD_DATA, OK, Parser, counted, json_object, say, warn
 from .contents import Contents
 from .damage import damage_lines, salvage, verify
 from .export import export
-from .one_sample import describe_sample, sample_lines
 from .preview import spread_indices, write_preview
 from .stats import measure, stats_lines
-from .summary import summarise, summary_lines
+from .summary import describe_sample, sample_lines, summarise, summary_lines
 
 _PREVIEW_COUNT = 32
 

@@ -1,17 +1,23 @@
-"""Reading a dataset whose custom fields are unknown."""
+"""Reading a dataset whose custom fields are unknown.
+
+Laying reports out for a terminal.
+"""
 
 from __future__ import annotations
 
+import json
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...dataset_format.limits import SCHEMA_DEPTH, check_json_depth
+from ...dataset_format.common.limits import SCHEMA_DEPTH, check_json_depth
+from ...dataset_format.read.storage import Storage
 from ...dataset_format.sample import StoredSample
-from ...dataset_format.storage import Storage
 from ...fields.registry import BUILTIN_FIELDS, load_field
-from ...pipeline.interop import is_tensor
+from ...pipeline.interop.dtypes import is_tensor
+from ..console import printable
 
 
 class Contents:
@@ -81,3 +87,19 @@ def plain(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     return value if isinstance(value, str | int | None) else str(value)
+
+
+def columns(rows: Sequence[Sequence[object]], indent: str = "  ") -> Iterator[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def brief(value: Any, length: int = 200) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= length else f"{text[:length]}... ({len(text):,} characters)"
+
+
+def span(low: object, high: object) -> str:
+    return str(low) if low == high else f"{low} to {high}"

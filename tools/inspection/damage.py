@@ -6,14 +6,14 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from ...dataset_format.chunk import EncodedSample
-from ...dataset_format.errors import CorruptDatasetError
+from ...dataset_format.access.stores import Store
+from ...dataset_format.common.errors import CorruptDatasetError
+from ...dataset_format.common.progress import progress_bar
 from ...dataset_format.layout import KEY_FIELD
-from ...dataset_format.merging import copy_samples
-from ...dataset_format.progress import progress_bar
+from ...dataset_format.read.storage import Storage
 from ...dataset_format.sample import StoredSample
-from ...dataset_format.storage import Storage
-from ...dataset_format.stores import Store
+from ...dataset_format.write.encoder import EncodedSample
+from ...dataset_format.write.merging import copy_samples
 from ..console import counted
 
 

@@ -13,18 +13,19 @@ from typing import IO, Any
 
 import numpy as np
 
-from ...dataset_format.atomic import atomic_write
-from ...dataset_format.errors import UsageError
-from ...dataset_format.layout import Array, align
+from ...dataset_format.common.errors import UsageError
+from ...dataset_format.common.memory import Array
+from ...dataset_format.files.atomic import atomic_write
+from ...dataset_format.layout import align
+from ...dataset_format.read.storage import Storage
 from ...dataset_format.sample import StoredSample
-from ...dataset_format.storage import Storage
-from ...fields.array_fields import NDArrayField
+from ...fields.array.bytes_fields import BytesField
+from ...fields.array.field import NDArrayField
 from ...fields.base import CUSTOM_TYPE, Field
-from ...fields.bytes_field import BytesField
 from ...fields.registry import load_field
 from ...fields.scalar_fields import ScalarField
-from ...pipeline.interop import array_dtype, describe_type
-from ..sources.tensors_safetensors import DTYPES, LENGTH_BYTES
+from ...pipeline.interop.dtypes import array_dtype, describe_type
+from ..sources.tensors import DTYPES, LENGTH_BYTES
 
 _CODES = {name: code for code, name in DTYPES.items()}
 _METADATA = "__metadata__"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...dataset_format.errors import UsageError
+from ...dataset_format.common.errors import UsageError
 from ...dataset_format.sample import StoredSample
 from ...fields.image.contact_sheet import Tile, draw_sheet, save_sheet
 from .contents import Contents

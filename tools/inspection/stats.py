@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ...dataset_format.layout import Array
-from ...dataset_format.progress import progress_bar
+from ...dataset_format.common.memory import Array
+from ...dataset_format.common.progress import progress_bar
 from ...fields.image import pillow
 from ..console import counted
-from .contents import Contents, plain
-from .text import columns
+from .contents import Contents, columns, plain
 
 #: All of CIFAR, or a few thousand photos, which fix a mean to within about half a level.
 _PIXELS_READ = 500_000_000

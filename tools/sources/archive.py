@@ -6,7 +6,7 @@ import posixpath
 from collections.abc import Callable
 from pathlib import Path
 
-from ...dataset_format.errors import UsageError
+from ...dataset_format.common.errors import UsageError
 from .base import SourceOptions, Unreadable
 from .names import has_image_extension, is_hidden_folder, is_system_file, portable, some
 from .tree import HIDDEN_FOLDERS, Tree, joined

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...dataset_format.encoder import Keyed
-from ...dataset_format.errors import StokerError
+from ...dataset_format.common.errors import StokerError
+from ...dataset_format.write.encoder import Keyed
 from ...fields.base import Field
 from ...fields.image.field import ImageField
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...dataset_format.errors import UsageError
+from ...dataset_format.common.errors import UsageError
 from .base import SourceError
 from .names import composed, some
 from .text import decode_file

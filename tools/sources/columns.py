@@ -1,23 +1,66 @@
-"""What tables and shards share: which column holds what, and the field that it becomes."""
+"""What tables and shards share: which column holds what, and the field that it becomes.
+
+Numbers as people and spreadsheets write them.
+
+Finding the files that a table names.
+"""
 
 from __future__ import annotations
 
+import os
+import posixpath
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...dataset_format.errors import UsageError
-from ...fields.array_fields import NDArrayField
+from ...dataset_format.common.errors import UsageError
+from ...fields.array.bytes_fields import BytesField, JSONField, TextField
+from ...fields.array.field import NDArrayField
 from ...fields.base import Field
-from ...fields.bytes_field import BytesField
-from ...fields.json_field import JSONField
 from ...fields.scalar_fields import FloatField, IntField
-from ...fields.text_field import TextField
 from .base import SourceOptions
 from .masks import mask_field
-from .names import composed, some
+from .names import composed, has_image_extension, native, some
+
+#: What stands for an absent number.
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none"})
+
+_PLAIN_FORMS = {0x2212: "-", 0xA0: "'", 0x202F: "'", 0x2009: "'", 0x2019: "'"} | {
+    0xFEE0 + code: chr(code) for code in range(0x21, 0x7F)
+}
+
+
+def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:
+    # An ordinary space does not group digits: "100 200" is more often two numbers.
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{thousands}']\d{{3}})+"
+    return re.compile(rf"[+-]?(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:e[+-]?\d+)?", re.ASCII)
+
+
+_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_INFINITY = re.compile(r"[+-]?inf(inity)?")
+_LONGEST = 400
+
+
+def read_number(text: str, decimal: str) -> int | float | None:
+    """The number that `text` is where fractions follow `decimal`, or None."""
+    text = (text if text.isascii() else text.translate(_PLAIN_FORMS)).lower()
+    if len(text) > _LONGEST or not _PATTERNS[decimal].fullmatch(text):
+        return float(text) if _INFINITY.fullmatch(text) else None
+    text = text.replace("'", "").replace("," if decimal == "." else ".", "").replace(",", ".")
+    return float(text) if "." in text or "e" in text else int(text)
+
+
+def is_code(text: str) -> bool:
+    """Digits that a number would not keep, as in "007" or an identifier of twenty figures."""
+    return text.isascii() and text.isdigit() and len(text) > 1 and (text[0] == "0" or text.zfill(40) >= _PAST_INT64)
+
+
+_PAST_INT64 = str(2**63).zfill(40)
+
 
 #: Names are compared without letter case and punctuation.
 IMAGE_NAMES = frozenset(
@@ -117,3 +160,30 @@ class ArrayShape:
             return None
         length = min(self._lengths) if len(self._lengths) == 1 else None
         return NDArrayField(dtype or self._dtype, (length, *self._inner))
+
+
+_USUAL_EXTENSIONS = (".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif", ".webp")
+
+
+class PathFinder:
+    """Paths start from `--root`, or else from the table's own folder."""
+
+    def __init__(self, table: Path, options: SourceOptions) -> None:
+        if options.root is not None and not os.path.isdir(options.root):
+            raise UsageError(f"--root {options.root} is not a folder")
+        self._root = os.path.abspath(table.parent if options.root is None else options.root)
+
+    def find(self, written: Any) -> tuple[str, str]:
+        """The sample's key, and the file's path on this machine."""
+        if not isinstance(written, str | int) or written == "":
+            raise UsageError("it names no image")
+        written = str(written)
+        if "://" in written:
+            raise UsageError(f"{written} is a URL. Download the images, and list their paths")
+        name = posixpath.normpath(written.replace("\\", "/"))
+        spellings = dict.fromkeys([name, composed(name), unicodedata.normalize("NFD", name), written])
+        for extension in ("", *(() if has_image_extension(name) else _USUAL_EXTENSIONS)):
+            for spelling in spellings:
+                if os.path.isfile(path := os.path.join(self._root, native(spelling + extension))):
+                    return spelling + extension, path
+        raise UsageError(f"there is no file '{name}' in {self._root}. --root names the folder that paths start from")

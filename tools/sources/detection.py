@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
-from ...dataset_format.errors import UsageError
+from ...dataset_format.common.errors import UsageError
 from ...dataset_format.layout import MAGIC, is_beton
 from .base import Source, SourceError, SourceOptions
 

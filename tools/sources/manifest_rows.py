@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...dataset_format.limits import FIELDS, SCHEMA_DEPTH, check_json_depth
+from ...dataset_format.common.limits import FIELDS, SCHEMA_DEPTH, check_json_depth
 from .base import SourceError, SourceOptions
 from .columns import IMAGE_NAMES, bare, field_name
 from .names import has_image_extension, some

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...dataset_format.errors import StokerError, UsageError
+from ...dataset_format.common.errors import StokerError, UsageError
 from ...fields.base import Field
 from ...fields.image import pillow
-from ...fields.mask_field import MaskField
+from ...fields.mask.field import MaskField
 from .base import SourceError, SourceOptions
 from .names import Names, composed, extension_of
 from .tree import Tree

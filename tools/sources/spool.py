@@ -1,13 +1,20 @@
-"""Byte strings parked on disk, to be read in another order."""
+"""Byte strings parked on disk, to be read in another order.
+
+Temporary files for compressed sources that workers must read in any order.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import os
+import shutil
 import tempfile
+import weakref
 from array import array
+from pathlib import Path
 from typing import IO
 
-from ...dataset_format.errors import StokerError
+from ...dataset_format.common.errors import StokerError
 
 
 class Spool:
@@ -44,3 +51,23 @@ class Spool:
         if self._file is not None:
             with contextlib.suppress(OSError):  # A full disk has been reported already.
                 self._file.close()
+
+
+class UnpackedFiles:
+    """They have names, so that any worker can open them, and last as long as this object does in this process."""
+
+    def __init__(self) -> None:
+        self._folder: Path | None = None
+
+    def create(self) -> Path:
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix="stoker-"))
+            weakref.finalize(self, _remove, self._folder, os.getpid())
+        descriptor, name = tempfile.mkstemp(dir=self._folder)
+        os.close(descriptor)
+        return Path(name)
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A forked worker that ends must leave it to the others.
+        shutil.rmtree(folder, ignore_errors=True)

@@ -9,12 +9,11 @@ from array import array
 from functools import cache, partial
 from pathlib import Path
 
-from ...dataset_format.errors import UsageError
-from ...dataset_format.progress import progress_bar
+from ...dataset_format.common.errors import UsageError
+from ...dataset_format.common.progress import progress_bar
 from .archive import ArchiveTree, clean_name
 from .base import Source, SourceOptions
-from .folder import scan_masks
-from .image_folder import ImageFolder
+from .folder import ImageFolder, scan_masks
 from .spool import Spool
 from .tar_format import TarReader
 from .tree import HEAD_SIZE, OTHER_FILES

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...dataset_format.limits import EXPANSION_ALLOWANCE, check_expansion
+from ...dataset_format.common.limits import EXPANSION_ALLOWANCE, check_expansion
 from .base import SourceError
 
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}

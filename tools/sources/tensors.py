@@ -1,29 +1,225 @@
-"""`.npy`, `.npz` and `.safetensors` files: each tensor is a field, and its first axis the samples."""
+"""`.npy`, `.npz` and `.safetensors` files: each tensor is a field, and its first axis the samples.
+
+A tensor that stays in its file, so that it may be larger than memory.
+
+Finding the arrays in `.npy` and `.npz` files without loading them, and without unpickling anything.
+
+Finding the tensors in a `.safetensors` file. The official library parses and validates it.
+"""
 
 from __future__ import annotations
 
+import ast
 import bisect
+import contextlib
 import itertools
+import lzma
+import math
+import mmap
+import shutil
+import struct
 import zipfile
-from collections.abc import Collection, Sequence
+import zlib
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from ...dataset_format.errors import UsageError
-from ...dataset_format.layout import Array
-from ...fields.array_fields import NDArrayField
+from ...dataset_format.common.errors import UsageError
+from ...dataset_format.common.lazy import import_extra
+from ...dataset_format.common.limits import check_expansion
+from ...dataset_format.common.memory import Array
+from ...fields.array.bytes_fields import BytesField, TextField
+from ...fields.array.field import NDArrayField
 from ...fields.base import Field
-from ...fields.bytes_field import BytesField
 from ...fields.scalar_fields import FloatField, IntField
-from ...fields.text_field import TextField
-from ...pipeline.interop import describe_type, is_same_type
+from ...pipeline.interop.dtypes import array_dtype, describe_type, is_same_type
 from .base import IndexedSource, Source, SourceError, SourceOptions
 from .names import some
-from .tensors_mapped import Files, MappedTensor
-from .tensors_numpy import read_npy, read_npz
-from .tensors_safetensors import read_safetensors
+from .spool import UnpackedFiles
+
+#: Each mapping holds a file descriptor, and a source may have thousands of files.
+_MOST_MAPPED = 128
+
+
+class MappedFile:
+    """A file that each process maps when it first reads it."""
+
+    def __init__(self, path: Path, mapped: deque[MappedFile]) -> None:
+        """`mapped` is shared by a source's files, and lists those that are mapped now."""
+        self.path, self._mapped = path.absolute(), mapped
+        self._mapping: mmap.mmap | None = None
+
+    def bytes(self) -> mmap.mmap:
+        if self._mapping is None:
+            if len(self._mapped) >= _MOST_MAPPED:
+                self._mapped.popleft()._mapping = None
+            with open(self.path, "rb") as file:
+                self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._mapped.append(self)
+        return self._mapping
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_mapping": None}
+
+
+class MappedTensor:
+    """`origin` is the file that the user named. `dtype` is NumPy's, or the name of a type that NumPy lacks."""
+
+    def __init__(
+        self,
+        origin: Path,
+        name: str,
+        dtype: Any,
+        shape: tuple[int, ...],
+        file: MappedFile,
+        offset: int,
+        order: Literal["C", "F"] = "C",
+    ) -> None:
+        self.origin, self.name, self.dtype, self.shape = origin, name, dtype, shape
+        self.file, self.offset, self.order = file, offset, order
+        self.held = array_dtype(dtype)
+        self.nbytes = math.prod(shape) * self.held.itemsize
+
+    def row(self, index: int) -> Array:
+        """One sample: a view of the file if it is aligned there, and otherwise a copy."""
+        data = np.frombuffer(self.file.bytes(), np.uint8, self.nbytes, self.offset)
+        row = np.ndarray(self.shape, self.held, data, order=self.order)[index, ...]
+        return row if row.flags.aligned else row.copy()
+
+    def __str__(self) -> str:
+        return f"{self.name!r} in {self.origin}"
+
+
+class Files:
+    """The files of one source."""
+
+    def __init__(self) -> None:
+        self._mapped: deque[MappedFile] = deque()
+        self.unpacked = UnpackedFiles()
+
+    def open(self, path: Path) -> MappedFile:
+        return MappedFile(path, self._mapped)
+
+
+#: The lengths of the name and of the extra field, which come between a member's header and its data.
+_MEMBER_HEADER = struct.Struct("<26xHH")
+_BLOCK = 1 << 20
+
+
+def read_npy(path: Path, files: Files) -> MappedTensor:
+    return _array_at(path, path.stem, files.open(path), 0, path.stat().st_size)
+
+
+def read_npz(path: Path, archive: zipfile.ZipFile, files: Files) -> list[MappedTensor]:
+    """Compressed members are unpacked to temporary files, so that workers can read them in any order."""
+    members, whole, tensors = archive.infolist(), files.open(path), []
+    check_expansion(sum(member.file_size for member in members), path.stat().st_size, str(path))
+    if len(set(archive.namelist())) < len(members):
+        raise SourceError(f"{path} holds two arrays of one name. Save it again")
+    for member in members:
+        name = member.filename.removesuffix(".npy")
+        with _unpacking(path, name), archive.open(member) as data:
+            if member.compress_type == zipfile.ZIP_STORED:
+                while data.read(_BLOCK):  # Reading to the end checks the member's checksum.
+                    pass
+                lengths = _MEMBER_HEADER.unpack_from(whole.bytes(), member.header_offset)
+                file, start = whole, member.header_offset + _MEMBER_HEADER.size + sum(lengths)
+            else:
+                file, start = files.open(files.unpacked.create()), 0
+                with open(file.path, "wb") as unpacked:
+                    shutil.copyfileobj(data, unpacked, _BLOCK)
+            size = data.tell()
+        tensors.append(_array_at(path, name, file, start, start + size))
+    return tensors
+
+
+@contextlib.contextmanager
+def _unpacking(path: Path, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:
+        raise SourceError(f"{name!r} in {path} cannot be unpacked ({error}). Copy or save the file again") from None
+    except OSError as error:
+        raise SourceError(f"{name!r} in {path} cannot be unpacked ({error}). TMPDIR says where that is done") from None
+
+
+def _array_at(origin: Path, name: str, file: MappedFile, start: int, stop: int) -> MappedTensor:
+    try:
+        with open(file.path, "rb") as stream:
+            stream.seek(start)
+            major, _ = np.lib.format.read_magic(stream)
+            size = int.from_bytes(stream.read(2 if major == 1 else 4), "little")
+            if major not in (1, 2, 3) or size > min(stop - stream.tell(), _BLOCK):
+                raise ValueError(f"version {major}, {size} bytes")
+            header = ast.literal_eval(stream.read(size).decode("utf-8" if major == 3 else "latin-1"))
+            offset = stream.tell()
+        dtype, shape = np.lib.format.descr_to_dtype(header["descr"]), tuple(header["shape"])
+        if any(type(extent) is not int or not 0 <= extent < 2**63 for extent in shape) or dtype.shape:
+            raise ValueError(f"the shape is {shape}")
+        tensor = MappedTensor(origin, name, dtype, shape, file, offset, "F" if header["fortran_order"] else "C")
+    except (ValueError, TypeError, KeyError, IndexError, SyntaxError, MemoryError, RecursionError) as error:
+        raise SourceError(f"{name!r} in {origin} has a damaged header ({error}). Copy or save it again") from None
+    if dtype.hasobject:
+        raise SourceError(
+            f"{tensor} holds pickled Python objects, and loading a pickle can run code. "
+            "For arrays of unequal length, use DatasetWriter with NDArrayField(dtype, (None, ...))"
+        )
+    if tensor.nbytes != stop - offset:
+        raise SourceError(
+            f"{tensor} has {stop - offset:,} bytes of data, but {dtype} {shape} takes {tensor.nbytes:,}. "
+            "Copy or save it again, one array to a file"
+        )
+    return tensor
+
+
+#: The format's type codes, in the order in which the official library lays tensors out: the widest first.
+DTYPES = {
+    "U64": "uint64",
+    "I64": "int64",
+    "F64": "float64",
+    "C64": "complex64",
+    "F32": "float32",
+    "U32": "uint32",
+    "I32": "int32",
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "U16": "uint16",
+    "I16": "int16",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "I8": "int8",
+    "U8": "uint8",
+    "BOOL": "bool",
+}
+LENGTH_BYTES = 8
+
+
+def read_safetensors(path: Path, files: Files) -> tuple[list[MappedTensor], dict[str, str]]:
+    """The tensors by name, and the file's metadata."""
+    safetensors = import_extra("safetensors", "safetensors", f"reading {path}")
+    try:
+        with safetensors.safe_open(path, framework="np") as opened:
+            slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
+            entries = [(name, part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()]
+            metadata = dict(sorted((opened.metadata() or {}).items()))
+    except safetensors.SafetensorError as error:
+        raise SourceError(f"{path} is damaged ({error}). Copy or save it again") from None
+    file, tensors = files.open(path), []
+    # The library has checked that the tensors follow the header and each other without a gap.
+    offset = LENGTH_BYTES + int.from_bytes(file.bytes()[:LENGTH_BYTES], "little")
+    for name, code, shape in entries:
+        if code not in DTYPES:
+            raise SourceError(f"{name!r} in {path} has the type {code}, which no field holds. Save its bytes as uint8")
+        tensors.append(MappedTensor(path, name, DTYPES[code], shape, file, offset))
+        offset += tensors[-1].nbytes
+    return sorted(tensors, key=lambda tensor: tensor.name), metadata
+
 
 _SCALAR_FIELDS: dict[str, type[Field]] = {"i8": IntField, "f8": FloatField, "U": TextField, "S": BytesField}
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...dataset_format.errors import UsageError
+from ...dataset_format.common.errors import UsageError
 from .base import SourceError
 
 #: No row is this long, and a file without line ends must not be read whole.

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...dataset_format.encoder import Keyed
-from ...dataset_format.errors import UsageError
-from ...dataset_format.limits import FIELDS
+from ...dataset_format.common.errors import UsageError
+from ...dataset_format.common.limits import FIELDS
+from ...dataset_format.write.encoder import Keyed
 from . import columns
 from .archive import clean_name
 from .base import SourceError, SourceOptions, StreamSource, Unreadable

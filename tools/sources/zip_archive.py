@@ -1,23 +1,148 @@
-"""Zip archives of an ImageFolder. Each worker reads its members from the archive itself."""
+"""Zip archives of an ImageFolder. Each worker reads its members from the archive itself.
+
+Reading a zip archive's directory as a stream, and single members by their place.
+
+`zipfile` keeps an object for every member, which takes gigabytes for a few million, and unpacks
+bzip2 and LZMA members without a bound.
+"""
 
 from __future__ import annotations
 
+import bz2
+import lzma
 import os
 import stat
+import struct
+import zlib
 from array import array
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import IO, NamedTuple
 
-from ...dataset_format.errors import UsageError
-from ...dataset_format.limits import check_expansion
-from ...dataset_format.progress import progress_bar
+from ...dataset_format.common.errors import UsageError
+from ...dataset_format.common.limits import check_expansion
+from ...dataset_format.common.progress import progress_bar
 from .archive import ArchiveTree, clean_name
 from .base import Source, SourceError, SourceOptions
-from .folder import scan_masks
-from .image_folder import ImageFolder
-from .zip_format import Entry, Place, read_directory, read_member
+from .folder import ImageFolder, scan_masks
 
-_PLACE_LENGTH = len(Place._fields)
+_END = struct.Struct("<4s4H2IH")
+_END_64 = struct.Struct("<4sQ2H2I4Q")
+_LOCATOR_SIZE = 20
+_DIRECTORY_ENTRY = struct.Struct("<4s6H3I5H2I")
+_LOCAL_HEADER = struct.Struct("<4s22x2H")
+_IN_EXTRA_FIELD = 0xFFFFFFFF
+_IS_ENCRYPTED, _NAME_IS_UTF_8 = 1, 0x800
+_STORED, _DEFLATE, _BZIP2, _LZMA, _ENCRYPTED = 0, 8, 12, 14, 99
+
+
+class MemberLocation(NamedTuple):
+    """Where a member's bytes are, and how they are packed."""
+
+    offset: int
+    packed_size: int
+    size: int
+    method: int
+    checksum: int
+
+
+class Entry(NamedTuple):
+    name: str
+    mode: int
+    place: MemberLocation
+
+
+def read_directory(file: IO[bytes]) -> Iterator[Entry]:
+    """Raises ValueError, with the cause, for an archive that is damaged."""
+    try:
+        start, end = _find_directory(file)
+        file.seek(start)
+        while start < end:
+            magic, _, _, flags, method, _, _, checksum, packed, size, *lengths, _, _, attributes, offset = (
+                _DIRECTORY_ENTRY.unpack(file.read(_DIRECTORY_ENTRY.size))
+            )
+            if magic != b"PK\1\2":
+                raise ValueError("its directory is damaged")
+            name, extra, _ = (file.read(length) for length in lengths)
+            start += _DIRECTORY_ENTRY.size + sum(lengths)
+            size, packed, offset = _widened([size, packed, offset], extra)
+            if offset + packed > end or size >> 62:
+                raise ValueError("its directory points outside the file")
+            place = MemberLocation(offset, packed, size, _ENCRYPTED if flags & _IS_ENCRYPTED else method, checksum)
+            yield Entry(_decode_name(name, flags), attributes >> 16, place)
+    except struct.error:
+        raise ValueError("its directory is damaged") from None
+
+
+def read_member(file: IO[bytes], place: MemberLocation) -> bytes:
+    if place.method == _ENCRYPTED:
+        raise UsageError("it is encrypted. Unpack the archive with its password, and give the folder")
+    if place.method not in (_STORED, _DEFLATE, _BZIP2, _LZMA):
+        raise UsageError(f"it is packed by zip method {place.method}, which Stoker cannot read. Unpack the archive")
+    try:
+        file.seek(place.offset)
+        magic, *lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+        file.seek(sum(lengths), os.SEEK_CUR)
+        data = _unpack(file.read(place.packed_size), place)
+        if magic == b"PK\3\4" and len(data) == place.size and zlib.crc32(data) == place.checksum:
+            return data
+    except (struct.error, zlib.error, lzma.LZMAError, OSError):
+        pass
+    raise UsageError("its bytes in the archive are damaged. Copy or download the archive again")
+
+
+def _unpack(data: bytes, place: MemberLocation) -> bytes:
+    """At most one byte more than was declared, so that a false size cannot get round the limit on expansion."""
+    most = place.size + 1
+    if place.method == _DEFLATE:
+        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, most)
+    if place.method == _BZIP2:
+        return bz2.BZ2Decompressor().decompress(data, most)
+    if place.method == _LZMA:  # Five bytes of properties follow zip's own four; the .lzma format adds a size.
+        stream = data[4:9] + b"\xff" * 8 + data[9:]
+        return lzma.LZMADecompressor(lzma.FORMAT_ALONE).decompress(stream, place.size)
+    return data
+
+
+def _find_directory(file: IO[bytes]) -> tuple[int, int]:
+    file_size = file.seek(0, os.SEEK_END)
+    file.seek(max(file_size - 0xFFFF - _END.size - _LOCATOR_SIZE - _END_64.size, 0))
+    tail = file.read()
+    at = tail.rfind(b"PK\5\6", 0, len(tail) - _END.size + 4)
+    if at < 0:
+        raise ValueError("it is cut short")
+    _, disk, _, _, _, size, start, _ = _END.unpack_from(tail, at)
+    at_64 = at - _LOCATOR_SIZE - _END_64.size
+    if at_64 >= 0 and tail.startswith(b"PK\6\6", at_64):
+        _, _, _, _, disk, _, _, _, size, start = _END_64.unpack_from(tail, at_64)
+    if disk:
+        raise ValueError("it is one part of a split archive; `zip -s 0` joins the parts")
+    if start + size > file_size:
+        raise ValueError("its directory lies outside the file")
+    return start, start + size
+
+
+def _widened(numbers: list[int], extra: bytes) -> list[int]:
+    """Numbers too large for four bytes are in the zip64 record of the extra field."""
+    while _IN_EXTRA_FIELD in numbers and extra:
+        tag, length = struct.unpack_from("<2H", extra)
+        if tag == 1:
+            wide = iter(struct.unpack_from(f"<{numbers.count(_IN_EXTRA_FIELD)}Q", extra, 4))
+            return [next(wide) if number == _IN_EXTRA_FIELD else number for number in numbers]
+        extra = extra[4 + length :]
+    return numbers
+
+
+def _decode_name(name: bytes, flags: int) -> str:
+    """macOS and Linux write UTF-8 without saying so."""
+    try:
+        return name.decode()
+    except UnicodeDecodeError:
+        return name.decode(errors="surrogateescape") if flags & _NAME_IS_UTF_8 else name.decode("cp437")
+
+
+_PLACE_LENGTH = len(MemberLocation._fields)
 _SPREADSHEET_PARTS = {"xl/workbook.xml", "META-INF/manifest.xml"}
 
 
@@ -48,9 +173,9 @@ class ZipTree(ArchiveTree):
         self.finish()
 
     def read(self, name: str, number: int) -> bytes:
-        return self._read(Place(*self._places[number * _PLACE_LENGTH : (number + 1) * _PLACE_LENGTH]))
+        return self._read(MemberLocation(*self._places[number * _PLACE_LENGTH : (number + 1) * _PLACE_LENGTH]))
 
-    def _read(self, place: Place) -> bytes:
+    def _read(self, place: MemberLocation) -> bytes:
         with open(self._absolute_path, "rb") as file:  # Forked workers would share the position of one handle.
             return read_member(file, place)
 
@@ -65,7 +190,7 @@ class ZipTree(ArchiveTree):
         elif self.take_file(name, len(self._places) // _PLACE_LENGTH, partial(self._peek, entry.place)):
             self._places.extend(entry.place)
 
-    def _peek(self, place: Place) -> bytes:
+    def _peek(self, place: MemberLocation) -> bytes:
         """The bytes of a member that may well be no image, unless it is too large to be read on the chance."""
         try:
             return self._read(place) if place.size <= 64 << 20 else b""

@@ -1,0 +1,164 @@
+"""From what a user names to the storage that serves it."""
+
+from __future__ import annotations
+
+import errno
+import glob
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeAlias
+
+from ..common.arguments import parse_size
+from ..common.errors import CorruptDatasetError, UsageError
+from ..files.locations import is_pattern, is_url, location_text, natural_order, public_name
+from ..files.mapping import can_map
+from ..joining import Joiner
+from ..read.storage import MappedStorage, Storage
+from ..read.streamed import DEFAULT_MEMORY, DiskStorage
+from ..remote.calls import RemoteError
+from ..remote.disk_cache import DiskCache
+from ..remote.fetcher import SegmentCheck
+from ..remote.objects import MOST_REQUESTS, RemoteFile, RemoteStore
+from ..remote.remote_storage import RemoteStorage
+from ..shard import Outline, read_outline
+from ..shard_sets import Membership, check_complete, is_marker, marker_path, split_folder, unfinished_error
+from .stores import File, Store, shards_of, store_for
+
+DatasetSource: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+# One request for this much of an object's end usually brings its trailer and its description.
+_TAIL_BYTES = 32 << 10
+
+
+def open_storage(
+    source: DatasetSource,
+    *,
+    os_cache: bool = True,
+    cache_size: int | str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    check: SegmentCheck | None = None,
+) -> Storage:
+    """Open a path, a URL, a glob, or a list of those. `check` replaces Python in checking what is fetched."""
+    size = None if cache_size is None else parse_size("cache_size", cache_size)
+    names = _names(source)
+    store = store_for(names[0], storage_options)
+    joiner, files = _open_files(store, names)
+    name = public_name(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+    parts = name, joiner.description(), joiner.shards, files
+    if isinstance(store, RemoteStore):
+        return RemoteStorage(*parts, DiskCache(cache_dir, size), check)
+    if os_cache and can_map(len(files)):
+        return MappedStorage(*parts)
+    return DiskStorage(*parts, size or DEFAULT_MEMORY)
+
+
+def anchored(source: DatasetSource) -> list[str]:
+    """Names for the same files from any working directory, and after a link has moved on."""
+
+    def anchor(name: str) -> str:
+        if is_url(name):
+            return name
+        if is_pattern(name) and not os.path.exists(name):
+            return name if os.path.isabs(name) else os.path.join(glob.escape(os.getcwd()), name)
+        return os.path.realpath(name)
+
+    return list(map(anchor, _names(source)))
+
+
+def open_file(store: Store, location: str) -> tuple[File, Outline]:
+    file = store.open(location)
+    if not isinstance(file, RemoteFile):
+        return file, read_outline(file.read, file.size, file.name)
+    for _ in range(file.attempts - 1):  # The damage may have happened on the way.
+        try:
+            return file, _fetch_outline(file)
+        except CorruptDatasetError:
+            file.check_unchanged()
+    return file, _fetch_outline(file)
+
+
+def _fetch_outline(file: RemoteFile) -> Outline:
+    tail_start = max(file.size - _TAIL_BYTES, 0)
+    tail = file.read(tail_start, file.size)
+
+    def read(start: int, stop: int) -> bytes:
+        return tail[start - tail_start : stop - tail_start] if start >= tail_start else file.read(start, stop)
+
+    return read_outline(read, file.size, file.name)
+
+
+def _names(source: DatasetSource) -> list[str]:
+    if isinstance(source, set | frozenset | Iterator):  # `Path.glob` gives another order on each machine.
+        kind = "an iterator" if isinstance(source, Iterator) else "a set"
+        raise UsageError(f"shards need a lasting order, which {kind} does not have. Pass sorted(shards)")
+    is_list = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
+    items: Any = source if is_list else [source]
+    names = [location_text(item) for item in items]
+    if not names:
+        raise UsageError("the list of shards is empty. Name at least one file")
+    if len(set(map(is_url, names))) > 1:
+        raise UsageError("the shards of a dataset must be all local or all URLs. Copy them to one place")
+    return names
+
+
+def _open_files(store: Store, names: list[str]) -> tuple[Joiner, list[Any]]:
+    found = [entry for entries in _in_parallel(store, partial(_expand, store), names) for entry in entries]
+    joiner, files = Joiner(), []
+    sets: dict[str, list[Membership]] = {}
+    must_be_whole: set[str] = set()
+    opened = _in_parallel(store, partial(open_file, store), [location for location, _ in found])
+    for (location, is_implied), (file, outline) in zip(found, opened, strict=True):
+        if outline.membership is not None:
+            output = split_folder(location)[0] + outline.membership.set
+            if output not in sets and public_name(location) == location and _is_marked(store, output):
+                raise unfinished_error(output)
+            sets.setdefault(output, []).append(outline.membership)
+            if is_implied:
+                must_be_whole.add(output)
+        joiner.add(file.name, outline)
+        files.append(file)
+    for output in sorted(must_be_whole):
+        check_complete(public_name(output), sets[output])
+    return joiner, files
+
+
+def _is_marked(store: Store, output: str) -> bool:
+    try:
+        return store.exists(marker_path(output))
+    except RemoteError as error:
+        if issubclass(error.kind, PermissionError):  # What S3 says of a missing object to one who may not list.
+            return False
+        raise
+
+
+def _expand(store: Store, name: str) -> list[tuple[str, bool]]:
+    """The files that a name stands for, each with whether it was found and not named."""
+    if is_pattern(name) and (is_url(name) or not store.exists(name)):
+        found = sorted(store.glob(name), key=natural_order)
+        # A conversion that has written no shard yet shows only by its marker.
+        for marker in [*filter(is_marker, found), *store.glob(marker_path(name))]:
+            raise unfinished_error(public_name(marker.removesuffix(marker_path(""))))
+        if not found:
+            raise UsageError(f"no file matches {public_name(name)}")
+        return [(location, True) for location in found]
+    if public_name(name) != name or store.exists(name):  # A signed URL gives access to nothing beside it.
+        return [(name, False)]
+    if store.exists(marker_path(name)):
+        raise unfinished_error(name)
+    shards = [] if name.startswith(("http://", "https://")) else shards_of(store, name)
+    if not shards and not is_url(name):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
+    return [(location, True) for location in shards] or [(name, False)]
+
+
+def _in_parallel(store: Store, function: Any, items: list[str]) -> Iterator[Any]:
+    """A few items at a time, so that their results need not all be in memory."""
+    if not isinstance(store, RemoteStore) or len(items) == 1:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(MOST_REQUESTS, "stoker-open") as pool:
+        for start in range(0, len(items), 4 * MOST_REQUESTS):
+            yield from pool.map(function, items[start : start + 4 * MOST_REQUESTS])

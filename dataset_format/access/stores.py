@@ -1,0 +1,60 @@
+"""Where files are: the local file system, or an fsspec one."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import IO, Any, Protocol
+
+from ..common.threads import Memo
+from ..files.atomic import atomic_write
+from ..files.local_file import MOST_OPEN_FILES, Descriptor, LocalFile
+from ..files.locations import is_url, natural_order
+from ..remote.objects import RemoteStore
+from ..shard_sets import shard_number, shard_stem
+
+
+class File(Protocol):
+    name: str
+    size: int
+
+    def read(self, start: int, stop: int) -> bytes: ...
+
+    def check_unchanged(self) -> None: ...
+
+
+class LocalStore:
+    def __init__(self) -> None:
+        self._descriptors: Memo[Descriptor] = Memo(MOST_OPEN_FILES)
+
+    def open(self, path: str) -> LocalFile:
+        return LocalFile(path, self._descriptors)
+
+    def exists(self, path: str) -> bool:
+        return os.path.exists(path)
+
+    def glob(self, pattern: str) -> list[str]:
+        return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
+
+    def create(self, path: str) -> AbstractContextManager[IO[bytes]]:
+        return atomic_write(path)
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(path)
+
+
+Store = LocalStore | RemoteStore
+
+
+def store_for(location: str, storage_options: Mapping[str, Any] | None) -> Store:
+    return RemoteStore(storage_options) if is_url(location) else LocalStore()
+
+
+def shards_of(store: Store, output: str) -> list[str]:
+    """The files that have the names of the shards of `output`, in order."""
+    found = store.glob(glob.escape(shard_stem(output)) + "*")
+    return sorted((path for path in found if shard_number(output, path) is not None), key=natural_order)

@@ -1,0 +1,1 @@
+"""Small helpers that every part of Stoker uses. They know nothing of the file format."""

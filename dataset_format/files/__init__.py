@@ -1,0 +1,1 @@
+"""Local files: naming them, reading and mapping them, and replacing them atomically."""

@@ -1,0 +1,98 @@
+"""Reading ranges of local files, with few descriptors however many files there are."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import threading
+import weakref
+
+from ..common.errors import CorruptDatasetError, StokerError, UsageError
+from ..common.memory import Array
+from ..common.threads import Memo
+from .mapping import map_file
+
+MOST_OPEN_FILES = 64
+
+
+class Descriptor:
+    """An open file. It closes once no thread uses it."""
+
+    def __init__(self, path: str, is_mapped: bool = False) -> None:
+        # Opening a named pipe would wait for a writer.
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise UsageError(
+                f"{path} is not a file. To convert a folder, run `write_dataset FOLDER OUT.stoker`; "
+                f"to open shards, name a glob such as {os.path.join(path, '*.stoker')!r}"
+            )
+        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close).atexit = False
+        self.number, self._seek_lock = self._file.fileno(), threading.Lock()
+        if not is_mapped and hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):  # The system would read past each range, into samples not yet wanted.
+                os.posix_fadvise(self.number, 0, 0, os.POSIX_FADV_RANDOM)
+
+    def version(self) -> tuple[int, int]:
+        status = os.fstat(self.number)
+        return status.st_size, status.st_mtime_ns
+
+    def read_into(self, buffer: memoryview, start: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.number, [buffer], start)
+        with self._seek_lock:
+            self._file.seek(start)
+            return self._file.readinto(buffer) or 0
+
+
+class LocalFile:
+    """A file as it was when it was first opened. `descriptors` is shared among the files of a dataset."""
+
+    def __init__(self, path: str, descriptors: Memo[Descriptor]) -> None:
+        self.name, self._path, self._descriptors = path, os.path.abspath(path), descriptors
+        self._version = descriptors.get(self._path, lambda: Descriptor(path)).version()
+        self.size = self._version[0]
+
+    def map(self) -> Array:
+        descriptor = self._reopen(is_mapped=True)
+        try:
+            return map_file(descriptor.number, self.size)
+        except OSError as error:
+            raise StokerError(f"cannot map {self.name}: {error.strerror}. Pass os_cache=False") from error
+
+    def read(self, start: int, stop: int) -> bytes:
+        buffer = bytearray(max(stop - start, 0))
+        self.read_into(memoryview(buffer), start)
+        return bytes(buffer)
+
+    def read_into(self, buffer: memoryview, start: int) -> None:
+        descriptor = self._descriptor()
+        while len(buffer):
+            try:
+                count = descriptor.read_into(buffer, start)
+            except OSError as error:
+                raise StokerError(f"cannot read {self.name} at byte {start:,}: {error.strerror}") from error
+            if not count:
+                raise CorruptDatasetError("the file was cut short while it was in use. Restore it", self.name)
+            buffer, start = buffer[count:], start + count
+
+    def check_unchanged(self) -> None:
+        """New rows would be sound in themselves, so no checksum notices a file that was rewritten in place."""
+        self._check(self._descriptor())
+
+    def _descriptor(self) -> Descriptor:
+        return self._descriptors.get(self._path, self._reopen)
+
+    def _reopen(self, is_mapped: bool = False) -> Descriptor:
+        try:
+            descriptor = Descriptor(self._path, is_mapped)
+        except OSError as error:
+            raise StokerError(f"cannot open {self.name} again: {error.strerror}") from error
+        self._check(descriptor)
+        return descriptor
+
+    def _check(self, descriptor: Descriptor) -> None:
+        size, modified = descriptor.version()
+        if (size, modified) != self._version:
+            change = "was cut short" if size < self.size else "changed"
+            raise CorruptDatasetError(f"the file {change} while it was in use. Restore it or open it again", self.name)

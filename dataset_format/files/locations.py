@@ -1,0 +1,48 @@
+"""Paths and URLs, as text."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from ..common.errors import UsageError
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:_-]+://")
+# A cloud's secret key often holds a slash, and users do not escape it. A colon before digits or a colon is no login's.
+_CREDENTIALS = re.compile(r"(?<=://)([^/\s]*|[^/\s:@\[]+:(?!\d+/|:)[^@\s]*)@")
+_QUERY = re.compile(r"\?([^\s=?]*=\S*)")
+
+
+def is_url(location: str) -> bool:
+    return _URL.match(location) is not None
+
+
+def location_text(location: object) -> str:
+    """A path or a URL as text. A `file://` URL becomes its path, so that it needs no extra."""
+    if not isinstance(location, str | os.PathLike):
+        raise UsageError(f"a dataset is named by a path, a URL or a list of them, not by a {type(location).__name__}")
+    return os.fsdecode(location).removeprefix("file://")
+
+
+def public_name(location: str) -> str:
+    """The location without what a URL may carry of credentials: its user, password and query."""
+    return without_credentials(location) if is_url(location) else location
+
+
+def without_credentials(text: str) -> str:
+    return _QUERY.sub("", _CREDENTIALS.sub("", text))
+
+
+def credentials_in(url: str) -> list[str]:
+    passwords = [login.partition(":")[2] or login for login in _CREDENTIALS.findall(url)]
+    return passwords + [pair.partition("=")[2] for query in _QUERY.findall(url) for pair in query.split("&")]
+
+
+def is_pattern(location: str) -> bool:
+    return any(character in public_name(location) for character in "*?[")
+
+
+def natural_order(location: str) -> tuple[list[str | int], str]:
+    """A sort key that puts part-9 before part-10, and is the same on every system."""
+    parts = re.split("([0-9]+)", location)
+    return [int(part) if number % 2 else part for number, part in enumerate(parts)], location

@@ -1,0 +1,1 @@
+"""The storages, which bring the samples that a batch needs into memory."""

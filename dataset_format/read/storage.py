@@ -1,0 +1,194 @@
+"""What readers need of a dataset, wherever its bytes are.
+
+Local files, mapped whole. The system decides which of their pages stay in memory.
+
+The shape of the quasi-random order, which caches size their blocks by. Saved states depend on these numbers.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+from ..common.memory import Array
+from ..description import Description
+from ..files.local_file import LocalFile
+from ..files.mapping import untouched_zeros
+from ..layout import HEADER, Buffer, record_name
+from ..sample import StoredSample
+from ..shard import Shard
+
+#: Consecutive samples of one file whose rows and bytes are in memory.
+SEGMENT = np.dtype(
+    [
+        ("first_index", "<i8"),  # The first sample's index in the dataset,
+        ("first_position", "<i8"),  # and in its own file.
+        ("count", "<i8"),
+        ("rows", "<i8"),  # The address of `count` index rows.
+        ("data", "<i8"),  # The address of the file's bytes `start` to `stop`.
+        ("start", "<i8"),
+        ("stop", "<i8"),
+        ("verified", "<i8"),  # The address of one bit a sample, zero until its values have been checked.
+    ]
+)
+
+
+class Resident(NamedTuple):
+    """Segments that hold a batch's samples. Their addresses are valid while `owner` lives."""
+
+    segments: Array
+    segment_of: Array  # For each sample of the batch, its place in `segments`, as int64.
+    owner: object
+
+
+#: Brings one batch's samples into memory. It may block, and keeps memory in use until it is dropped.
+Claim: TypeAlias = Callable[[], Resident]
+
+
+class HasIndices(Protocol):
+    @property
+    def indices(self) -> Array: ...
+
+
+BatchT = TypeVar("BatchT", bound=HasIndices)
+
+
+def block_length(description: Description, most_bytes: int = 4 << 20) -> int:
+    """The most samples, as a power of two, that take `most_bytes` on average. Shards give what their merge does.
+
+    The quasi-random order follows this, so saved states depend on it.
+    """
+    total = sum(entry.total_size for entry in description.fields)
+    sample_size = max(total, 0) // max(description.num_samples, 1) + description.row_type.itemsize
+    return power_of_two_within(most_bytes // sample_size)
+
+
+def power_of_two_within(number: int) -> int:
+    return 1 << max(number.bit_length() - 1, 0)
+
+
+class Storage(ABC):
+    """A dataset's samples, by index. Methods may be called from several threads at once."""
+
+    def __init__(self, name: str, description: Description, shards: list[Shard]) -> None:
+        #: What errors call this dataset. It holds no credentials.
+        self.name = name
+        self.description, self.shards = description, shards
+        self._firsts = [shard.first_index for shard in shards]
+        #: Each shard's first index, and then the dataset's length.
+        self.shard_bounds = np.array([*self._firsts, description.num_samples], np.int64)
+        #: The bytes of all samples and their rows, and of a mean one.
+        self.size = sum(shard.index_offset for shard in shards) + len(self) * description.row_type.itemsize
+        self.sample_size = max(self.size // max(len(self), 1), 1)
+
+    def __len__(self) -> int:
+        return self.description.num_samples
+
+    @abstractmethod
+    def acquire(self, indices: Array) -> Resident:
+        """Bring these samples into memory for compiled code, which checks them. May block."""
+
+    @abstractmethod
+    def read(self, shard_number: int, start: int, stop: int) -> Buffer:
+        """Bytes of one file, unchecked."""
+
+    def read_ahead(self, batches: Iterator[BatchT], own_share: bool = False) -> Iterator[tuple[BatchT, Claim]]:
+        """Pair each batch with what acquires it. A storage that reads ahead draws from `batches` early.
+
+        `own_share` says that other nodes read the rest of the dataset, so that little else should be fetched.
+        """
+        return ((batch, partial(self.acquire, batch.indices)) for batch in batches)
+
+    def sample(self, index: int) -> StoredSample:
+        """One sample, for Python code. Its row is checked; its values are not yet."""
+        number, row_type = self.shard_number(index), self.description.row_type
+        shard = self.shards[number]
+        row = shard.check_row(self.read_rows(number, index, 1), index, row_type)
+        start = int(row["offset"][0])
+        data = self.read(number, start, start + int(row["size"][0]))
+        return StoredSample(self.description, shard.name, index, row, memoryview(data))
+
+    def scan(self, order: Array | None = None) -> Iterator[StoredSample]:
+        """The samples that `order` lists, by default all, read ahead where that helps."""
+        return map(self.sample, range(len(self)) if order is None else map(int, order))
+
+    def records(self, field_number: int) -> Array:
+        """One field's checked records for all samples. This reads the whole index."""
+        return self._checked_rows[record_name(field_number)]
+
+    def read_rows(self, shard_number: int, index: int, count: int) -> Buffer:
+        """The index rows of consecutive samples of one file."""
+        start, stop = self.shards[shard_number].row_range(index, count, self.description.row_type.itemsize)
+        return self.read(shard_number, start, stop)
+
+    def shard_number(self, index: int) -> int:
+        return bisect_right(self._firsts, index) - 1
+
+    def shard_numbers(self, indices: Array) -> Array:
+        return np.searchsorted(self.shard_bounds[1:-1], indices, "right").astype(np.int64, copy=False)
+
+    def path_of(self, index: int) -> str:
+        """The file that holds a sample, for errors."""
+        return self.shards[self.shard_number(index)].name
+
+    @cached_property
+    def _checked_rows(self) -> Array:
+        parts = []
+        for number, shard in enumerate(self.shards):
+            parts.append(self.read_rows(number, shard.first_index, shard.num_samples))
+            shard.check_index(parts[-1], self.description.row_type)
+        return np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), self.description.row_type)
+
+
+class MappedStorage(Storage):
+    """Each file is one segment. A mapping lasts as long as any view of it."""
+
+    def __init__(self, name: str, description: Description, shards: list[Shard], files: Sequence[LocalFile]) -> None:
+        super().__init__(name, description, shards)
+        self._bytes = [file.map() for file in files]
+        # Each file's bits start at a whole byte.
+        self._verified = untouched_zeros(len(self) // 8 + len(shards))
+        self._segments = np.array([self._segment(number) for number in range(len(shards))], SEGMENT)
+
+    def acquire(self, indices: Array) -> Resident:
+        return Resident(self._segments, self.shard_numbers(indices), self)
+
+    def read(self, shard_number: int, start: int, stop: int) -> Buffer:
+        return self._bytes[shard_number].data[start:stop]
+
+    def _segment(self, number: int) -> tuple[int, ...]:
+        shard, base = self.shards[number], self._bytes[number].ctypes.data
+        verified = self._verified.ctypes.data + shard.first_index // 8 + number
+        rows, data = base + shard.index_offset, base + HEADER.size
+        return shard.first_index, 0, shard.num_samples, rows, data, HEADER.size, shard.index_offset, verified
+
+
+# Three times a power of two, so that the usual numbers of ranks divide them.
+_FEWEST_STREAMS, _MOST_STREAMS = 384, 3072
+_SAMPLES_PER_STREAM = 256
+# With fewer, a batch's mix of classes would hardly change, and the runs that two streams share would add up.
+_RUNS_PER_STREAM = 16
+
+
+class Interleaving(NamedTuple):
+    """The order takes one sample from each stream in turn. A stream goes through runs of consecutive samples.
+
+    `run_length` is a power of two, and runs start at its multiples. A run is a whole block, unless the
+    dataset is too small to be mixed well from runs that long.
+    """
+
+    streams: int
+    run_length: int
+
+
+def interleaving(description: Description) -> Interleaving:
+    streams = _FEWEST_STREAMS
+    while streams < _MOST_STREAMS and 2 * streams * _SAMPLES_PER_STREAM <= description.num_samples:
+        streams *= 2
+    longest = max(description.num_samples // (streams * _RUNS_PER_STREAM), 1)
+    return Interleaving(streams, min(1 << longest.bit_length() - 1, block_length(description)))

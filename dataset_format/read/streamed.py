@@ -1,0 +1,124 @@
+"""Storage that reads what each batch needs, ahead of it, and maps none of the dataset's files."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..common.memory import Array
+from ..description import Description
+from ..files.local_file import LocalFile
+from ..files.mapping import allocate
+from ..layout import Buffer
+from ..sample import StoredSample
+from ..shard import Shard
+from .read_ahead import Held, Piece, Quote, ReadAhead, ReadAheadLimits, RunLimits, Runs
+from .storage import SEGMENT, BatchT, Claim, Resident, Storage, block_length, power_of_two_within
+
+DEFAULT_MEMORY = 1 << 30
+# Large enough that the cost of a request is small beside that of its bytes.
+_BLOCK_BYTES = 8 << 20
+# Planning a window holds up the training loop, for about a tenth of a second at this length.
+_LONGEST_WINDOW = 1 << 19
+_PLAN_BYTES_PER_SAMPLE = 128
+_DISK_THREADS = 4
+_SCAN_LENGTH = 64
+
+
+class _Indices(NamedTuple):
+    indices: Array
+
+
+class StreamedStorage(Storage):
+    def __init__(self, name: str, description: Description, shards: list[Shard], memory: int, block_bytes: int) -> None:
+        super().__init__(name, description, shards)
+        self._memory = memory
+        self._held: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
+        self.block_length = block_length(description, block_bytes)
+
+    @abstractmethod
+    def exact_policy(self) -> ReadAheadLimits:
+        """How to read into memory just the samples that are wanted."""
+
+    def read_ahead(self, batches: Iterator[BatchT], own_share: bool = False) -> Iterator[tuple[BatchT, Claim]]:
+        return ReadAhead(self, self.exact_policy(), self._held).claims(batches)
+
+    def acquire(self, indices: Array) -> Resident:
+        if not len(indices):
+            return Resident(np.zeros(0, SEGMENT), np.zeros(0, np.int64), None)
+        reader = ReadAhead(self, self.exact_policy()._replace(budget=math.inf), self._held)
+        ((_, claim),) = reader.claims(iter([_Indices(indices)]))
+        return claim()
+
+    def sample(self, index: int) -> StoredSample:
+        for reference in self._held.valuerefs():
+            if (held := reference()) is not None and (sample := held.sample(self, index)) is not None:
+                return sample
+        return self._unannounced_sample(index)
+
+    def scan(self, order: Array | None = None) -> Iterator[StoredSample]:
+        total, step = len(self) if order is None else len(order), min(_SCAN_LENGTH, self.block_length)
+        places = (np.arange(start, min(start + step, total)) for start in range(0, total, step))
+        batches = (_Indices(own if order is None else order[own]) for own in places)
+        reader = self.read_ahead(batches) if order is not None else StreamedStorage.read_ahead(self, batches)
+        for batch, claim in reader:
+            resident = claim()
+            yield from map(self.sample, batch.indices.tolist())
+            del resident
+
+    def window_length(self, budget: int) -> int:
+        """Two windows are in memory where one ends, and the samples of either may be larger than the mean."""
+        return max(1, min(budget // (3 * (self.sample_size + _PLAN_BYTES_PER_SAMPLE)), _LONGEST_WINDOW))
+
+    def exact_cut(self, threads: int, groups_runs: bool) -> RunLimits:
+        """Tasks are small enough that those in progress leave most of the budget to the others."""
+        longest = power_of_two_within(self.window_length(self._memory) // threads)
+        return RunLimits(min(self.block_length, longest), groups_runs=groups_runs)
+
+    def _unannounced_sample(self, index: int) -> StoredSample:
+        return super().sample(index)
+
+
+class DiskStorage(StreamedStorage):
+    """Local files, read into at most `memory` bytes."""
+
+    def __init__(
+        self, name: str, description: Description, shards: list[Shard], files: Sequence[LocalFile], memory: int
+    ) -> None:
+        super().__init__(name, description, shards, memory, _BLOCK_BYTES)
+        self._files = files
+
+    def read(self, shard_number: int, start: int, stop: int) -> Buffer:
+        data = self._files[shard_number].read(start, stop)
+        self._files[shard_number].check_unchanged()
+        return data
+
+    def exact_policy(self) -> ReadAheadLimits:
+        cut = self.exact_cut(_DISK_THREADS, groups_runs=True)
+        return ReadAheadLimits(cut, self._quote, _DISK_THREADS, self.window_length(self._memory), self._memory)
+
+    def _quote(self, runs: Runs) -> Quote:
+        row_size, numbers = self.description.row_type.itemsize, self.shard_numbers(runs.firsts).tolist()
+        rows, place = np.empty(int(runs.counts.sum()) * row_size, np.uint8), 0
+        for number, first, count in zip(numbers, runs.firsts.tolist(), runs.counts.tolist(), strict=True):
+            start, stop = self.shards[number].row_range(first, count, row_size)
+            self._files[number].read_into(rows.data[place : place + stop - start], start)
+            place += stop - start
+        piece = Piece(self, runs, rows)
+        return Quote(piece.data_size + len(rows) + _PLAN_BYTES_PER_SAMPLE * len(numbers), partial(self._fill, piece))
+
+    def _fill(self, piece: Piece) -> Piece:
+        data, numbers = allocate(piece.data_size), piece.shard_numbers.tolist()
+        ranges = piece.segments[["start", "stop"]].tolist()
+        for number, place, (start, stop) in zip(numbers, piece.places.tolist(), ranges, strict=True):
+            self._files[number].read_into(data.data[place : place + stop - start], start)
+        for number in set(numbers):
+            self._files[number].check_unchanged()
+        piece.attach(data)
+        return piece

@@ -1,0 +1,1 @@
+"""Datasets behind fsspec URLs: requests, the disk cache of fetched blocks, and uploads."""

@@ -1,0 +1,131 @@
+"""Fetching runs of samples from objects. Whatever comes is checked, and asked for again if it fails.
+
+The object's version is compared after index rows are fetched. Those rows then vouch for every value, through its
+checksum, so the far more numerous requests for samples need no such second request.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import IO, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..common.errors import CorruptDatasetError
+from ..common.memory import Array
+from ..common.threads import Memo
+from ..description import Description
+from ..layout import align
+from ..read.read_ahead import Piece, Runs
+from ..read.storage import Storage
+from .disk_cache import DiskCache
+from .objects import RemoteFile
+
+#: Tells whether all samples of some segments are intact, and marks them as verified.
+SegmentCheck: TypeAlias = Callable[[Array, Description], bool]
+
+# A page costs two requests. A run takes the largest that adds little to its own bytes.
+_PAGE_SIZES = (64 << 10, 256 << 10, 512 << 10)
+_RUN_BYTES_PER_PAGE_BYTE = 32
+_BYTES_OF_PAGES = 128 << 20
+
+
+class _Rows(NamedTuple):
+    rows: bytes
+    is_intact: bool
+
+
+class Fetcher:
+    """Methods take the storage, and do not keep it, so that no cycle delays the freeing of its blocks."""
+
+    def __init__(self, files: Sequence[RemoteFile], cache: DiskCache, check: SegmentCheck | None) -> None:
+        self._files, self._cache, self._check = files, cache, check
+        self._pages = {size: Memo[_Rows](_BYTES_OF_PAGES // size) for size in _PAGE_SIZES}
+
+    def rows(self, storage: Storage, number: int, first: int, count: int) -> bytes:
+        """Index rows. They are fetched in pages, which the runs near each other share."""
+        row_size, shard = storage.description.row_type.itemsize, storage.shards[number]
+        affordable = count * storage.sample_size // _RUN_BYTES_PER_PAGE_BYTE
+        page_size = max((size for size in _PAGE_SIZES if size <= affordable), default=_PAGE_SIZES[0])
+        length = max(page_size // row_size, 1)
+        if count >= length or not count:
+            return self._fetch_rows(storage, number, first, count).rows
+
+        def page(start: int) -> bytes:
+            size = min(length, shard.first_index + shard.num_samples - start)
+            fetch = partial(self._fetch_rows, storage, number, start, size)
+            return self._pages[page_size].get(start, fetch, keeps=lambda fetched: fetched.is_intact).rows
+
+        skipped = (first - shard.first_index) % length
+        pages = b"".join(page(start) for start in range(first - skipped, first + count, length))
+        return pages[skipped * row_size : (skipped + count) * row_size]
+
+    def locate(self, storage: Storage, run: Runs) -> Piece:
+        """A piece of one run, without its bytes."""
+        first, count = int(run.firsts[0]), int(run.counts[0])
+        rows = self.rows(storage, storage.shard_number(first), first, count)
+        return Piece(storage, run, np.frombuffer(rows, np.uint8))
+
+    def fill(self, storage: Storage, piece: Piece, key: str | None = None) -> None:
+        """Fetch a piece's bytes, into the cache if it has a key. Damage in the object is reported by using a sample."""
+        file, (start, stop) = self._files[piece.shard_numbers[0]], piece.segments[0][["start", "stop"]].tolist()
+        head = piece.rows.tobytes().ljust(align(len(piece.rows)), b"\0")
+
+        def write(target: IO[bytes]) -> None:
+            target.write(head)
+            file.copy(start, stop, target)
+
+        for _ in range(file.attempts):
+            entry = None if key is None else self._cache.put(key, len(head) + piece.data_size, write)
+            piece.attach(np.frombuffer(file.read(start, stop), np.uint8) if entry is None else entry[len(head) :])
+            if self._is_intact(storage, piece):
+                piece.is_cached = entry is not None
+                return
+            if key is not None:
+                self._cache.remove(key)
+            file.check_unchanged()
+
+    def block(self, storage: Storage, run: Runs) -> Piece:
+        """One run through the disk cache. An entry is its rows and then its bytes."""
+        first, count = int(run.firsts[0]), int(run.counts[0])
+        number = storage.shard_number(first)
+        file, shard = self._files[number], storage.shards[number]
+        key = f"{file.name} {file.version} {storage.description.digest} {first - shard.first_index} {count}"
+        if (cached := self._cached(storage, run, self._cache.get(key))) is not None:
+            return cached
+        with self._cache.fetching(key):
+            if (cached := self._cached(storage, run, self._cache.get(key))) is not None:
+                return cached
+            piece = self.locate(storage, run)
+            self.fill(storage, piece, key)
+        return piece
+
+    def _cached(self, storage: Storage, run: Runs, entry: Array | None) -> Piece | None:
+        rows_size = int(run.counts[0]) * storage.description.row_type.itemsize
+        if entry is None or len(entry) < align(rows_size):
+            return None
+        piece = Piece(storage, run, entry[:rows_size])
+        piece.attach(entry[align(rows_size) :])
+        piece.is_cached = True
+        return piece if len(piece.data) == piece.data_size and self._is_intact(storage, piece) else None
+
+    def _fetch_rows(self, storage: Storage, number: int, first: int, count: int) -> _Rows:
+        file, shard, row_type = self._files[number], storage.shards[number], storage.description.row_type
+        for _ in range(file.attempts):
+            rows = file.read(*shard.row_range(first, count, row_type.itemsize))
+            file.check_unchanged()
+            if shard.intact_rows(rows, first, row_type).all():
+                return _Rows(rows, True)
+        return _Rows(rows, False)
+
+    def _is_intact(self, storage: Storage, piece: Piece) -> bool:
+        if self._check is not None:
+            return self._check(piece.segments, storage.description)
+        first, count = piece.segments[0][["first_index", "count"]].tolist()
+        try:
+            for index in range(first, first + count):
+                piece.sample(storage, 0, index).verify()
+        except CorruptDatasetError:
+            return False
+        return True

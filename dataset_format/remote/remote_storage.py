@@ -1,0 +1,175 @@
+"""A dataset in object storage, and the choice of what to fetch for an order."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from ..common.errors import StokerError
+from ..common.memory import Array
+from ..common.threads import Memo, ranks_on_node
+from ..description import Description
+from ..layout import Buffer
+from ..read.read_ahead import (
+    Piece,
+    Quote,
+    ReadAhead,
+    ReadAheadLimits,
+    RunLimits,
+    Runs,
+    draw_window,
+    longest_dense_block,
+    whole_blocks,
+)
+from ..read.storage import BatchT, Claim, Resident, power_of_two_within
+from ..read.streamed import DEFAULT_MEMORY, StreamedStorage
+from ..sample import StoredSample
+from ..shard import Shard
+from .calls import RemoteError
+from .disk_cache import DiskCache
+from .fetcher import Fetcher, SegmentCheck
+from .objects import MOST_REQUESTS, RemoteFile
+
+# A request costs s3fs as much CPU time as several megabytes do. Larger blocks would delay the first batch.
+_BLOCK_BYTES = 16 << 20
+# Up to this size, a shuffled order's first few batches need most blocks anyway, so they are made twice as large.
+_SMALL_DATASET_BYTES = 4 << 30
+# Each block in use is a mapping, and a process has a limited number.
+_MOST_BLOCKS = 8192
+# Below the first size a block is not worth a file, and below the second its request costs more than its bytes.
+_SMALLEST_BLOCK_BYTES = 128 << 10
+_EFFICIENT_BLOCK_BYTES = 1 << 20
+# Enough to hide 100 ms at 1 GB/s. With more, the blocks that are needed first share the link with more later ones.
+_BYTES_IN_FLIGHT = 128 << 20
+_SHARDS_COMPARED_EACH_EPOCH = 4
+
+
+class RemoteStorage(StreamedStorage):
+    """Whole blocks go through the disk cache. An order that would waste most of each is fetched sample by sample."""
+
+    def __init__(
+        self,
+        name: str,
+        description: Description,
+        shards: list[Shard],
+        files: Sequence[RemoteFile],
+        cache: DiskCache,
+        check: SegmentCheck | None,
+    ) -> None:
+        self._share = max(cache.size // ranks_on_node(), 1)
+        scale = 2 if sum(file.size for file in files) <= _SMALL_DATASET_BYTES else 1
+        super().__init__(name, description, shards, min(self._share, DEFAULT_MEMORY), scale * _BLOCK_BYTES)
+        self._bytes_in_flight = scale * _BYTES_IN_FLIGHT
+        self._files, self._cache, self._fetcher = files, cache, Fetcher(files, cache, check)
+        self._fits = self.size <= cache.size
+        # A mapping keeps an evicted block on the disk, so few are kept unless nothing needs evicting.
+        self._blocks: Memo[Piece] = Memo(_MOST_BLOCKS if self._fits else 1)
+        self._last_block: Memo[Piece] = Memo(1)
+        self._cached_length: int | None = None  # Kept for later epochs, which then find the same blocks.
+        self._next_compared, self._last_index = itertools.cycle(files), -2
+
+    def read(self, shard_number: int, start: int, stop: int) -> Buffer:
+        return self._files[shard_number].read(start, stop)
+
+    def read_rows(self, shard_number: int, index: int, count: int) -> Buffer:
+        return self._fetcher.rows(self, shard_number, index, count)
+
+    def read_ahead(self, batches: Iterator[BatchT], own_share: bool = False) -> Iterator[tuple[BatchT, Claim]]:
+        files = list(itertools.islice(self._next_compared, min(len(self._files), _SHARDS_COMPARED_EACH_EPOCH)))
+        watch = _Watch(files)
+        if self._cached_length is None and (drawn := draw_window(batches, self.window_length(self._share))):
+            self._cached_length = self._choose_length(np.concatenate([batch.indices for batch in drawn]), own_share)
+            batches = itertools.chain(drawn, batches)
+        length = 0 if self._cache.is_failing else self._cached_length
+        policy = self._block_policy(length) if length else self.exact_policy()
+        claims = ReadAhead(self, policy, self._held).claims(batches)
+        return watch.guard(claims)
+
+    def exact_policy(self) -> ReadAheadLimits:
+        cut = self.exact_cut(MOST_REQUESTS, groups_runs=False)
+        # Each run is a task, which is larger than a tiny sample.
+        length = min(self.window_length(self._memory), 1 << 16)
+        return ReadAheadLimits(cut, self._quote_run, self._threads_for(cut.block_length), length, self._memory)
+
+    def _choose_length(self, wanted: Array, own_share: bool) -> int:
+        """The length of the blocks to cache, or 0 for none."""
+        length = longest_dense_block(wanted, len(self), self.block_length)
+        if self._fits and not own_share and length * self.sample_size < _EFFICIENT_BLOCK_BYTES:
+            return max(self.block_length, 2 * power_of_two_within(len(self) // _MOST_BLOCKS))
+        return length if length * self.sample_size >= _SMALLEST_BLOCK_BYTES else 0
+
+    def _block_policy(self, length: int) -> ReadAheadLimits:
+        window_length = min(self.window_length(self._share), length * _MOST_BLOCKS // 2)
+        cut = RunLimits(length, whole_blocks=True)
+        return ReadAheadLimits(cut, self._quote_block, self._threads_for(length), window_length, self._share)
+
+    def _threads_for(self, length: int) -> int:
+        return max(2, min(self._bytes_in_flight // (length * self.sample_size), MOST_REQUESTS))
+
+    def _quote_block(self, run: Runs) -> Quote:
+        size = 0 if self._fits else int(run.counts[0]) * self.sample_size
+        if self._cache.is_failing:  # The block will be in memory, of which there is less.
+            size = int(run.counts[0]) * self.sample_size * self._share // self._memory
+        return Quote(size, partial(self._block, run))
+
+    def _block(self, run: Runs) -> Piece:
+        return self._blocks.get(_key(run), partial(self._fetcher.block, self, run), keeps=lambda piece: piece.is_cached)
+
+    def _quote_run(self, run: Runs) -> Quote:
+        piece = self._fetcher.locate(self, run)
+        return Quote(piece.data_size + len(piece.rows), partial(self._filled, piece))
+
+    def _filled(self, piece: Piece) -> Piece:
+        self._fetcher.fill(self, piece)
+        return piece
+
+    def _unannounced_sample(self, index: int) -> StoredSample:
+        is_in_sequence, self._last_index = 0 <= index - self._last_index <= 1, index
+        indices = np.array([index], np.int64)
+        if (self._fits and not self._cache.is_failing) or is_in_sequence:
+            run = whole_blocks(self, indices, self.block_length)
+            piece = self._last_block.get(_key(run), partial(self._block, run))
+        else:
+            piece = self._filled(self._fetcher.locate(self, Runs(indices, np.ones(1, np.int64))))
+        return piece.sample(self, 0, index)
+
+
+def _key(run: Runs) -> tuple[int, int]:
+    return int(run.firsts[0]), int(run.counts[0])
+
+
+class _Watch:
+    """Looks for changed objects in the background, since an epoch that is wholly cached would never notice them."""
+
+    def __init__(self, files: Sequence[RemoteFile]) -> None:
+        self._error: StokerError | None = None
+        self._thread = threading.Thread(target=self._compare, args=(files,), name="stoker-watch", daemon=True)
+        self._thread.start()
+
+    def guard(self, claims: Iterator[tuple[BatchT, Claim]]) -> Iterator[tuple[BatchT, Claim]]:
+        """An epoch's last batch waits for the answer."""
+        current = next(claims, None)
+        while current is not None:
+            following = next(claims, None)
+            yield current[0], partial(self._claim, current[1], following is None)
+            current = following
+
+    def _claim(self, claim: Claim, waits: bool) -> Resident:
+        if waits:
+            self._thread.join()
+        if self._error is not None:
+            raise self._error
+        return claim()
+
+    def _compare(self, files: Sequence[RemoteFile]) -> None:
+        try:
+            with contextlib.suppress(RemoteError):  # An outage is no reason to stop a run that has its data.
+                for file in files:
+                    file.check_unchanged(retries=False)
+        except StokerError as error:
+            self._error = error

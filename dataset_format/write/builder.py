@@ -1,0 +1,89 @@
+"""Laying chunks out as a file, in one pass and in bounded memory."""
+
+from __future__ import annotations
+
+import shutil
+import zlib
+from dataclasses import replace
+from typing import IO, Any
+
+import numpy as np
+
+from ..common.memory import Array
+from ..description import Description, FieldEntry, Range
+from ..digest import Digest
+from ..layout import HEADER, Trailer, pack_header, record_name, row_checksum
+from .encoder import Chunk
+
+#: Rows are finished this many bytes at a time, since a few cost nearly as much as a thousand.
+_WAITING_BYTES = 64 << 10
+
+
+class FileBuilder:
+    """Writes to `file` strictly forwards. The index waits in `spool` until the samples end."""
+
+    def __init__(self, file: IO[bytes], spool: IO[bytes], schema: Description) -> None:
+        self._file, self._spool, self._row_type = file, spool, schema.row_type
+        self._fields = [replace(entry, ranges={}, size_range=Range(0, 0), total_size=0) for entry in schema.fields]
+        self._has_keys = False
+        self._digest = Digest()
+        self._waiting_rows = bytearray()
+        self._waiting_sizes: list[Array] = []
+        self.num_samples = 0
+        self.size = HEADER.size
+        file.write(pack_header())
+
+    def append(self, chunk: Chunk) -> None:
+        if not chunk.rows:
+            return
+        self._file.write(chunk.data)
+        self._waiting_rows += chunk.rows
+        self._waiting_sizes.append(chunk.field_sizes)
+        self._has_keys = self._has_keys or bool(chunk.keyed.any())
+        self.num_samples += len(chunk.field_sizes)
+        self.size += len(chunk.data)
+        if len(self._waiting_rows) >= _WAITING_BYTES:
+            self._spool_rows()
+
+    def finish(self, classes: list[str] | None, metadata: dict[str, Any]) -> Description:
+        if self._waiting_rows:
+            self._spool_rows()
+        description = Description(tuple(self._fields), self.num_samples, classes, metadata, self._has_keys)
+        description = replace(description, digest=self._digest.text(description))
+        text = description.to_bytes()
+        self._spool.seek(0)
+        shutil.copyfileobj(self._spool, self._file)
+        description_offset = self.size + self.num_samples * self._row_type.itemsize
+        self._file.write(text + Trailer(self.size, description_offset, zlib.crc32(text)).pack())
+        return description
+
+    def _spool_rows(self) -> None:
+        """Give the waiting rows their offsets and checksums, and count them in the digest and the ranges."""
+        row_bytes, field_sizes = memoryview(self._waiting_rows), np.concatenate(self._waiting_sizes)
+        self._waiting_rows, self._waiting_sizes = bytearray(), []
+        rows, width = np.frombuffer(row_bytes, self._row_type), self._row_type.itemsize
+        first = self.num_samples - len(rows)
+        rows["offset"] = rows["checksum"] = 0
+        self._digest.add_rows(row_bytes)
+        rows["offset"] = self.size - np.cumsum(rows["size"][::-1])[::-1]
+        rows["checksum"] = [row_checksum(row_bytes[i * width : (i + 1) * width], first + i) for i in range(len(rows))]
+        self._spool.write(row_bytes)
+        self._fields = [
+            _widened(entry, rows[record_name(number)], field_sizes[:, number], first == 0)
+            for number, entry in enumerate(self._fields)
+        ]
+
+
+def _widened(entry: FieldEntry, records: Array, sizes: Array, are_first: bool) -> FieldEntry:
+    members = {name: records[name] for name in records.dtype.names} if records.dtype.names else {"": records}
+    ranges = {
+        name: _range_of(values).union(entry.ranges.get(name))
+        for name, values in members.items()
+        if values.dtype.kind in "iu" and values.size
+    }
+    size_range = _range_of(sizes).union(None if are_first else entry.size_range)
+    return replace(entry, ranges=ranges, size_range=size_range, total_size=entry.total_size + int(sizes.sum()))
+
+
+def _range_of(values: Array) -> Range:
+    return Range(int(values.min()), int(values.max()))

@@ -1,0 +1,274 @@
+"""Writing a set of shards on a Ray cluster, one shard a task.
+
+A shard appears whole or not at all, and its bytes depend only on its input, so a task may run twice.
+
+Cutting a source into the inputs of shards. The cuts never depend on the cluster, so a rerun makes the same.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..access.opening import open_file
+from ..access.stores import shards_of, store_for
+from ..common.errors import BadSampleError, CorruptDatasetError, StokerError, UsageError
+from ..common.lazy import import_extra
+from ..description import Description
+from ..files.locations import is_url, public_name
+from ..layout import ROW_PREFIX
+from ..shard_sets import Membership, marker_path, shard_number, shard_path, split_folder
+from .output import ShardSet, build_file, refuse_if_all_skipped
+from .processes import new_progress_slot
+from .tasks import Item, TaskEncoder, TaskSizer
+
+DEFAULT_SHARD_SIZE = 256 << 20
+_RETRIES = 3
+_ITEMS_PER_CHUNK = 16
+
+
+class Part(NamedTuple):
+    """One shard's input. On a worker, `read(input)` gives its items and a fingerprint of them."""
+
+    read: Callable[[Any], tuple[list[Item], str]]
+    input: Any
+
+
+class Written(NamedTuple):
+    num_items: int
+    skipped: list[BadSampleError]
+
+
+@dataclass
+class ShardJob:
+    """What all tasks of one conversion share."""
+
+    output: str
+    storage_options: Mapping[str, Any] | None
+    schema: Description
+    work: TaskEncoder
+    resumes: bool = False
+
+    def shards(self) -> ShardSet:
+        return ShardSet(store_for(self.output, self.storage_options), self.output)
+
+    def write(self, number: int, is_last: bool, part: Part) -> Written:
+        shards, path = self.shards(), shard_path(self.output, number)
+        if not shards.store.exists(marker_path(self.output)):
+            advice = "Write to a URL, or to a folder that all nodes share"
+            raise StokerError(f"a worker cannot see the folder of {public_name(self.output)}. {advice}")
+        items, fingerprint = part.read(part.input)
+        made_from = hashlib.sha256(self.schema.to_bytes() + fingerprint.encode()).hexdigest()
+        for field in self.work.encoder.fields.values():
+            field.prepare_to_write()
+        wanted = Membership(split_folder(self.output)[1], number, is_last, made_from)
+        if self.resumes and shards.membership(path) == wanted and self._still_agrees(shards, path, items):
+            return Written(len(items), [])
+        skipped = []
+        with build_file(path, self.schema, shards.store) as builder:
+            for start in range(0, len(items), _ITEMS_PER_CHUNK):
+                result = self.work(items[start : start + _ITEMS_PER_CHUNK], new_progress_slot())
+                builder.append(result.chunk)
+                skipped += result.skipped
+            shards.seal(builder, self.schema, number, is_last, made_from)
+        return Written(len(items), skipped)
+
+    def _still_agrees(self, shards: ShardSet, path: str, items: list[Item]) -> bool:
+        """Encode the first sample again, since a fingerprint sees neither a field's options nor a dataset's files.
+
+        A shard that left samples out is written again, so that they are reported.
+        """
+        with contextlib.suppress(CorruptDatasetError):
+            file, outline = open_file(shards.store, path)
+            if outline.description.num_samples != len(items):
+                return False
+            fresh = bytes(self.work(items[:1], new_progress_slot()).chunk.rows)
+            stored = file.read(outline.index_offset, outline.index_offset + len(fresh))
+            # Leave out the row's checksum and offset, which only the builder fills in.
+            return fresh[4:8] == stored[4:8] and fresh[ROW_PREFIX.itemsize :] == stored[ROW_PREFIX.itemsize :]
+        return False
+
+
+@contextlib.contextmanager
+def connected(address: str | bool) -> Iterator[Any]:
+    """The `ray` module, connected. A connection that the caller made is used, and left open."""
+    ray = import_extra("ray", "ray", "Converting on a cluster")
+    if ray.is_initialized():
+        yield ray
+        return
+    try:
+        ray.init(address if isinstance(address, str) else None, include_dashboard=False)
+    except (ConnectionError, ValueError) as error:
+        raise StokerError(f"cannot connect to Ray: {error}") from error
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def write_parts(ray: Any, job: ShardJob, parts: Iterable[Part], bar: Any) -> tuple[list[str], list[BadSampleError]]:
+    """Returns the shards and the samples that were left out. A failure leaves the finished shards for a rerun."""
+    job.output = job.output if is_url(job.output) else os.path.abspath(job.output)
+    shards = job.shards()
+    job.resumes = _is_unfinished(shards)
+    try:
+        shared_job = ray.put(job)
+    except TypeError as error:
+        raise UsageError(f"the dataset and the fields must be picklable to reach Ray's workers: {error}") from None
+    shards.begin()
+    task = ray.remote(max_retries=_RETRIES)(_write_shard)
+    running: dict[Any, int] = {}
+    results: dict[int, Written] = {}
+
+    def collect(most_running: int) -> None:
+        while len(running) > most_running:
+            (finished,), _ = ray.wait(list(running))
+            number = running.pop(finished)
+            results[number] = _result(ray, finished, shard_path(job.output, number))
+            bar.update(results[number].num_items)
+
+    try:
+        parts = iter(parts)
+        first = next(parts, Part(_no_items, None))
+        for number, (part, following) in enumerate(pairwise(chain([first], parts, [None]))):
+            running[task.remote(shared_job, number, following is None, part)] = number
+            collect(2 * max(int(ray.cluster_resources().get("CPU", 1)), 1))  # Enough waiting for it to scale up.
+        collect(0)
+    finally:
+        for unfinished in running:
+            ray.cancel(unfinished, force=True)
+    skipped = [error for number in sorted(results) for error in results[number].skipped]
+    refuse_if_all_skipped(skipped, sum(result.num_items for result in results.values()))
+    return shards.finish(len(results)), skipped
+
+
+def _write_shard(job: ShardJob, number: int, is_last: bool, part: Part) -> Written | StokerError:
+    """Our errors are returned, since Ray would wrap them in a type of its own."""
+    try:
+        return job.write(number, is_last, part)
+    except StokerError as error:
+        return error
+
+
+def _result(ray: Any, finished: Any, path: str) -> Written:
+    try:
+        result: Written | StokerError = ray.get(finished)
+    except ray.exceptions.RayError as error:
+        advice = "Run the conversion again, which keeps the finished shards"
+        raise StokerError(f"Ray could not write {public_name(path)}: {error}\n{advice}") from error
+    if isinstance(result, StokerError):
+        raise result
+    return result
+
+
+def _no_items(_: None) -> tuple[list[Item], str]:
+    return [], ""
+
+
+def _is_unfinished(shards: ShardSet) -> bool:
+    """Only then are shards kept. A whole set is replaced whole, since its source may have changed in any way."""
+    if shards.store.exists(marker_path(shards.output)):
+        return True
+    paths = shards_of(shards.store, shards.output)
+    last = shards.membership(paths[-1]) if paths else None
+    return last is not None and not (last.last and shard_number(shards.output, paths[-1]) == len(paths) - 1)
+
+
+_PROBES = 16
+# So that a small dataset still spreads over some workers, unless the user chose a size.
+_FEWEST_DEFAULT_SHARDS = 8
+
+
+def indexed_parts(work: TaskEncoder, order: Any, keys: Sequence[str] | None, size: int | None) -> Iterator[Part]:
+    """Shards of equal length, which a few samples' sizes decide."""
+    if not len(order):
+        return
+    for field in work.encoder.fields.values():
+        field.prepare_to_write()
+    places = np.unique(np.linspace(0, len(order) - 1, _PROBES).astype(np.int64))
+    probes = [Item(int(order[place]), None) for place in places]
+    chunk = TaskEncoder(work.encoder, True, work.dataset)(probes, new_progress_slot()).chunk
+    sample_size = max((len(chunk.data) + len(chunk.rows)) // max(len(chunk.field_sizes), 1), 1)
+    length = max((size or DEFAULT_SHARD_SIZE) // sample_size, 1)
+    if size is None:
+        length = min(length, -(-len(order) // _FEWEST_DEFAULT_SHARDS))
+    for start in range(0, len(order), length):
+        indices = map(int, order[start : start + length])
+        yield Part(_listed_items, [Item(index, None if keys is None else keys[index]) for index in indices])
+
+
+def stream_parts(samples: Iterable[Any], size: int | None) -> Iterator[Part]:
+    """Shards of about `size` bytes of input, all of which passes through this process."""
+    items: list[Item] = []
+    used = 0
+    for task in TaskSizer().cut_stream(samples, pickled=True):
+        for item in task:
+            items.append(item)
+            used += len(item.value)
+            if used >= (size or DEFAULT_SHARD_SIZE):
+                yield Part(_listed_items, items)
+                items, used = [], 0
+    if items:
+        yield Part(_listed_items, items)
+
+
+def ray_dataset_parts(dataset: Any, columns: list[str], key_column: str | None, size: int | None) -> Iterator[Part]:
+    """Shards of whole blocks, which go from worker to worker."""
+    blocks: list[Any] = []
+    first = count = used = 0
+    for bundle in _bundles_in_order(dataset):
+        for block, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
+            blocks.append(block)
+            count, used = count + metadata.num_rows, used + metadata.size_bytes
+            # Half, since the block that crosses the line is added whole.
+            if count and used >= (size or DEFAULT_SHARD_SIZE) // 2:
+                yield Part(_block_items, (blocks, first, columns, key_column))
+                blocks, first, count, used = [], first + count, 0, 0
+    if count:
+        yield Part(_block_items, (blocks, first, columns, key_column))
+
+
+def check_ray_dataset(dataset: Any) -> None:
+    if not isinstance(dataset, import_extra("ray.data", "ray", "Converting a Ray Dataset").Dataset):
+        raise UsageError(f"expected a ray.data.Dataset, not a {type(dataset).__name__}. Use from_indexed_dataset")
+
+
+def _bundles_in_order(dataset: Any) -> Iterator[Any]:
+    """Ray yields blocks as they finish unless it is told otherwise. The setting is the caller's, so it is put back."""
+    options = dataset.context.execution_options
+    before, options.preserve_order = options.preserve_order, True
+    try:
+        yield from dataset.iter_internal_ref_bundles()
+    finally:
+        options.preserve_order = before
+
+
+def _listed_items(items: list[Item]) -> tuple[list[Item], str]:
+    fingerprint = hashlib.sha256()
+    for item in items:
+        fingerprint.update(ascii((item.number, item.key)).encode())
+        fingerprint.update(item.value or b"")
+    return items, fingerprint.hexdigest()
+
+
+def _block_items(source: tuple[list[Any], int, list[str], str | None]) -> tuple[list[Item], str]:
+    import ray
+    from ray.data.block import BlockAccessor
+
+    blocks, first, columns, key_column = source
+    items: list[Item] = []
+    for block in blocks:
+        for row in BlockAccessor.for_block(ray.get(block)).iter_rows(public_row_format=True):
+            if missing := [name for name in (*columns, key_column) if name is not None and name not in row]:
+                raise UsageError(f"the Ray Dataset has no column {missing[0]!r}; its columns are {list(row)}")
+            key = None if key_column is None else str(row[key_column])
+            items.append(Item(first + len(items), key, pickle.dumps([row[name] for name in columns], 4)))
+    return _listed_items(items)

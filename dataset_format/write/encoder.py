@@ -1,0 +1,227 @@
+"""Turning one sample's values into a row and bytes, through the fields' `encode`.
+
+Encoded samples on their way into a file. They hold no offset into any file.
+
+The values of one sample, while its fields are encoded.
+"""
+
+from __future__ import annotations
+
+import operator
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from ..common.errors import BadSampleError, UsageError, describe_exception
+from ..common.memory import Array
+from ..description import Description, FieldEntry, type_to_json
+from ..layout import (
+    ALIGNMENT,
+    KEY_FIELD,
+    POINTER_OFFSET_BITS,
+    POINTER_OFFSET_MASK,
+    POINTER_TAG,
+    VALUE_HEADER,
+    Buffer,
+    align,
+    record_name,
+)
+from ..sample import StoredSample
+
+
+class EncodedSample(NamedTuple):
+    row: Buffer  # Its checksum and offset are the builder's to fill.
+    pieces: list[Buffer]
+    field_sizes: list[int]
+    has_key: bool
+
+    @classmethod
+    def from_stored(cls, sample: StoredSample) -> EncodedSample:
+        """Check a sample of another file, and take it over without decoding."""
+        sample.verify()
+        field_sizes, has_key = [0] * len(sample.description.fields), False
+        for value in sample.values():
+            if value.field_number == KEY_FIELD:
+                has_key = True
+            elif value.field_number < len(field_sizes):
+                field_sizes[value.field_number] += len(value.data)
+        return cls(sample.row.view(np.uint8).tobytes(), [sample.data], field_sizes, has_key)
+
+
+class Chunk(NamedTuple):
+    """Consecutive samples, joined so that they cross between processes cheaply."""
+
+    rows: Buffer
+    data: Buffer
+    field_sizes: Array  # One row a sample, one column a field.
+    keyed: Array  # Whether each sample has a key.
+
+    @classmethod
+    def join(cls, samples: Iterable[EncodedSample], description: Description) -> Chunk:
+        listed = list(samples)
+        return cls(
+            rows=b"".join(sample.row for sample in listed),
+            data=b"".join(piece for sample in listed for piece in sample.pieces),
+            field_sizes=np.array([sample.field_sizes for sample in listed], np.int64).reshape(
+                len(listed), len(description.fields)
+            ),
+            keyed=np.array([sample.has_key for sample in listed], bool),
+        )
+
+    def split(self, room: int, description: Description, least: int) -> tuple[Chunk, Chunk]:
+        """The first samples, whose rows and bytes fit in `room` but which are at least `least`, and the others."""
+        row_size = description.row_type.itemsize
+        sizes = np.frombuffer(self.rows, description.row_type)["size"].astype(np.int64)
+        count = max(int(np.searchsorted(np.cumsum(sizes + row_size), room, "right")), least)
+        rows_end, data_end = count * row_size, int(sizes[:count].sum())
+        rows, data = memoryview(self.rows), memoryview(self.data)
+        return (
+            Chunk(rows[:rows_end], data[:data_end], self.field_sizes[:count], self.keyed[:count]),
+            Chunk(rows[rows_end:], data[data_end:], self.field_sizes[count:], self.keyed[count:]),
+        )
+
+
+#: `zlib.crc32`, or a faster equal.
+Crc32: TypeAlias = Callable[[Any, int], int]
+
+_CHECKED_HEADER = struct.Struct("<QI")
+
+
+class Arena:
+    """It is the `malloc` that fields are given."""
+
+    def __init__(self) -> None:
+        self.field_number = 0
+        self.size = 0
+        self.payload_size = 0
+        self._values: list[tuple[int, Array, Crc32]] = []
+
+    def __call__(self, size: int) -> tuple[int, Array]:
+        size = operator.index(size)
+        if not 0 <= size <= POINTER_OFFSET_MASK - self.size:
+            raise UsageError(f"malloc({size}): a size is not negative, and a sample holds at most 1 TiB")
+        data = np.zeros(size, np.uint8)
+        return self.adopt(data), data
+
+    def adopt(self, data: Array, crc32: Crc32 = zlib.crc32) -> int:
+        """The pointer to a flat array of bytes, which is not copied. Nothing may change it once the sample is done."""
+        pointer, size = POINTER_TAG << POINTER_OFFSET_BITS | self.size, len(data)
+        self._values.append((self.field_number, data, crc32))
+        self.size += VALUE_HEADER.size + align(size)
+        self.payload_size += size
+        return pointer
+
+    def seal(self) -> tuple[list[Buffer], int]:
+        """The sample's bytes, and the checksum of its values' headers."""
+        pieces: list[Buffer] = []
+        headers_checksum = 0
+        for field_number, data, crc32 in self._values:
+            checksum = crc32(data, zlib.crc32(_CHECKED_HEADER.pack(data.size, field_number)))
+            header = VALUE_HEADER.pack(data.size, field_number, checksum)
+            headers_checksum = zlib.crc32(header, headers_checksum)
+            pieces += [header, data.data, bytes(-data.size % ALIGNMENT)]
+        return pieces, headers_checksum
+
+
+Malloc: TypeAlias = Callable[[int], tuple[int, Array]]
+
+
+class WritableField(Protocol):
+    """The writer's view of `stoker.fields.Field`."""
+
+    @property
+    def metadata_type(self) -> np.dtype[Any]: ...
+
+    def encode(self, destination: Array, value: Any, malloc: Malloc, /) -> None: ...
+
+    def schema_entry(self) -> tuple[str, dict[str, Any]]: ...
+
+    def prepare_to_write(self) -> None: ...
+
+
+class Keyed(NamedTuple):
+    """A sample's values with its key, such as the path that it came from."""
+
+    key: str
+    values: Any
+
+
+class SampleEncoder:
+    def __init__(self, fields: Mapping[str, WritableField]) -> None:
+        if not isinstance(fields, Mapping) or not fields:
+            raise UsageError(f"fields must map names to fields, such as {{'label': IntField()}}; got {fields!r}")
+        self.schema = Description(tuple(_schema_entry(name, field) for name, field in fields.items()))
+        # A field may depend on its neighbours, as boxes do on whether their image is shrunk.
+        self.fields = {
+            name: field._beside(fields.values()) if hasattr(field, "_beside") else field
+            for name, field in fields.items()
+        }
+        self._record_names = [record_name(number) for number in range(len(fields))]
+        self.schema.to_bytes()  # A schema past a limit is refused now, and not after the last sample.
+
+    def encode(self, index: int, sample: Any, progress: Any) -> EncodedSample:
+        """`progress[1]` follows the field in hand, so that the parent can name it if this process dies."""
+        key, sample = sample if isinstance(sample, Keyed) else (None, sample)
+        try:
+            values, text = self._in_field_order(sample), None if key is None else _key_bytes(key)
+        except UsageError as error:
+            raise BadSampleError(index, key, None, str(error)) from None
+        row_bytes = bytearray(self.schema.row_type.itemsize)
+        row, arena = np.frombuffer(row_bytes, self.schema.row_type), Arena()
+        field_sizes = [0] * len(values)
+        for number, (name, field) in enumerate(self.fields.items()):
+            arena.field_number, progress[1], before = number, number, arena.payload_size
+            try:
+                field.encode(row[self._record_names[number]], values[number], arena)
+            except Exception as error:
+                raise BadSampleError(index, key, name, describe_exception(error)) from error
+            field_sizes[number] = arena.payload_size - before
+        if text is not None:
+            arena.field_number = KEY_FIELD
+            arena.adopt(np.frombuffer(text, np.uint8))
+        pieces, row["headers_checksum"] = arena.seal()
+        row["size"] = arena.size
+        return EncodedSample(row_bytes, pieces, field_sizes, key is not None)
+
+    def _in_field_order(self, sample: Any) -> Sequence[Any]:
+        names = self.schema.field_names
+        if type(sample) is tuple and len(sample) == len(names):
+            return sample
+        if isinstance(sample, Mapping):
+            if sample.keys() != self.fields.keys():
+                raise UsageError(f"it has the keys {list(sample)}, but the fields are {names}")
+            return [sample[name] for name in names]
+        if not isinstance(sample, tuple | list):
+            if len(names) == 1:
+                return [sample]
+            raise UsageError(f"it is a {type(sample).__name__}; give a tuple or a dict with the fields {names}")
+        if len(sample) != len(names):
+            advice = f"field {names[len(sample)]!r} has none" if len(sample) < len(names) else "the rest have no field"
+            raise UsageError(f"it has {len(sample)} values for the {len(names)} fields {names}: {advice}")
+        return list(sample)
+
+
+def _key_bytes(key: Any) -> bytes:
+    try:
+        return str.encode(key.as_posix() if isinstance(key, PurePath) else key, errors="surrogateescape")
+    except (TypeError, UnicodeEncodeError):
+        raise UsageError(f"a key must be valid text or a path, not {key!r:.80}") from None
+
+
+def _schema_entry(name: str, field: WritableField) -> FieldEntry:
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"a field's name must be a non-empty string, not {name!r}")
+    if isinstance(field, type) or not hasattr(field, "schema_entry"):
+        raise UsageError(
+            f"field {name!r} must be an instance of stoker.fields.Field, such as IntField(); got {field!r}"
+        )
+    record_type = np.dtype(field.metadata_type)
+    try:
+        type_to_json(record_type)
+    except ValueError as error:
+        raise UsageError(f"field {name!r} has a metadata_type that cannot be stored: {error}") from None
+    return FieldEntry(name, *field.schema_entry(), record_type)

@@ -1,0 +1,158 @@
+"""Where a builder's bytes go: one file or object, or a set of shards."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..access.opening import open_file
+from ..access.stores import LocalStore, Store, shards_of, store_for
+from ..common.errors import BadSampleError, CorruptDatasetError, StokerError
+from ..description import Description, Range
+from ..files.locations import is_url, location_text, public_name
+from ..layout import HEADER, TRAILER
+from ..shard_sets import METADATA_KEY, Membership, marker_path, shard_number, shard_path, split_folder
+from .builder import FileBuilder
+from .encoder import Chunk
+
+_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+# More than the totals of one field, or of one member of its record, add to a description.
+_TOTALS_BYTES = 96
+
+
+def output_exists(
+    output: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None, sharded: bool = False
+) -> bool:
+    """Whether writing would replace something. An unfinished set does not count, so that a rerun finishes it."""
+    output = location_text(output)
+    store = store_for(output, storage_options)
+    if not sharded:
+        return store.exists(output)
+    return bool(shards_of(store, output)) and not store.exists(marker_path(output))
+
+
+def refuse_if_all_skipped(skipped: list[BadSampleError], num_items: int) -> None:
+    """An empty file should not replace a good one because, say, the source's disk was not mounted."""
+    if skipped and len(skipped) == num_items:
+        raise StokerError(f"no sample could be written, of {num_items:,}. The first failure: {skipped[0]}")
+
+
+def write_chunks(
+    store: Store, output: str, schema: Description, chunks: Iterable[Chunk], shard_size: int | None
+) -> list[str]:
+    """Write the samples, with the classes and metadata of `schema`. Returns the files."""
+    if shard_size is not None:
+        return _write_shards(ShardSet(store, output), schema, iter(chunks), shard_size)
+    with build_file(output, schema, store) as builder:
+        for chunk in chunks:
+            builder.append(chunk)
+        builder.finish(schema.classes, schema.metadata)
+    return [output]
+
+
+@contextlib.contextmanager
+def build_file(path: str, schema: Description, store: Store | None = None) -> Iterator[FileBuilder]:
+    """A builder whose file takes the name `path` when the block ends well. Call `finish` within it."""
+    with _explaining_failure(path), (store or LocalStore()).create(path) as file:
+        # The index is spooled beside the output, since the system's temporary folder is often memory.
+        folder = None if is_url(path) else os.path.dirname(file.name)
+        with tempfile.TemporaryFile(dir=folder) as spool:
+            yield FileBuilder(file, spool, schema)
+
+
+class ShardSet:
+    """The shards of one output. From `begin` until `finish`, none of them opens."""
+
+    def __init__(self, store: Store, output: str) -> None:
+        self.store, self.output = store, output
+
+    def begin(self) -> None:
+        with _explaining_failure(self.output), self.store.create(marker_path(self.output)) as file:
+            file.write(b"These shards are being written, or their conversion was stopped. Run it again to finish.\n")
+
+    def seal(self, builder: FileBuilder, schema: Description, number: int, is_last: bool, made_from: str = "") -> None:
+        membership = Membership(split_folder(self.output)[1], number, is_last, made_from)
+        builder.finish(schema.classes, {**schema.metadata, METADATA_KEY: membership._asdict()})
+
+    def membership(self, path: str) -> Membership | None:
+        """What a file says of its place in this set, if it is sound and of this set."""
+        with contextlib.suppress(CorruptDatasetError):
+            found = open_file(self.store, path)[1].membership if self.store.exists(path) else None
+            if found is not None and found.set == split_folder(self.output)[1]:
+                return found
+        return None
+
+    def finish(self, count: int) -> list[str]:
+        with _explaining_failure(self.output):
+            for path in shards_of(self.store, self.output):  # An older set may have been longer.
+                if (shard_number(self.output, path) or 0) >= count and self.membership(path) is not None:
+                    self.store.remove(path)
+            self.store.remove(marker_path(self.output))
+        return [shard_path(self.output, number) for number in range(count)]
+
+
+def _write_shards(shards: ShardSet, schema: Description, chunks: Iterator[Chunk], shard_size: int) -> list[str]:
+    store, output = shards.store, shards.output
+    replaces = bool(shards_of(store, output))
+    # An older set stays whole until the new one is. Object stores cannot rename, so there it cannot.
+    is_staged = replaces and not is_url(output)
+    if not is_staged:
+        shards.begin()
+    written: list[str] = []
+    try:
+        room, filled = max(shard_size - _overhead(schema, output), shard_size // 2), (c for c in chunks if c.rows)
+        waiting = next(filled, None)
+        while waiting is not None or not written:
+            path = shard_path(output, len(written))
+            path = "{}.{}.new".format(*split_folder(path)) if is_staged else path
+            with build_file(path, schema, store) as builder:
+                waiting = _fill(builder, schema, waiting, filled, room)
+                shards.seal(builder, schema, len(written), waiting is None)
+            written.append(path)
+    except BaseException:
+        with contextlib.suppress(StokerError, OSError):
+            for path in written if replaces else [*written, marker_path(output)]:
+                store.remove(path)
+        raise
+    if is_staged:
+        shards.begin()
+        with _explaining_failure(output):
+            for number, path in enumerate(written):
+                os.replace(path, shard_path(output, number))
+    return shards.finish(len(written))
+
+
+def _fill(
+    builder: FileBuilder, schema: Description, chunk: Chunk | None, rest: Iterator[Chunk], room: int
+) -> Chunk | None:
+    """Append the samples that fit, and at least one. Returns what did not fit of the last chunk."""
+    while chunk is not None:
+        used = builder.size - HEADER.size + builder.num_samples * schema.row_type.itemsize
+        taken, left = chunk.split(room - used, schema, least=0 if builder.num_samples else 1)
+        builder.append(taken)
+        if left.rows:
+            return left
+        chunk = next(rest, None)
+    return None
+
+
+def _overhead(schema: Description, output: str) -> int:
+    """At least the bytes of a shard that are neither samples nor rows."""
+    bare = tuple(replace(entry, ranges={}, size_range=Range(0, 0), total_size=0) for entry in schema.fields)
+    text = replace(schema, fields=bare, num_samples=0, digest="0" * 64).to_bytes()
+    members = sum(1 + len(entry.record_type.names or ()) for entry in bare)
+    return HEADER.size + TRAILER.size + len(text) + _TOTALS_BYTES * (members + 1) + len(split_folder(output)[1])
+
+
+@contextlib.contextmanager
+def _explaining_failure(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = "Free some space or write elsewhere" if error.errno in _NO_ROOM else "Check the folder and its rights"
+        raise StokerError(f"cannot write {public_name(path)}: {error.strerror or error}. {advice}") from error

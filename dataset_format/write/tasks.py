@@ -1,0 +1,190 @@
+"""The writer's units of work: runs of samples, sized by how long the last ones took.
+
+Encoding a writer's samples on this machine's processes, into chunks in the samples' order.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..common.errors import BadSampleError, StokerError, describe_exception
+from .encoder import Chunk, EncodedSample, Keyed, SampleEncoder
+from .output import refuse_if_all_skipped
+from .processes import NO_ROOM, ROOM_BYTES, WorkerDiedError, ordered_map
+
+# Long enough to hide the cost of a message, short enough for a lively bar and little memory.
+_TARGET_SECONDS = 0.1
+_TARGET_BYTES = ROOM_BYTES // 4
+_MOST_SAMPLES = 2048
+
+
+class Item(NamedTuple):
+    """A sample to encode. `value` is unused if the encoder holds the dataset."""
+
+    number: int
+    key: str | None
+    value: Any = None
+
+
+class Encoded(NamedTuple):
+    chunk: Chunk
+    skipped: list[BadSampleError]
+    seconds: float
+    #: The first bytes of the chunk's data, which lie in the task's room instead.
+    bytes_in_room: int = 0
+
+    def with_room(self, room: memoryview) -> Encoded:
+        """The result with all of its data, which lasts as long as the room."""
+        if not self.bytes_in_room:
+            return self
+        first, rest = room[: self.bytes_in_room], self.chunk.data
+        return Encoded(self.chunk._replace(data=b"".join((first, rest)) if rest else first), self.skipped, self.seconds)
+
+    @property
+    def num_items(self) -> int:
+        return len(self.chunk.field_sizes) + len(self.skipped)
+
+
+@dataclass
+class TaskEncoder:
+    """Encodes a task. A copy of it lives in each worker process."""
+
+    encoder: SampleEncoder
+    skip_bad: bool
+    dataset: Any = None
+    pickled: bool = False
+
+    def __call__(self, items: list[Item], progress: Any, room: memoryview = NO_ROOM) -> Encoded:
+        start, samples, skipped, filler = time.perf_counter(), [], [], _RoomFiller(room)
+        for item in items:
+            progress[0], progress[1] = item.number, -1
+            try:
+                samples.append(filler.take(self.encoder.encode(item.number, self._fetch(item), progress)))
+            except BadSampleError as error:
+                if not self.skip_bad or isinstance(error.__cause__, MemoryError):
+                    raise
+                skipped.append(BadSampleError(*error.args))  # Without the frames, which hold the sample.
+        return Encoded(Chunk.join(samples, self.encoder.schema), skipped, time.perf_counter() - start, filler.used)
+
+    def _fetch(self, item: Item) -> Any:
+        try:
+            if self.dataset is not None:
+                sample = self.dataset[item.number]
+            else:
+                sample = pickle.loads(item.value) if self.pickled else item.value
+        except Exception as error:
+            raise BadSampleError(item.number, item.key, None, describe_exception(error)) from error
+        return sample if item.key is None else Keyed(item.key, sample)
+
+
+class _RoomFiller:
+    """Moves the samples' bytes into a room while they are still in the cache, until one does not fit."""
+
+    def __init__(self, room: memoryview) -> None:
+        self._room, self.used = room, 0
+
+    def take(self, sample: EncodedSample) -> EncodedSample:
+        """The sample, without its pieces if the room took them."""
+        if self.used + sum(map(len, sample.pieces)) >= len(self._room):
+            self._room = NO_ROOM  # A smaller sample must not overtake this one.
+            return sample
+        for piece in sample.pieces:
+            start, self.used = self.used, self.used + len(piece)
+            self._room[start : self.used] = piece
+        sample.pieces.clear()
+        return sample
+
+
+class TaskSizer:
+    """Cuts a source into tasks. The cuts never show in the file."""
+
+    def __init__(self, most: int | None = None) -> None:
+        self._most = most or _MOST_SAMPLES
+        self._size = 1
+
+    def observe(self, result: Encoded) -> None:
+        growth = min(_TARGET_SECONDS / max(result.seconds, 1e-6), _TARGET_BYTES / max(len(result.chunk.data), 1))
+        self._size = max(1, min(int(result.num_items * min(growth, 2)), self._most))
+
+    def cut_indices(self, indices: Iterable[int], keys: Sequence[str] | None) -> Iterator[list[Item]]:
+        return self._cut(Item(int(index), None if keys is None else keys[index]) for index in indices)
+
+    def cut_stream(self, samples: Iterable[Any], pickled: bool) -> Iterator[list[Item]]:
+        """Each sample is pickled or encoded before the next is drawn, since a source may reuse its buffers."""
+        items = _draw(samples, pickled)
+        return self._cut(items) if pickled else ([item] for item in items)
+
+    def _cut(self, items: Iterable[Item]) -> Iterator[list[Item]]:
+        task: list[Item] = []
+        size, deadline = 0, time.monotonic() + _TARGET_SECONDS
+        for item in items:
+            task.append(item)
+            size += len(item.value or b"")
+            if len(task) >= self._size or size >= _TARGET_BYTES or time.monotonic() > deadline:
+                yield task
+                task, size, deadline = [], 0, time.monotonic() + _TARGET_SECONDS
+        if task:
+            yield task
+
+
+def _draw(samples: Iterable[Any], pickled: bool) -> Iterator[Item]:
+    iterator, number = iter(samples), 0
+    while True:
+        try:
+            sample = next(iterator)
+        except StopIteration:
+            return
+        except Exception as error:
+            raise BadSampleError(number, None, None, f"the source failed: {describe_exception(error)}") from error
+        key, sample = sample if isinstance(sample, Keyed) else (None, sample)
+        if pickled:
+            try:
+                sample = pickle.dumps(sample, pickle.HIGHEST_PROTOCOL)
+            except Exception as error:
+                cause = f"it cannot be sent to a worker process ({describe_exception(error)}). Use num_workers=1"
+                raise BadSampleError(number, key, None, cause) from error
+        yield Item(number, key, sample)
+        number += 1
+
+
+def encode_chunks(
+    work: TaskEncoder,
+    tasks: Iterable[list[Item]],
+    sizer: TaskSizer,
+    num_workers: int,
+    skipped: list[BadSampleError],
+    advance: Callable[[int], object],
+) -> Generator[Chunk, None, None]:
+    """A chunk's data lasts until the next is asked for. Bad samples go to `skipped`, and `advance` counts all."""
+    for field in work.encoder.fields.values():
+        field.prepare_to_write()
+    num_items = 0
+    try:
+        with contextlib.closing(ordered_map(work, tasks, num_workers)) as results:
+            for sent, room in results:
+                result = sent.with_room(room)
+                num_items += result.num_items
+                sizer.observe(result)
+                yield result.chunk
+                skipped += result.skipped
+                advance(result.num_items)
+    except WorkerDiedError as error:
+        raise _explain_death(error, work.encoder.schema.field_names) from None
+    refuse_if_all_skipped(skipped, num_items)
+
+
+def _explain_death(error: WorkerDiedError, field_names: list[str]) -> StokerError:
+    index, field_number = error.progress
+    if index < 0:
+        return StokerError(
+            f"a worker process {error} while it started. Where processes are spawned, the dataset and the "
+            "fields must be importable, and the script needs an `if __name__ == '__main__':` guard"
+        )
+    field = field_names[field_number] if field_number >= 0 else None
+    advice = "If memory ran out, use fewer workers; num_workers=1 runs in this process"
+    return BadSampleError(index, None, field, f"its worker process {error}. {advice}")

@@ -1,0 +1,1 @@
+"""Fields that hold arrays, tensors, bytes, text or JSON, and their decoders."""

@@ -1,0 +1,1 @@
+"""`BoxField`, for bounding boxes, and its decoders."""

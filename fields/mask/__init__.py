@@ -1,0 +1,1 @@
+"""`MaskField`, for segmentation masks, and its decoder."""

@@ -1,0 +1,151 @@
+"""`MaskField`.
+
+The forms in which a mask can be given.
+"""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from ...dataset_format.common.arguments import one_of, whole_number
+from ...dataset_format.common.errors import CorruptDatasetError, UsageError
+from ...dataset_format.common.limits import check_image_size
+from ...dataset_format.common.memory import Array
+from ...dataset_format.write.encoder import Malloc
+from ...pipeline.interop.dtypes import dtype_name, is_tensor, to_array
+from ..base import BuiltinField, Read
+from ..image import pillow
+from ..image.field import ImageField
+from ..image.inputs import read_input
+
+if TYPE_CHECKING:
+    from ...pipeline.operation import Operation
+
+
+def read_labels(value: Any, apply_orientation: bool) -> Array:
+    """Integers of shape (H, W)."""
+    if isinstance(value, bytes | bytearray | memoryview | str | os.PathLike | Image.Image):
+        source: Any = read_input(value, "hwc")
+        image = pillow.loaded(source if isinstance(source, Image.Image) else pillow.open_image(source))
+        is_turned = apply_orientation and pillow.orientation_of(image) != 1
+        labels = np.asarray(ImageOps.exif_transpose(image) if is_turned else image)
+        if image.mode == "LA":
+            labels = labels[..., 0]
+        elif image.mode in ("RGB", "RGBA") and (labels[..., :3] == labels[..., :1]).all():
+            labels = labels[..., 0]  # Gray, saved as colour.
+    elif is_tensor(value) or hasattr(value, "__array__") or isinstance(value, list | tuple):
+        labels = to_array(value.cpu() if is_tensor(value) else value)
+    else:
+        raise UsageError(f"expected encoded bytes, a path, a PIL image or an array, but got {type(value).__name__}")
+    if labels.ndim == 3 and 1 in (labels.shape[0], labels.shape[2]):
+        labels = labels[..., 0] if labels.shape[2] == 1 else labels[0]
+    if labels.ndim != 2 or not labels.size:
+        raise UsageError(
+            f"a mask has one label for each pixel, in the shape (H, W), not {labels.shape}. "
+            "Turn colours or one-hot planes into label numbers first"
+        )
+    check_image_size(labels.shape[0], labels.shape[1], "the mask")
+    if labels.dtype.kind not in "biu":
+        raise UsageError(f"labels must be integers, not {labels.dtype}. Convert them, or use an NDArrayField")
+    return labels != 0 if labels.dtype == bool else labels  # Pillow's true is the byte 255.
+
+
+def shrunk(labels: Array, image_field: ImageField) -> Array:
+    """To the size that the field gives an image, by the nearest pixel."""
+    sizes = image_field._encoder().stored_size((labels.shape[1], labels.shape[0]))[::-1]
+    if sizes == labels.shape:
+        return labels
+    picks = [(2 * np.arange(size) + 1) * side // (2 * size) for size, side in zip(sizes, labels.shape, strict=True)]
+    return labels[np.ix_(*picks)]
+
+
+#: PLAIN is the labels, row by row. RUNS is `height + 1` uint32, the number of each row's first run and then
+#: the total, followed by the runs: a uint16 length and a uint16 label each.
+PLAIN, RUNS = range(2)
+MASK_RECORD = np.dtype([("data_ptr", "<u8"), ("height", "<u4"), ("width", "<u4"), ("codec", "u1")])
+
+_LONGEST_RUN = 65535
+
+
+class MaskField(BuiltinField):
+    """A label for each pixel, kept exactly: encoded bytes, a path, a PIL image, or an integer array or tensor.
+
+    A palette image gives its indices, not its colours. `Dataset` gives an array of shape (H, W).
+
+    Args:
+        dtype: "uint8", or "uint16" for labels above 255.
+        max_resolution: The longest side. Give it the value that the image's field has.
+        apply_orientation: Whether masks are turned upright as their own EXIF data says.
+    """
+
+    type_name = "mask"
+    _image_field: ImageField | None = None
+
+    def __init__(
+        self, dtype: Any = "uint8", *, max_resolution: int | None = None, apply_orientation: bool = True
+    ) -> None:
+        name = dtype if isinstance(dtype, str) else dtype_name(dtype)
+        self.dtype = np.dtype(one_of("dtype", name, ("uint8", "uint16")))
+        self.max_resolution = None if max_resolution is None else whole_number("max_resolution", max_resolution, 1)
+        self.apply_orientation = apply_orientation
+
+    @property
+    def metadata_type(self) -> np.dtype[Any]:
+        return MASK_RECORD
+
+    def parameters(self) -> dict[str, Any]:
+        return {"dtype": self.dtype.name}
+
+    def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
+        labels = read_labels(value, self.apply_orientation)
+        low, high, most = int(labels.min()), int(labels.max()), np.iinfo(self.dtype).max
+        if low < 0 or high > most:
+            advice = "Use MaskField('uint16')" if low >= 0 and high <= 65535 else "Renumber the labels"
+            raise UsageError(f"labels must be from 0 to {most}, but the mask has {low if low < 0 else high}. {advice}")
+        image_field = self._image_field or ImageField(max_resolution=self.max_resolution)
+        labels = np.ascontiguousarray(shrunk(labels, image_field), self.dtype)
+        runs = _as_runs(labels)
+        codec, data = (RUNS, runs) if runs.nbytes < labels.nbytes else (PLAIN, labels.reshape(-1).view(np.uint8))
+        pointer, buffer = malloc(len(data))
+        buffer[:] = data
+        destination[0] = pointer, *labels.shape, codec
+
+    def decode(self, record: Any, read: Read) -> Any:
+        data, height, width = read(record["data_ptr"]), int(record["height"]), int(record["width"])
+        check_image_size(height, width, "the mask")
+        if record["codec"] == PLAIN and 0 < len(data) == height * width * self.dtype.itemsize:
+            return data.view(self.dtype).reshape(height, width).copy()
+        if record["codec"] == RUNS and height and width and len(data) % 4 == 0 and len(data) > 4 * (height + 1):
+            firsts, runs = data[: 4 * (height + 1)].view("<u4"), data[4 * (height + 1) :].view("<u2").reshape(-1, 2)
+            starts = np.concatenate([[0], np.cumsum(runs[:, 0], dtype=np.int64)])
+            is_whole = firsts.max() == firsts[-1] == len(runs) and runs[:, 1].max() <= np.iinfo(self.dtype).max
+            if is_whole and np.array_equal(starts[firsts], np.arange(height + 1) * width):
+                return np.repeat(runs[:, 1].astype(self.dtype), runs[:, 0]).reshape(height, width)
+        raise CorruptDatasetError("the mask's data does not fit its size")
+
+    def get_decoder_class(self) -> type[Operation]:
+        from .decoder import MaskDecoder
+
+        return MaskDecoder
+
+    def _beside(self, fields: Iterable[Any]) -> MaskField:
+        """For the writer: this field, rounding sizes as its image's does. `RGBImageField` rounds them down."""
+        field, images = copy.copy(self), (other for other in fields if isinstance(other, ImageField))
+        field._image_field = next((image for image in images if image.max_resolution == self.max_resolution), None)
+        return field
+
+
+def _as_runs(labels: Array) -> Array:
+    begins = np.ones(labels.shape, bool)
+    begins[:, 1:] = labels[:, 1:] != labels[:, :-1]
+    begins[:, ::_LONGEST_RUN] = True
+    starts = np.flatnonzero(begins)
+    firsts = np.searchsorted(starts, np.arange(len(labels) + 1) * labels.shape[1]).astype("<u4")
+    runs = np.stack([np.diff(starts, append=labels.size), labels.reshape(-1)[starts]], axis=1).astype("<u2")
+    return np.concatenate([firsts.view(np.uint8), runs.reshape(-1).view(np.uint8)])

@@ -1,0 +1,158 @@
+"""Memory for batches and for workers' scratch.
+
+Batch-sized memory for steps: pooled, pinned or on a device.
+"""
+
+from __future__ import annotations
+
+import math
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from ...dataset_format.common.memory import CACHE_LINE, Array, array_address, reserve
+from ...pipeline.interop.dtypes import is_torch_dtype, to_tensor, torch_dtype
+from ...pipeline.planning.step import Step
+from .batch import Batch
+
+
+class BufferPool:
+    """Buffers of one size. It never waits, and never lends a buffer of which a view is still alive.
+
+    `take` returns an array whose base is a lease. Every view, tensor or DLPack capsule made from that
+    array keeps the lease alive, and the lease's end returns the buffer. Beyond `keep`, returned
+    buffers are freed.
+    """
+
+    def __init__(self, nbytes: int, keep: int) -> None:
+        self.nbytes, self.keep = nbytes, keep
+        # No lock: a lease may end within any allocation, on a thread that would already hold it.
+        self._free: deque[_Receipt] = deque(maxlen=keep)
+
+    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        try:
+            memory, address = self._free.pop().buffer
+        except IndexError:
+            memory = self._allocate()
+            address = array_address(memory)
+        lease = _Lease(memory, address, math.prod(shape) * dtype.itemsize, self._free)
+        return np.ndarray(shape, dtype, np.asarray(lease).data)
+
+    @property
+    def has_spare(self) -> bool:
+        return bool(self._free)
+
+    def _allocate(self) -> Array:
+        if self.nbytes >= mmap.PAGESIZE * 16:
+            return reserve(self.nbytes, dense=True)
+        # Users keep small batches, such as labels, by the thousand, and the system limits mappings.
+        memory = np.empty(self.nbytes + CACHE_LINE, np.uint8)
+        return memory[-array_address(memory) % CACHE_LINE :]
+
+
+class _Lease:
+    """Its end runs no Python code, in which Ctrl-C would be lost: a weak reference's callback returns the buffer."""
+
+    __slots__ = ("__array_interface__", "__weakref__", "_receipt")
+
+    def __init__(self, memory: Array, address: int, nbytes: int, free: deque[_Receipt]) -> None:
+        self._receipt = _Receipt(self, free.append)
+        self._receipt.buffer = memory, address
+        self.__array_interface__ = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
+
+
+class _Receipt(weakref.ref[_Lease]):
+    __slots__ = ("buffer",)
+    buffer: tuple[Array, int]
+
+
+class Pools:
+    """A loader's pools, one for each place in its pipelines that needs batch-sized memory. They outlast epochs."""
+
+    def __init__(self) -> None:
+        self.keep = 1
+        self._pools: dict[object, BufferPool] = {}
+
+    def take(self, place: object, capacity: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """A batch of `shape`, in a buffer that would hold `capacity` such samples."""
+        nbytes = max(capacity, shape[0]) * math.prod(shape[1:]) * dtype.itemsize
+        pool = self._pools.get(place)
+        if pool is None or (pool.nbytes, pool.keep) != (nbytes, self.keep):
+            pool = self._pools[place] = BufferPool(nbytes, self.keep)
+        return pool.take(shape, dtype)
+
+    def has_spare(self) -> bool:
+        """Whether the largest buffer could be taken without allocating."""
+        pools = list(self._pools.values())
+        return not pools or max(pools, key=lambda pool: pool.nbytes).has_spare
+
+
+_BYTE = np.dtype(np.uint8)
+#: Batches of varying shape share pools by powers of two. One rare, huge batch is not kept for reuse.
+_SMALLEST_CLASS, _LARGEST_CLASS = 1 << 12, 1 << 26
+
+
+class Allocator:
+    """`staged` holds the `id` of each step whose output is the last copy before a transfer to a GPU."""
+
+    def __init__(self, pools: Pools, batch_size: int, staged: Collection[int]) -> None:
+        self._pools, self._batch_size, self._staged = pools, batch_size, staged
+
+    def output(self, step: Step, batch: Batch) -> Array:
+        """The batch that a run of per-sample steps, ending with `step`, fills."""
+        return self.array(step, -1, (len(batch), *step.state.shape), step.state.storage_dtype, batch)
+
+    def dst(self, step: Step, batch: Batch) -> Any:
+        """The `dst` of a step that sees whole batches."""
+        buffers: list[Any] = []
+        for number, query in enumerate(step.queries):
+            shape = _batch_shape(step, query.shape, batch)
+            device = query.device if query.device is not None else step.state.device
+            wants_tensor = is_torch_dtype(query.dtype) and not step.state.jit_mode and not step.is_compiled
+            if str(device).partition(":")[0] != "cpu":
+                import torch
+
+                make = torch.empty if step.operation.fills_dst else torch.zeros
+                buffers.append(make(shape, dtype=torch_dtype(query.dtype), device=device))
+                continue
+            array = self.array(step, number, shape, step.seen_dtype(query.dtype), batch)
+            if not step.operation.fills_dst:
+                array.reshape(-1).view("u1").fill(0)
+            buffers.append(to_tensor(array, query.dtype) if wants_tensor else array)
+        return step.as_dst(buffers)
+
+    def array(self, step: Step, number: int, shape: tuple[int, ...], dtype: Any, batch: Batch) -> Array:
+        """Uninitialised memory for the step's query `number`. `shape` includes the batch axis."""
+        place, nbytes = (step.output, step.stream, number), math.prod(shape) * dtype.itemsize
+        if id(step) in self._staged and number <= 0 and nbytes:
+            memory = _pinned(nbytes, batch)
+        elif not (step.state.is_ragged or step.input_state.is_ragged):
+            return self._pools.take(place, self._batch_size, shape, dtype)
+        elif nbytes > _LARGEST_CLASS:
+            memory = reserve(nbytes, dense=True)
+        else:
+            size = max(1 << (nbytes - 1).bit_length(), _SMALLEST_CLASS)
+            memory = self._pools.take((*place, size), size, (nbytes,), _BYTE)
+        return np.ndarray(shape, dtype, memory)
+
+
+def _batch_shape(step: Step, shape: tuple[int, ...], batch: Batch) -> tuple[int, ...]:
+    """After a step whose batches differ in shape, `dst` follows the batch in hand."""
+    if not step.input_state.is_ragged:
+        return len(batch), *shape
+    given = batch.values[step.output]
+    return (len(given), given.shape[1], *shape[1:]) if shape[:1] == (-1,) else (len(given), *shape)
+
+
+def _pinned(nbytes: int, batch: Batch) -> Array:
+    """From torch's cache of pinned blocks. The batch holds the block, since torch may not see a copy from a view."""
+    import torch
+
+    pinned = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+    batch.staged.append(pinned)
+    memory: Array = pinned.numpy()
+    return memory

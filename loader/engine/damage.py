@@ -1,0 +1,89 @@
+"""Going on past damaged samples, for loaders with `skip_damaged`."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from ...dataset_format.common.errors import CorruptDatasetError
+from ...dataset_format.read.storage import Claim, Storage
+from ...pipeline.jit.draws import derive_key
+from ..order.orders import Draw
+
+T = TypeVar("T")
+
+# If half of a file is damaged, this many tries fail once in 2**64 samples.
+_MOST_TRIES = 64
+_MOST_WARNINGS = 10
+
+
+class DamageLog:
+    """The damaged samples that a loader has met. Runners add to it."""
+
+    def __init__(self) -> None:
+        self.errors: dict[int, CorruptDatasetError] = {}
+        self._lock = threading.Lock()
+
+    def add(self, index: int, error: CorruptDatasetError) -> None:
+        with self._lock:
+            if index in self.errors:
+                return
+            # A copy, since the original's traceback holds its batch's buffers.
+            self.errors[index] = CorruptDatasetError(error.cause, error.path, index, error.field)
+            count = len(self.errors)
+        if count <= _MOST_WARNINGS:
+            more = " Further ones are only listed in loader.damaged." if count == _MOST_WARNINGS else ""
+            warnings.warn(f"Skipping a damaged sample: {error}.{more}", RuntimeWarning, stacklevel=1)
+
+
+class DamageReplacer:
+    """Puts another of the epoch's samples in each damaged one's place, so that batches keep their size.
+
+    The choice depends on the damaged sample and the epoch alone, not on threads, ranks or what was met before.
+    """
+
+    def __init__(
+        self, log: DamageLog, storage: Storage, fields: Collection[int], spare: Callable[[int], int], key: int
+    ) -> None:
+        self._log, self._storage, self._fields, self._spare, self._key = log, storage, fields, spare, key
+
+    def produce(self, produce: Callable[[Draw, Claim], T], draw: Draw, claim: Claim) -> T:
+        while True:
+            mended = self._mend(draw)
+            try:
+                return produce(mended, claim if mended is draw else partial(self._storage.acquire, mended.indices))
+            except CorruptDatasetError as error:
+                if error.sample is None or error.sample not in mended.indices:
+                    raise
+                self._log.add(error.sample, error)
+            # Damage comes in stretches, and one retry of the batch for each sample would take long.
+            for index in mended.indices.tolist():
+                self._examine(index)
+
+    def _examine(self, index: int) -> None:
+        try:
+            self._storage.sample(index).verify(self._fields)
+        except CorruptDatasetError as error:
+            if error.sample is None:
+                raise
+            self._log.add(index, error)
+
+    def _mend(self, draw: Draw) -> Draw:
+        if self._log.errors.keys().isdisjoint(draw.indices.tolist()):
+            return draw
+        pairs = zip(draw.indices.tolist(), draw.occurrences.tolist(), strict=True)
+        mended = [self._stand_in(*pair) if pair[0] in self._log.errors else pair for pair in pairs]
+        return Draw(*np.array(mended, np.int64).T.copy())
+
+    def _stand_in(self, index: int, occurrence: int) -> tuple[int, int]:
+        for attempt in range(_MOST_TRIES):
+            number = derive_key(self._key, index, occurrence, attempt) >> 1
+            if (spare := self._spare(number)) not in self._log.errors:
+                return spare, number
+        cause = f"it is damaged, as are the {_MOST_TRIES} samples drawn to stand in for it, so skipping cannot help"
+        raise CorruptDatasetError(cause, self._storage.path_of(index), index) from self._log.errors[index]

@@ -1,0 +1,80 @@
+"""An epoch's plan: all outputs' steps, grouped into the stages that each batch goes through."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+
+from ...dataset_format.read.storage import Storage
+from ...pipeline.branching import Fork
+from ...pipeline.planning.step import Step
+from ..workers.step_table import StepRun
+from .batch import Batch
+from .batch_stage import BatchStage
+from .buffers import Allocator, Pools
+from .sample_stage import SampleStage
+
+
+class Plan:
+    """Per-sample steps of all outputs share a stage, so most pipelines cost one pass over the workers."""
+
+    def __init__(
+        self, chains: Sequence[Sequence[Step]], storage: Storage, pools: Pools, batch_size: int, num_workers: int
+    ) -> None:
+        self.storage = storage
+        self.last_steps = [chain[-1] for chain in chains]
+        devices = {torch.device(step.state.device) for chain in chains for step in chain}
+        self.cuda_devices = [device for device in devices if device.type == "cuda"]
+        allocator = Allocator(pools, batch_size, {id(step) for chain in chains if (step := _staged_step(chain))})
+        wanted_fields = {chain[0].source.number for chain in chains}
+        self.stages: list[SampleStage | BatchStage] = []
+        queues = {chain[0].output: deque(zip([None, *chain], chain, strict=False)) for chain in chains}
+        waiting = [steps for steps in queues.values() if not _drop_inherited(steps)]
+        while not self.stages or any(waiting):
+            runs = [run for steps in waiting if (run := _take_run(steps)) is not None]
+            self.stages.append(
+                SampleStage(runs, storage, allocator, num_workers, None if self.stages else wanted_fields)
+            )
+            for steps in waiting:
+                while steps and not steps[0][1].per_sample:
+                    step = steps.popleft()[1]
+                    if isinstance(step.operation, Fork):
+                        waiting.append(queues[step.operation.branch])
+                        self.stages.append(_ForkStage(waiting[-1].popleft()[1], allocator))
+                    else:
+                        self.stages.append(BatchStage(step, allocator))
+
+
+class _ForkStage(BatchStage):
+    def run(self, batch: Batch) -> None:
+        assert isinstance(self.step.operation, Fork)
+        batch.values[self.step.output] = batch.values[self.step.operation.owner]
+        super().run(batch)
+
+
+def _drop_inherited(steps: deque[tuple[Step | None, Step]]) -> bool:
+    """Leave out the steps before the fork that an output starts from. Returns whether there is one."""
+    for position, (_, step) in enumerate(steps):
+        if isinstance(step.operation, Fork) and step.operation.branch == step.output:
+            for _ in range(position):
+                steps.popleft()
+            return True
+    return False
+
+
+def _take_run(steps: deque[tuple[Step | None, Step]]) -> StepRun | None:
+    taken = []
+    while steps and steps[0][1].per_sample:
+        taken.append(steps.popleft())
+    return StepRun([step for _, step in taken], taken[0][0]) if taken else None
+
+
+def _staged_step(chain: Sequence[Step]) -> Step | None:
+    """The step that should write to pinned memory, since a copy to a GPU reads its output."""
+    on_cpu = list(itertools.takewhile(lambda step: step.state.on_cpu, chain))
+    if len(on_cpu) == len(chain) or torch.device(chain[len(on_cpu)].state.device).type != "cuda":
+        return None
+    return next((step for step in reversed(on_cpu) if step.per_sample or step.queries), None)

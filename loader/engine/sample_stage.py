@@ -1,0 +1,222 @@
+"""A stage of per-sample steps: the workers take slices of the batch through all of them.
+
+Running a program's steps from Python, for samples and steps that compiled code cannot finish alone.
+"""
+
+from __future__ import annotations
+
+import queue
+from collections.abc import Sequence
+from concurrent.futures import wait
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...dataset_format.common.errors import CorruptDatasetError, StokerError
+from ...dataset_format.common.memory import Array, array_address, bytes_at, reserve
+from ...dataset_format.read.storage import Storage
+from ...pipeline.builtin import BuiltinOperation
+from ...pipeline.context import NEEDS_PYTHON
+from ...pipeline.jit.entry import ERROR_CODE, ERROR_VALUE, VALUE, view_of
+from ...pipeline.memory import PREPARED, PREPARED_SIZE
+from ...pipeline.planning.step import Step
+from ..workers.job import DAMAGED, DONE, JOB, OUTCOME, REPORTED
+from ..workers.step_table import PlacedStep, StepRun, StepTable
+from ..workers.workers import begin_step, raise_outcome, run_steps
+from .batch import Batch
+from .buffers import Allocator
+
+
+class RunningJob(NamedTuple):
+    """One batch's job, as the Python side holds it."""
+
+    batch: Batch
+    job_address: int
+    outcomes: Array
+
+
+def needs_python(outcome: Any) -> bool:
+    return bool(outcome["kind"] == REPORTED and outcome["first"] == NEEDS_PYTHON)
+
+
+def outcome_error(step: Step, outcome: Any, index: int) -> StokerError:
+    """The error for a sample on which a compiled step raised or reported one."""
+    first, second = int(outcome["first"]), int(outcome["second"])
+    if outcome["kind"] == REPORTED:
+        return step.failure(step.operation.describe_error(first, second), index)
+    try:
+        raise_outcome(first, second)
+    except BaseException as error:
+        return step.failure(error, index)
+    raise AssertionError("a failed step left no exception")
+
+
+class Interpreter:
+    """Takes one sample at a time, so that a thread holds at most one decoded image."""
+
+    def __init__(self, program: StepTable) -> None:
+        self._program = program
+        self._free_scratch: queue.SimpleQueue[Array] = queue.SimpleQueue()
+
+    def run(self, work: RunningJob, samples: list[int]) -> None:
+        """Finish these samples, each from the step in its outcome."""
+        try:
+            scratch = self._free_scratch.get_nowait()
+        except queue.Empty:
+            scratch = reserve(self._program.scratch_size)
+        try:
+            registers = scratch[: 8 * self._program.num_registers].view(np.int64)
+            for sample in samples:
+                work.batch.cancellation.check()
+                self._finish(work, sample, registers)
+        finally:
+            self._free_scratch.put(scratch)
+
+    def _finish(self, work: RunningJob, sample: int, registers: Array) -> None:
+        index, scratch = int(work.batch.indices[sample]), array_address(registers)
+        outcome, placed = work.outcomes[sample], self._program.placed
+        prepared: dict[int, Array] = {}
+        number = int(outcome["step"])
+        while number < len(placed):
+            step = placed[number].step
+            if not step.is_compiled:
+                begin_step(work.job_address, scratch, sample, number)
+                _call(placed[number], registers, index)
+                number += 1
+                continue
+            # Prepared bytes are one decoder's, so a run of compiled steps ends before the next decoder.
+            last = number + 1
+            while last < len(placed) and placed[last].step.is_compiled and not placed[last].step.is_decoder:
+                last += 1
+            if needs_python(outcome) and step.source.number not in prepared:
+                prepared[step.source.number] = _prepare(step, index)
+            data = prepared.get(step.source.number)
+            state = work.batch.storage_state[sample]
+            state[PREPARED], state[PREPARED_SIZE] = (0, 0) if data is None else (array_address(data), data.nbytes)
+            if run_steps(work.job_address, scratch, sample, number, last):
+                number = int(outcome["step"])
+            elif not needs_python(outcome) or data is not None:
+                raise outcome_error(placed[outcome["step"]].step, outcome, index)
+
+
+def _prepare(step: Step, index: int) -> Array:
+    assert isinstance(step.operation, BuiltinOperation)
+    try:
+        return np.ascontiguousarray(step.operation._prepare_sample(step.source.storage.sample(index)))
+    except Exception as error:
+        raise step.failure(error, index) from error
+
+
+def _call(placed: PlacedStep, registers: Array, index: int) -> None:
+    step = placed.step
+    try:
+        result = step.function(*view_of(placed.arguments, registers))
+        array = None if registers[ERROR_CODE] else step.checked_result(result, 1)
+    except BaseException as error:
+        raise step.failure(error, index) from error
+    if array is None:
+        raise step.failure(
+            step.operation.describe_error(int(registers[ERROR_CODE]), int(registers[ERROR_VALUE])), index
+        )
+    spill = placed.spill
+    address = registers[placed.output_register] if placed.output_register else registers[spill.register] + spill.offset
+    bytes_at(int(address), spill.nbytes).view(array.dtype).reshape(array.shape)[...] = array
+    registers[VALUE] = address
+
+
+# A slice is long enough to prefetch within, and short enough that the workers finish together.
+_LARGEST_SLICE = 16
+_SLICES_PER_WORKER = 16
+
+
+class SampleStage:
+    """`wanted_fields` is given to the first stage only, which also finds and checks the samples."""
+
+    def __init__(
+        self,
+        runs: Sequence[StepRun],
+        storage: Storage,
+        allocator: Allocator,
+        num_workers: int,
+        wanted_fields: set[int] | None,
+    ) -> None:
+        self.runs, self.program = runs, StepTable(runs)
+        self.is_compiled = all(placed.step.is_compiled for placed in self.program.placed)
+        self._storage, self._allocator, self._wanted_fields = storage, allocator, wanted_fields
+        self._wanted = np.isin(np.arange(len(storage.description.fields)), list(wanted_fields or ()))
+        self._scratch = [reserve(self.program.scratch_size) for _ in range(num_workers)]
+        self._scratch_addresses = np.array([array_address(scratch) for scratch in self._scratch], np.int64)
+        self._interpreter = Interpreter(self.program)
+        self._job = np.zeros(1, JOB)
+        self._job["steps"] = array_address(self.program.table)
+        self._job["num_steps"] = len(self.program.table) if self.is_compiled else 0
+        self._job["num_buffers"], self._job["scratch"] = 2 * len(runs), array_address(self._scratch_addresses)
+        self.ticks = np.zeros(len(self.program.table), np.int64)
+        self._job["ticks"] = array_address(self.ticks)
+        self._job["row_size"] = storage.description.row_type.itemsize
+        self._job["wanted_fields"], self._job["num_fields"] = array_address(self._wanted), len(self._wanted)
+
+    def run(self, batch: Batch) -> None:
+        outputs = [self._allocator.output(run.steps[-1], batch) for run in self.runs]
+        inputs = [self._input(run, batch) for run in self.runs]
+        buffers = np.array(
+            [
+                (0, 0) if array is None else (array_address(array), array.nbytes // len(batch))
+                for pair in zip(outputs, inputs, strict=True)
+                for array in pair
+            ],
+            np.int64,
+        )
+        outcomes = np.zeros(len(batch), OUTCOME)
+        job = self._job_for(batch, buffers, outcomes)
+        work = RunningJob(batch, array_address(job), outcomes)
+        unfinished = batch.engine.workers.run(work.job_address, batch.ticket)
+        batch.cancellation.check()
+        if unfinished or not self.is_compiled:
+            self._finish_in_python(work)
+        for run, output in zip(self.runs, outputs, strict=True):
+            batch.values[run.steps[-1].output] = run.steps[-1].as_declared(output)
+
+    def _input(self, run: StepRun, batch: Batch) -> Array | None:
+        if run.previous is None:
+            return None
+        try:
+            array = run.previous.checked_result(batch.values[run.previous.output], len(batch))
+        except Exception as error:
+            raise run.previous.failure(error, batch=batch.indices) from error
+        return np.require(array, requirements=["C", "A", "W"])
+
+    def _job_for(self, batch: Batch, buffers: Array, outcomes: Array) -> Array:
+        job = self._job.copy()
+        record = job[0]
+        record["count"] = len(batch)
+        record["slice_size"] = max(1, min(len(batch) // (_SLICES_PER_WORKER * len(self._scratch)), _LARGEST_SLICE))
+        record["indices"], record["keys"] = array_address(batch.indices), array_address(batch.keys)
+        record["storage_state"], record["outcomes"] = array_address(batch.storage_state), array_address(outcomes)
+        record["buffers"], record["cancelled"] = array_address(buffers), array_address(batch.cancellation.flag)
+        if self._wanted_fields is not None:
+            record["segments"] = array_address(batch.resident.segments)
+            record["segment_of"] = array_address(batch.resident.segment_of)
+        return job
+
+    def _finish_in_python(self, work: RunningJob) -> None:
+        stopped = np.flatnonzero(work.outcomes["kind"] != DONE).tolist()
+        for sample in stopped:
+            outcome, index = work.outcomes[sample], int(work.batch.indices[sample])
+            if outcome["kind"] == DAMAGED:
+                self._storage.sample(index).verify(self._wanted_fields)  # It says what is wrong.
+                raise CorruptDatasetError("it changed while it was read", self._storage.path_of(index), index)
+            if not needs_python(outcome):
+                raise outcome_error(self.program.placed[outcome["step"]].step, outcome, index)
+        samples = stopped if self.is_compiled else list(range(len(work.batch)))
+        size = max(1, len(samples) // (_SLICES_PER_WORKER * len(self._scratch)))
+        tasks = []
+        try:
+            for start in range(0, len(samples), size):
+                tasks.append(
+                    work.batch.engine.interpreters.submit(self._interpreter.run, work, samples[start : start + size])
+                )
+        finally:
+            wait(tasks)  # All of them, even after a failure: they write to this batch's buffers.
+        for task in tasks:
+            task.result()

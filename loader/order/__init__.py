@@ -1,0 +1,1 @@
+"""Which samples each rank gets at each step of an epoch, and how far a run has come."""

@@ -1,0 +1,46 @@
+"""From a loader's arguments on order to its schedule."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...dataset_format.common.errors import UsageError
+from .orders import OrderOption, Population, RandomOrder, SequentialOrder
+from .samplers import SamplerSchedule
+from .sampling import QuasiRandomOrder, Sampling
+from .schedule import OrderSchedule, RankSlice, Schedule
+
+_ORDERS = {
+    OrderOption.SEQUENTIAL: SequentialOrder,
+    OrderOption.RANDOM: RandomOrder,
+    OrderOption.QUASI_RANDOM: QuasiRandomOrder,
+}
+
+
+def make_schedule(population: Population, order: Any, sampler: Any, batch_sampler: Any, cut: RankSlice) -> Schedule:
+    order = _parse_order(order)
+    if sampler is None and batch_sampler is None:
+        if isinstance(order, Sampling):
+            return OrderSchedule(order._order(population, cut.step_size))
+        return OrderSchedule(_ORDERS[order](population))
+    is_batched = batch_sampler is not None
+    conflicts = {
+        "order": order is not OrderOption.SEQUENTIAL,
+        "indices": population.indices is not None,
+        "sampler": is_batched and sampler is not None,
+        "drop_last": is_batched and cut.drop_last,
+    }
+    for name in (name for name, is_given in conflicts.items() if is_given):
+        raise UsageError(f"{'batch_' * is_batched}sampler already decides what `{name}` would. Leave out one of them")
+    return SamplerSchedule(batch_sampler if is_batched else sampler, is_batched, len(population), cut.world_size)
+
+
+def _parse_order(order: Any) -> OrderOption | Sampling:
+    if isinstance(order, str) and (name := order.upper().replace("-", "_")) in OrderOption.__members__:
+        return OrderOption[name]
+    if not isinstance(order, OrderOption | Sampling):
+        raise UsageError(
+            f"order must be one of {', '.join(map(str, OrderOption))}, or an instance of WeightedOrder, "
+            f"ClassBalancedOrder, RepeatedOrder or BucketedOrder; got {order!r}. A torch Sampler goes in sampler="
+        )
+    return order

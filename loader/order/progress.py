@@ -1,0 +1,135 @@
+"""How far the caller has come, and where the next epoch starts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ...dataset_format.common.errors import UsageError
+from ...dataset_format.read.storage import Storage
+from .schedule import FINISHED, RankSlice, RemainingBatches, Schedule
+
+# States hold positions, so this must change if any order does.
+_VERSION = 1
+_STATE_TYPES = {
+    "version": int,
+    "dataset": str,
+    "order": str,
+    "seed": int,
+    "epoch": int,
+    "position": int,
+    "just_finished": bool,
+    "check": str,
+}
+
+
+class EpochPosition(NamedTuple):
+    epoch: int
+    #: In the global order, or FINISHED.
+    position: int = 0
+    #: The `check` of the epoch's route.
+    check: str = ""
+
+
+def dataset_identity(storage: Storage) -> str:
+    return f"{len(storage)} samples with the digest {storage.description.digest}"
+
+
+class Progress:
+    def __init__(self, storage: Storage, schedule: Schedule, seed: int) -> None:
+        self._file, self._dataset, self._schedule = storage.name, dataset_identity(storage), schedule
+        self.seed = seed
+        #: After the batch that the caller got last. Iterators move it.
+        self.reached = EpochPosition(0)
+        self._next = EpochPosition(0)
+        self._is_chosen = self._is_restored = False
+        self._untouched: EpochPosition | None = None
+
+    @property
+    def next_epoch(self) -> int:
+        return self._start().epoch
+
+    def choose(self, epoch: int) -> None:
+        """A restored position stays if it is in this epoch, even at its very end."""
+        if epoch != self._next.epoch:
+            self._next, self._untouched = EpochPosition(epoch), None
+        self.reached, self._is_chosen = self._next, True
+
+    def prepare(self, cut: RankSlice) -> tuple[EpochPosition, RemainingBatches]:
+        """Where the next pass starts, and its batches. Nothing moves until `begin`, so a failure loses no place."""
+        start = self._start()
+        if start.position == FINISHED:
+            route = RemainingBatches(iter(()), num_steps=0, largest_batch=0, spare=int)
+        else:
+            route = self._schedule.route(self.seed, start.epoch, start.position, cut)
+        if start.position > 0 and route.check != start.check:
+            raise UsageError(
+                f"the sampler gives epoch {start.epoch} another order than when the state was saved, so resuming "
+                "would repeat and lose samples. Build it without a generator of its own, or seed that in its set_epoch"
+            )
+        return start._replace(check=route.check), route
+
+    def begin(self, start: EpochPosition) -> None:
+        self.reached = self._untouched = start
+        # Trainers call `iter()` and throw the iterator away, which must not cost a place that was asked for.
+        if not (self._is_restored or self._is_chosen):
+            self.use(start)
+
+    def use(self, start: EpochPosition) -> None:
+        """The pass from `start` has been asked for a batch, so the next pass is another epoch."""
+        if start is self._untouched:
+            self._next, self._untouched = EpochPosition(start.epoch + 1), None
+            self._is_chosen = self._is_restored = False
+
+    def state(self) -> dict[str, Any]:
+        epoch, position, check = self.reached
+        is_finished = position == FINISHED
+        return {
+            "version": _VERSION,
+            "dataset": self._dataset,
+            "order": self._schedule.name,
+            "seed": self.seed,
+            "epoch": epoch + is_finished,
+            "position": max(position, 0),
+            "just_finished": is_finished,
+            "check": check if position > 0 else "",
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        _check_form(state)
+        if state["dataset"] != self._dataset:
+            raise UsageError(
+                f"the state is from another dataset, of {state['dataset']}; {self._file} has {self._dataset}. "
+                "To go on with new data, call set_epoch instead of load_state_dict"
+            )
+        if state["order"] != self._schedule.name:
+            raise UsageError(
+                f"the state's order is {state['order']}, but this loader's is {self._schedule.name}. "
+                "Build the loader as it was, or call set_epoch instead of load_state_dict"
+            )
+        self.seed, self._is_chosen, self._is_restored, self._untouched = state["seed"], False, True, None
+        within = EpochPosition(state["epoch"], state["position"], state["check"])
+        self.reached = self._next = EpochPosition(within.epoch - 1, FINISHED) if state["just_finished"] else within
+
+    def snapshot(self) -> tuple[Any, ...]:
+        """For a copy of the loader, whose next `iter()` must do what the original's would."""
+        return self.reached, self._next, self._is_chosen, self._is_restored
+
+    def adopt(self, snapshot: tuple[Any, ...]) -> None:
+        self.reached, self._next, self._is_chosen, self._is_restored = snapshot
+
+    def _start(self) -> EpochPosition:
+        is_over = self._next.position == FINISHED and not self._is_chosen
+        return EpochPosition(self._next.epoch + 1) if is_over else self._next
+
+
+def _check_form(state: Any) -> None:
+    advice = "Give load_state_dict what a Loader's state_dict() returned"
+    if not isinstance(state, Mapping):
+        raise UsageError(f"a state is a dict, not a {type(state).__name__}. {advice}")
+    if state.get("version", _VERSION) != _VERSION:
+        raise UsageError(f"the state has version {state['version']!r}, and this release reads {_VERSION}. {advice}")
+    for name, kind in _STATE_TYPES.items():
+        if type(state.get(name)) is not kind or (name in ("epoch", "position") and state[name] < 0):
+            found = f"is {state[name]!r}" if name in state else "is missing"
+            raise UsageError(f"the state's {name!r} {found}. {advice}")

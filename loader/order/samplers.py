@@ -1,0 +1,228 @@
+"""Epochs from a torch `Sampler` or `batch_sampler`. Every rank runs it, and takes its share.
+
+Running a user's torch `Sampler` or `batch_sampler` so that every rank, and a resumed run, gets the same.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import random
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DistributedSampler
+
+from ...dataset_format.common.arguments import checked_indices
+from ...dataset_format.common.errors import UsageError
+from ...dataset_format.common.memory import Array
+from ...pipeline.jit.draws import derive_key
+from .orders import Draw, count_occurrences, fingerprint
+from .schedule import FINISHED, LAP_BITS, RankSlice, RemainingBatches, route_through
+
+#: The global generators are seeded anew for each so many items, so saved states depend on it.
+ITEMS_AT_ONCE = 1024
+
+
+class UserSampler:
+    """Its *items* are indices or, if `is_batched`, arrays of them."""
+
+    def __init__(self, sampler: Any, is_batched: bool, num_samples: int) -> None:
+        self._sampler, self.is_batched, self._num_samples = sampler, is_batched, num_samples
+        self._argument = "batch_sampler" if is_batched else "sampler"
+        if not (isinstance(sampler, Iterable) or hasattr(sampler, "__getitem__")):
+            raise UsageError(f"{self._argument} must be iterable, like a torch Sampler; got {sampler!r}")
+        self._parts = _parts(sampler)
+        self._epochs_seen, self._is_spent = [0] * len(self._parts), False
+        #: The part that splits the data among ranks by itself, if one does.
+        self.sharder = next((part for part in self._parts if _replicas(part) > 1), None)
+        self.name = f"{self._argument} {type(sampler).__name__}"
+        if self.sharder is not None:
+            self.name += f" on {_replicas(self.sharder)} ranks"
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def length(self) -> float:
+        """Infinite if it has none."""
+        with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
+            if isinstance(self._sampler, Sized):
+                return len(self._sampler)
+        return float("inf")
+
+    def own_seeds(self) -> list[int | str]:
+        seeds = [seed for part in self._parts if isinstance(seed := getattr(part, "seed", None), int)]
+        generators = [getattr(part, "generator", None) for part in self._parts]
+        states = [fingerprint(own.get_state().numpy()) for own in generators if isinstance(own, torch.Generator)]
+        return [*seeds, *states]
+
+    def start(self, seed: int, epoch: int) -> Iterator[Any]:
+        """One epoch's items."""
+        if self._is_spent:
+            raise UsageError(
+                f"{self._argument} is an iterator, which an earlier iter(loader) has read from, so this epoch would "
+                "lack samples. Give a list, or an object whose __iter__ starts afresh"
+            )
+        self._is_spent = _is_read_once(self._sampler)
+        self._set_epoch(epoch)
+        return self._items(derive_key("sampler", seed, epoch))
+
+    def indices_of(self, items: list[Any]) -> Array:
+        return np.concatenate(items) if self.is_batched and items else self._checked(items, may_be_empty=True)
+
+    def across_ranks(self, occurrences: Array) -> Array:
+        """A sharder may give one sample to several ranks on purpose, as in repeated augmentation."""
+        if self.sharder is None or type(self.sharder) is DistributedSampler:
+            return occurrences
+        distinct: Array = occurrences * _replicas(self.sharder) + getattr(self.sharder, "rank", 0)
+        return distinct
+
+    def _set_epoch(self, epoch: int) -> None:
+        for number, part in enumerate(self._parts):
+            seen = self._epochs_seen[number]
+            if hasattr(part, "set_epoch") and getattr(part, "epoch", seen) == seen:  # Or else the caller has set it.
+                part.set_epoch(epoch)
+            self._epochs_seen[number] = getattr(part, "epoch", seen)
+
+    def _items(self, key: int) -> Iterator[Any]:
+        iterator = None
+        for number in itertools.count():
+            with _seeded(derive_key(key, number)):
+                iterator = iter(self._sampler) if iterator is None else iterator
+                some = itertools.islice(iterator, ITEMS_AT_ONCE)
+                items = [self._checked(batch) for batch in some] if self.is_batched else list(some)
+            yield from items
+            if len(items) < ITEMS_AT_ONCE:
+                return
+
+    def _checked(self, indices: Any, may_be_empty: bool = False) -> Array:
+        try:
+            checked = checked_indices(indices, self._num_samples)
+        except (TypeError, ValueError) as error:
+            rule = "lists of sample indices" if self.is_batched else "sample indices"
+            raise UsageError(f"{self._argument} must yield {rule}: {error}") from None
+        if not len(checked) and not may_be_empty:
+            raise UsageError("batch_sampler yielded an empty batch")
+        return checked
+
+
+def _parts(sampler: Any) -> list[Any]:
+    """A sampler and those that it wraps."""
+    parts: list[Any] = []
+    while sampler is not None and not any(sampler is part for part in parts):
+        parts.append(sampler)
+        sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
+    return parts
+
+
+def _is_read_once(sampler: Any) -> bool:
+    """Python's own iterators cannot start again. A user's class with `__next__` may, in its `__iter__`."""
+    return isinstance(sampler, Iterator) and not inspect.isfunction(type(sampler).__iter__)
+
+
+def _replicas(sampler: Any) -> int:
+    """The ranks that a sampler splits its data among, by the names that torch, Accelerate and others use."""
+    counts = (getattr(sampler, name, None) for name in ("num_replicas", "world_size", "num_processes"))
+    return next((count for count in counts if isinstance(count, int)), 1)
+
+
+@contextlib.contextmanager
+def _seeded(key: int) -> Iterator[None]:
+    """Torch's samplers draw from the global generator, which differs between ranks and after a restart."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    torch.default_generator.manual_seed(key)
+    np.random.seed(key >> 32)
+    random.seed(key)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+
+
+# A sampler that claims to be longer is, as a rule, endless. It is read in legs, like one without a length.
+_LONGEST_LISTED = 1 << 27
+
+
+class SamplerSchedule:
+    """Positions count what the sampler yields: indices, or whole batches if `is_batched`."""
+
+    keeps_to_blocks = False
+
+    def __init__(self, sampler: Any, is_batched: bool, num_samples: int, world_size: int) -> None:
+        self._sampler = UserSampler(sampler, is_batched, num_samples)
+        self.name = self._sampler.name
+        if self._sampler.sharder is not None and world_size > 1:
+            raise UsageError(
+                f"{type(self._sampler.sharder).__name__} already splits the data among ranks, so the loader would "
+                "split it twice. Leave out either the sampler, or distributed=, rank= and world_size="
+            )
+
+    def terms(self) -> dict[str, Any]:
+        sampler = self._sampler
+        return {"order": self.name, "sampler's length": sampler.length(), "sampler's own seed": sampler.own_seeds()}
+
+    def num_steps(self, cut: RankSlice) -> int:
+        return self._in_items(cut).num_steps(0, len(self._sampler))
+
+    def route(self, seed: int, epoch: int, start: int, cut: RankSlice) -> RemainingBatches:
+        items, cut = self._sampler.start(seed, epoch), self._in_items(cut)
+        if self._sampler.length() <= _LONGEST_LISTED:
+            return self._leg(list(items), start, cut, None)
+        legs = self._legs(itertools.islice(items, start, None), start, cut)
+        first = next(legs)
+        batches = itertools.chain.from_iterable(leg.batches for leg in itertools.chain([first], legs))
+        return first._replace(batches=batches, num_steps=None, check="")
+
+    def _in_items(self, cut: RankSlice) -> RankSlice:
+        return cut._replace(batch_size=1) if self._sampler.is_batched else cut
+
+    def _legs(self, items: Iterator[Any], start: int, cut: RankSlice) -> Iterator[RemainingBatches]:
+        size = cut.step_size * max(ITEMS_AT_ONCE // cut.step_size, 1)
+        for offset in itertools.count(start, size):
+            some = list(itertools.islice(items, size))
+            leg = self._leg(some, 0, cut, offset)
+            shares = [
+                share._replace(reached=offset + (len(some) if share.reached == FINISHED else share.reached))
+                for share in leg.batches
+            ]
+            yield leg._replace(batches=iter(shares))
+            if len(some) < size:
+                return
+
+    def _leg(self, items: list[Any], start: int, cut: RankSlice, offset: int | None) -> RemainingBatches:
+        """`items` are a whole epoch's or, given their `offset`, some of them."""
+        is_batched, indices = self._sampler.is_batched, self._sampler.indices_of(items)
+        sizes = np.array([len(batch) for batch in items], np.int64) if is_batched else np.ones(len(items), int)
+        if offset is None:
+            occurrences = count_occurrences(indices)
+        else:  # Earlier legs are forgotten, but positions tell repeats apart too.
+            within = np.arange(len(indices)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+            occurrences = np.repeat(offset + np.arange(len(items)), sizes) ^ within << 32
+        listing = Draw(indices, self._sampler.across_ranks(occurrences))
+        if is_batched:
+            route = _route_through_batches(listing, sizes, start, cut)
+        else:
+            route = route_through(listing.at, len(indices), start, cut)
+        return route._replace(check=fingerprint(indices) if self._sampler.sharder is None else "")
+
+
+def _route_through_batches(listing: Draw, sizes: Array, start: int, cut: RankSlice) -> RemainingBatches:
+    bounds, positions = [0, *np.cumsum(sizes).tolist()], cut.positions(start, len(sizes))
+
+    def batches() -> Iterator[Draw]:
+        for position in positions:
+            lap, number = divmod(position, len(sizes))
+            draw = listing.at(slice(bounds[number], bounds[number + 1]))
+            yield Draw(draw.indices.copy(), draw.occurrences + (lap << LAP_BITS))
+
+    return RemainingBatches(
+        batches=cut.shares(batches(), start, len(sizes)),
+        num_steps=len(positions),
+        largest_batch=int(sizes.max(initial=0)),
+        spare=lambda number: int(listing.indices[number % len(listing.indices)]),
+    )

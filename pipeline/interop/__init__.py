@@ -1,0 +1,1 @@
+"""Types, arrays, devices and random numbers between NumPy and torch."""

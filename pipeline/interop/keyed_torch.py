@@ -1,0 +1,55 @@
+"""Keyed randomness for torch code that was written for torch's global generator.
+
+Seeding the global generator would race with the other workers, and with the training loop's own
+draws. A function mode belongs to one thread, so it can hand each call a private generator instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..jit.draws import derive_key
+
+_FUNCTIONS = "rand randn randint randperm normal bernoulli binomial multinomial poisson"
+_DISTRIBUTIONS = "_sample_dirichlet _standard_gamma"
+_METHODS = "bernoulli bernoulli_ cauchy_ exponential_ geometric_ log_normal_ multinomial normal_ random_ uniform_"
+_TAKE_GENERATOR = {
+    *(getattr(torch, name) for name in f"{_FUNCTIONS} {_DISTRIBUTIONS}".split()),
+    *(getattr(torch.Tensor, name) for name in _METHODS.split()),
+}
+#: These take no generator in most releases of torch. Each is an empty tensor, and a method that does.
+_FILLED_BY = {torch.rand_like: "uniform_", torch.randn_like: "normal_", torch.randint_like: "random_"}
+
+
+class KeyedTorch(TorchFunctionMode):
+    """While this is entered, the thread's random torch functions depend on `key` alone."""
+
+    def __init__(self, key: int) -> None:
+        super().__init__()
+        self._key = key
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _TAKE_GENERATOR and kwargs.get("generator") is None:
+            return func(*args, **{**kwargs, "generator": self._generator(args, kwargs)})
+        if func in _FILLED_BY and args and not kwargs.keys() & {"generator", "low", "high", "requires_grad"}:
+            fill = getattr(torch.empty_like(args[0], **kwargs), _FILLED_BY[func])
+            return fill(*args[1:], generator=self._generator(args, kwargs))
+        return func(*args, **kwargs)
+
+    def _generator(self, args: Any, kwargs: dict[str, Any]) -> torch.Generator | None:
+        tensor = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)), None)
+        if kwargs.get("device") is not None:
+            device = torch.device(kwargs["device"])
+        else:
+            device = torch.get_default_device() if tensor is None else tensor.device
+        if device.type == "meta":
+            return None
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(derive_key(self._key, len(self._generators)))
+        return self._generators[device]

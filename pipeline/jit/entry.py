@@ -1,0 +1,182 @@
+"""Entry points: every compiled per-sample step behind one signature, so that one loop can run any chain.
+
+Linking steps by address, and not into one function, means that a new pipeline compiles nothing but
+its new steps, and that Stoker's own come from the cache in any combination.
+
+The arguments of a per-sample step, described so that compiled code and Python can both build them.
+
+Each thread has a few registers that hold addresses for the sample in hand. An operand is an array or
+a record at an offset from one of them, so nothing about it changes from sample to sample.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import overload
+
+from ...dataset_format.common.errors import PipelineError
+from ...dataset_format.common.memory import Array, bytes_at
+from ..simd.arrays import is_borrowed, make_unpacker
+from ..simd.span import Span, address_of, copy, span_at, span_of
+from .draws import seed_generators
+from .kernel_cache import KernelCache, short_digest
+from .kernels import OPTIONS, inline, is_cached
+
+(
+    ABSOLUTE,  # Always zero.
+    SCRATCH,  # The thread's scratch memory.
+    VALUE,  # What the step before returned.
+    INDEX,  # The sample's index,
+    ROW,  # its index row
+    STORAGE_STATE,  # and its row of the batch's storage state.
+    OWN,  # The registers themselves, for the three below, which hold values.
+    KEY,
+    ERROR_CODE,
+    ERROR_VALUE,
+    FIRST_BUFFER,  # From here on: the sample's place in each batch buffer.
+) = range(11)
+
+
+@dataclass(frozen=True)
+class Operand:
+    register: int
+    offset: int
+    shape: tuple[int, ...] | None  # None is one record.
+    dtype: np.dtype[Any]
+    readonly: bool = False
+    #: Every index along the first axis gives the same element.
+    repeated: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod((self.shape or ())[self.repeated :]) * self.dtype.itemsize
+
+    def numba_type(self) -> Any:
+        element = numba.from_dtype(self.dtype)
+        if self.shape is None:
+            return element
+        return types.Array(element, len(self.shape), "A" if self.repeated else "C", readonly=self.readonly)
+
+    def words(self) -> list[int]:
+        """The form that `simd.arrays.make_unpacker` reads."""
+        words = [self.register, self.offset, *(self.shape or ())]
+        if self.repeated and self.shape:
+            words += [0, *np.empty(self.shape[1:], self.dtype).strides]
+        return words
+
+    def view(self, registers: Array) -> Any:
+        flat = bytes_at(int(registers[self.register]) + self.offset, self.nbytes).view(self.dtype)
+        flat.flags.writeable = not self.readonly
+        if self.shape is None:
+            return flat.view(np.recarray)[0]
+        return np.broadcast_to(flat.reshape(self.shape[1:]), self.shape) if self.repeated else flat.reshape(self.shape)
+
+
+def type_of(tree: Any) -> Any:
+    """The numba type of an operand, None, or a tuple or named tuple of those."""
+    if isinstance(tree, tuple):
+        return types.BaseTuple.from_types([type_of(part) for part in tree], type(tree))
+    return types.none if tree is None else tree.numba_type()
+
+
+def words_of(tree: Any) -> list[int]:
+    if isinstance(tree, tuple):
+        return [word for part in tree for word in words_of(part)]
+    return [] if tree is None else list(tree.words())
+
+
+def view_of(tree: Any, registers: Array) -> Any:
+    if isinstance(tree, tuple):
+        parts = [view_of(part, registers) for part in tree]
+        return type(tree)(*parts) if hasattr(tree, "_fields") else tuple(parts)
+    return None if tree is None else tree.view(registers)
+
+
+_SIGNATURE = (types.int64, types.int64)
+_UNKNOWN_LENGTH = 1 << 20  # The planner wrote these words and registers, so they need no guard.
+
+
+def entry_address(function: Any, argument_types: Any, result_type: Any) -> int:
+    """The address of `entry(words, registers)`, valid while `function` lives.
+
+    The entry unpacks `(arguments, spill)` from the words, calls the function, and leaves the address
+    of its result in the VALUE register. A result that would not outlast the call is copied to `spill`.
+    """
+    entries = function.__dict__.setdefault("stoker_entries", {})
+    operand_types = types.Tuple([argument_types, result_type])
+    if operand_types not in entries:
+        if not is_cached(function):
+            _check_result_type(function, argument_types, result_type)
+        entries[operand_types] = _compile_entry(function, operand_types)
+    compiled = entries[operand_types].overloads[_SIGNATURE]
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
+def _check_result_type(function: Any, argument_types: Any, expected: Any) -> None:
+    function.compile(tuple(argument_types))
+    found = function.overloads[tuple(argument_types)].signature.return_type
+    if not isinstance(found, types.Array) or (found.dtype, found.ndim) != (expected.dtype, expected.ndim):
+        raise PipelineError(
+            f"it returns {found}, but declared a batch of {expected.dtype} with {expected.ndim} axes. "
+            "Make declare_state_and_memory and the function agree"
+        )
+
+
+def _compile_entry(function: Any, operand_types: Any) -> Any:
+    unpack = make_unpacker(operand_types)
+    # Our kernels need no version of their own beside the entry's, and draw only keyed numbers.
+    step, seed = (inline(function.py_func), _leave_generators) if is_cached(function) else (function, seed_generators)
+
+    def entry(words: int, registers_address: int) -> int:
+        registers = span_at(registers_address, _UNKNOWN_LENGTH, np.int64)
+        arguments, spill = unpack(span_at(words, _UNKNOWN_LENGTH, np.int64), registers)
+        seed(np.uint64(registers[KEY]))
+        result = step(*arguments)
+        if result.shape != spill.shape:
+            raise PipelineError("it returned another shape than declare_state_and_memory declared")
+        registers[VALUE] = address_of(_settled(result, span_of(spill)))
+        return 0
+
+    # Entries share a signature, so the linker can tell them apart only by name.
+    variant = f"{function.py_func.__qualname__} {operand_types}"
+    name = f"{function.py_func.__name__}_entry"
+    entry.__qualname__ = f"{name}_{short_digest(function.py_func.__module__ + variant)}"
+    dispatcher = numba.njit(**OPTIONS, no_cpython_wrapper=True)(entry)
+    if is_cached(function):
+        dispatcher._cache = KernelCache(name, (function.py_func.__module__, __name__), variant)
+    dispatcher.compile(_SIGNATURE)
+    return dispatcher
+
+
+@inline
+def _leave_generators(key: Any) -> None:
+    pass
+
+
+def _settled(result: Array, spill: Span) -> Span:
+    """The result's elements in order, in memory that lasts for the rest of the chain and may be changed."""
+    raise NotImplementedError
+
+
+@overload(_settled, strict=False, jit_options={"forceinline": True})  # type: ignore[untyped-decorator]
+def _compiled_settled(result: Any, spill: Any) -> Any:
+    may_stay = result.mutable
+
+    def contiguous(result: Array, spill: Span) -> Span:
+        if may_stay and is_borrowed(result):
+            return span_of(result)
+        copy(span_of(result), spill)
+        return spill
+
+    def strided(result: Array, spill: Span) -> Span:
+        for position, element in enumerate(result.flat):
+            spill[position] = element
+        return spill
+
+    return contiguous if result.layout == "C" else strided

@@ -1,0 +1,154 @@
+"""The first half of planning: bind each operation, learn its state and memory, fuse, and lay out branches."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...dataset_format.common.errors import CorruptDatasetError, PipelineError, describe_exception
+from ..branching import Branching
+from ..builtin import BuiltinOperation
+from ..memory import memory_read
+from ..moves import GATE, Move
+from ..operation import Operation
+from ..state import Allocation, AllocationQuery, State
+from .chains import Chain, Instances, OperationUse, is_unmodified, uses_of
+from .following import FollowedImage, Follower, check_replayable, moves_of
+
+
+class Declared(NamedTuple):
+    operation: Operation
+    stream: int
+    before: State
+    after: State
+    allocation: Allocation
+    #: What it does to the image's geometry, with the operations that it absorbed.
+    moves: tuple[Move, ...]
+
+    @property
+    def per_sample(self) -> bool:
+        return self.operation.per_sample and self.before.on_cpu and self.after.on_cpu and not self.before.is_ragged
+
+
+def declare(chain: Chain, instances: Instances) -> list[Declared]:
+    import torch
+
+    state = State(jit_mode=True, device=torch.device("cpu"), shape=(), dtype=np.dtype(np.uint8))
+    return _declare_all(chain, instances, uses_of(chain), state, starts_chain=True)
+
+
+@contextlib.contextmanager
+def blaming(chain: Chain, operation: Operation) -> Iterator[None]:
+    try:
+        yield
+    except CorruptDatasetError:
+        raise
+    except Exception as error:
+        place = f"{chain.source.storage.name}, field {chain.name!r}, {type(operation).__name__}"
+        cause = None if isinstance(error, PipelineError) else error
+        raise PipelineError(f"{place}: {describe_exception(error)}") from cause
+
+
+def _declare_all(
+    chain: Chain, instances: Instances, uses: Sequence[OperationUse], state: State, starts_chain: bool = False
+) -> list[Declared]:
+    done: list[Declared] = []
+    may_fuse = False
+    for use in uses:
+        if isinstance(use.operation, Branching):
+            done += _declare_branches(chain, instances, use, state)
+            may_fuse = False
+            continue
+        is_decoder = starts_chain and not done
+        route = _route(chain, instances, use.operation) if is_decoder else None
+        with blaming(chain, use.operation):
+            operation = _bound(instances.of(use, is_decoder), use.stream, chain, route)
+            after, allocation = _declared(operation, state)
+            declared = Declared(operation, use.stream, state, after, allocation, moves_of(operation, use.stream))
+            if may_fuse and _absorbs(done[-1].operation, operation, after):
+                last = done.pop()
+                after, allocation = _declared(last.operation, last.before)
+                declared = last._replace(after=after, allocation=allocation, moves=last.moves + declared.moves)
+        done.append(declared)
+        state, may_fuse = after, True
+    return done
+
+
+def _declare_branches(chain: Chain, instances: Instances, use: OperationUse, state: State) -> list[Declared]:
+    done, low = [], 0.0
+    for number, (probability, uses) in enumerate(use.branches, 1):
+        children = _declare_all(chain, instances, uses, state)
+        high = low + probability
+        if number == len(use.branches) and abs(high - 1) < 1e-9:
+            high = 1.0  # Rounding must not let a sample miss every choice.
+        if children:
+            gate = _bound(instances.of(use, False), use.stream, chain, None)
+            assert isinstance(gate, Branching)
+            gate._chance, gate._skip = (low, high), len(children)
+            move = Move(GATE, chance=(low, high), skip=sum(len(child.moves) for child in children), stream=use.stream)
+            done += [Declared(gate, use.stream, state, state, None, (move,) if move.skip else ()), *children]
+        low = high
+    return done
+
+
+def _route(chain: Chain, instances: Instances, decoder: Operation) -> FollowedImage | None:
+    if chain.leader is None:
+        return None
+    with blaming(chain, decoder):
+        check_replayable(chain.leader.name, uses_of(chain.leader))
+    moves = [move for declared in declare(chain.leader, instances) for move in declared.moves]
+    return FollowedImage(chain.leader.name, chain.leader.source, moves)
+
+
+def _absorbs(earlier: Operation, later: Operation, state: State) -> bool:
+    if not (isinstance(earlier, BuiltinOperation) and isinstance(later, BuiltinOperation)):
+        return False
+    return is_unmodified(earlier) and is_unmodified(later) and earlier._absorb(later, state)
+
+
+def _bound(operation: Operation, stream: int, chain: Chain, route: FollowedImage | None) -> Operation:
+    """The operation, knowing its field."""
+    source = chain.source
+    if isinstance(operation, BuiltinOperation):
+        operation._stream, operation._views = stream, chain.views
+    if isinstance(operation, Follower):
+        operation._route = route
+    operation._source, operation.memory_read = source, memory_read
+    operation.accept_field(source.field)
+    if type(operation).accept_globals is not Operation.accept_globals:
+        operation.accept_globals(source.storage.records(source.number), memory_read)
+    return operation
+
+
+def _declared(operation: Operation, previous: State) -> tuple[State, Allocation]:
+    declared = operation.declare_state_and_memory(replace(previous))
+    if not (isinstance(declared, tuple) and len(declared) == 2 and isinstance(declared[0], State)):
+        raise PipelineError(f"declare_state_and_memory must return (State, AllocationQuery or None), not {declared!r}")
+    state, asked = replace(declared[0], shape=_checked_shape(declared[0].shape)), declared[1]
+    if state.jit_mode and not state.on_cpu:
+        raise PipelineError(f"it is compiled, so it cannot work on {state.device}. Put it before ToDevice")
+    are_several = isinstance(asked, tuple | list)
+    given: Any = asked if are_several else [] if asked is None else [asked]
+    queries = tuple(_checked_query(query) for query in given)
+    if operation.per_sample and not previous.is_ragged and (state.is_ragged or any(-1 in q.shape for q in queries)):
+        raise PipelineError("a per-sample operation needs a fixed shape. Set per_sample = False")
+    return state, queries if are_several else queries[0] if queries else None
+
+
+def _checked_query(query: Any) -> AllocationQuery:
+    if not isinstance(query, AllocationQuery):
+        raise PipelineError(f"memory is asked for with an AllocationQuery, a tuple of them or None, not {query!r}")
+    return replace(query, shape=_checked_shape(query.shape))
+
+
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    with contextlib.suppress(TypeError):
+        extents = tuple(operator.index(extent) for extent in shape)
+        if min(extents[1:], default=0) >= 0 and min(extents[:1], default=0) >= -1:
+            return extents
+    raise PipelineError(f"a shape is a tuple of whole numbers, without the batch axis; got {shape!r}")

@@ -1,0 +1,124 @@
+"""Running a user's function once on a made-up sample, to learn the shape and the type of its results.
+
+What a transform may assume about the data before it.
+
+What the geometric transforms share. Each is defined by its `Move`, which is also what masks and boxes replay.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...dataset_format.common.errors import PipelineError
+from ...dataset_format.common.memory import Array
+from ..builtin import BuiltinOperation, Role
+from ..interop.dtypes import array_dtype, dtype_name
+from ..moves import Move
+from ..state import Allocation, AllocationQuery, State
+
+
+def image_shape(state: State) -> tuple[int, int, int]:
+    """(height, width, channels), in either layout."""
+    if len(state.shape) != 3 or state.is_ragged:
+        raise PipelineError(f"it works on images, with three axes, but is given {state}")
+    first, second, third = state.shape
+    return (first, second, third) if state.layout == "hwc" else (second, third, first)
+
+
+def require_cpu(state: State) -> None:
+    if not state.on_cpu:
+        raise PipelineError(f"it runs on the CPU, but is given {state}. Put it before ToDevice")
+
+
+def require_fixed_shape(state: State) -> None:
+    if state.is_ragged:
+        raise PipelineError(
+            "it needs samples of one shape, but these vary in length. Start with RandomWindowDecoder, "
+            "or write an Operation, which sees whole batches"
+        )
+
+
+def require_bytes(state: State, channels: tuple[int, ...] = (1, 3)) -> None:
+    require_cpu(state)
+    found = image_shape(state)[2]
+    if dtype_name(state.dtype) != "uint8":
+        raise PipelineError(f"it works on uint8 pixels, but is given {state}. Put it before NormalizeImage or Convert")
+    if state.layout != "hwc":
+        raise PipelineError(f"it needs the channels last, but is given {state}. Put it before ToTorchImage")
+    if found not in channels:
+        counts = ", ".join(map(str, channels[:-1]))
+        raise PipelineError(
+            f"it works on images of {counts} or {channels[-1]} channels, but these have {found}. "
+            "Write the dataset with mode='RGB' or 'L'"
+        )
+
+
+class GeometricTransform(BuiltinOperation):
+    per_sample = True
+    with_context = True
+    _role = Role.PIXELS
+    _sees_bytes = True
+
+    @abstractmethod
+    def _move_for(self, height: int, width: int) -> Move:
+        """For images of this size."""
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        require_cpu(previous_state)
+        self._height, self._width, self._channels = image_shape(previous_state)
+        if min(previous_state.shape) < 1:
+            raise PipelineError(f"it needs images of one size, with pixels, but is given {previous_state}")
+        move = self._move()
+        size = move.height, move.width
+        shape = (*size, self._channels) if previous_state.layout == "hwc" else (self._channels, *size)
+        return replace(previous_state, shape=shape), AllocationQuery(shape, previous_state.dtype)
+
+    def settings(self) -> dict[str, Any]:
+        source = {"source_height": self._height, "source_width": self._width, "channels": self._channels}
+        # A record that began with the move would be a subtype of MOVE, about which numba warns.
+        return {**source, **self._move().settings()}
+
+    def _move(self) -> Move:
+        return self._move_for(self._height, self._width)
+
+
+def trial_batch(state: State, count: int) -> Array:
+    """Zeros, which suit any index or label; but 8-bit images get detail, since some transforms divide by it."""
+    shape, dtype = (count, *state.shape), array_dtype(state.dtype)
+    if dtype == np.uint8 and len(state.shape) == 3:
+        return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    return np.zeros(shape, dtype)
+
+
+@contextlib.contextmanager
+def leaving_no_draws() -> Iterator[list[str]]:
+    """Undo draws from the global generators. The list names those that were drawn from, once the block has ended."""
+    import torch
+
+    python, numpy, tensor = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    used: list[str] = []
+    try:
+        yield used
+    finally:
+        if random.getstate() != python:
+            random.setstate(python)
+            used.append("random")
+        if not _equal(np.random.get_state(legacy=False), numpy):
+            np.random.set_state(numpy)
+            used.append("np.random")
+        if not torch.equal(torch.get_rng_state(), tensor):
+            torch.set_rng_state(tensor)
+            used.append("torch")
+
+
+def _equal(first: object, second: object) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_equal(first[name], second[name]) for name in first)
+    return np.array_equal(np.asarray(first), np.asarray(second))

@@ -1,0 +1,170 @@
+"""`View`.
+
+`ToTensor`.
+
+`ToTorchImage`.
+
+`Squeeze`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...dataset_format.common.arguments import whole_number
+from ...dataset_format.common.errors import PipelineError
+from ...dataset_format.common.memory import Array
+from ..builtin import BuiltinOperation, Finish, Role
+from ..context import Context
+from ..interop.dtypes import array_dtype, dtype_name, is_tensor, storage_dtype, to_tensor, torch_dtype
+from ..jit.kernels import inline, kernel
+from ..simd.span import Span, cast, span_of
+from ..state import Allocation, AllocationQuery, State
+from .base import image_shape
+
+
+class ToTensor(BuiltinOperation):
+    """Views the batch as a torch tensor. Unlike torchvision's, it neither scales nor reorders anything."""
+
+    keeps_geometry = True
+    _role = Role.WRAPPER
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        self._dtype = torch_dtype(previous_state.dtype)
+        return replace(previous_state, jit_mode=False, dtype=self._dtype, is_tensor=True), None
+
+    def generate_code(self) -> Callable[..., Any]:
+        dtype = self._dtype
+        return lambda batch, dst: to_tensor(batch, dtype)
+
+
+class ToTorchImage(BuiltinOperation):
+    """Reorders the axes of images from (B, H, W, C) to torch's (B, C, H, W).
+
+    Args:
+        channels_last: True gives a view in torch's channels-last memory format; False, contiguous NCHW.
+        convert_back_int16: Ignored. FFCV needs it because it passes float16 around as int16.
+    """
+
+    with_context = True
+    keeps_geometry = True
+    _role = Role.LAYOUT
+    _sees_bytes = True
+
+    def __init__(self, channels_last: bool = True, convert_back_int16: bool = True) -> None:
+        self.channels_last = channels_last
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        if previous_state.layout == "chw":
+            raise PipelineError("the images already have their channels first. Use it once")
+        height, width, self._channels = image_shape(previous_state)
+        self._item_size = previous_state.storage_dtype.itemsize
+        self.per_sample = not self.channels_last and previous_state.on_cpu and self._item_size <= 8
+        state = replace(previous_state, shape=(self._channels, height, width), layout="chw")
+        return state, AllocationQuery(state.shape, state.dtype) if self.per_sample else None
+
+    def generate_code(self) -> Callable[..., Any]:
+        if self.per_sample:
+            return split_channels
+        channels_last = self.channels_last
+
+        def reorder(images: Any, dst: None, context: Any) -> Any:
+            if is_tensor(images):
+                return images.permute(0, 3, 1, 2) if channels_last else images.permute(0, 3, 1, 2).contiguous()
+            return images.transpose(0, 3, 1, 2) if channels_last else images.transpose(0, 3, 1, 2).copy()
+
+        return reorder
+
+    def settings(self) -> dict[str, Any] | None:
+        return {"channels": self._channels, "item_size": self._item_size} if self.per_sample else None
+
+    def _extend_finish(self, finish: Finish) -> Finish | None:
+        return replace(finish, planar=True) if self.per_sample else None
+
+
+@kernel
+def split_channels(images: Array, dst: Array, context: Context) -> Array:
+    channels, item_size = context.settings.channels, context.settings.item_size
+    for sample in range(len(images)):
+        source, target = span_of(images[sample]), span_of(dst[sample])
+        if item_size == 1:
+            _split(source, target, channels)
+        elif item_size == 2:
+            _split(cast(source, np.int16), cast(target, np.int16), channels)
+        elif item_size == 4:
+            _split(cast(source, np.int32), cast(target, np.int32), channels)
+        else:
+            _split(cast(source, np.int64), cast(target, np.int64), channels)
+    return dst
+
+
+@inline
+def _split(source: Span, target: Span, channels: int) -> None:
+    pixels = len(source) // max(channels, 1)
+    if channels == 3:  # With a constant stride, LLVM vectorises the loop.
+        for n in range(pixels):
+            target[n], target[pixels + n], target[2 * pixels + n] = source[3 * n], source[3 * n + 1], source[3 * n + 2]
+        return
+    for channel in range(channels):
+        for n in range(pixels):
+            target[channel * pixels + n] = source[n * channels + channel]
+
+
+class Squeeze(BuiltinOperation):
+    """Removes axes of length one: all of them, or those given. The batch is axis 0, and always stays."""
+
+    keeps_geometry = True
+
+    def __init__(self, *dims: int) -> None:
+        self.dims = tuple(whole_number("an axis", dim) for dim in dims)
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        shape, count = previous_state.shape, len(previous_state.shape) + 1
+        for dim in self.dims:
+            if not -count < dim < count or dim == 0:
+                raise PipelineError(f"it cannot remove axis {dim} from a batch of {previous_state}; 0 is the batch")
+        chosen = {dim % count for dim in self.dims} or set(range(1, count))
+        self._shape = tuple(size for dim, size in enumerate(shape, 1) if size != 1 or dim not in chosen)
+        return replace(previous_state, shape=self._shape), None
+
+    def generate_code(self) -> Callable[..., Any]:
+        shape = self._shape
+        return lambda batch, dst: batch.reshape(len(batch), *shape)
+
+
+class View(BuiltinOperation):
+    """Reads the same bytes as another NumPy or torch dtype. If its size differs, so does the last axis."""
+
+    def __init__(self, target_dtype: Any) -> None:
+        dtype_name(target_dtype)
+        self.target_dtype = target_dtype
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        shape, size = previous_state.shape, storage_dtype(self.target_dtype).itemsize
+        self._previous_dtype, previous_size = previous_state.dtype, previous_state.storage_dtype.itemsize
+        self._resizes = size != previous_size
+        if self._resizes:
+            if not shape or shape[-1] * previous_size % size:
+                raise PipelineError(
+                    f"the last axis of {previous_state} is not a whole number of {dtype_name(self.target_dtype)}"
+                )
+            shape = (*shape[:-1], shape[-1] * previous_size // size)
+        self._uses_torch = previous_state.is_tensor or dtype_name(self.target_dtype) == "bfloat16"
+        dtype = torch_dtype(self.target_dtype) if self._uses_torch else array_dtype(self.target_dtype)
+        return replace(previous_state, jit_mode=False, shape=shape, dtype=dtype, is_tensor=self._uses_torch), None
+
+    def generate_code(self) -> Callable[..., Any]:
+        dtype, previous_dtype = self.target_dtype, self._previous_dtype
+        resizes, uses_torch = self._resizes, self._uses_torch
+
+        def view(batch: Any, dst: None) -> Any:
+            if uses_torch or is_tensor(batch):
+                tensor = to_tensor(batch, previous_dtype)
+                return (tensor.contiguous() if resizes else tensor).view(torch_dtype(dtype))
+            return (np.ascontiguousarray(batch) if resizes else batch).view(array_dtype(dtype))
+
+        return view

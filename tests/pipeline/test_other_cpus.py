@@ -1,0 +1,35 @@
+"""The kernels on CPUs other than this one."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import encode, picture, write_images
+
+TESTS = Path(__file__).parents[1]
+AVX2 = "+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe,+pclmul,+popcnt,+sse3,+sse4.1,+sse4.2,+ssse3"
+
+pytestmark = [pytest.mark.integration, pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")]
+
+
+@pytest.mark.parametrize(("name", "features"), [("haswell", AVX2), ("x86-64", "")])
+def test_narrower_x86_builds_are_right(name, features):
+    files = [next(TESTS.glob(f"*/test_{topic}.py")) for topic in ("checksum", "jpeg", "jpeg_reduction", "transforms")]
+    environment = {**os.environ, "NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", *files], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-4000:]
+
+
+def test_the_kernels_compile_for_aarch64(tmp_path):
+    environment = {**os.environ, "STOKER_CACHE_DIR": str(tmp_path)}
+    path = write_images(tmp_path / "a.stoker", [encode(picture(99, 99))])
+    done = subprocess.run(
+        [sys.executable, TESTS / "cross_compile.py", path], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert {"fmla", "crc32x", "mrs", "fcvtn"} <= set(done.stdout.split())

@@ -1,0 +1,1 @@
+"""The parts of the command `write_dataset`. What it can read is in `tools/sources`."""

@@ -1,0 +1,244 @@
+"""The `write_dataset` command: folders, archives and tables in, one Stoker file out.
+
+The flags of `write_dataset`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import glob
+import os
+import re
+import time
+from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ...dataset_format.common import limits
+from ...dataset_format.common.errors import UsageError
+from ...dataset_format.files.locations import is_pattern, is_url, location_text, natural_order, public_name
+from ..console import Parser, json_object, warn
+from ..sources.base import SourceError, SourceOptions
+from ..sources.classes import read_class_list
+from ..sources.columns import field_name
+from ..sources.detection import MANIFEST, STOKER, TENSORS, Kind, detect, kind_of
+from .destination import Destination
+from .samples import Conversion, print_summary
+
+_LIMITS = [limit for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
+_COLUMN_TYPES = ("int", "float", "text", "json", "bytes", "image", "mask", "drop")
+_IMAGE_OPTIONS = ("codec", "mode", "max_resolution", "quality", "apply_orientation", "mask_dtype")
+_KINDS_OPTIONS = ("masks", "root", "webdataset", "image_column", "label_column", "column_types", "decimal", "encoding")
+_FLAGS = {"apply_orientation": "--no-orientation", "column_types": "--column"}
+_RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="write_dataset",
+        usage="%(prog)s SOURCE... OUTPUT [options]",
+        description="Convert images and their labels into one Stoker file.",
+        epilog="Exit codes: 0, 1 for bad data, 2 for bad usage.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    kinds = "folders, zip or tar archives, WebDataset shards, manifests, or Parquet, tensor, FFCV or Stoker files"
+    add("sources", metavar="SOURCE", nargs="+", help=kinds)
+    add("output", metavar="OUTPUT", help="the path or URL to write, such as train.stoker")
+    add("--workers", type=_whole(1), default=-1, metavar="N", help="processes that encode (default: one a core)")
+    add("--shuffle", action="store_true", help="store the samples in a random order")
+    add("--seed", type=_whole(0, 2**32 - 1), default=0, metavar="S", help="of that order (default: 0)")
+    add("--classes-from", metavar="FILE", help="take the labels of this Stoker file, folder or list of names")
+    add("--skip-bad", action="store_true", help="leave out samples that cannot be read, and list them")
+    add("--overwrite", action="store_true", help="replace OUTPUT if it exists")
+    add("--quiet", action="store_true", help="print only warnings, skipped samples and errors")
+
+    add = parser.add_argument_group("images").add_argument
+    add("--codec", choices=("auto", "jpeg", "raw"), help="auto (default) loses nothing; jpeg re-encodes other formats")
+    add("--max-resolution", type=_whole(1), metavar="N", help="shrink images whose longest side is larger")
+    add("--quality", type=_whole(1, 100), metavar="Q", help="of the JPEGs that are encoded (default: 90)")
+    add("--mode", type=str.upper, choices=("RGB", "L", "RGBA"), help="the channels to deliver (default: RGB)")
+    add("--no-orientation", dest="apply_orientation", action="store_const", const=False, help="ignore EXIF orientation")
+    add("--masks", type=Path, metavar="FOLDER", help="pair each image with the mask of the same stem")
+    add("--mask-dtype", choices=("uint8", "uint16"), help="default: the depth of some of the masks")
+
+    add = parser.add_argument_group("archives and tables").add_argument
+    add("--root", metavar="FOLDER", help="the folder to take from an archive, or where a table's paths start")
+    add("--webdataset", action=BooleanOptionalAction, help="whether a tar is a shard (default: by content)")
+    add("--image-column", metavar="NAME", help="the column of images, if its name does not tell")
+    add("--label-column", metavar="NAME", help="the column of labels, if its name does not tell")
+    add(
+        "--column",
+        dest="column_types",
+        type=_column,
+        action="append",
+        metavar="NAME=TYPE",
+        help=", ".join(_COLUMN_TYPES),
+    )
+    add("--decimal", choices=(".", ","), metavar="MARK", help="the mark before a fraction: . or ,")
+    add("--encoding", metavar="NAME", help="of a manifest that is not Unicode, such as cp1251")
+
+    add = parser.add_argument_group("shards, object storage and clusters").add_argument
+    add("--shard-size", metavar="SIZE", help="write several files of at most this size, such as 500MB")
+    add("--storage-options", type=json_object, metavar="JSON", help="fsspec's options for URLs")
+    add("--ray", nargs="?", const=True, metavar="ADDRESS", help="encode on a Ray cluster, into shards")
+
+    add = parser.add_argument_group("limits").add_argument
+    for limit in _LIMITS:
+        flag = limit.variable.lower().removeprefix("stoker").replace("_", "-")
+        add(
+            f"-{flag}",
+            dest=limit.variable,
+            type=_whole(1),
+            metavar="N",
+            help=f"{limit.unit} (default: {limit.default})",
+        )
+    return parser
+
+
+def source_options(arguments: Namespace, scratch: str | None) -> SourceOptions:
+    given = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(SourceOptions)}
+    given |= {"column_types": dict(arguments.column_types or ()), "progress": not arguments.quiet, "scratch": scratch}
+    return SourceOptions(**{name: value for name, value in given.items() if value is not None})
+
+
+def refuse_unused(arguments: Namespace, kind: Kind) -> None:
+    """A flag that would do nothing is a misunderstanding, which should not cost a whole conversion."""
+    unused = {STOKER: (*_IMAGE_OPTIONS, "classes_from"), TENSORS: _IMAGE_OPTIONS}.get(kind, ())
+    for name in (*_KINDS_OPTIONS, *unused):
+        if getattr(arguments, name) is not None and name not in kind.options:
+            flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
+            reason = ", whose samples are copied as they are" if kind == STOKER else ""
+            raise UsageError(f"{flag} does not apply to a {kind.name}{reason}")
+    if kind == STOKER and (arguments.skip_bad or arguments.ray):
+        advice = "; `dump_dataset --salvage` leaves out damaged samples" if arguments.skip_bad else ""
+        raise UsageError(f"{'--skip-bad' if arguments.skip_bad else '--ray'} does not apply to a Stoker file{advice}")
+
+
+@contextlib.contextmanager
+def limits_set(arguments: Namespace) -> Iterator[None]:
+    """The limits travel in the environment, which reaches workers however they are started."""
+    given = {limit.variable: str(value) for limit in _LIMITS if (value := getattr(arguments, limit.variable))}
+    before = {name: os.environ[name] for name in given if name in os.environ}
+    os.environ.update(given)
+    try:
+        yield
+    finally:
+        for name in given:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def expand_sources(names: list[str]) -> list[str]:
+    """Wildcards, which Windows' shells leave alone, and WebDataset's ranges, such as shard-{000..127}.tar."""
+    expanded = []
+    for name in map(location_text, names):
+        if os.path.exists(name):
+            expanded.append(name)
+        elif match := _RANGE.search(name):
+            numbers = (f"{number:0{len(match[1])}}" for number in range(int(match[1]), int(match[2]) + 1))
+            expanded += expand_sources([name.replace(match[0], number, 1) for number in numbers]) or [name]
+        elif is_pattern(name) and not is_url(name) and not name.endswith(".stoker"):
+            expanded += sorted(glob.glob(name), key=natural_order) or [name]
+        else:
+            expanded.append(name)
+    return expanded
+
+
+def _whole(least: int, most: int | None = None) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if least <= int(text) <= (most or int(text)):
+                return int(text)
+        rule = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise ArgumentTypeError(f"must be a whole number {rule}, not {text!r}")
+
+    return parse
+
+
+def _column(text: str) -> tuple[str, str]:
+    name, _, kind = text.rpartition("=")
+    if not name or kind not in _COLUMN_TYPES:
+        raise ArgumentTypeError(f"must be NAME=TYPE with one of the types {', '.join(_COLUMN_TYPES)}, not {text!r}")
+    return field_name(name), kind
+
+
+__all__ = ["build_parser", "run"]
+
+
+def run(arguments: Namespace) -> None:
+    started = time.monotonic()
+    names = expand_sources(arguments.sources)
+    destination = Destination(arguments.output, arguments.shard_size, arguments.storage_options, arguments.ray)
+    with limits_set(arguments):
+        # What is not a local file or folder may still be a URL, or the name of a set of shards.
+        kind = STOKER if all(map(destination.names_dataset, names)) else detect(_local_paths(names))
+        refuse_unused(arguments, kind)
+        _check_output(destination, names, kind, arguments.overwrite)
+        if kind == STOKER:
+            paths = destination.merge(names, arguments.shuffle, arguments.seed, not arguments.quiet)
+            conversion = None
+        else:
+            paths, conversion = _convert(arguments, kind, names, destination)
+        print_summary(destination, paths, conversion, time.monotonic() - started, arguments.quiet)
+
+
+def _convert(
+    arguments: Namespace, kind: Kind, names: list[str], destination: Destination
+) -> tuple[list[str], Conversion]:
+    options = source_options(arguments, destination.scratch)
+    options.image_field()  # A wrong flag should not wait for the scan.
+    if arguments.classes_from is not None:
+        options = replace(options, classes=_classes_of(arguments.classes_from, destination, options))
+    with contextlib.closing(kind.open(_local_paths(names), options)) as source:
+        if options.classes is not None and source.classes is None:
+            warn(f"--classes-from has no effect, since {names[0]} has no labels")
+        while source.warnings:
+            warn(source.warnings.pop(0))
+        conversion = Conversion(source, options)
+        paths = conversion.write(destination, arguments.workers, arguments.seed if arguments.shuffle else None)
+    return paths, conversion
+
+
+def _local_paths(names: list[str]) -> list[Path]:
+    for name in filter(is_url, names):
+        raise UsageError(f"{public_name(name)} is a URL, which is for Stoker files only. Download other sources first")
+    return list(map(Path, names))
+
+
+def _check_output(destination: Destination, names: list[str], kind: Kind, overwrite: bool) -> None:
+    """All before the scan, which may take long."""
+    destination.check_folder()
+    output = destination.output
+    if os.path.isfile(output) and kind != STOKER:
+        # `write_dataset *.tar --overwrite`, with the output forgotten, must not destroy the last archive.
+        is_source = any(os.path.samefile(name, output) for name in names)
+        with contextlib.suppress(SourceError):
+            is_source = is_source or (kind_of(Path(output)) == kind and not output.endswith(".stoker"))
+        if is_source:
+            raise UsageError(
+                f"the last argument is the output, but {output} is a {kind.name}. Add a name, such as out.stoker"
+            )
+    if not overwrite and destination.exists():
+        raise UsageError(f"{destination.name} exists already. Pass --overwrite to replace it")
+
+
+def _classes_of(name: str, destination: Destination, options: SourceOptions) -> list[str]:
+    if destination.names_dataset(name):
+        classes = destination.open([name]).description.classes
+    elif not os.path.exists(name):
+        raise UsageError(f"--classes-from {name} does not exist. Convert the training set first")
+    elif (kind := kind_of(Path(name))) == MANIFEST:
+        classes = read_class_list(Path(name))
+    else:
+        with contextlib.closing(
+            kind.open([Path(name)], SourceOptions(progress=options.progress, skip_bad=True))
+        ) as source:
+            classes = None if source.classes is None else list(source.classes)
+    if not classes:
+        raise UsageError(
+            f"--classes-from {public_name(name)} has no class names. Give a labelled file or a list of names"
+        )
+    return classes
