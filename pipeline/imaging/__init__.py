@@ -1,1 +1,1 @@
-"""Compiled building blocks for pixels, shared by decoders and transforms."""
+"""Compiled image operations (resizing, warping, colour changes) that decoders and transforms share."""

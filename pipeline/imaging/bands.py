@@ -1,6 +1,7 @@
-"""Bands: `LANES` rows of an image, held column by column, so that one vector is one column of a channel.
+"""The horizontal pass of the resize, which works on one band of rows at a time.
 
-Resizing across a band then needs no shuffling: each output column is a weighted sum of vectors.
+A band is `BAND_ROWS` rows of an image, stored column by column, so that one vector holds one column of one channel.
+Each output column is then a weighted sum of whole vectors, and no lanes need to be shuffled.
 """
 
 from __future__ import annotations
@@ -15,29 +16,31 @@ from ..simd.lanewise import convert
 from ..simd.shuffles import transpose_tile
 from ..simd.span import Span, address_of, cast, copy
 from ..simd.target import LANES
+from .blocks import BYTES
 from .filters import ALL, CONTRAST, Filter
 
+#: The height of a band.
+BAND_ROWS = LANES
 TILE_BYTES = 4 * LANES * LANES
-_TILE_ROW_BYTES = 4 * LANES
 
 
 class Layer(NamedTuple):
-    """Interleaved 8-bit channels that share a resolution."""
+    """One or more interleaved 8-bit channels of the same resolution, such as RGB, luma alone, or Cb and Cr."""
 
     data: Span
-    in_bands: bool  # Or in rows.
+    in_bands: bool  # Whether `data` holds bands. Otherwise it holds ordinary rows.
     stride: int  # Bytes from one band or row to the next.
     channels: int
     left: int  # The coordinates of the first sample in `data`.
     top: int
     subsampling_x: int
     subsampling_y: int
-    kept: int  # Samples for each eight, both ways. Fewer than eight make it a reduced layer.
+    kept: int  # Samples on each side of an 8×8 block: `ALL`, or 4 or 2 in a reduced layer (see filters.py).
 
 
 @routine
 def load_band(layer: Layer, row: int, left: int, width: int, columns: Span, tile: Span) -> None:
-    """Fill `columns` with floats for the band from `row` on. For a layer in bands, `row` starts one."""
+    """Convert the band that starts at `row` to floats in `columns`. In a banded layer, `row` must start a band."""
     first, count = (left - layer.left) * layer.channels, width * layer.channels
     if layer.in_bands:
         source = layer.data[(row - layer.top) // LANES * layer.stride + first * LANES :]
@@ -45,7 +48,7 @@ def load_band(layer: Layer, row: int, left: int, width: int, columns: Span, tile
             levels = convert(load(source, at, LANES), np.float32)
             store(columns, at, levels if layer.kept == ALL else (levels - 128.0) * (1 / CONTRAST) + 128.0)
         return
-    for column in range(0, count, _TILE_ROW_BYTES):
+    for column in range(0, count, BYTES):
         _load_tile(layer.data[(row - layer.top) * layer.stride + first + column :], layer.stride, tile)
         words = cast(tile, np.int32)
         for word in range(LANES):
@@ -56,26 +59,26 @@ def load_band(layer: Layer, row: int, left: int, width: int, columns: Span, tile
 
 @inline
 def _load_tile(source: Span, stride: int, tile: Span) -> None:
-    """Transpose rows of bytes in groups of four, which takes a quarter of the shuffles."""
-    if (LANES - 1) * stride + _TILE_ROW_BYTES <= len(source):
+    """Transpose a tile of rows. Treating four bytes as one element takes a quarter of the shuffles."""
+    if (LANES - 1) * stride + BYTES <= len(source):
         for row in range(LANES):
-            store(tile, row * _TILE_ROW_BYTES, load(source, row * stride, _TILE_ROW_BYTES))
+            store(tile, row * BYTES, load(source, row * stride, BYTES))
             prefetch(address_of(source) + (row + LANES) * stride)
-    else:  # What lies past the image's end stays as it is in the tile, and is never used.
+    else:  # The image ends within this tile. The rest of the tile keeps old values, which are never used.
         for row in range(min(LANES, (len(source) + stride - 1) // stride)):
-            copy(source[row * stride : min(row * stride + _TILE_ROW_BYTES, len(source))], tile[row * _TILE_ROW_BYTES :])
+            copy(source[row * stride : min(row * stride + BYTES, len(source))], tile[row * BYTES :])
     words = cast(tile, np.int32)
     transpose_tile(words, LANES, words, LANES, LANES)
 
 
 @routine
 def resize_band(columns: Span, channels: int, across: Filter, rows: Span, row_stride: int, tile: Span) -> None:
-    """Resize a band's columns, and write them as `LANES` rows in which each channel has `across.stride` floats."""
+    """Resize a band horizontally, and write it as `LANES` rows that have `across.stride` floats for each channel."""
     sums, step = cast(tile, np.float32), channels * LANES
     for channel in range(channels):
         plane = columns[channel * LANES :]
         for start in range(0, across.stride, LANES):
-            # With a constant number of taps, the loop over them is gone. These serve shrinking by up to two.
+            # A constant number of taps lets the compiler unroll their loop. These cases cover shrinking by up to two.
             if across.taps == 2:
                 _sum_columns(plane, step, across, 2, start, sums)
             elif across.taps == 3:
@@ -101,7 +104,7 @@ def _sum_columns(plane: Span, step: int, across: Filter, taps: int, start: int, 
 
 @inline
 def _sum_four_columns(plane: Span, step: int, across: Filter, n: int, sums: Span) -> None:
-    """Four sums at once, since a long one waits for each of its additions."""
+    """Compute four output columns together, so that the CPU can overlap their chains of additions."""
     first, weights = across.first, across.weights
     at_a, at_b, at_c, at_d = first[n] * step, first[n + 1] * step, first[n + 2] * step, first[n + 3] * step
     a, b = load(plane, at_a, LANES) * weights[n], load(plane, at_b, LANES) * weights[n + 1]

@@ -15,7 +15,7 @@ from ..simd.target import LANES
 from ..simd.vector import Vector
 from .formats import can_stream, item_size, put, put_streaming
 
-#: How the planes of a resized row relate to the canvas's channels.
+#: What the planes of a resized row hold: the canvas's own channels, one gray plane for all of them, or Y, Cb and Cr.
 AS_THEY_ARE, GRAY, YCBCR = range(3)
 
 
@@ -53,7 +53,7 @@ def write_row(canvas: Canvas, y: int, x: int, count: int, planes: Span, stride: 
 
 @inline
 def _level(values: Vector) -> Vector:
-    """Rounding here makes a fused pipeline give exactly what its operations would give one by one."""
+    """Clip and round to a whole level, so that a fused pipeline gives exactly what its operations give one by one."""
     return rint(minimum(maximum(values, 0.0), 255.0))
 
 

@@ -1,8 +1,8 @@
-"""Changes that mix the channels of an RGB image, in place, with Pillow's rounding.
+"""Colour adjustments of 8-bit images, made in place and with Pillow's rounding.
 
-Pillow's sharpness: a blend of the image with its 3×3 smoothing.
-
-The colour adjustments that transforms and policies share, each named by a number.
+`adjust` is the entry point that the colour transforms and the augmentation policies share. Adjustments that map each
+level on its own are look-up tables (see tones.py). This file has those that mix channels or neighbouring pixels:
+saturation, hue and sharpness.
 """
 
 from __future__ import annotations
@@ -32,9 +32,33 @@ from .tones import (
     stretch_tables,
 )
 
+#: The kinds of adjustment. `adjust` relies on their order: those up to EQUALIZE are look-up tables, and the tables of
+#: those up to SOLARIZE do not depend on the image.
+BRIGHTNESS, POSTERIZE, SOLARIZE, CONTRAST, AUTOCONTRAST, EQUALIZE, SATURATION, HUE, SHARPNESS = range(9)
+
 _BLOCK = 3 * LANES
-#: As many bytes as 32-bit sums of levels can take at once.
+# Levels are summed in runs of this many bytes, so that the 32-bit sums cannot overflow.
 _SUMMED_BYTES = _BLOCK << 20
+
+
+class Picture(NamedTuple):
+    """A uint8 image of 1 or 3 interleaved channels, with the scratch memory that `adjust` needs."""
+
+    pixels: Span
+    width: int
+    channels: int
+    tables: Span
+    spare: Span
+
+
+def scratch_size(image_bytes: int) -> int:
+    """The bytes of scratch that `open_picture` needs."""
+    return TABLES_SIZE + image_bytes + BYTES
+
+
+@inline
+def open_picture(pixels: Span, width: int, channels: int, scratch: Span) -> Picture:
+    return Picture(pixels, width, channels, scratch[:TABLES_SIZE], scratch[TABLES_SIZE:])
 
 
 @inline
@@ -53,18 +77,19 @@ def _store_pixels(block: Span, red: Vector, green: Vector, blue: Vector) -> None
 
 @inline
 def _whole(values: Vector) -> Vector:
-    """The floor of positive lanes, on CPUs that have no instruction for it too."""
+    """Round positive values down. Unlike `floor`, this is fast on CPUs that have no rounding instruction."""
     return convert(convert(values, np.int32), np.float32)
 
 
 @inline
 def _luma(red: Vector, green: Vector, blue: Vector) -> Vector:
-    """ITU-R 601 with 16-bit weights, which float32 holds exactly."""
+    """The gray level as Pillow computes it: ITU-R 601 with 16-bit weights, which float32 represents exactly."""
     return convert(red * (19595 / 65536) + 0.5 + green * (38470 / 65536) + blue * (7471 / 65536), np.int32)
 
 
 @routine
 def mean_luma(image: Span, channels: int) -> int:
+    """The image's mean gray level, rounded to an integer."""
     total, spill = 0, stack_span(SPILL_SIZE)
     for start in range(0, len(image), _SUMMED_BYTES):
         sums = splat(0, np.int32, LANES)
@@ -78,7 +103,7 @@ def mean_luma(image: Span, channels: int) -> int:
 
 @routine
 def saturate(image: Span, factor: float) -> None:
-    """A factor of 0 gives gray."""
+    """Blend each pixel with its gray level. A factor of 0 gives gray, and 1 changes nothing."""
     spill = stack_span(SPILL_SIZE)
     for at in range(0, len(image), _BLOCK):
         block = open_block(image, at, _BLOCK, spill)
@@ -90,14 +115,18 @@ def saturate(image: Span, factor: float) -> None:
 
 @inline
 def _channel(value: Vector, chroma: Vector, sixths: Vector) -> Vector:
-    """One channel of a colour whose hue is `sixths` past the point where that channel starts to fall."""
+    """One channel of the conversion from HSV to RGB. `sixths` is the hue in sixths of a turn, plus an offset."""
     sixths = select(sixths >= 6.0, sixths - 6.0, sixths)
     return convert(value + 0.5 - chroma * minimum(maximum(minimum(sixths, 4.0 - sixths), 0.0), 1.0), np.uint8)
 
 
 @routine
 def turn_hue(image: Span, turns: float) -> None:
-    """Hue and saturation pass through 8 bits, as in Pillow. Exact ones would differ by more than a level."""
+    """Rotate each pixel's hue by a fraction of a full turn.
+
+    Hue and saturation are rounded to 8 bits on the way, as in Pillow. Without that rounding, the results would differ
+    from Pillow's by more than a level.
+    """
     spill, shift = stack_span(SPILL_SIZE), int(turns * 255)
     for at in range(0, len(image), _BLOCK):
         block = open_block(image, at, _BLOCK, spill)
@@ -130,7 +159,10 @@ def _three(source: Span, at: int, step: int) -> Vector:
 
 @routine
 def sharpen(image: Span, width: int, channels: int, factor: float, spare: Span) -> None:
-    """The outermost pixels stay. `spare` is a vector longer than the image."""
+    """Blend the image with its 3×3 smoothing, as Pillow does. The pixels on the border do not change.
+
+    `spare` must be at least one vector longer than the image.
+    """
     row = width * channels
     if width < 3 or len(image) < 3 * row:
         return
@@ -143,38 +175,19 @@ def sharpen(image: Span, width: int, channels: int, factor: float, spare: Span) 
         sharp = blend(convert(smooth, np.float32), convert(centre, np.float32), factor)
         store(open_block(inner, at, LANES, spill), 0, sharp)
         close_block(inner, at, LANES, spill)
-    # The pass ran through the ends of the rows, as if they were joined.
+    # The loop above treated the image as one long row, so restore the first and last pixel of each row.
     for start in range(row, len(image), row):
         for at in range(start - channels, start + channels):
             image[at] = spare[at]
 
 
-#: The first three need not see the image, and the first six only change its tables.
-BRIGHTNESS, POSTERIZE, SOLARIZE, CONTRAST, AUTOCONTRAST, EQUALIZE, SATURATION, HUE, SHARPNESS = range(9)
-
-
-class Picture(NamedTuple):
-    """A uint8 image of 1 or 3 interleaved channels, and the memory to work on it."""
-
-    pixels: Span
-    width: int
-    channels: int
-    tables: Span
-    spare: Span
-
-
-def scratch_size(image_bytes: int) -> int:
-    return TABLES_SIZE + image_bytes + BYTES
-
-
-@inline
-def open_picture(pixels: Span, width: int, channels: int, scratch: Span) -> Picture:
-    return Picture(pixels, width, channels, scratch[:TABLES_SIZE], scratch[TABLES_SIZE:])
-
-
 @routine
 def adjust(picture: Picture, pending: bool, kind: int, amount: float) -> bool:
-    """Make one adjustment. `pending`, and the result, say that the tables have yet to be applied."""
+    """Make one adjustment, and return whether the picture's tables still have to be applied to its pixels.
+
+    Consecutive tone curves are combined in the tables, so that they cost one pass over the image. Pass the previous
+    call's result as `pending`, and call `apply_tables` if the last call returns True.
+    """
     pixels, width, channels, tables, spare = picture
     if pending and kind > SOLARIZE:
         apply_tables(tables, pixels)

@@ -1,9 +1,9 @@
-"""The weights of a resize along one axis, as Pillow defines them: antialiased, and cut off at the crop.
+"""The weights of a resize along one axis. They follow Pillow: antialiased, and cut off at the edges of the crop.
 
-Reduced layers, which keep only the lowest frequencies of each 8×8 block, as 4×4 or 2×2 samples.
-
-A resize that shrinks far enough all but erases the other frequencies. Its filter is projected onto the
-kept ones, so the crop's edges, the interpolation and the chroma upsampling stay those of the full layer.
+A JPEG that shrinks a lot is decoded to a *reduced* layer, which keeps only the lowest frequencies of each 8×8 block,
+as 4×4 or 2×2 samples. The resize would almost erase the other frequencies anyway. The filter for the full layer is
+rewritten in terms of the reduced samples, so the crop's edges, the interpolation and the chroma upsampling stay those
+of the full layer.
 """
 
 from __future__ import annotations
@@ -25,16 +25,28 @@ from .arena import round_up, take
 
 NEAREST, BILINEAR, BICUBIC = range(3)
 
+#: The number of samples on each side of a block that is not reduced.
+ALL = 8
+#: A reduced sample is stored as `128 + (level - 128) * CONTRAST`. Reduced samples overshoot 0 and 255 at sharp edges,
+#: and clipping them would darken line art.
+CONTRAST = 2 / 3
+
+# A reduced layer must still have this many samples for each output pixel. With these values, mosaics of sharp photos
+# stay within the documented accuracy.
+_BILINEAR_MARGIN, _BICUBIC_MARGIN = 2.0, 3.0
+# Smaller crops are not reduced: too many of their pixels lie in blocks that straddle the crop's edge.
+_SHORTEST_SIDE = 512
+
 
 class Axis(NamedTuple):
-    """Output `n` of `size` is centred on source coordinate `start + (n + 0.5) * scale`."""
+    """One axis of a resize. Output pixel `n` of `size` is centred on source coordinate `start + (n + 0.5) * scale`."""
 
-    low: int  # Only the source pixels from `low`
-    high: int  # up to `high` count.
+    low: int  # Source pixels outside `range(low, high)` have no weight.
+    high: int
     start: float
     scale: float
     size: int
-    reversed: bool  # Whether the outputs are delivered last first.
+    reversed: bool  # Whether the output is flipped along this axis.
 
 
 class Filter(NamedTuple):
@@ -51,26 +63,27 @@ class Filter(NamedTuple):
 
 @inline
 def whole_axis(low: int, extent: int, size: int, reverse: bool) -> Axis:
-    """Stretch `extent` source pixels over `size` outputs."""
+    """The axis that resizes the `extent` source pixels from `low` on to `size` output pixels."""
     return Axis(low, low + extent, float(low), extent / size, size, reverse)
 
 
 @inline
 def mirrored(axis: Axis, extent: int) -> Axis:
-    """The same outputs, from a source of `extent` pixels that is stored back to front."""
+    """The axis that gives the same outputs when the source, of `extent` pixels, is stored mirrored."""
     start = extent - (axis.start + axis.size * axis.scale)
     return Axis(extent - axis.high, extent - axis.low, start, axis.scale, axis.size, not axis.reversed)
 
 
 @inline
 def sample_range(axis: Axis, subsampling: int, extent: int) -> tuple[int, int]:
-    """The samples that an axis reads from a plane which has one for `subsampling` of `extent` pixels."""
+    """The start and stop of the samples that `axis` reads from a subsampled plane of an image `extent` pixels long."""
     if subsampling == 1:
         return axis.low, axis.high
     return max(axis.low - 1 >> 1, 0), min((axis.high >> 1) + 1, extent + 1 >> 1)
 
 
 def most_taps(scale: float) -> int:
+    """An upper bound on the number of taps of any filter that shrinks by `scale`."""
     return math.ceil(4 * max(scale, 1)) + 2
 
 
@@ -114,6 +127,8 @@ def make_filter(axis: Axis, subsampling: int, extent: int, interpolation: int, r
 
 
 class _Window(NamedTuple):
+    """The interpolation kernel, placed at the centres of a vector of output pixels and cut off at `low` and `high`."""
+
     centres: Vector
     sharpness: float
     low: float
@@ -123,6 +138,7 @@ class _Window(NamedTuple):
 
 @inline
 def _pixel_weight(window: _Window, pixels: Vector) -> Vector:
+    """The weight of each source pixel in its lane's output, before the weights are normalised."""
     distance = absolute(pixels + 0.5 - window.centres) * window.sharpness
     if window.interpolation == BILINEAR:
         weight = maximum(1.0 - distance, 0.0)
@@ -138,28 +154,20 @@ def _pixel_weight(window: _Window, pixels: Vector) -> Vector:
 
 @inline
 def _sample_weight(window: _Window, samples: Vector, first_sample: int, last_sample: int) -> Vector:
-    """At the image's edge a sample also stands in for its missing neighbour."""
+    """The weight of each half-resolution sample: the sum of its shares in the four pixels that it contributes to.
+
+    At the edge of the image, a sample also takes the share of its missing neighbour.
+    """
     even, odd = _pixel_weight(window, samples * 2.0), _pixel_weight(window, samples * 2.0 + 1.0)
     before = select(samples == first_sample, even, _pixel_weight(window, samples * 2.0 - 1.0))
     after = select(samples == last_sample, odd, _pixel_weight(window, samples * 2.0 + 2.0))
     return (even + odd) * 3.0 + before + after
 
 
-#: Samples on each side of a block that is not reduced.
-ALL = 8
-#: Reduced samples are stored closer to 128 by this. They overshoot at sharp edges, and clipping would darken line art.
-CONTRAST = 2 / 3
-
-# Samples that must remain for each output pixel. These hold the accuracy figures on mosaics of sharp photos.
-_BILINEAR_MARGIN, _BICUBIC_MARGIN = 2.0, 3.0
-# A smaller crop has too many of its pixels in blocks that its edges cut.
-_SHORTEST_SIDE = 512
-
-
 def _expansion(kept: int) -> Array:
-    """The share of each reduced sample in each of a block's eight full ones."""
+    """The matrix that interpolates a block's eight full-resolution samples from its `kept` reduced ones."""
     frequencies = np.arange(kept)[:, None] * np.pi
-    # The samples are damped as means of neighbours would be.
+    # The second factor is the damping of higher frequencies that averaging two neighbouring samples causes.
     reduced = np.cos(frequencies * (np.arange(kept) + 0.5) / kept) * np.cos(frequencies / 16)
     shares = np.linalg.solve(reduced, np.cos(frequencies * (np.arange(ALL) + 0.5) / ALL))
     return shares.astype(np.float32).ravel()
@@ -170,7 +178,7 @@ _FROM_FOUR, _FROM_TWO = _expansion(4), _expansion(2)
 
 @inline
 def samples_to_keep(down: Axis, across: Axis, interpolation: int) -> int:
-    """The fewest on each side of a block that serve this resize."""
+    """The fewest samples on each side of an 8×8 block (2, 4 or `ALL`) that keep this resize accurate."""
     if interpolation == NEAREST or min(down.high - down.low, across.high - across.low) < _SHORTEST_SIDE:
         return ALL
     spare = min(down.scale, across.scale) / (_BILINEAR_MARGIN if interpolation == BILINEAR else _BICUBIC_MARGIN)
@@ -179,13 +187,13 @@ def samples_to_keep(down: Axis, across: Axis, interpolation: int) -> int:
 
 @inline
 def reduced_range(low: int, high: int, kept: int) -> tuple[int, int]:
-    """The reduced samples that stand for the full ones from `low` up to `high`."""
+    """The start and stop of the reduced samples that cover the full-resolution samples from `low` up to `high`."""
     return (low >> 3) * kept, (high + 7 >> 3) * kept
 
 
 @routine
 def reduced_filter(full: Filter, low: int, high: int, kept: int, arena: Span) -> Filter:
-    """The filter over the `reduced_range` of the samples that `full` reads."""
+    """Rewrite `full`, which reads the samples from `low` up to `high`, as a filter over their `reduced_range`."""
     start, stop = reduced_range(low, high, kept)
     taps, stride = min(((full.taps + 6 >> 3) + 1) * kept, stop - start), full.stride
     first, weights = take(arena, 4 * stride, np.int32), take(arena, 4 * taps * stride, np.float32)

@@ -1,4 +1,4 @@
-"""Storing float32 vectors as the types that batches have."""
+"""The number formats that kernels can write, and how a vector of float32 is stored in each."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _FORMATS = {"uint8": UINT8, "float16": FLOAT16, "bfloat16": BFLOAT16, "float32":
 
 
 def format_of(dtype: Any) -> int | None:
+    """The number format for a NumPy or torch dtype, or None if kernels cannot write it."""
     return _FORMATS.get(dtype_name(dtype))
 
 
@@ -30,32 +31,33 @@ def item_size(number_format: int) -> int:
 
 @inline
 def can_stream(out: Span) -> bool:
-    """Streaming pays only for whole cache lines."""
+    """Whether `out` consists of whole cache lines. Streaming stores are slow on partial ones."""
     return bool((address_of(out) | len(out)) % 64 == 0)
 
 
 @inline
 def put(out: Span, offset: int, values: Vector, number_format: int) -> None:
-    """Store lanes at element `offset` of a span of bytes. For UINT8 they are whole and within range."""
+    """Store `values` at element `offset` of the bytes `out`. For UINT8 they must be integers from 0 to 255."""
     if number_format == FLOAT32:
         store(cast(out, np.float32), offset, values)
     elif number_format == UINT8:
         store(out, offset, convert(values, np.uint8))
     else:
-        store(cast(out, np.uint16), offset, _half_bits(values) if number_format == FLOAT16 else _brain_bits(values))
+        store(cast(out, np.uint16), offset, _half_bits(values) if number_format == FLOAT16 else _bfloat_bits(values))
 
 
 @inline
 def put_streaming(out: Span, offset: int, values: Vector, number_format: int) -> None:
-    """As `put`, for a float format, past the caches."""
+    """Like `put` for a float format, but with a streaming store, which bypasses the caches."""
     if number_format == FLOAT32:
         stream(cast(out, np.float32), offset, values)
     else:
-        stream(cast(out, np.uint16), offset, _half_bits(values) if number_format == FLOAT16 else _brain_bits(values))
+        stream(cast(out, np.uint16), offset, _half_bits(values) if number_format == FLOAT16 else _bfloat_bits(values))
 
 
 @inline
-def _brain_bits(values: Vector) -> Vector:
+def _bfloat_bits(values: Vector) -> Vector:
+    """Round finite values to bfloat16, ties to even."""
     bits = reinterpret(values, np.uint32)
     return convert(bits + 0x7FFF + (bits >> 16 & 1) >> 16, np.uint16)
 

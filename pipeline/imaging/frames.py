@@ -1,6 +1,6 @@
-"""The moves that resize a box of an image and place it on the output.
+"""The geometry of a resizing move: which box of the image is kept, and where it lands on the output.
 
-Choosing the part of an image to keep.
+Image, mask and box decoders all call `frame_of` with the same random key, which keeps their results aligned.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from ..jit.kernels import inline, routine
 from ..moves import CENTRE, LETTERBOX, RANDOM, SHORTER_SIDE
 from .filters import Axis
 
+# torchvision draws this many boxes before it falls back to a central one.
 _ATTEMPTS = 10
 
 
@@ -47,9 +48,9 @@ def random_box(height: int, width: int, scale: tuple[float, float], ratio: tuple
 
 
 class Stretch(NamedTuple):
-    """Along one axis: `extent` source pixels from `low` on become `size` pixels from `offset` on.
+    """Along one axis, the `extent` source pixels from `low` on become `size` output pixels from `offset` on.
 
-    They may leave a border on the output, or reach past it and be cut off.
+    The output pixels may leave a border on the output, or reach past its edge and be cut off.
     """
 
     low: int
@@ -60,7 +61,7 @@ class Stretch(NamedTuple):
 
 @routine
 def frame_of(move: Any, height: int, width: int, key: Key) -> tuple[Stretch, Stretch]:
-    """Down and across, for an image of the given size."""
+    """Return the vertical and the horizontal `Stretch` that `move` gives an image of this size."""
     box, out_height, out_width = Box(0, 0, height, width), move.height, move.width
     if move.kind == RANDOM:
         box = random_box(height, width, (move.scale[0], move.scale[1]), (move.ratio[0], move.ratio[1]), key)
@@ -79,7 +80,7 @@ def frame_of(move: Any, height: int, width: int, key: Key) -> tuple[Stretch, Str
 
 
 def centred(size: int, room: int) -> int:
-    """Where torchvision's `CenterCrop` puts the first of `size` pixels, on an output of `room`."""
+    """The offset at which torchvision's `CenterCrop` puts `size` pixels on an output that is `room` pixels long."""
     return (room - size) // 2 if size <= room else -round((size - room) / 2)
 
 
@@ -88,18 +89,18 @@ _centred = inline(centred)
 
 @inline
 def visible(stretch: Stretch, room: int) -> tuple[int, int]:
-    """The first output that the stretch covers, and how many."""
+    """Return the first output pixel that the stretch covers and their number, on an output of `room` pixels."""
     first = max(stretch.offset, 0)
     return first, min(stretch.offset + stretch.size, room) - first
 
 
 @inline
 def placed_axis(stretch: Stretch, room: int, reverse: bool) -> tuple[Axis, int]:
-    """The axis of the visible outputs, and the place of the first."""
+    """Return the `Axis` that computes the visible part of a stretch, and the output pixel at which that part starts."""
     first, count = visible(stretch, room)
     scale, low, high = stretch.extent / stretch.size, stretch.low, stretch.low + stretch.extent
     start = low + (first - stretch.offset) * scale
-    if count < stretch.size:  # What no filter reaches need not be decoded.
+    if count < stretch.size:  # Leave out source pixels that no visible output uses, so that they are not decoded.
         reach = 2 * max(scale, 1.0) + 1
         low, high = max(int(start - reach), low), min(int(start + count * scale + reach), high)
     return Axis(low, high, start, scale, count, reverse), room - first - count if reverse else first

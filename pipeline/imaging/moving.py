@@ -1,4 +1,4 @@
-"""The moves that resize nothing: what each draws, and shifting and flipping rows of any pixel type."""
+"""The moves that do not resize: their random draws, and flipping and shifting images of any pixel type."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from .warp import Matrix, inverse_affine
 
 
 class Raster(NamedTuple):
+    """An image as rows of pixels that take `pixel_size` bytes each."""
+
     pixels: Span  # Bytes.
     height: int
     width: int
@@ -21,19 +23,20 @@ class Raster(NamedTuple):
 
 @inline
 def is_taken(move: Any, key: Key) -> bool:
+    """Whether a move that happens with some probability happens for the sample with this key."""
     return bool(move.chance[0] <= uniform(key, 0) < move.chance[1])
 
 
 @inline
 def shift_of(move: Any, key: Key) -> tuple[int, int]:
-    """How far down and right."""
+    """Draw the number of pixels by which a move shifts the image down, and to the right."""
     down = integer(key, 0, int(move.shift_y[0]), int(move.shift_y[1]) + 1)
     return down, integer(key, 1, int(move.shift_x[0]), int(move.shift_x[1]) + 1)
 
 
 @inline
 def matrix_of(move: Any, key: Key) -> Matrix:
-    """From output to input."""
+    """Draw an affine move's parameters, and return the matrix that maps output coordinates to input coordinates."""
     return inverse_affine(
         move.centre[0],
         move.centre[1],
@@ -53,6 +56,7 @@ def _within(bounds: Any, key: Key, draw: int) -> float:
 
 @inline
 def flip_down(source: Raster, target: Span) -> None:
+    """Copy `source` to `target` upside down."""
     row = source.width * source.pixel_size
     for y in range(source.height):
         copy(source.pixels[y * row : (y + 1) * row], target[(source.height - 1 - y) * row :])
@@ -60,7 +64,7 @@ def flip_down(source: Raster, target: Span) -> None:
 
 @routine
 def shift(source: Raster, target: Raster, down: int, right: int, padding_mode: int, fill_row: Span) -> None:
-    """Put the source's first pixel at (down, right) of the target, and pad or cut the rest."""
+    """Copy `source` to `target` with its top left pixel at (down, right). Pad what it leaves uncovered."""
     size = source.pixel_size
     source_row, row = source.width * size, target.width * size
     top, bottom = min(max(down, 0), target.height), max(min(down + source.height, target.height), 0)
@@ -82,7 +86,7 @@ def shift(source: Raster, target: Raster, down: int, right: int, padding_mode: i
     if top < bottom and left < end:
         first, length = (top - down) * source_row + (left - right) * size, (end - left) * size
         rows = bottom - top
-        if source_row == row:  # One copy is far faster for small images. The sides are painted over.
+        if source_row == row:  # One long copy is much faster for small images. The borders are painted afterwards.
             rows, length = 1, (rows - 1) * row + length
         for y in range(rows):
             start = first + y * source_row
@@ -97,7 +101,7 @@ def shift(source: Raster, target: Raster, down: int, right: int, padding_mode: i
 
 @inline
 def _folded(position: int, extent: int, padding_mode: int) -> int:
-    """The source pixel that padding repeats at a position."""
+    """The source pixel that edge, reflect or symmetric padding shows at `position`, which may be outside the image."""
     if padding_mode == EDGE or extent == 1:
         return min(max(position, 0), extent - 1)
     skips_edge = int(padding_mode == REFLECT)

@@ -1,4 +1,4 @@
-"""The `interpolation` and `fill` arguments, in the forms that torchvision accepts."""
+"""Checking and converting the `interpolation` and `fill` arguments, in the forms that torchvision accepts."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from .filters import BICUBIC, BILINEAR, NEAREST
 
 Fill: TypeAlias = float | Sequence[float] | None
 
-# The numbers are Pillow's. On PIL images, torchvision's two nearest modes are the same.
+# On PIL images, torchvision's two nearest modes give the same result.
 _INTERPOLATIONS = {"nearest": NEAREST, "nearest-exact": NEAREST, "bilinear": BILINEAR, "bicubic": BICUBIC}
+# The values of Pillow's `Resampling`.
 _PILLOW_NAMES = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 
 
 def interpolation_code(interpolation: Any) -> int:
-    """From a name, torchvision's `InterpolationMode` or Pillow's `Resampling`."""
+    """Return NEAREST, BILINEAR or BICUBIC for a name, torchvision's `InterpolationMode` or Pillow's `Resampling`."""
     name = getattr(interpolation, "value", interpolation)
     name = _PILLOW_NAMES.get(name) if isinstance(name, int) else name
     if not isinstance(name, str) or name not in _INTERPOLATIONS:
@@ -27,6 +28,7 @@ def interpolation_code(interpolation: Any) -> int:
 
 
 def fill_values(fill: Fill) -> list[float]:
+    """Return `fill` as a list of one number, or of one for each channel."""
     if isinstance(fill, dict):
         raise UsageError(f"fill is the image's colour, not {fill!r}. A mask's label is set by MaskDecoder(fill=...)")
     levels: Any = [fill or 0] if isinstance(fill, numbers.Real | str | None) else fill
@@ -36,11 +38,12 @@ def fill_values(fill: Fill) -> list[float]:
 
 
 def fill_levels(fill: Fill) -> list[int]:
+    """Like `fill_values`, for an 8-bit image: the numbers are integers from 0 to 255."""
     return [int(real_number("fill", level, 0, 255)) for level in fill_values(fill)]
 
 
 def packed_fill(fill: Fill, channels: int) -> int:
-    """Byte `n` is the level of channel `n`."""
+    """Return `fill` as one integer, in which byte `n` is the level of channel `n`."""
     levels = fill_levels(fill)
     if len(levels) not in (1, channels):
         raise UsageError(f"fill has {len(levels)} levels, {fill!r}, but the image has {channels} channels")

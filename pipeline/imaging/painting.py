@@ -16,7 +16,7 @@ from ..state import State
 
 
 def stored_values(name: str, values: Any, dtype: Any) -> Array:
-    """Numbers as an array of a pipeline's dtype. An integer type drops their fractions, and must hold the rest."""
+    """Convert the argument `name` to an array of `dtype`. An integer dtype drops fractions, and refuses overflow."""
     if dtype_name(dtype) == "bfloat16":
         import torch
 
@@ -28,7 +28,7 @@ def stored_values(name: str, values: Any, dtype: Any) -> Array:
 
 
 def fill_row(fill: Array, state: State) -> Array:
-    """The bytes of an image of one row in the colour `fill`, with the width and the layout of `state`."""
+    """Return the bytes of one image row in the colour `fill`, with the width, dtype and layout of `state`."""
     width, channels = state.shape[1:] if state.layout == "hwc" else (state.shape[2], state.shape[0])
     if len(fill) != channels and len(set(fill.tolist())) > 1:
         raise PipelineError(f"fill has {len(fill)} values, for images of {channels} channels")
@@ -38,7 +38,10 @@ def fill_row(fill: Array, state: State) -> Array:
 
 @inline
 def paint(target: Span, start: int, stride: int, rows: int, size: int, pattern: Span) -> None:
-    """Copy the first `size` bytes of `pattern` to each row. Two overlapping stores spare short rows a call."""
+    """Copy the first `size` bytes of `pattern` to `rows` rows of `target`, which are `stride` bytes apart.
+
+    A short row is written with two overlapping stores, which is faster than a call to `memmove`.
+    """
     if size > 32 or size < 2:
         for row in range(rows):
             copy(pattern[:size], target[start + row * stride :])

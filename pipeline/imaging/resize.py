@@ -1,6 +1,7 @@
-"""The antialiased resize: across each band, into a ring of rows, and down from there to the canvas.
+"""The antialiased resize.
 
-Only a few rows exist at a time, so the work stays in cache for an image of any size.
+Each band of source rows is resized horizontally into a ring buffer of rows. Each output row is then a weighted sum of
+rows in that buffer. Only a few rows exist at a time, so the work stays in cache for an image of any size.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class Geometry(NamedTuple):
 
 
 class _Ring(NamedTuple):
-    """A layer's rows, resized across. Row `first_band + n` is at place `n & mask`."""
+    """A ring buffer of a layer's horizontally resized rows. Source row `first_band + n` is in slot `n & mask`."""
 
     layer: Layer
     across: Filter
@@ -47,7 +48,7 @@ class _Ring(NamedTuple):
 
 
 def scratch_size(source_side: int, out_height: int, out_width: int, most_scale: float) -> int:
-    """Arena bytes for `resize`, if no side of the source is longer and no axis shrinks by more."""
+    """The arena bytes that `resize` needs for sources up to `source_side` wide that shrink by up to `most_scale`."""
     taps, width, height = most_taps(most_scale), out_width + LANES, out_height + LANES
     filters = 4 * (taps + 1) * (width + height)
     rings = 2 * (taps + LANES) * 4 * width
@@ -56,13 +57,13 @@ def scratch_size(source_side: int, out_height: int, out_width: int, most_scale: 
 
 @inline
 def rows_layer(pixels: Span, width: int, channels: int) -> Layer:
-    """An ordinary HWC image."""
+    """Describe an ordinary HWC image as a layer."""
     return Layer(pixels, False, width * channels, channels, 0, 0, 1, 1, ALL)
 
 
 @routine
 def resize(main: Layer, chroma: Layer, has_chroma: bool, geometry: Geometry, canvas: Canvas, arena: Span) -> None:
-    """`main` is the whole image or, with `has_chroma`, the luma beside a layer of Cb and Cr."""
+    """Resize an image onto the canvas. `main` holds all channels or, with `has_chroma`, only the luma."""
     main_ring = _make_ring(main, geometry, arena)
     chroma_ring = _make_ring(chroma, geometry, arena) if has_chroma else main_ring
     colour = YCBCR if has_chroma else AS_THEY_ARE if main.channels == canvas.channels else GRAY
@@ -123,7 +124,7 @@ def _resize_row(ring: _Ring, n: int, next_band: int, columns: Span, tile: Span, 
 
 @inline
 def _add_rows(ring: _Ring, n: int, first: int, tap: int, count: int, out: Span) -> None:
-    """Two to four taps of output row `n`. `count` is a constant, so that the loop has no test of it."""
+    """Add `count` taps (two to four) to output row `n`. Callers pass a constant, so its tests are compiled away."""
     (a, weight_a), (b, weight_b) = _tap(ring, n, first, tap), _tap(ring, n, first, tap + 1)
     (c, weight_c), (d, weight_d) = _tap(ring, n, first, tap + 2), _tap(ring, n, first, tap + 3)
     for x in range(0, ring.row_stride, LANES):
@@ -137,7 +138,7 @@ def _add_rows(ring: _Ring, n: int, first: int, tap: int, count: int, out: Span) 
 
 @inline
 def _tap(ring: _Ring, n: int, first: int, tap: int) -> tuple[Span, Any]:
-    """A row and its weight. Past the last tap it is the last row again, with no weight."""
+    """Return the row and the weight of one tap. Past the last tap, it returns the last row with a weight of zero."""
     last = min(tap, ring.down.taps - 1)
     row = ring.rows[(first + last - ring.first_band & ring.mask) * ring.row_stride :]
     return row, ring.down.weights[last * ring.down.stride + n] if tap == last else np.float32(0)

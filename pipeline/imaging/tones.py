@@ -1,6 +1,6 @@
-"""Tone curves: tables of 256 levels for each channel, with Pillow's rounding.
+"""Tone curves: a look-up table of 256 levels for each channel, with Pillow's rounding.
 
-A curve is composed onto the tables, so that any number of them costs one pass over the image.
+Each curve is applied to the tables rather than to the image, so any number of curves costs one pass over the image.
 """
 
 from __future__ import annotations
@@ -17,39 +17,42 @@ from ..simd.target import LANES
 from ..simd.vector import Vector, ramp, splat
 from .blocks import BYTES, SPILL_SIZE, close_block, open_block
 
-#: Gray images have three equal tables, so that one loop serves them too.
+#: There are always three tables. For a gray image they are equal, so that the loop for RGB works on it too.
 TABLES_SIZE = 3 * 256
 _COUNTS_SIZE = 2 * TABLES_SIZE * 8
 
 
 @inline
 def blend(base: Vector, values: Vector, factor: float) -> Vector:
-    """Bytes from float levels: `base` at a factor of 0, `values` at 1."""
-    # Clipping between the product and the sum keeps them from being fused, which would round otherwise.
+    """Interpolate from `base` (a factor of 0) to `values` (a factor of 1) as Pillow does, and return bytes."""
+    # Clipping between the product and the sum prevents a fused multiply-add, which would round differently from Pillow.
     return convert(maximum(minimum((values - base) * factor, 255.0 - base) + base, 0.0), np.uint8)
 
 
 @inline
 def reset_tables(tables: Span) -> None:
+    """Make the tables map each level to itself."""
     for at in range(0, TABLES_SIZE, BYTES):
         store(tables, at, ramp(np.uint8, BYTES) + at)
 
 
 @inline
 def blend_tables(tables: Span, base: int, factor: float) -> None:
+    """Blend each level with the level `base`: 0 for brightness, and the mean gray for contrast."""
     for at in range(0, TABLES_SIZE, LANES):
         store(tables, at, blend(splat(base, np.float32, LANES), convert(load(tables, at, LANES), np.float32), factor))
 
 
 @inline
 def mask_tables(tables: Span, mask: int) -> None:
+    """Keep only the bits of each level that are set in `mask`, which posterizes."""
     for at in range(0, TABLES_SIZE, BYTES):
         store(tables, at, load(tables, at, BYTES) & mask)
 
 
 @inline
 def invert_tables(tables: Span, threshold: int) -> None:
-    """Invert the levels from `threshold` up."""
+    """Invert the levels from `threshold` up, which solarizes."""
     for at in range(0, TABLES_SIZE if threshold < 256 else 0, BYTES):
         levels = load(tables, at, BYTES)
         store(tables, at, select(levels >= threshold, levels ^ 255, levels))
@@ -57,6 +60,7 @@ def invert_tables(tables: Span, threshold: int) -> None:
 
 @routine
 def apply_tables(tables: Span, image: Span) -> None:
+    """Replace each byte of the image by its entry in its channel's table."""
     spill = stack_span(SPILL_SIZE)
     for at in range(0, len(image), 3 * BYTES):
         block = open_block(image, at, 3 * BYTES, spill)
@@ -72,9 +76,9 @@ def apply_tables(tables: Span, image: Span) -> None:
 
 @inline
 def _extremes(image: Span, start: int, channels: int) -> tuple[int, int]:
-    """The lowest and the highest level of the channel of byte `start`."""
+    """Return the lowest and the highest level in channel number `start`."""
     lows, highs = splat(255, np.uint8, BYTES), splat(0, np.uint8, BYTES)
-    step = BYTES - BYTES % channels  # So each lane stays on its channel.
+    step = BYTES - BYTES % channels  # A multiple of `channels`, so that each lane always sees the same channel.
     at, low, high = start, 255, 0
     while at + BYTES <= len(image):
         levels = load(image, at, BYTES)
@@ -89,7 +93,7 @@ def _extremes(image: Span, start: int, channels: int) -> tuple[int, int]:
 
 @routine
 def stretch_tables(tables: Span, image: Span, channels: int) -> None:
-    """Make fresh tables spread each channel of the image over all levels."""
+    """Set tables that were just reset so that each channel of the image spans 0 to 255 (autocontrast)."""
     low = high = 0
     for channel in range(3):
         if channel < channels:
@@ -102,7 +106,8 @@ def stretch_tables(tables: Span, image: Span, channels: int) -> None:
 
 @inline
 def _histograms(image: Span, channels: int, counts: Span) -> None:
-    # Neighbouring pixels often share a level. With a second set of counters they need not wait for each other.
+    # Neighbouring pixels often have the same level, and increments of one counter cannot overlap in the CPU. So
+    # alternate pixels use separate counters, which are added up at the end.
     whole = len(image) - len(image) % 6
     for at in range(0, whole, 6):
         for place in range(6):
@@ -115,7 +120,7 @@ def _histograms(image: Span, channels: int, counts: Span) -> None:
 
 @routine
 def equalize_tables(tables: Span, image: Span, channels: int) -> None:
-    """Make fresh tables flatten the histogram of each channel of the image."""
+    """Set tables that were just reset so that they flatten the histogram of each channel of the image."""
     all_counts = cast(stack_span(_COUNTS_SIZE), np.int64)
     _histograms(image, channels, all_counts)
     for channel in range(3):

@@ -1,8 +1,7 @@
-"""The affine warp, sampled as Pillow's `transform` samples. A pixel of up to four bytes is one lane.
+"""Affine warps of 8-bit images, sampled as Pillow's `transform` samples them.
 
-Affine maps of the plane. Pixel (x, y) covers the square from (x, y) to (x + 1, y + 1).
-
-The affine warps that only move rows, by whole pixels. Copies are many times faster than gathers.
+Pixel (x, y) covers the square from (x, y) to (x + 1, y + 1). `warp` handles any matrix, and holds a pixel of up to
+four channels in one 32-bit lane. `shift_rows` is a much faster special case, for matrices that only move whole rows.
 """
 
 from __future__ import annotations
@@ -18,11 +17,18 @@ from ..simd.lanewise import convert, first_true, floor, maximum, minimum, reinte
 from ..simd.span import Span, cast, copy, stack_span
 from ..simd.target import LANES
 from ..simd.vector import Vector, ramp, splat
+from .blocks import BYTES
 from .filters import BILINEAR, NEAREST
+
+#: The size of the largest image that `warp` can read, since it computes offsets as int32.
+MOST_BYTES = 2**31 - 1
+
+# Added before truncating, as Pillow does, to a whole level. Otherwise float32's error would darken flat areas by one.
+_NUDGE = 1 / 256
 
 
 class Matrix(NamedTuple):
-    """Takes (x, y) to (a x + b y + c, d x + e y + f)."""
+    """The affine map that takes (x, y) to (a x + b y + c, d x + e y + f)."""
 
     a: float
     b: float
@@ -43,13 +49,13 @@ def inverse_affine(
     shear_x: float,
     shear_y: float,
 ) -> Matrix:
-    """From output to input, for an image that is sheared, turned clockwise and scaled about a centre, then shifted.
+    """The map from output to input coordinates for torchvision's `affine`, whose angles are in degrees.
 
-    Angles are in degrees, and mean what they do in torchvision's `affine`.
+    The image is sheared, turned clockwise and scaled about a centre, and then shifted.
     """
     cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
     slant_x, slant_y = math.tan(math.radians(shear_x)), math.tan(math.radians(shear_y))
-    # The images of the two unit vectors.
+    # (a, d) and (b, e) are where the forward map takes the two unit vectors.
     a, d = scale * (cos + sin * slant_y), scale * (sin - cos * slant_y)
     b, e = -a * slant_x - scale * sin, -d * slant_x + scale * cos
     c, f = centre_x + shift_x - a * centre_x - b * centre_y, centre_y + shift_y - d * centre_x - e * centre_y
@@ -69,13 +75,13 @@ def applied(matrix: Matrix, x: float, y: float) -> tuple[float, float]:
 
 
 def moves_rows(matrix: Matrix) -> bool:
-    """Whether `shift_rows` gives what a warp to the nearest pixels would."""
+    """Whether `shift_rows` gives the same result for this matrix as `warp` with nearest-neighbour sampling."""
     return (matrix.a, matrix.d, matrix.e) == (1, 0, 1)
 
 
 @routine
 def shift_rows(source: Span, target: Span, channels: int, matrix: Matrix, background: Span) -> None:
-    """`background` is one row in the colour of what is uncovered."""
+    """Warp by copying each row, shifted. Uncovered pixels come from `background`, one row in the fill colour."""
     size = len(background)
     height = len(source) // size
     for y in range(height):
@@ -87,14 +93,6 @@ def shift_rows(source: Span, target: Span, channels: int, matrix: Matrix, backgr
         start, stop = max(-shift, 0), min(size - shift, size)
         copy(source[source_y * size + start + shift : source_y * size + stop + shift], row[start:])
         copy(background[: abs(shift)], row[stop if shift > 0 else 0 :])
-
-
-#: Offsets are int32 lanes.
-MOST_BYTES = 2**31 - 1
-
-_VECTOR_BYTES = 4 * LANES
-# Pillow truncates. Without this, float32's error would take a level off flat areas.
-_NUDGE = 1 / 256
 
 
 class _Image(NamedTuple):
@@ -117,8 +115,12 @@ def warp(
     interpolation: int,
     fill: int,
 ) -> None:
-    """Warp HWC bytes of 1 to 4 channels. `matrix` leads from output to input; byte `n` of `fill` is channel `n`."""
-    tiny, rest = stack_span(8), stack_span(_VECTOR_BYTES)
+    """Warp an HWC image of 1 to 4 channels.
+
+    `matrix` maps output coordinates to input coordinates. Byte `n` of `fill` is the level of channel `n` in uncovered
+    pixels.
+    """
+    tiny, rest = stack_span(8), stack_span(BYTES)
     pixels = source[: height * width * channels]
     if len(pixels) < 4:
         copy(pixels, tiny)
@@ -130,7 +132,7 @@ def warp(
             first_x, first_y = applied(matrix, column + 0.5, row + 0.5)
             words = _sample(image, steps_x + first_x, steps_y + first_y, interpolation, fill)
             at = (row * out_width + column) * channels
-            if at + _VECTOR_BYTES <= end:  # What spills over is overwritten by the pixels that follow.
+            if at + BYTES <= end:  # Bytes stored past the row's end are overwritten by the next row.
                 _store_pixels(target[at:], words, channels)
             else:
                 _store_pixels(rest, words, channels)
@@ -142,7 +144,7 @@ def _sample(image: _Image, x: Vector, y: Vector, interpolation: int, fill: int) 
     inside = (x >= 0.0) & (x < image.width) & (y >= 0.0) & (y < image.height)
     if first_true(inside) == LANES:
         return splat(fill, np.int32, LANES)
-    # The order of the operands makes a NaN harmless.
+    # With the operands in this order, a NaN coordinate becomes 0 and cannot cause a read outside the image.
     x, y = minimum(maximum(x, 0.0), image.width), minimum(maximum(y, 0.0), image.height)
     if interpolation == NEAREST:
         words = _fetch(image, convert(x, np.int32), convert(y, np.int32))
@@ -179,7 +181,7 @@ def _interpolate(image: _Image, x: Vector, y: Vector, taps: int) -> Vector:
 
 @inline
 def _weight(fraction: Vector, tap: int, taps: int) -> Vector:
-    """Linear, or Keys' cubic with a = -1, which Pillow's warp uses although its resize does not."""
+    """The weight of one tap: linear, or Keys' cubic with a = -1 as in Pillow's warp (its resize uses a = -0.5)."""
     distance = fraction if 2 * tap < taps else 1.0 - fraction
     if taps == 2:
         return 1.0 - distance
