@@ -1,1 +1,1 @@
-"""From the paths, URLs and patterns that users give to the local or remote code that serves them."""
+"""Turns the paths, URLs and globs that users give into local or remote files, and opens those as a dataset."""

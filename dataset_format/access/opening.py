@@ -1,9 +1,10 @@
-"""From what a user names to the storage that serves it."""
+"""Opening a dataset: finding the files that a path, URL, glob or list names, and choosing a `Storage` for them."""
 
 from __future__ import annotations
 
 import errno
 import glob
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +29,9 @@ from .stores import File, Store, shards_of, store_for
 
 DatasetSource: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-# One request for this much of an object's end usually brings its trailer and its description.
+_log = logging.getLogger(__name__)
+
+# The last 32 KiB of an object usually hold both its trailer and its description, so one request fetches both.
 _TAIL_BYTES = 32 << 10
 
 
@@ -41,12 +44,16 @@ def open_storage(
     storage_options: Mapping[str, Any] | None = None,
     check: SegmentCheck | None = None,
 ) -> Storage:
-    """Open a path, a URL, a glob, or a list of those. `check` replaces Python in checking what is fetched."""
+    """Open a path, a URL, a glob, or a list of those.
+
+    `check` is a compiled function that verifies fetched samples. Without it, they are verified in Python.
+    """
     size = None if cache_size is None else parse_size("cache_size", cache_size)
     names = _names(source)
     store = store_for(names[0], storage_options)
     joiner, files = _open_files(store, names)
     name = public_name(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+    _log.debug("Opened %s: %d file(s)", name, len(files))
     parts = name, joiner.description(), joiner.shards, files
     if isinstance(store, RemoteStore):
         return RemoteStorage(*parts, DiskCache(cache_dir, size), check)
@@ -56,7 +63,7 @@ def open_storage(
 
 
 def anchored(source: DatasetSource) -> list[str]:
-    """Names for the same files from any working directory, and after a link has moved on."""
+    """Absolute names, which still mean the same files after the working directory or a symbolic link changes."""
 
     def anchor(name: str) -> str:
         if is_url(name):
@@ -69,10 +76,11 @@ def anchored(source: DatasetSource) -> list[str]:
 
 
 def open_file(store: Store, location: str) -> tuple[File, Outline]:
+    """Open one file, and read and validate its header, trailer and description."""
     file = store.open(location)
     if not isinstance(file, RemoteFile):
         return file, read_outline(file.read, file.size, file.name)
-    for _ in range(file.attempts - 1):  # The damage may have happened on the way.
+    for _ in range(file.attempts - 1):  # The bytes may have been damaged in transit, so ask again.
         try:
             return file, _fetch_outline(file)
         except CorruptDatasetError:
@@ -91,7 +99,7 @@ def _fetch_outline(file: RemoteFile) -> Outline:
 
 
 def _names(source: DatasetSource) -> list[str]:
-    if isinstance(source, set | frozenset | Iterator):  # `Path.glob` gives another order on each machine.
+    if isinstance(source, set | frozenset | Iterator):  # The order of `Path.glob`, for one, differs between machines.
         kind = "an iterator" if isinstance(source, Iterator) else "a set"
         raise UsageError(f"shards need a lasting order, which {kind} does not have. Pass sorted(shards)")
     is_list = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
@@ -105,6 +113,7 @@ def _names(source: DatasetSource) -> list[str]:
 
 
 def _open_files(store: Store, names: list[str]) -> tuple[Joiner, list[Any]]:
+    """Open every file, and refuse a set of shards that is unfinished or, unless it was listed, incomplete."""
     found = [entry for entries in _in_parallel(store, partial(_expand, store), names) for entry in entries]
     joiner, files = Joiner(), []
     sets: dict[str, list[Membership]] = {}
@@ -126,25 +135,26 @@ def _open_files(store: Store, names: list[str]) -> tuple[Joiner, list[Any]]:
 
 
 def _is_marked(store: Store, output: str) -> bool:
+    """Whether a marker file says that the shards of `output` are still being written."""
     try:
         return store.exists(marker_path(output))
     except RemoteError as error:
-        if issubclass(error.kind, PermissionError):  # What S3 says of a missing object to one who may not list.
+        if issubclass(error.kind, PermissionError):  # S3 says this of a missing object to users who may not list.
             return False
         raise
 
 
 def _expand(store: Store, name: str) -> list[tuple[str, bool]]:
-    """The files that a name stands for, each with whether it was found and not named."""
+    """The files that a name stands for, each with whether a search found it (True) or the user named it (False)."""
     if is_pattern(name) and (is_url(name) or not store.exists(name)):
         found = sorted(store.glob(name), key=natural_order)
-        # A conversion that has written no shard yet shows only by its marker.
+        # If a conversion has written no shard yet, its marker file is the only sign of it.
         for marker in [*filter(is_marker, found), *store.glob(marker_path(name))]:
             raise unfinished_error(public_name(marker.removesuffix(marker_path(""))))
         if not found:
             raise UsageError(f"no file matches {public_name(name)}")
         return [(location, True) for location in found]
-    if public_name(name) != name or store.exists(name):  # A signed URL gives access to nothing beside it.
+    if public_name(name) != name or store.exists(name):  # A signed URL gives no access to other objects.
         return [(name, False)]
     if store.exists(marker_path(name)):
         raise unfinished_error(name)
@@ -155,7 +165,7 @@ def _expand(store: Store, name: str) -> list[tuple[str, bool]]:
 
 
 def _in_parallel(store: Store, function: Any, items: list[str]) -> Iterator[Any]:
-    """A few items at a time, so that their results need not all be in memory."""
+    """Like `map`, on threads if the store is remote. Items are submitted in groups to bound the results in memory."""
     if not isinstance(store, RemoteStore) or len(items) == 1:
         yield from map(function, items)
         return

@@ -1,4 +1,4 @@
-"""Where files are: the local file system, or an fsspec one."""
+"""A store opens, finds, creates and removes files, either on the local file system or behind fsspec URLs."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from ..shard_sets import shard_number, shard_stem
 
 
 class File(Protocol):
+    """What a `LocalFile` and a `RemoteFile` have in common."""
+
     name: str
     size: int
 
@@ -27,6 +29,8 @@ class File(Protocol):
 
 
 class LocalStore:
+    """Local files. Those that one store opens share a limited number of file descriptors."""
+
     def __init__(self) -> None:
         self._descriptors: Memo[Descriptor] = Memo(MOST_OPEN_FILES)
 
@@ -55,6 +59,6 @@ def store_for(location: str, storage_options: Mapping[str, Any] | None) -> Store
 
 
 def shards_of(store: Store, output: str) -> list[str]:
-    """The files that have the names of the shards of `output`, in order."""
+    """The existing files that are named like shards of `output`, in order: `a-00000.stoker`, ... for `a.stoker`."""
     found = store.glob(glob.escape(shard_stem(output)) + "*")
     return sorted((path for path in found if shard_number(output, path) is not None), key=natural_order)

@@ -1,4 +1,4 @@
-"""Paths and URLs, as text."""
+"""Paths and URLs as text: telling them apart, sorting them, and hiding the credentials in them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import re
 from ..common.errors import UsageError
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:_-]+://")
-# A cloud's secret key often holds a slash, and users do not escape it. A colon before digits or a colon is no login's.
+# The `user:password@` of a URL. The password may hold slashes, because secret keys often do and users do not escape
+# them. A colon is not taken to start a password if it starts a port number or the `::` of a chained URL.
 _CREDENTIALS = re.compile(r"(?<=://)([^/\s]*|[^/\s:@\[]+:(?!\d+/|:)[^@\s]*)@")
 _QUERY = re.compile(r"\?([^\s=?]*=\S*)")
 
@@ -18,14 +19,14 @@ def is_url(location: str) -> bool:
 
 
 def location_text(location: object) -> str:
-    """A path or a URL as text. A `file://` URL becomes its path, so that it needs no extra."""
+    """A path or a URL as text. A `file://` URL becomes its path, so that it works without fsspec."""
     if not isinstance(location, str | os.PathLike):
         raise UsageError(f"a dataset is named by a path, a URL or a list of them, not by a {type(location).__name__}")
     return os.fsdecode(location).removeprefix("file://")
 
 
 def public_name(location: str) -> str:
-    """The location without what a URL may carry of credentials: its user, password and query."""
+    """The location as messages may show it: a URL loses its user, password and query, which may be credentials."""
     return without_credentials(location) if is_url(location) else location
 
 
@@ -34,6 +35,7 @@ def without_credentials(text: str) -> str:
 
 
 def credentials_in(url: str) -> list[str]:
+    """The passwords and query values of a URL. A user name without a password counts, since it may be a token."""
     passwords = [login.partition(":")[2] or login for login in _CREDENTIALS.findall(url)]
     return passwords + [pair.partition("=")[2] for query in _QUERY.findall(url) for pair in query.split("&")]
 

@@ -1,14 +1,15 @@
-"""A bounded folder of fetched blocks, which the processes of a node share and any of them may die in.
+"""A folder of fetched blocks with a size limit. A machine's processes share it, and any of them may be killed.
 
-An entry is written under a temporary name and renamed, and is never changed after that. Readers check what they
-map, so nothing is synced. Locks die with their process, and the count of bytes can only be left too high, which
-the next listing corrects.
+An entry is written under a temporary name and renamed, and never changes after that. Readers verify the checksums
+of what they map, so entries need no `fsync`. The system releases the locks of a killed process. The file
+`stoker-usage` counts the bytes in use; a kill can only leave that count too high, and the next eviction corrects it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging
 import os
 import re
 import secrets
@@ -24,14 +25,18 @@ from typing import IO
 from ..common.memory import Array
 from ..files.mapping import map_file
 
+_log = logging.getLogger(__name__)
+
 _LARGEST_DEFAULT = 100 * 10**9
-# Nothing else in the folder is ever removed.
+# Only files with such names are ever removed, in case the folder also holds the user's files.
 _OWN_NAME = re.compile(r"[0-9a-f]{32}\.(block|lock|[0-9a-f]{8}\.part)")
-# A process that is stopped, not dead, keeps its locks. Going on without one costs at most a second fetch.
+# A suspended process keeps its locks, so waiting for one is limited. At worst, a block is then fetched twice.
 _LONGEST_WAIT_SECONDS = 30
 
 
 class DiskCache:
+    """Entries of bytes by key. `is_failing` becomes true, and nothing more is stored, once a write has failed."""
+
     def __init__(self, folder: str | os.PathLike[str] | None, size: int | None) -> None:
         user = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
         self.folder = Path(user, "stoker", "blocks") if folder is None else Path(folder).expanduser().absolute()
@@ -46,26 +51,28 @@ class DiskCache:
         except (OSError, ValueError):
             return None
         with contextlib.suppress(OSError):
-            os.utime(path)  # Eviction goes by this time.
+            os.utime(path)  # Entries with the oldest modification time are evicted first.
         return data
 
     def put(self, key: str, size: int, write: Callable[[IO[bytes]], object]) -> Array | None:
-        """Have an entry written, and map it. None means that it could not be kept, which is no reason to stop a run."""
+        """Store the `size` bytes that `write(file)` writes, and map them. Returns None if they could not be kept."""
         if size > self.size or self.is_failing:
             return None
         partial, entry = self._path(key, f"{secrets.token_hex(4)}.part"), None
-        discard = weakref.finalize(self, _remove, partial)  # Also at exit, which does not wait for this thread.
+        discard = weakref.finalize(self, _remove, partial)  # Runs at exit too, when this thread may be cut off.
         try:
             with self._reserve(partial, size) as file:
                 with contextlib.suppress(AttributeError, OSError):
-                    os.posix_fallocate(file.fileno(), 0, size)  # Cheaper than finding room for each page.
+                    os.posix_fallocate(file.fileno(), 0, size)  # Faster than allocating disk space page by page.
                 write(file)
                 file.flush()
-                if sys.platform != "win32":  # Mapped now, it survives an eviction. Windows could not rename it.
+                # Once mapped, the entry stays readable even if it is evicted. Windows cannot rename a mapped file.
+                if sys.platform != "win32":
                     entry = map_file(file.fileno(), size)
             os.replace(partial, self._path(key, "block"))
         except OSError as error:
-            if not isinstance(error, FileNotFoundError) and not self.is_failing:  # Not found: evicted.
+            # A missing file only means that another process evicted the entry before it was renamed.
+            if not isinstance(error, FileNotFoundError) and not self.is_failing:
                 self.is_failing = True
                 cause = f"cannot keep blocks in {self.folder}: {error.strerror}"
                 warnings.warn(f"{cause}. They will be fetched again; set cache_dir or cache_size", stacklevel=1)
@@ -91,12 +98,13 @@ class DiskCache:
                 _remove(path)
 
     def _reserve(self, partial: Path, size: int) -> IO[bytes]:
-        """Make room, and create the file at its full size so that others count it."""
+        """Make room for an entry, and create its file at full size so that other processes count it."""
         with self._locked(self.folder / "stoker-usage") as usage:
             count = usage.read(8)
             used = int.from_bytes(count, "little") if len(count) == 8 else self.size
             if used + size > self.size:
-                used = self._evict(min(self.size - size, self.size * 9 // 10))  # So that listings are rare.
+                # Each eviction lists the folder, so it frees at least a tenth of the cache.
+                used = self._evict(min(self.size - size, self.size * 9 // 10))
             usage.seek(0)
             usage.write((used + size).to_bytes(8, "little"))
             partial.touch()
@@ -104,9 +112,10 @@ class DiskCache:
         return open(partial, "r+b")
 
     def _evict(self, target: int) -> int:
+        """Remove the oldest entries until at most `target` bytes are in use. Returns the bytes in use."""
         entries: dict[str, tuple[int, int]] = {}
         for name in filter(_OWN_NAME.fullmatch, os.listdir(self.folder)):
-            for candidate in (name, name[:32] + ".block"):  # Its writer may have renamed it since.
+            for candidate in (name, name[:32] + ".block"):  # A temporary file may have been renamed since the listing.
                 with contextlib.suppress(OSError):
                     status = os.stat(self.folder / candidate)
                     entries[candidate] = status.st_mtime_ns, status.st_size
@@ -118,6 +127,7 @@ class DiskCache:
             with contextlib.suppress(OSError):
                 os.remove(self.folder / name)
                 used -= entries[name][1]
+        _log.debug("Evicted blocks from %s, which now holds %d bytes", self.folder, used)
         return used
 
     @contextlib.contextmanager
@@ -130,13 +140,13 @@ class DiskCache:
             try:
                 yield file
             finally:
-                _set_lock(file, False)  # Closing would not do, if a forked child shares the descriptor.
+                _set_lock(file, False)  # Closing the file would keep the lock if a forked child has it open too.
 
     def _path(self, key: str, suffix: str) -> Path:
         return self.folder / f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}.{suffix}"
 
     def _default_size(self) -> int:
-        """Half of the room that the disk has for the cache, counting what the cache has already."""
+        """Half of the disk's free space, where the space that the cache already takes counts as free."""
         used = 0
         with contextlib.suppress(OSError):
             used = int.from_bytes((self.folder / "stoker-usage").read_bytes()[:8], "little")
@@ -150,7 +160,7 @@ def _remove(path: Path) -> None:
 
 
 def _set_lock(file: IO[bytes], is_wanted: bool) -> bool:
-    """False means that another holds the lock. A file system without locks is used without."""
+    """Lock or unlock a file. Returns False only if someone else holds the lock, not if locks are unsupported."""
     try:
         if sys.platform == "win32":
             import msvcrt

@@ -1,11 +1,13 @@
-"""Fetching runs of samples from objects. Whatever comes is checked, and asked for again if it fails.
+"""Fetching runs of consecutive samples from remote objects. Data that fails its checksum is requested again.
 
-The object's version is compared after index rows are fetched. Those rows then vouch for every value, through its
-checksum, so the far more numerous requests for samples need no such second request.
+An object may be replaced while it is read, so its version is checked after each request for index rows. The rows
+hold the checksums of the samples' values, so samples of another version fail those checksums. The far more numerous
+requests for samples therefore need no version check of their own.
 """
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import IO, NamedTuple, TypeAlias
@@ -22,12 +24,16 @@ from ..read.storage import Storage
 from .disk_cache import DiskCache
 from .objects import RemoteFile
 
-#: Tells whether all samples of some segments are intact, and marks them as verified.
+_log = logging.getLogger(__name__)
+
+#: Returns whether every sample in an array of segments passes its checksums, and marks those samples as verified.
 SegmentCheck: TypeAlias = Callable[[Array, Description], bool]
 
-# A page costs two requests. A run takes the largest that adds little to its own bytes.
+# Index rows are fetched in pages, each of which costs two requests: the rows and the version check. A run uses the
+# largest page size that is at most 1/32 of its samples' bytes.
 _PAGE_SIZES = (64 << 10, 256 << 10, 512 << 10)
 _RUN_BYTES_PER_PAGE_BYTE = 32
+# The memory for recently used pages of each size.
 _BYTES_OF_PAGES = 128 << 20
 
 
@@ -37,14 +43,17 @@ class _Rows(NamedTuple):
 
 
 class Fetcher:
-    """Methods take the storage, and do not keep it, so that no cycle delays the freeing of its blocks."""
+    """Fetches rows and samples for a `RemoteStorage`.
+
+    The storage is passed to each method and not kept, because a reference cycle would delay freeing its blocks.
+    """
 
     def __init__(self, files: Sequence[RemoteFile], cache: DiskCache, check: SegmentCheck | None) -> None:
         self._files, self._cache, self._check = files, cache, check
         self._pages = {size: Memo[_Rows](_BYTES_OF_PAGES // size) for size in _PAGE_SIZES}
 
     def rows(self, storage: Storage, number: int, first: int, count: int) -> bytes:
-        """Index rows. They are fetched in pages, which the runs near each other share."""
+        """The index rows of `count` samples from index `first`, in shard `number`. Nearby runs share their pages."""
         row_size, shard = storage.description.row_type.itemsize, storage.shards[number]
         affordable = count * storage.sample_size // _RUN_BYTES_PER_PAGE_BYTE
         page_size = max((size for size in _PAGE_SIZES if size <= affordable), default=_PAGE_SIZES[0])
@@ -62,13 +71,17 @@ class Fetcher:
         return pages[skipped * row_size : (skipped + count) * row_size]
 
     def locate(self, storage: Storage, run: Runs) -> Piece:
-        """A piece of one run, without its bytes."""
+        """Fetch the index rows of one run, which say where its bytes are. `fill` fetches those."""
         first, count = int(run.firsts[0]), int(run.counts[0])
         rows = self.rows(storage, storage.shard_number(first), first, count)
         return Piece(storage, run, np.frombuffer(rows, np.uint8))
 
     def fill(self, storage: Storage, piece: Piece, key: str | None = None) -> None:
-        """Fetch a piece's bytes, into the cache if it has a key. Damage in the object is reported by using a sample."""
+        """Fetch a piece's bytes: into the disk cache if `key` is given, and otherwise into memory.
+
+        If every attempt fails a checksum, the object itself is damaged. The piece then keeps the last bytes, and
+        the error is raised when the damaged sample is used, so that its neighbours stay readable.
+        """
         file, (start, stop) = self._files[piece.shard_numbers[0]], piece.segments[0][["start", "stop"]].tolist()
         head = piece.rows.tobytes().ljust(align(len(piece.rows)), b"\0")
 
@@ -77,6 +90,7 @@ class Fetcher:
             file.copy(start, stop, target)
 
         for _ in range(file.attempts):
+            _log.debug("Fetching bytes %d to %d of %s", start, stop, file.name)
             entry = None if key is None else self._cache.put(key, len(head) + piece.data_size, write)
             piece.attach(np.frombuffer(file.read(start, stop), np.uint8) if entry is None else entry[len(head) :])
             if self._is_intact(storage, piece):
@@ -87,14 +101,14 @@ class Fetcher:
             file.check_unchanged()
 
     def block(self, storage: Storage, run: Runs) -> Piece:
-        """One run through the disk cache. An entry is its rows and then its bytes."""
+        """One run, from the disk cache or else fetched into it. A cache entry holds the rows and then the samples."""
         first, count = int(run.firsts[0]), int(run.counts[0])
         number = storage.shard_number(first)
         file, shard = self._files[number], storage.shards[number]
         key = f"{file.name} {file.version} {storage.description.digest} {first - shard.first_index} {count}"
         if (cached := self._cached(storage, run, self._cache.get(key))) is not None:
             return cached
-        with self._cache.fetching(key):
+        with self._cache.fetching(key):  # Another process may have fetched it while this one waited.
             if (cached := self._cached(storage, run, self._cache.get(key))) is not None:
                 return cached
             piece = self.locate(storage, run)
@@ -102,6 +116,7 @@ class Fetcher:
         return piece
 
     def _cached(self, storage: Storage, run: Runs, entry: Array | None) -> Piece | None:
+        """The piece in a cache entry, or None if the entry is missing, cut short or damaged."""
         rows_size = int(run.counts[0]) * storage.description.row_type.itemsize
         if entry is None or len(entry) < align(rows_size):
             return None

@@ -1,9 +1,13 @@
-"""A dataset in object storage, and the choice of what to fetch for an order."""
+"""A dataset in object storage, and the choice of what to fetch for an order.
+
+A *block* is a power of two of consecutive samples. It is fetched with one request and kept in the disk cache.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -35,22 +39,26 @@ from .disk_cache import DiskCache
 from .fetcher import Fetcher, SegmentCheck
 from .objects import MOST_REQUESTS, RemoteFile
 
-# A request costs s3fs as much CPU time as several megabytes do. Larger blocks would delay the first batch.
+_log = logging.getLogger(__name__)
+
+# One request costs s3fs as much CPU time as receiving several megabytes. Larger blocks would delay the first batch.
 _BLOCK_BYTES = 16 << 20
-# Up to this size, a shuffled order's first few batches need most blocks anyway, so they are made twice as large.
+# In a dataset up to this size, the first few shuffled batches need most blocks anyway, so blocks are twice as large.
 _SMALL_DATASET_BYTES = 4 << 30
-# Each block in use is a mapping, and a process has a limited number.
+# Each block in use is memory-mapped, and the system limits the number of mappings in a process.
 _MOST_BLOCKS = 8192
-# Below the first size a block is not worth a file, and below the second its request costs more than its bytes.
+# A smaller block is not worth a file in the disk cache.
 _SMALLEST_BLOCK_BYTES = 128 << 10
+# For a smaller block, making the request costs more than receiving its bytes.
 _EFFICIENT_BLOCK_BYTES = 1 << 20
-# Enough to hide 100 ms at 1 GB/s. With more, the blocks that are needed first share the link with more later ones.
+# Enough to cover 100 ms of latency at 1 GB/s. More would slow down the blocks that are needed first.
 _BYTES_IN_FLIGHT = 128 << 20
+# Each epoch checks the versions of this many shards, taking them in turn.
 _SHARDS_COMPARED_EACH_EPOCH = 4
 
 
 class RemoteStorage(StreamedStorage):
-    """Whole blocks go through the disk cache. An order that would waste most of each is fetched sample by sample."""
+    """Fetches whole blocks into the disk cache or, if an order would use little of each block, only its samples."""
 
     def __init__(
         self,
@@ -61,16 +69,18 @@ class RemoteStorage(StreamedStorage):
         cache: DiskCache,
         check: SegmentCheck | None,
     ) -> None:
+        # The bytes of the disk cache that this rank may plan to fill.
         self._share = max(cache.size // ranks_on_node(), 1)
         scale = 2 if sum(file.size for file in files) <= _SMALL_DATASET_BYTES else 1
         super().__init__(name, description, shards, min(self._share, DEFAULT_MEMORY), scale * _BLOCK_BYTES)
         self._bytes_in_flight = scale * _BYTES_IN_FLIGHT
         self._files, self._cache, self._fetcher = files, cache, Fetcher(files, cache, check)
         self._fits = self.size <= cache.size
-        # A mapping keeps an evicted block on the disk, so few are kept unless nothing needs evicting.
+        # An evicted block takes disk space for as long as it is mapped, so blocks stay mapped only if all of them fit.
         self._blocks: Memo[Piece] = Memo(_MOST_BLOCKS if self._fits else 1)
         self._last_block: Memo[Piece] = Memo(1)
-        self._cached_length: int | None = None  # Kept for later epochs, which then find the same blocks.
+        # The samples in a block. The first epoch chooses it, and later ones keep it to find the same cache entries.
+        self._cached_length: int | None = None
         self._next_compared, self._last_index = itertools.cycle(files), -2
 
     def read(self, shard_number: int, start: int, stop: int) -> Buffer:
@@ -81,9 +91,10 @@ class RemoteStorage(StreamedStorage):
 
     def read_ahead(self, batches: Iterator[BatchT], own_share: bool = False) -> Iterator[tuple[BatchT, Claim]]:
         files = list(itertools.islice(self._next_compared, min(len(self._files), _SHARDS_COMPARED_EACH_EPOCH)))
-        watch = _Watch(files)
+        watch = _VersionWatch(files)
         if self._cached_length is None and (drawn := draw_window(batches, self.window_length(self._share))):
             self._cached_length = self._choose_length(np.concatenate([batch.indices for batch in drawn]), own_share)
+            _log.debug("Caching %s in blocks of %d samples in %s", self.name, self._cached_length, self._cache.folder)
             batches = itertools.chain(drawn, batches)
         length = 0 if self._cache.is_failing else self._cached_length
         policy = self._block_policy(length) if length else self.exact_policy()
@@ -92,12 +103,12 @@ class RemoteStorage(StreamedStorage):
 
     def exact_policy(self) -> ReadAheadLimits:
         cut = self.exact_cut(MOST_REQUESTS, groups_runs=False)
-        # Each run is a task, which is larger than a tiny sample.
+        # Each run gets its own task object, which takes more memory than a tiny sample, so their number is capped.
         length = min(self.window_length(self._memory), 1 << 16)
         return ReadAheadLimits(cut, self._quote_run, self._threads_for(cut.block_length), length, self._memory)
 
     def _choose_length(self, wanted: Array, own_share: bool) -> int:
-        """The length of the blocks to cache, or 0 for none."""
+        """How many samples a block should have, given the first indices of the order. 0 means to fetch no blocks."""
         length = longest_dense_block(wanted, len(self), self.block_length)
         if self._fits and not own_share and length * self.sample_size < _EFFICIENT_BLOCK_BYTES:
             return max(self.block_length, 2 * power_of_two_within(len(self) // _MOST_BLOCKS))
@@ -113,7 +124,7 @@ class RemoteStorage(StreamedStorage):
 
     def _quote_block(self, run: Runs) -> Quote:
         size = 0 if self._fits else int(run.counts[0]) * self.sample_size
-        if self._cache.is_failing:  # The block will be in memory, of which there is less.
+        if self._cache.is_failing:  # The block will be held in memory, so scale its size to that smaller budget.
             size = int(run.counts[0]) * self.sample_size * self._share // self._memory
         return Quote(size, partial(self._block, run))
 
@@ -129,6 +140,7 @@ class RemoteStorage(StreamedStorage):
         return piece
 
     def _unannounced_sample(self, index: int) -> StoredSample:
+        """A sample that no epoch has read ahead. Its whole block is fetched if the rest is likely to be used."""
         is_in_sequence, self._last_index = 0 <= index - self._last_index <= 1, index
         indices = np.array([index], np.int64)
         if (self._fits and not self._cache.is_failing) or is_in_sequence:
@@ -143,8 +155,8 @@ def _key(run: Runs) -> tuple[int, int]:
     return int(run.firsts[0]), int(run.counts[0])
 
 
-class _Watch:
-    """Looks for changed objects in the background, since an epoch that is wholly cached would never notice them."""
+class _VersionWatch:
+    """Checks on a background thread whether objects have changed, which a fully cached epoch would never notice."""
 
     def __init__(self, files: Sequence[RemoteFile]) -> None:
         self._error: StokerError | None = None
@@ -152,7 +164,7 @@ class _Watch:
         self._thread.start()
 
     def guard(self, claims: Iterator[tuple[BatchT, Claim]]) -> Iterator[tuple[BatchT, Claim]]:
-        """An epoch's last batch waits for the answer."""
+        """Make each claim raise the error, once a change is found. The last claim waits for the check to finish."""
         current = next(claims, None)
         while current is not None:
             following = next(claims, None)
@@ -168,7 +180,7 @@ class _Watch:
 
     def _compare(self, files: Sequence[RemoteFile]) -> None:
         try:
-            with contextlib.suppress(RemoteError):  # An outage is no reason to stop a run that has its data.
+            with contextlib.suppress(RemoteError):  # A run whose data is cached can go on while the store is down.
                 for file in files:
                     file.check_unchanged(retries=False)
         except StokerError as error:
