@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .common import limits
-from .common.errors import CorruptDatasetError, UsageError
+from .common.errors import CorruptDatasetError, UsageError, newer_file_error
 from .layout import member_offset, record_name, row_type
 from .shard_sets import METADATA_KEY
 
@@ -50,6 +50,14 @@ class FieldEntry:
 
     def range_of(self, member: str) -> Range:
         return self.ranges.get(member, Range(0, 0))
+
+    def check_codecs(self, last_known: int, path: str) -> None:
+        """Refuse the field if the description says that a record's `codec` member is above `last_known`.
+
+        After this check, a record with an unknown codec contradicts the description, so it counts as damage.
+        """
+        if (codec := self.range_of("codec").high) > last_known:
+            raise newer_file_error(f"{path}, field {self.name!r}", f"values in the codec {codec}")
 
 
 @dataclass(frozen=True)

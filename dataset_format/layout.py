@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .common.errors import CorruptDatasetError, StokerError
+from .common.errors import CorruptDatasetError, newer_file_error
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 
@@ -94,9 +94,10 @@ def check_header(header: bytes, path: str) -> int:
     _, version, features, checksum = HEADER.unpack(header)
     if zlib.crc32(header[:-4]) != checksum:
         raise CorruptDatasetError("the header is damaged. Copy or write the file again", path)
-    if version != VERSION or features:
-        needs = f"format version {version}" if version != VERSION else f"the feature flags {features:#x}"
-        raise StokerError(f"{path} needs {needs}, and this release reads plain version {VERSION}. Upgrade Stoker")
+    if version != VERSION:
+        raise newer_file_error(path, f"format version {version}")
+    if features:
+        raise newer_file_error(path, f"the feature flags {features:#x}")
     return int(version)
 
 

@@ -57,6 +57,13 @@ class CorruptDatasetError(StokerError):
         return message
 
 
+def newer_file_error(place: str, what: str) -> StokerError:
+    """The error for an intact file that uses something this version does not know, such as "the codec 7"."""
+    return StokerError(
+        f"{place} has {what}, so it needs a newer Stoker than this one. Upgrade Stoker: pip install --upgrade stoker"
+    )
+
+
 def describe_exception(error: BaseException) -> str:
     """The error's text, with its type unless the text is one of ours and stands alone."""
     if isinstance(error, StokerError):

@@ -91,12 +91,13 @@ class Memo(Generic[T]):
     def get(self, key: Hashable, compute: Callable[[], T], keeps: Callable[[T], bool] = lambda _: True) -> T:
         if self._process != os.getpid():  # A lock that was held at the fork would never be released.
             self._start_afresh()
-        with self._lock:
-            if (entry := self._entries.get(key)) is None or entry.error is not None:
-                entry = self._entries[key] = _Entry()
-            self._entries.move_to_end(key)
-            if len(self._entries) > self._most:
-                self._entries.popitem(last=False)
+        lock, entries = self._table
+        with lock:
+            if (entry := entries.get(key)) is None or entry.error is not None:
+                entry = entries[key] = _Entry()
+            entries.move_to_end(key)
+            if len(entries) > self._most:
+                entries.popitem(last=False)
         with entry.lock:
             if entry.error is not None:
                 raise entry.error
@@ -111,9 +112,13 @@ class Memo(Generic[T]):
                 entry.result.append(computed)
             return computed
 
+    def clear(self) -> None:
+        """Forget all results. A thread that is using or computing one keeps it until it is done."""
+        self._start_afresh()
+
     def _start_afresh(self) -> None:
-        self._entries: OrderedDict[Hashable, _Entry[T]] = OrderedDict()
-        self._lock = threading.Lock()
+        # One attribute, so that no thread pairs the old lock with the new entries.
+        self._table = threading.Lock(), OrderedDict[Hashable, _Entry[T]]()
         self._process = os.getpid()
 
 

@@ -80,6 +80,10 @@ class LocalFile:
         """New rows would be sound in themselves, so no checksum notices a file that was rewritten in place."""
         self._check(self._descriptor())
 
+    def close(self) -> None:
+        """Close the descriptors of this file and of those that share its table, each once no thread is reading it."""
+        self._descriptors.clear()
+
     def _descriptor(self) -> Descriptor:
         return self._descriptors.get(self._path, self._reopen)
 

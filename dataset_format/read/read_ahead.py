@@ -11,8 +11,10 @@ Turning a stretch of any order into reads: its samples sorted into runs, and the
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -160,6 +162,8 @@ def longest_dense_block(wanted: Array, num_samples: int, longest: int) -> int:
 _MOST_WINDOW_BATCHES = 1 << 15
 # Batches in flight may exceed a budget that is too small for them. Reading them alone would read some samples twice.
 _OVERDRAFT_BATCHES = 16
+# Closing waits no longer than this for reads in progress, since a server may never answer.
+_CLOSING_SECONDS = 2
 
 
 class Quote(NamedTuple):
@@ -198,6 +202,21 @@ class Held:
             if task.piece is not None:
                 return task.piece.sample(storage, self.run_of[place] - task.first_run, index)
         return None
+
+
+class _Reader(threading.Thread):
+    def __init__(self, work: Callable[[], None], storage: Storage) -> None:
+        super().__init__(target=work, name="stoker-reader", daemon=True)
+        self.storage = weakref.ref(storage)
+
+
+def stop_reading(storage: Storage) -> None:
+    """Wait for a closed storage's reader threads, each of which ends after the read that it has begun."""
+    deadline = time.monotonic() + _CLOSING_SECONDS
+    for thread in threading.enumerate():
+        if isinstance(thread, _Reader) and thread.storage() is storage:
+            with contextlib.suppress(RuntimeError):  # It is still starting, or it is this thread.
+                thread.join(max(deadline - time.monotonic(), 0))
 
 
 class ReadAhead:
@@ -244,6 +263,7 @@ class ReadAhead:
         return claims
 
     def _acquire(self, held: Held, table: Array) -> Resident:
+        self._storage.check_open()
         for task in held.tasks.values():
             if task.piece is not None:
                 continue
@@ -290,12 +310,12 @@ class ReadAhead:
             count = 0 if is_nearly_full else min(self._policy.threads - self._num_threads, len(self._queue))
             self._num_threads += count
         for _ in range(count):
-            threading.Thread(target=self._work, name="stoker-reader", daemon=True).start()
+            _Reader(self._work, self._storage).start()
 
     def _work(self) -> None:
         while True:
             with self._lock:
-                if self._is_abandoned or not self._queue:
+                if self._is_abandoned or self._storage.is_closed or not self._queue:
                     self._num_threads -= 1
                     return
                 reference = self._queue.popleft()

@@ -15,6 +15,7 @@ from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from ..common.errors import UsageError
 from ..common.memory import Array
 from ..description import Description
 from ..files.local_file import LocalFile
@@ -85,9 +86,23 @@ class Storage(ABC):
         #: The bytes of all samples and their rows, and of a mean one.
         self.size = sum(shard.index_offset for shard in shards) + len(self) * description.row_type.itemsize
         self.sample_size = max(self.size // max(len(self), 1), 1)
+        self.is_closed = False
 
     def __len__(self) -> int:
         return self.description.num_samples
+
+    def close(self) -> None:
+        """Stop reading ahead and release files, mappings and caches. Closing twice is harmless.
+
+        Nothing is unmapped by force. A view, a `StoredSample` or a `Resident` keeps its own memory valid, and that
+        memory is released when the last of them is dropped. Subclasses extend this method.
+        """
+        self.is_closed = True
+        vars(self).pop("_checked_rows", None)
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise UsageError(f"{self.name} was closed. Make a new Loader or Dataset to read it again")
 
     @abstractmethod
     def acquire(self, indices: Array) -> Resident:
@@ -106,6 +121,7 @@ class Storage(ABC):
 
     def sample(self, index: int) -> StoredSample:
         """One sample, for Python code. Its row is checked; its values are not yet."""
+        self.check_open()
         number, row_type = self.shard_number(index), self.description.row_type
         shard = self.shards[number]
         row = shard.check_row(self.read_rows(number, index, 1), index, row_type)
@@ -119,6 +135,7 @@ class Storage(ABC):
 
     def records(self, field_number: int) -> Array:
         """One field's checked records for all samples. This reads the whole index."""
+        self.check_open()
         return self._checked_rows[record_name(field_number)]
 
     def read_rows(self, shard_number: int, index: int, count: int) -> Buffer:
@@ -151,15 +168,25 @@ class MappedStorage(Storage):
     def __init__(self, name: str, description: Description, shards: list[Shard], files: Sequence[LocalFile]) -> None:
         super().__init__(name, description, shards)
         self._bytes = [file.map() for file in files]
+        files[0].close()  # A mapping needs no descriptor.
         # Each file's bits start at a whole byte.
         self._verified = untouched_zeros(len(self) // 8 + len(shards))
         self._segments = np.array([self._segment(number) for number in range(len(shards))], SEGMENT)
 
     def acquire(self, indices: Array) -> Resident:
-        return Resident(self._segments, self.shard_numbers(indices), self)
+        return Resident(self._segments, self.shard_numbers(indices), (self._mappings(), self._verified))
 
     def read(self, shard_number: int, start: int, stop: int) -> Buffer:
-        return self._bytes[shard_number].data[start:stop]
+        return self._mappings()[shard_number].data[start:stop]
+
+    def close(self) -> None:
+        super().close()
+        self._bytes = []
+
+    def _mappings(self) -> list[Array]:
+        mappings = self._bytes  # Taken before the check, since another thread may close the storage at any moment.
+        self.check_open()
+        return mappings
 
     def _segment(self, number: int) -> tuple[int, ...]:
         shard, base = self.shards[number], self._bytes[number].ctypes.data

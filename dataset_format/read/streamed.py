@@ -18,7 +18,7 @@ from ..files.mapping import allocate
 from ..layout import Buffer
 from ..sample import StoredSample
 from ..shard import Shard
-from .read_ahead import Held, Piece, Quote, ReadAhead, ReadAheadLimits, RunLimits, Runs
+from .read_ahead import Held, Piece, Quote, ReadAhead, ReadAheadLimits, RunLimits, Runs, stop_reading
 from .storage import SEGMENT, BatchT, Claim, Resident, Storage, block_length, power_of_two_within
 
 DEFAULT_MEMORY = 1 << 30
@@ -42,6 +42,10 @@ class StreamedStorage(Storage):
         self._held: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
         self.block_length = block_length(description, block_bytes)
 
+    def close(self) -> None:
+        super().close()
+        stop_reading(self)
+
     @abstractmethod
     def exact_policy(self) -> ReadAheadLimits:
         """How to read into memory just the samples that are wanted."""
@@ -57,6 +61,7 @@ class StreamedStorage(Storage):
         return claim()
 
     def sample(self, index: int) -> StoredSample:
+        self.check_open()
         for reference in self._held.valuerefs():
             if (held := reference()) is not None and (sample := held.sample(self, index)) is not None:
                 return sample
@@ -98,6 +103,10 @@ class DiskStorage(StreamedStorage):
         data = self._files[shard_number].read(start, stop)
         self._files[shard_number].check_unchanged()
         return data
+
+    def close(self) -> None:
+        super().close()
+        self._files[0].close()
 
     def exact_policy(self) -> ReadAheadLimits:
         cut = self.exact_cut(_DISK_THREADS, groups_runs=True)
