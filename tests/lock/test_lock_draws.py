@@ -1,0 +1,362 @@
+"""A seed gives each random operation the same draws as it did in the release.
+
+Each case is one output of a loader. An output's name is part of its random streams, as are the names of the classes
+and functions below that stand for a user's own, so renaming any of them changes the draws.
+
+Images are recorded as coarse summaries in pixel levels, and compared with a tolerance. That allows for the rounding
+of another processor or of a retuned kernel, while another draw moves the summary much further.
+"""
+
+import random
+from dataclasses import replace
+from functools import cache
+from importlib import import_module
+
+import numpy as np
+import pytest
+import torch
+from lock_records import as_text, recorded
+from support import encode, write
+
+import stoker.ffcv_compat as ffcv
+from stoker import Loader, PipelineSpec, fields
+from stoker import transforms as T
+from stoker.fields import decoders as D
+from stoker.pipeline import Operation
+
+COUNT, SIDE, CLASSES = 10, 24, 10
+#: The loader's samples. The last two are repeats, which must get draws of their own.
+INDICES = [*range(COUNT), 0, 0]
+RECORDED_EPOCHS, OTHER_EPOCH = (0, 5), 1
+#: In pixel levels: a level of rounding, which a later step may double, and the rounding of the record itself.
+TOLERANCE = 3
+#: The released operations that draw nothing.
+NOT_RANDOM = """
+    BytesDecoder CenterCropRGBImageDecoder FloatDecoder IntDecoder LengthDecoder NDArrayDecoder OffsetsDecoder
+    PackedDecoder PaddedDecoder ResizeCenterCropRGBImageDecoder ResizeRGBImageDecoder SimpleRGBImageDecoder TextDecoder
+    CenterCrop Convert MixupToOneHot NormalizeImage Pad Poison ReplaceLabel Resize Squeeze ToDevice ToTensor
+    ToTorchImage View
+"""
+
+
+def scene(index, side):
+    """Colour ramps, which show where a crop was taken, under a fine pattern, which shows blurring and sharpening."""
+    rows, columns = np.indices((side, side)) * SIDE // side
+    pattern = (rows // 2 + columns // 2) % 2 * 50 + (7 * rows + 3 * columns) % 11
+    ramps = [15 + 7 * columns, 15 + 7 * rows, 170 - 3 * (rows + columns) // (1 + index % 3)]
+    return (np.roll(np.dstack(ramps), index, axis=2) + pattern[..., None]).astype(np.uint8)
+
+
+def write_scenes(folder):
+    schema = {
+        "image": fields.ImageField("raw"),
+        "jpeg": fields.ImageField(),
+        "mask": fields.MaskField(),
+        "boxes": fields.BoxField(),
+        "tokens": fields.NDArrayField(np.int32, (None,)),
+        "label": fields.IntField(),
+    }
+    rows, columns = np.indices((SIDE, SIDE))
+    mask = (columns // 2 * 12 + rows // 2 * 7).astype(np.uint8)
+    boxes = {"boxes": [[1, 1, 6, 7], [17, 2, 23, 8], [8, 9, 15, 16], [2, 17, 7, 23]], "labels": [1, 2, 3, 4]}
+    samples = [
+        (scene(n, SIDE), encode(scene(n, 96), quality=95), mask, boxes, np.arange(40 + n, dtype=np.int32), n)
+        for n in range(COUNT)
+    ]
+    return write(folder / "scenes.stoker", schema, samples)
+
+
+class ContextDraws(Operation):
+    """A user's operation that paints each channel with one kind of draw from its `Context`."""
+
+    per_sample = with_context = True
+
+    def declare_state_and_memory(self, previous_state):
+        return replace(previous_state, jit_mode=True), None
+
+    def generate_code(self):
+        def paint(images, dst, context):
+            for i in range(len(images)):
+                images[i, :, :, 0] = int(255 * context.uniform(i, 0))
+                images[i, :, :, 1] = context.integer(i, 1, 0, 256)
+                images[i, :, :, 2] = int(128 + 25 * context.normal(i, 2))
+            return images
+
+        return paint
+
+
+class PythonContextDraws(ContextDraws):
+    per_sample = False
+
+    def declare_state_and_memory(self, previous_state):
+        return replace(previous_state, jit_mode=False), None
+
+
+class GlobalDraws(Operation):
+    """A user's operation in FFCV's style, which sees whole batches and draws from `np.random` and `random`."""
+
+    def declare_state_and_memory(self, previous_state):
+        return replace(previous_state, jit_mode=True), None
+
+    def generate_code(self):
+        def paint(images, dst):
+            for i in range(len(images)):
+                images[i, :, :, 0] = int(255 * np.random.random())
+                images[i, :, :, 1] = int(255 * random.random())
+            return images
+
+        return paint
+
+
+class PerSampleGlobalDraws(GlobalDraws):
+    per_sample = True
+
+
+class UsersFlip(T.RandomHorizontalFlip):
+    """A user's subclass draws under its own name."""
+
+
+class UsersJitter(T.ColorJitter):
+    pass
+
+
+class UsersCropDecoder(D.RandomResizedCropRGBImageDecoder):
+    pass
+
+
+class ExtendedCropDecoder(ffcv.fields.decoders.RandomResizedCropRGBImageDecoder):
+    """Replacing a part of FFCV's decoder makes it draw its boxes with `get_random_crop`."""
+
+    @property
+    def get_crop_generator(self):
+        return ffcv.fields.rgb_image.get_random_crop
+
+
+class Dim(torch.nn.Module):
+    def forward(self, images):
+        return (images * torch.rand(())).to(torch.uint8)
+
+
+def dim_with_rng(image, rng):
+    return (image * rng.random(3)).astype(np.uint8)
+
+
+def paint_channels(image):
+    image[:, :, 0] = int(255 * np.random.random())
+    image[:, :, 1] = int(255 * random.random())
+
+
+def on_image(*transforms):
+    return PipelineSpec("image", D.SimpleRGBImageDecoder(), list(transforms))
+
+
+def each_alone(*transforms):
+    """A case for each transform, under the name of its class."""
+    return {type(transform).__name__: on_image(transform) for transform in transforms}
+
+
+def geometry_cases():
+    return each_alone(
+        T.RandomHorizontalFlip(),
+        T.RandomVerticalFlip(),
+        T.RandomCrop(16, padding=2),
+        T.RandomTranslate(6),
+        T.RandomResizedCrop(size=16),
+        T.RandomRotation(90),
+        T.RandomAffine(40, (0.2, 0.2), (0.7, 1.3), (-20, 20, -20, 20), "bilinear"),
+        T.Cutout(10),
+        T.RandomErasing(),
+    ) | {
+        "two flips": on_image(T.RandomHorizontalFlip(), T.Cutout(10), T.RandomHorizontalFlip()),
+        # The last step multiplies by 100, so that the noise itself shows in the summary.
+        "erasing with noise": on_image(
+            T.NormalizeImage(128, 64), T.RandomErasing(0.8, value="random"), T.NormalizeImage(0, 0.01, scale=1)
+        ),
+    }
+
+
+def colour_cases():
+    return each_alone(
+        T.ColorJitter(0.5, 0.5, 0.5, 0.2),
+        T.RandomBrightness(0.6),
+        T.RandomContrast(0.9),
+        T.RandomSaturation(0.9),
+        T.RandomGrayscale(0.5),
+        T.RandomInvert(),
+        T.RandomSolarize(100),
+        T.RandomPosterize(2),
+        T.RandomAutocontrast(),
+        T.RandomEqualize(),
+        T.RandomAdjustSharpness(5),
+        T.GaussianBlur(5, (0.1, 1.2)),
+    ) | {"fused colours": on_image(T.ColorJitter(0.4, 0.4), T.RandomGrayscale(0.3), T.RandomInvert())}
+
+
+def policy_cases():
+    nested = T.RandomApply([T.RandomChoice([T.RandomInvert(), T.Cutout(12)]), T.RandomVerticalFlip()], 0.7)
+    return each_alone(
+        T.RandAugment(magnitude=15),
+        T.TrivialAugmentWide(),
+        T.AutoAugment(),
+        T.RandomApply([T.ColorJitter(0.6)]),
+        T.RandomChoice([T.RandomInvert(1), T.RandomVerticalFlip(1), T.Cutout(12)], [1, 2, 3]),
+    ) | {
+        "cifar10 policy": on_image(T.AutoAugment("cifar10")),
+        "svhn policy": on_image(T.AutoAugment("svhn")),
+        "nested containers": on_image(T.RandomInvert(), nested, T.RandomInvert()),
+    }
+
+
+def decoder_cases():
+    crop, fork = D.RandomResizedCropRGBImageDecoder, D.RandomResizedCropRGBImageDecoder(16)
+    shared = crop(48, (0.3, 1.0)), [T.RandomHorizontalFlip()]
+    return {
+        "image": PipelineSpec("image", crop(16)),
+        "jpeg": PipelineSpec("jpeg", fork, [T.RandomVerticalFlip()]),
+        "fork": PipelineSpec(fork, transforms=[T.RandomVerticalFlip()]),
+        "first view": PipelineSpec("jpeg", *shared),
+        "second view": PipelineSpec("jpeg", *shared),
+        "fused flip": PipelineSpec("jpeg", crop(16), [T.RandomHorizontalFlip(), T.NormalizeImage(0, 1, scale=1)]),
+        "window": PipelineSpec("tokens", D.RandomWindowDecoder(2)),
+        "aligned window": PipelineSpec("tokens", D.RandomWindowDecoder(2)),
+        "independent window": PipelineSpec("tokens", D.RandomWindowDecoder(2, independent=True)),
+    }
+
+
+def following_cases():
+    moves = [T.RandomHorizontalFlip(), T.RandomApply([T.RandomRotation(30)]), T.RandomCrop(20, padding=2)]
+    return {
+        "leader": PipelineSpec("image", D.RandomResizedCropRGBImageDecoder(SIDE, (0.4, 1.0)), moves),
+        "mask": PipelineSpec("mask", D.MaskDecoder("leader")),
+        "boxes": PipelineSpec("boxes", D.BoxDecoder("leader")),
+        "box labels": PipelineSpec("boxes", D.BoxLabelDecoder("leader")),
+        "valid boxes": PipelineSpec("boxes", D.BoxValidDecoder("leader")),
+    }
+
+
+def mixing_cases():
+    def mix(kind, name):
+        return kind(num_classes=CLASSES, labels=f"{name} labels")
+
+    mixers = {
+        "MixUp": mix(T.MixUp, "MixUp"),
+        "CutMix": mix(T.CutMix, "CutMix"),
+        "either": T.RandomChoice([mix(T.MixUp, "either"), mix(T.CutMix, "either")]),
+        "sometimes": T.RandomApply([mix(T.MixUp, "sometimes")], 0.7),
+    }
+    cases = {name: on_image(mixer) for name, mixer in mixers.items()}
+    cases |= {f"{name} labels": PipelineSpec("label", D.IntDecoder(), [T.Squeeze()]) for name in mixers}
+    for name, same_lambda in {"one share": True, "many shares": False}.items():
+        cases[name] = on_image(T.ImageMixup(1.0, same_lambda))
+        cases[f"{name} labels"] = PipelineSpec("label", D.IntDecoder(), [T.LabelMixup(1.0, same_lambda)])
+    return cases
+
+
+def user_cases():
+    operations = ContextDraws(), PythonContextDraws(), GlobalDraws(), PerSampleGlobalDraws()
+    return each_alone(*operations, UsersFlip(), UsersJitter(0.6), T.PythonTransform(dim_with_rng)) | {
+        "subclass of a decoder": PipelineSpec("image", UsersCropDecoder(16)),
+        "compiled_transform": on_image(T.compiled_transform(paint_channels)),
+        "torch on each sample": on_image(T.PythonTransform(Dim())),
+        "ModuleWrapper": on_image(T.ToTensor(), T.ModuleWrapper(Dim())),
+        "bare module": on_image(T.ToTensor(), Dim()),
+    }
+
+
+def ffcv_cases():
+    crop = ffcv.fields.decoders.RandomResizedCropRGBImageDecoder
+    return {
+        "image": PipelineSpec("image", crop((16, 16)), [ffcv.transforms.RandomHorizontalFlip()]),
+        "jpeg": PipelineSpec("jpeg", crop((16, 16))),
+        "extended decoder": PipelineSpec("image", ExtendedCropDecoder((16, 16))),
+    }
+
+
+#: Each group of cases is one loader.
+GROUPS = {
+    "geometry": geometry_cases,
+    "colour": colour_cases,
+    "policies": policy_cases,
+    "decoders": decoder_cases,
+    "following": following_cases,
+    "mixing": mixing_cases,
+    "users": user_cases,
+    "ffcv": ffcv_cases,
+}
+CASES = [(group, name) for group, cases in GROUPS.items() for name in cases()]
+
+
+def summarise(name, batch):
+    """A row of numbers for each sample, scaled so that one tolerance suits every kind of output."""
+    values = np.asarray(batch).astype(np.float64)
+    if name == "mask":
+        values = values[..., None]
+    if values.ndim < 4:
+        # Boxes may be off by a third of a pixel, shares by 0.003, and whole numbers not at all.
+        rows = values.reshape(len(values), -1)
+        return rows * (1000 if np.asarray(batch).dtype.kind == "f" and name != "boxes" else 10)
+    # Each channel's mean in each quarter of the image, and then the mean step between neighbouring pixels.
+    count, height, width, channels = values.shape
+    quarters = values.reshape(count, 2, height // 2, 2, width // 2, channels).mean(axis=(2, 4))
+    roughness = np.abs(np.diff(values, axis=2)).mean(axis=(1, 2, 3))
+    return np.column_stack([quarters.reshape(count, -1), roughness])
+
+
+def run(group, path):
+    """For each case of the group and each epoch, the summaries of the samples."""
+    cases, kind = GROUPS[group](), ffcv.Loader if group == "ffcv" else Loader
+    unused = dict.fromkeys(["image", "jpeg", "mask", "boxes", "tokens", "label"])
+    loader = kind(path, 4, num_workers=2, seed=11, indices=INDICES, pipelines=unused | cases, as_dict=True)
+    results = {name: {} for name in cases}
+    for epoch in (*RECORDED_EPOCHS, OTHER_EPOCH):
+        loader.set_epoch(epoch)
+        batches = list(loader)
+        for name in cases:
+            results[name][epoch] = np.concatenate([summarise(name, batch[name]) for batch in batches])
+    return results
+
+
+def observe(folder):
+    path = write_scenes(folder)
+    return {
+        group: {
+            name: {f"epoch {epoch}": [as_text(row) for row in epochs[epoch].round()] for epoch in RECORDED_EPOCHS}
+            for name, epochs in run(group, path).items()
+        }
+        for group in GROUPS
+    }
+
+
+def released(group, name, epoch):
+    return np.array([row.split() for row in recorded("draws")[group][name][f"epoch {epoch}"]], np.float64)
+
+
+@pytest.fixture(scope="module")
+def results_of(tmp_path_factory):
+    """A function that runs a group's loader the first time that a test asks for it."""
+    path = write_scenes(tmp_path_factory.mktemp("draws"))
+    return cache(lambda group: run(group, path))
+
+
+@pytest.mark.parametrize(("group", "name"), CASES)
+def test_an_operation_makes_the_released_draws(group, name, results_of):
+    results = results_of(group)[name]
+    for epoch in RECORDED_EPOCHS:
+        np.testing.assert_allclose(results[epoch], released(group, name, epoch), rtol=0, atol=TOLERANCE)
+    # A case locks something only if other draws would fail it clearly.
+    assert np.abs(results[OTHER_EPOCH] - released(group, name, RECORDED_EPOCHS[0])).max() > 3 * TOLERANCE
+
+
+def test_every_released_operation_that_draws_has_a_case():
+    """An operation that a later release adds needs a case from the moment that its name is recorded."""
+    specs = [spec for cases in GROUPS.values() for spec in cases().values()]
+    used = {type(operation) for spec in specs for operation in (spec.decoder, *(spec.transforms or ()))}
+    names = {name for _, name in CASES}
+    uncovered = set()
+    for path in recorded("api")["names"]:
+        module, _, name = path.rpartition(".")
+        if module in (T.__name__, D.__name__):
+            thing = getattr(import_module(module), name)
+            if not (thing in used if isinstance(thing, type) else name in names):
+                uncovered.add(name)
+    assert uncovered <= set(NOT_RANDOM.split())
