@@ -1,4 +1,4 @@
-"""What the commands share: exit codes, errors without tracebacks, and text that is safe in a terminal."""
+"""What both commands share: exit codes, errors without tracebacks, and printing that is safe in a terminal."""
 
 from __future__ import annotations
 
@@ -43,14 +43,14 @@ def warn(message: object) -> None:
 
 
 class Parser(argparse.ArgumentParser):
-    """A parser whose complaints are safe to print: a shell's wildcards put files' names among the arguments."""
+    """A parser that escapes control characters in its errors, since they can repeat the names of arbitrary files."""
 
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
 
 
 def json_object(text: str) -> dict[str, Any]:
-    """The type of a flag. The text is never repeated, since it may hold a secret."""
+    """Parse a flag's value as a JSON object. The error does not repeat the value, which may hold a secret."""
     with contextlib.suppress(ValueError):
         if isinstance(value := json.loads(text), dict):
             return value
@@ -107,7 +107,7 @@ def _visible(character: str) -> str:
 
 @contextlib.contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
-    """A scheduler's SIGTERM then removes the partial file and the workers, as Ctrl-C does."""
+    """Treat SIGTERM like Ctrl-C, so that a job scheduler's stop also removes the partial file and the workers."""
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return

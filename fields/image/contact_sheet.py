@@ -32,11 +32,11 @@ class Tile(NamedTuple):
     box_labels: Sequence[str] | None = None
 
     def fitted(self, side: int) -> Tile:
-        """This tile with a longer side of `side`, so that a sheet of large photos need not hold them all."""
+        """Scale the tile so that its longer side is `side`. Doing so early keeps large photos from filling memory."""
         image = pillow.image_from(np.atleast_3d(self.pixels))
         scale = side / max(image.size)
         size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
-        # Small images keep their hard edges: a preview should show the pixels that there are.
+        # Small images are enlarged without smoothing, so that the preview shows their actual pixels.
         resized = image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS)
         mask, boxes = self.mask, self.boxes
         if mask is not None:
@@ -109,12 +109,12 @@ def _draw_boxes(picture: Image.Image, boxes: Array, labels: Sequence[str] | None
 
 
 def _colour(label: int) -> tuple[int, ...]:
-    """Steps of the golden ratio keep neighbouring labels far apart in hue."""
+    """A colour for a label. Hues step by the golden ratio, which keeps those of consecutive labels far apart."""
     return tuple(round(255 * level) for level in colorsys.hsv_to_rgb(label * 0.618034 % 1, 0.6, 1))
 
 
 def _shortened(text: str, font: Any, width: int) -> str:
-    """Cut in the middle, since the ends of paths and class names tell them apart."""
+    """Fit text into `width` pixels by cutting its middle, since paths and class names differ most at their ends."""
     # Without FreeType, Pillow's own font knows only Latin-1.
     known = 0x10FFFF if isinstance(font, ImageFont.FreeTypeFont) else 0xFF
     text = text if len(text) <= width else text[: width // 2] + text[-width // 2 :]

@@ -1,6 +1,6 @@
-"""Deciding how an image is stored.
+"""Deciding how each image is stored: as pixels, as a JPEG with a seek index, or as a file that Pillow decodes.
 
-How FFCV's write modes choose between pixels and JPEG.
+`ImageEncoder` follows `ImageField`'s options, and `FfcvEncoder` follows FFCV's write modes.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ from .record import CHANNELS, ENCODED, INDEXED_JPEG, RAW
 if TYPE_CHECKING:
     from ..jpeg.markers import Frame
 
-#: Decoding so few pixels would cost more than storing them, and their subsampled colour resizes badly.
+#: With codec "auto", images up to this size are stored as pixels. Copying them is cheaper than decoding them, and a
+#: tiny JPEG's subsampled colour would resize badly.
 RAW_UP_TO_BYTES = 16 << 10
 
 _JPEG_START = b"\xff\xd8"
@@ -33,10 +34,14 @@ _LOSSY_FORMATS = (*_JPEG_FORMATS, "AVIF", "JPEG2000")
 
 Size = tuple[int, int]  # Width and height, as Pillow orders them.
 
+WRITE_MODES = ("raw", "jpg", "smart", "proportion")
+
 
 class StoredImage(NamedTuple):
+    """What the field writes for one image. `codec` is one of the storage kinds in `record.py`."""
+
     codec: int
-    data: Array  # Bytes, or pixels of any strides.
+    data: Array  # An encoded file's bytes, or an array of pixels that need not be contiguous.
     height: int
     width: int
     orientation: int = 1
@@ -45,6 +50,8 @@ class StoredImage(NamedTuple):
 
 @dataclass
 class ImageEncoder:
+    """Turns an image into a `StoredImage`. The options are those of `ImageField`."""
+
     codec: str
     mode: str
     max_resolution: int | None
@@ -89,19 +96,20 @@ class ImageEncoder:
         return self._store_pixels(self._prepared(image, self.apply_orientation, may_draft=True), codec)
 
     def _kept_jpeg(self, data: bytes) -> StoredImage | None:
-        """The JPEG as it is, if it needs no change and our decoder can read it."""
+        """Index the JPEG and keep its bytes. Return None if it must be changed, or if Stoker cannot decode it."""
         frame = jpeg_kernels().parse_frame(data)
         if frame is None or self.stored_size(frame.size) != frame.size or self._codec_for(data, frame.size) == "raw":
             return None
-        if frame.has_metadata:  # Only then is Pillow asked, which takes half as long as indexing a photo.
+        # Opening it with Pillow takes half as long as indexing it, so that is done only if it may have EXIF.
+        if frame.has_metadata:
             return _indexed(data, frame, self._orientation(pillow.open_image(data)))
         check_image_size(frame.size[1], frame.size[0])
         return _indexed(data, frame, 1)
 
     def _prepared(self, image: Image.Image, turn: bool, may_draft: bool = False) -> Image.Image:
-        """The image at its final size, in the field's mode, and upright if `turn`."""
+        """Return the image at its stored size and in the field's mode. If `turn`, its EXIF orientation is applied."""
         if image.format not in _JPEG_FORMATS:
-            pillow.loaded(image)  # Loading turns a TIFF, which can change its size.
+            pillow.loaded(image)  # Pillow applies a TIFF's orientation when it loads it, which can change its size.
         size = self.stored_size(image.size)
         if size == image.size:
             result = pillow.in_mode(pillow.loaded(image), self.mode)
@@ -111,7 +119,8 @@ class ImageEncoder:
 
     def _store_pixels(self, image: Image.Image, codec: str) -> StoredImage:
         if codec == "jpeg":
-            # Subsampling an image of a few columns would save nothing, and take it off the fast path.
+            # Stoker's decoder does not take subsampled JPEGs of only a few columns, and subsampling those saves
+            # nothing.
             data = pillow.encoded(image, "JPEG", quality=self.quality, subsampling=2 if image.width >= 8 else 0)
             if (frame := jpeg_kernels().parse_frame(data)) and (stored := _indexed(data, frame, 1)):
                 return stored
@@ -122,6 +131,7 @@ class ImageEncoder:
         return StoredImage(ENCODED, np.frombuffer(data, np.uint8), image.height, image.width)
 
     def stored_size(self, size: Size) -> Size:
+        """The size that an image is stored at, once it is shrunk to `max_resolution`."""
         if self.max_resolution is None or max(size) <= self.max_resolution:
             return size
         ratio = self.max_resolution / max(size)
@@ -141,10 +151,10 @@ def _raw(pixels: Array) -> StoredImage:
 
 @functools.cache
 def jpeg_kernels() -> ModuleType:
-    """They are imported when first needed, since they bring numba."""
-    from ..jpeg import indexer as writing
+    """Import the JPEG indexer on first use, because it imports numba, which `stoker.fields` must not."""
+    from ..jpeg import indexer
 
-    return writing
+    return indexer
 
 
 def _indexed(data: bytes, frame: Frame, orientation: int) -> StoredImage | None:
@@ -162,11 +172,10 @@ def _is_lossy(image: Image.Image, data: bytes) -> bool:
     return image.format in _LOSSY_FORMATS or image.info.get("compression") in ("jpeg", "tiff_jpeg")
 
 
-WRITE_MODES = ("raw", "jpg", "smart", "proportion")
-
-
 @dataclass
 class FfcvEncoder(ImageEncoder):
+    """Chooses between pixels and JPEG as FFCV's write modes do. The options are those of `RGBImageField`."""
+
     write_mode: str
     smart_threshold: float | None
     proportion: float
@@ -175,7 +184,7 @@ class FfcvEncoder(ImageEncoder):
         if self.write_mode == "smart":
             is_jpeg = self.smart_threshold is not None and self._raw_bytes(size) > self.smart_threshold
         elif self.write_mode == "proportion":
-            is_jpeg = _lot(source) < self.proportion
+            is_jpeg = _content_fraction(source) < self.proportion
         else:
             is_jpeg = self.write_mode == "jpg"
         return "jpeg" if is_jpeg else "raw"
@@ -187,8 +196,11 @@ class FfcvEncoder(ImageEncoder):
         return False
 
 
-def _lot(source: ImageSource) -> float:
-    """A uniform number from the image's content. A generator's draws would depend on which worker took it."""
+def _content_fraction(source: ImageSource) -> float:
+    """Hash the image to a number that is uniform in [0, 1).
+
+    A random generator is not used, because its draws would depend on which worker encodes the image.
+    """
     checksum = zlib.crc32(source if isinstance(source, bytes) else source.tobytes())
     mixed = hashlib.blake2b(checksum.to_bytes(4, "little"), digest_size=4).digest()
     return int.from_bytes(mixed, "little") / 2**32

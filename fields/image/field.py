@@ -1,4 +1,4 @@
-"""`ImageField`, and FFCV's name for it."""
+"""`ImageField`, and `RGBImageField`, which is the same field with FFCV's arguments."""
 
 from __future__ import annotations
 
@@ -71,7 +71,8 @@ class ImageField(BuiltinField):
         return {"mode": self.mode}
 
     def prepare_to_write(self) -> None:
-        if self.codec != "raw":  # Loads the compiled indexer and checksum.
+        # Load the compiled JPEG indexer and checksum once, so that forked workers inherit them.
+        if self.codec != "raw":
             stored = ImageEncoder("jpeg", "L", None, self.quality, False).store(Image.new("L", (8, 8)))
             jpeg_kernels().crc32_of(stored.data, 0)
 
@@ -87,11 +88,11 @@ class ImageField(BuiltinField):
         destination[0] = *_pointers(stored, malloc), *size, stored.codec, self.channels, 8, stored.orientation
 
     def decode(self, record: Any, read: Read) -> Any:
-        """An HWC array, with Pillow's pixels."""
+        """Return the image as an array of shape (H, W, C). An encoded image is decoded by Pillow."""
         return np.array(self.pixels(record, read))
 
     def pixels(self, record: Any, read: Read) -> Array:
-        # For the decoders: as `decode`, but read-only, and raw pixels are not copied.
+        # This is `decode` for the loader's decoders. The result is read-only, and raw pixels are not copied.
         data, shape = read(record["data_ptr"]), (int(record["height"]), int(record["width"]), self.channels)
         if record["codec"] > ENCODED or record["channels"] != self.channels or not 1 <= record["orientation"] <= 8:
             raise CorruptDatasetError("the image's record does not fit the file's description")
@@ -128,8 +129,8 @@ class RGBImageField(ImageField):
         max_resolution: The longest side. Larger images are shrunk.
         smart_threshold: With "smart", the most bytes of pixels that are stored raw. None stores all raw.
         jpeg_quality: The quality of the JPEGs that are encoded.
-        compress_probability: With "proportion", the share of JPEGs. Each image's content decides its
-            lot, so the same images always give the same file.
+        compress_probability: With "proportion", the share of JPEGs. Each image's content decides whether it is
+            one, so the same images always give the same file.
         mode: "RGB", "L" or "RGBA".
     """
 
@@ -157,10 +158,11 @@ class RGBImageField(ImageField):
 
 
 def _pointers(stored: StoredImage, malloc: Malloc) -> tuple[int, int]:
-    """Those to an image's data and to its index."""
+    """Store an image's data and its seek index, if it has one, and return the pointers to them."""
     if stored.seek_index is None:
         return _place(stored.data, malloc), 0
-    if isinstance(malloc, Arena):  # A field that wraps this one may pass a function of its own.
+    # The writer's own `malloc` can take arrays without a copy. A field that wraps this one may pass another.
+    if isinstance(malloc, Arena):
         return malloc.adopt(stored.data, jpeg_kernels().crc32_of), malloc.adopt(stored.seek_index)
     return _place(stored.data, malloc), _place(stored.seek_index, malloc)
 

@@ -18,6 +18,7 @@ ImageSource: TypeAlias = bytes | Image.Image | Array
 
 
 def read_input(value: Any, layout: str) -> ImageSource:
+    """Check a user's value, and convert it to an `ImageSource`. A path is read, and `layout` is an array's."""
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if type(value) is np.ndarray and value.dtype == np.uint8:

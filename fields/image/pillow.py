@@ -1,4 +1,4 @@
-"""Everything that Pillow does for us: opening, converting, turning, resizing and encoding."""
+"""The calls to Pillow: opening, converting, turning, resizing and encoding images, with clear errors."""
 
 from __future__ import annotations
 
@@ -16,13 +16,15 @@ from ...dataset_format.common.limits import check_image_size
 from ...dataset_format.common.memory import Array
 from ...dataset_format.layout import Buffer
 
-#: Decoding these would run another program on the file.
+#: Pillow decodes EPS by running Ghostscript on the file, which is not safe for untrusted data.
 _REFUSED_FORMATS = ("EPS",)
 
-#: Cheap reduction stops at this multiple of the final size, where Pillow says that it leaves no trace.
+#: Pillow's fast integer reduction stops at this multiple of the final size. Its documentation says that the result is
+#: then indistinguishable from a full resampling.
 _REDUCING_GAP = 3
 
-#: Marks what we encode, so that an export can tell it from a source whose extension was always wrong.
+#: Written into the images that Stoker encodes. An export then knows to correct their extension, and leaves the names of
+#: unchanged source files alone.
 _SIGNATURE = "Stoker"
 
 _ORIENTATION_TAG = 0x0112
@@ -38,7 +40,7 @@ _TURNS = {
 
 
 def open_image(data: Buffer) -> Image.Image:
-    """Read the header only, and check the size. The type is told by content."""
+    """Parse an image's header and check its size, without decoding the pixels. The content decides the format."""
     if not len(data):
         raise UsageError("the image is empty (0 bytes). Replace or remove it")
     with _errors_explained():
@@ -50,13 +52,17 @@ def open_image(data: Buffer) -> Image.Image:
 
 
 def loaded(image: Image.Image) -> Image.Image:
+    """Decode the pixels of an opened image. Damage raises a `UsageError`."""
     with _errors_explained():
         image.load()
     return image
 
 
 def _identified(data: Buffer) -> Image.Image | None:
-    """`Image.open` without its guard, which warns from 89 megapixels and can only be moved for the whole process."""
+    """Do what `Image.open` does, but without Pillow's limit on pixels. Return None for an unknown format.
+
+    That limit warns from 89 megapixels, and can only be changed for the whole process. Stoker has its own.
+    """
     file, prefix, tried = io.BytesIO(data), bytes(data[:16]), set(_REFUSED_FORMATS)
     recognised: Exception | None = None
     for register_formats in (Image.preinit, Image.init):
@@ -69,7 +75,8 @@ def _identified(data: Buffer) -> Image.Image | None:
                 if (verdict := accepts is None or accepts(prefix)) and not isinstance(verdict, str):
                     file.seek(0)
                     return factory(file, "")
-            except (SyntaxError, IndexError, TypeError, struct.error) as error:  # How a plugin says "not mine".
+            # A plug-in raises these for a file that is not in its format.
+            except (SyntaxError, IndexError, TypeError, struct.error) as error:
                 recognised = recognised or (error if accepts and verdict else None)
         tried.update(names)
     if recognised:
@@ -83,7 +90,8 @@ def _errors_explained() -> Iterator[None]:
         yield
     except MemoryError:
         raise
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:  # TIFF, GIF and WebP ask again.
+    # The TIFF, GIF and WebP plug-ins apply Pillow's limit on pixels themselves.
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise LimitError(
             f"Pillow has a limit of its own for this format: {error} If the image is as it should be, raise "
             "PIL.Image.MAX_IMAGE_PIXELS, or save it as PNG or JPEG"
@@ -94,7 +102,7 @@ def _errors_explained() -> Iterator[None]:
 
 
 def orientation_of(image: Image.Image) -> int:
-    """What must still be done to a loaded image, or to a JPEG in any state, to set it upright."""
+    """The EXIF orientation, 1 to 8, that has still to be applied. Unless it is a JPEG, load the image first."""
     try:
         orientation = image.getexif().get(_ORIENTATION_TAG)
     except Exception:  # Damaged EXIF says nothing about the pixels.
@@ -103,12 +111,12 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def upright_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
-    """(height, width) from Pillow's (width, height)."""
+    """Return (height, width) after `orientation` is applied, given Pillow's (width, height) before."""
     return size if orientation >= 5 else (size[1], size[0])
 
 
 def in_mode(image: Image.Image, mode: str, orientation: int = 1) -> Image.Image:
-    """The image upright and in `mode`."""
+    """Convert the image to `mode`, and apply `orientation`."""
     if image.mode.startswith("I"):  # `convert` would clip 16-bit gray to white.
         image = _narrowed(image)
     elif image.mode == "P" and "transparency" in image.info:
@@ -125,6 +133,7 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
 
 
 def _narrowed(image: Image.Image) -> Image.Image:
+    """Scale 16-bit gray to 8 bits, keeping a PNG's transparent level as an alpha channel."""
     levels = np.clip(np.asarray(image).astype(np.int32), 0, 65535)
     gray = Image.fromarray(((levels + 128) // 257).astype(np.uint8))
     if "transparency" in image.info:
@@ -133,7 +142,7 @@ def _narrowed(image: Image.Image) -> Image.Image:
 
 
 def pixels_of(image: Image.Image) -> Array:
-    """An HWC view, read-only."""
+    """The image's pixels as a read-only array of shape (H, W, C)."""
     return np.asarray(image).reshape(image.height, image.width, -1)
 
 
@@ -149,7 +158,7 @@ def shrunk(image: Image.Image, mode: str, size: tuple[int, int], may_draft: bool
 
 
 def encoded(image: Image.Image, file_format: str, **options: Any) -> bytes:
-    """Pixels only: a profile or an orientation from the source would no longer be true."""
+    """Encode the pixels without the source's metadata, since its profile and orientation no longer apply to them."""
     image, file = image.copy(), io.BytesIO()
     image.info = {}
     if file_format == "PNG":

@@ -1,7 +1,4 @@
-"""`MaskField`.
-
-The forms in which a mask can be given.
-"""
+"""`MaskField`, which stores a label for each pixel, run-length encoded if that is smaller."""
 
 from __future__ import annotations
 
@@ -27,9 +24,16 @@ from ..image.inputs import read_input
 if TYPE_CHECKING:
     from ...pipeline.operation import Operation
 
+#: The two ways to store a mask. PLAIN is the labels, row by row. RUNS starts with `height + 1` uint32 values: the index
+#: of each row's first run, and then the number of runs. Each run is a uint16 length and a uint16 label.
+PLAIN, RUNS = range(2)
+MASK_RECORD = np.dtype([("data_ptr", "<u8"), ("height", "<u4"), ("width", "<u4"), ("codec", "u1")])
+
+_LONGEST_RUN = 65535
+
 
 def read_labels(value: Any, apply_orientation: bool) -> Array:
-    """Integers of shape (H, W)."""
+    """Convert any of the forms that `MaskField` takes to an array of integers of shape (H, W)."""
     if isinstance(value, bytes | bytearray | memoryview | str | os.PathLike | Image.Image):
         source: Any = read_input(value, "hwc")
         image = pillow.loaded(source if isinstance(source, Image.Image) else pillow.open_image(source))
@@ -53,24 +57,17 @@ def read_labels(value: Any, apply_orientation: bool) -> Array:
     check_image_size(labels.shape[0], labels.shape[1], "the mask")
     if labels.dtype.kind not in "biu":
         raise UsageError(f"labels must be integers, not {labels.dtype}. Convert them, or use an NDArrayField")
-    return labels != 0 if labels.dtype == bool else labels  # Pillow's true is the byte 255.
+    # Pillow stores True as the byte 255, and comparing turns that into a proper bool.
+    return labels != 0 if labels.dtype == bool else labels
 
 
 def shrunk(labels: Array, image_field: ImageField) -> Array:
-    """To the size that the field gives an image, by the nearest pixel."""
+    """Shrink a mask to the size at which `image_field` stores its image, taking the nearest label for each pixel."""
     sizes = image_field._encoder().stored_size((labels.shape[1], labels.shape[0]))[::-1]
     if sizes == labels.shape:
         return labels
     picks = [(2 * np.arange(size) + 1) * side // (2 * size) for size, side in zip(sizes, labels.shape, strict=True)]
     return labels[np.ix_(*picks)]
-
-
-#: PLAIN is the labels, row by row. RUNS is `height + 1` uint32, the number of each row's first run and then
-#: the total, followed by the runs: a uint16 length and a uint16 label each.
-PLAIN, RUNS = range(2)
-MASK_RECORD = np.dtype([("data_ptr", "<u8"), ("height", "<u4"), ("width", "<u4"), ("codec", "u1")])
-
-_LONGEST_RUN = 65535
 
 
 class MaskField(BuiltinField):
@@ -135,13 +132,17 @@ class MaskField(BuiltinField):
         return MaskDecoder
 
     def _beside(self, fields: Iterable[Any]) -> MaskField:
-        """For the writer: this field, rounding sizes as its image's does. `RGBImageField` rounds them down."""
+        """Called by the writer with all fields. Return a copy that shrinks masks to exactly their images' sizes.
+
+        `ImageField` rounds a shrunk size to the nearest pixel, and `RGBImageField` rounds it down.
+        """
         field, images = copy.copy(self), (other for other in fields if isinstance(other, ImageField))
         field._image_field = next((image for image in images if image.max_resolution == self.max_resolution), None)
         return field
 
 
 def _as_runs(labels: Array) -> Array:
+    """Encode a mask in the RUNS form."""
     begins = np.ones(labels.shape, bool)
     begins[:, 1:] = labels[:, 1:] != labels[:, :-1]
     begins[:, ::_LONGEST_RUN] = True

@@ -1,4 +1,4 @@
-"""The command `dump_dataset`."""
+"""The `dump_dataset` command: its flags, and the order in which their actions run."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from .summary import describe_sample, sample_lines, summarise, summary_lines
 
 _PREVIEW_COUNT = 32
 
-#: What an action adds to the JSON document, and the same for people.
+#: An action's result twice: as entries for the `--json` document, and as lines of text.
 _Outcome = tuple[dict[str, Any], Iterable[str]]
 
 
@@ -113,7 +113,7 @@ def _checked_index(contents: Contents, index: int) -> int:
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
-    """Before any work, since a pass over a large dataset takes a while."""
+    """Check the outputs' names before any work is done, because a pass over a large dataset takes long."""
     tensor_file = arguments.export if arguments.export and _is_tensor_file(arguments.export) else None
     if "" in (arguments.salvage, arguments.export, arguments.preview):
         raise UsageError("an output's name is empty")

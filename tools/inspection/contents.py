@@ -1,7 +1,4 @@
-"""Reading a dataset whose custom fields are unknown.
-
-Laying reports out for a terminal.
-"""
+"""What all of `dump_dataset`'s reports share: reading a dataset's values, and formatting them as JSON or text."""
 
 from __future__ import annotations
 
@@ -21,7 +18,7 @@ from ..console import printable
 
 
 class Contents:
-    """A storage, with a `Field` for each built-in type. Other fields can be checked and copied, but not decoded."""
+    """An opened dataset with a `Field` for each built-in type. Custom fields cannot be decoded without their class."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage, self.entries = storage, storage.description.fields
@@ -33,7 +30,7 @@ class Contents:
         self.images = self.of_type("image")
         integers = self.of_type("int")
         named = [number for number in integers if self.entries[number].name.lower() in ("label", "cls", "target")]
-        #: The field that the class names belong to, as far as one can tell.
+        #: The number of the field that holds the labels. A file does not record it, so it is chosen by name.
         self.label = next(iter(named or (integers if storage.description.classes else [])), None)
 
     def of_type(self, *types: str) -> list[int]:
@@ -50,7 +47,7 @@ class Contents:
         return sample.decode(number, self.fields[number].decode)
 
     def _check_depth(self, sample: StoredSample, number: int) -> None:
-        """Showing or exporting a value recurses several times for each of its levels."""
+        """Refuse deeply nested JSON, because showing or exporting it would pass Python's recursion limit."""
         text = b"".join(bytes(value.data) for value in sample.values() if value.field_number == number)
         if text.count(b"[") + text.count(b"{") > SCHEMA_DEPTH.value:
             place = f"{self.storage.name}, sample {sample.position}, field {self.entries[number].name!r}"
@@ -65,7 +62,7 @@ class Contents:
 
 
 def as_array(value: Any) -> Any:
-    """A tensor as an array. The floats that NumPy lacks are widened, which loses nothing."""
+    """Convert a tensor to an array. bfloat16 and float8, which NumPy lacks, become float32 without loss."""
     if not is_tensor(value):
         return value
     try:
@@ -75,7 +72,7 @@ def as_array(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Strict JSON: what it has no word for, such as NaN or a complex number, becomes text."""
+    """Convert a value to what standard JSON can hold. Anything else, such as NaN or a complex number, becomes text."""
     if isinstance(value, np.void) and value.dtype.names:
         return {name: plain(value[name]) for name in value.dtype.names}
     if isinstance(value, np.ndarray | np.generic):
@@ -90,6 +87,7 @@ def plain(value: Any) -> Any:
 
 
 def columns(rows: Sequence[Sequence[object]], indent: str = "  ") -> Iterator[str]:
+    """Format rows as lines of text whose cells are aligned."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

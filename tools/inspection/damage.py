@@ -1,4 +1,4 @@
-"""Finding damaged samples, and saving the others."""
+"""`dump_dataset --verify` and `--salvage`: finding damaged samples, and copying the others to a new file."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..console import counted
 
 
 def verify(storage: Storage, progress: bool) -> list[dict[str, Any]]:
-    """An entry for each damaged sample."""
+    """Check every sample, and return a report for each damaged one."""
     damaged: list[dict[str, Any]] = []
     for _ in _intact(storage, damaged, "verifying", progress):
         pass
@@ -26,7 +26,7 @@ def verify(storage: Storage, progress: bool) -> list[dict[str, Any]]:
 
 
 def salvage(storage: Storage, store: Store, path: str, progress: bool) -> list[dict[str, Any]]:
-    """Copy the intact samples, without decoding them. Returns what `verify` would."""
+    """Copy the intact samples to `path` without decoding them, and return a report for each damaged one."""
     damaged: list[dict[str, Any]] = []
     copy_samples(_intact(storage, damaged, "salvaging", progress), storage.description, store, path)
     return damaged
@@ -62,7 +62,7 @@ def _intact(storage: Storage, damaged: list[dict[str, Any]], label: str, progres
 
 
 def _key(sample: StoredSample | None) -> str | None:
-    """A damaged sample's key, if that part of it is sound: it tells the user which source to fetch again."""
+    """A damaged sample's key, if the key itself is intact. It tells the user which source file to convert again."""
     with contextlib.suppress(CorruptDatasetError):
         for value in sample.values() if sample else ():
             if value.field_number == KEY_FIELD and value.is_intact():

@@ -1,8 +1,8 @@
-"""A dataset as plain files again.
+"""`dump_dataset --export DIR`: writing a dataset back as ordinary files.
 
-A folder that names from a file cannot lead out of.
-
-An export's table, twice: as JSON lines, which are exact, and as CSV for spreadsheets.
+Images, masks, arrays and bytes become files. All other values go in a table, which is written twice: as JSON lines,
+which are exact, and as CSV for spreadsheets. File names come from the dataset, so they are cleaned first and can never
+lead outside the folder.
 """
 
 from __future__ import annotations
@@ -36,15 +36,25 @@ _FORBIDDEN_ON_WINDOWS = re.compile(r'[<>:"|?*]|[. ]$|^(?=(con|prn|aux|nul|com\d|
 _LONGEST_NAME, _DEEPEST_PATH = 255, 64  # Bytes, and folders.
 _NAME_ERRORS = (errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL)
 
+TABLE_NAMES = ("samples.csv", "samples.jsonl")
+
+# What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
+_NOT_READ_AS_TEXT = re.compile(r"[\s=+\-@'＝＋－＠]|(?=\D*\d)[\d.,:/\-+eE%$ ]*$|(true|false)$", re.IGNORECASE)
+
+_CLASS_LIST = "classes.json"
+_FILE_TYPES = ("image", "mask", "bytes", "array", "tensor")
+_SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}
+_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".jpe")
+
 
 def safe_path(name: str) -> PurePosixPath:
-    """A relative path without "..", whatever `name` holds. It has no parts if nothing of `name` is left."""
+    """Turn any name into a relative path without "..". The path is empty if nothing of `name` is left."""
     parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
     return PurePosixPath(*map(safe_name, parts[-_DEEPEST_PATH:]))
 
 
 def safe_name(name: str) -> str:
-    """One part of a path."""
+    """Turn any text into one file name that this system allows."""
     name = _FORBIDDEN.sub("_", name).replace("/", "_").replace("\\", "_")
     if sys.platform == "win32":
         name = _FORBIDDEN_ON_WINDOWS.sub("_", name)
@@ -58,7 +68,10 @@ def safe_name(name: str) -> str:
 
 
 class ExportFolder:
-    """It starts empty and only ever gets new plain files, so it holds no link to follow and nothing to overwrite."""
+    """The folder being exported to.
+
+    It starts empty and only gets new regular files, so an export can neither follow a link nor overwrite anything.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -69,7 +82,7 @@ class ExportFolder:
         (self.root / name).mkdir(exist_ok=True)
 
     def create(self, *choices: PurePosixPath) -> tuple[PurePosixPath, IO[bytes]]:
-        """Open the first of these safe paths that is free. The last is numbered until it is."""
+        """Create the first of `choices` that does not exist. If all do, add a number to the last one's name."""
         last, number = choices[-1], 1
         while True:
             numbered = last.with_name(safe_name(f"{last.stem}-{number - len(choices) + 1}{last.suffix}"))
@@ -87,7 +100,7 @@ class ExportFolder:
 
 @contextlib.contextmanager
 def export_folder(path: str) -> Iterator[ExportFolder]:
-    """If the block fails, what it wrote is removed."""
+    """Create the folder. If the `with` block raises, everything that it wrote is removed."""
     root = Path(path)
     is_new = not os.path.lexists(root)
     if not is_new and (not root.is_dir() or any(root.iterdir())):
@@ -107,15 +120,9 @@ def export_folder(path: str) -> Iterator[ExportFolder]:
         raise
 
 
-TABLE_NAMES = ("samples.csv", "samples.jsonl")
-
-# What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
-_NOT_READ_AS_TEXT = re.compile(r"[\s=+\-@'＝＋－＠]|(?=\D*\d)[\d.,:/\-+eE%$ ]*$|(true|false)$", re.IGNORECASE)
-
-
 @contextlib.contextmanager
 def open_table(folder: ExportFolder, names: list[str]) -> Iterator[Callable[[list[Any]], None]]:
-    """Gives the function that adds a row of plain JSON values."""
+    """Create the CSV and JSON lines tables, and yield a function that adds a row of JSON values to both."""
     # Excel needs the byte-order mark to read UTF-8.
     with _open(folder, TABLE_NAMES[0], "utf-8-sig") as sheet, _open(folder, TABLE_NAMES[1], "utf-8") as lines:
         writer = csv.writer(sheet, quoting=csv.QUOTE_NONNUMERIC)
@@ -139,20 +146,14 @@ def _cell(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and _NOT_READ_AS_TEXT.match(value) else value
 
 
-_CLASS_LIST = "classes.json"
-_FILE_TYPES = ("image", "mask", "bytes", "array", "tensor")
-_SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}
-_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".jpe")
-
-
 def export(contents: Contents, path: str, progress: bool) -> dict[str, Any]:
-    """Write a file for each image, mask, array and bytes value, and a table of all else."""
+    """Write a file for each image, mask, array and bytes value, and a table of the other values. Return a report."""
     storage = contents.storage
     names = [contents.entries[number].name for number in contents.fields]
     key_column = next(name for name in ("_" * count + "key" for count in range(len(names) + 1)) if name not in names)
     has_keys, classes = storage.description.has_keys, storage.description.classes or []
     with export_folder(path) as folder:
-        files, needs_table = _Files(contents, folder), not _are_told_by_folders(classes)
+        files, needs_table = _Files(contents, folder), not _folders_keep_labels(classes)
         with (
             open_table(folder, names + [key_column] * has_keys) as add_row,
             progress_bar("exporting", len(storage), progress) as bar,
@@ -167,10 +168,11 @@ def export(contents: Contents, path: str, progress: bool) -> dict[str, Any]:
                     for number in contents.fields
                 }
                 add_row([*row.values(), *[key] * has_keys])
-                needs_table = needs_table or not _is_told_by_path(contents, sample, row)
+                needs_table = needs_table or not _path_gives_all_values(contents, sample, row)
                 bar.update()
         tables = list(TABLE_NAMES) if needs_table else []
-        if not needs_table:  # An ImageFolder comes back as it was. Without its empty classes, labels would shift.
+        # The paths give the labels. Empty classes get folders too, or converting again would change the labels.
+        if not needs_table:
             for name in TABLE_NAMES:
                 (folder.root / name).unlink()
             for name in classes if contents.label is not None else ():
@@ -188,12 +190,13 @@ def export(contents: Contents, path: str, progress: bool) -> dict[str, Any]:
     }
 
 
-def _are_told_by_folders(classes: list[str]) -> bool:
-    """Whether folders of these names would get the same labels again."""
+def _folders_keep_labels(classes: list[str]) -> bool:
+    """Whether converting folders with these names would give each class the same label again."""
     return classes == sorted(set(map(safe_name, classes)))
 
 
-def _is_told_by_path(contents: Contents, sample: StoredSample, row: dict[int, Any]) -> bool:
+def _path_gives_all_values(contents: Contents, sample: StoredSample, row: dict[int, Any]) -> bool:
+    """Whether a sample is only an image, and perhaps a label that its folder's name gives. It then needs no table."""
     if len(contents.images) != 1 or row.keys() - {contents.label, *contents.images}:
         return False
     folders = PurePosixPath(row[contents.images[0]]).parent.parts
@@ -201,12 +204,14 @@ def _is_told_by_path(contents: Contents, sample: StoredSample, row: dict[int, An
 
 
 class _Files:
+    """Writes the values that become files, and chooses their names."""
+
     def __init__(self, contents: Contents, folder: ExportFolder) -> None:
         self._contents, self._folder = contents, folder
         self.numbers = contents.of_type(*_FILE_TYPES)
 
     def write(self, sample: StoredSample, number: int, key: str | None) -> str:
-        """Returns the file's path within the folder."""
+        """Write one value, and return the file's path within the folder."""
         data, suffix, is_source = self._encode(sample, number)
         home = PurePosixPath(safe_name(self._contents.entries[number].name) if len(self.numbers) > 1 else "")
         numbered = f"{sample.position:0{len(str(len(self._contents.storage)))}}{suffix}"
@@ -235,7 +240,7 @@ class _Files:
         return {hash(str(safe_path(sample.key() or "")).casefold()) for sample in self._contents.storage.scan()}
 
     def _encode(self, sample: StoredSample, number: int) -> tuple[bytes, str, bool]:
-        """A value as a file, that file's usual suffix, and whether it is the very file that was converted."""
+        """Return the file's bytes, its usual suffix, and whether these are the unchanged bytes of the source file."""
         kind, record, file = self._contents.entries[number].type, sample.record(number), io.BytesIO()
         if kind == "image" and record["codec"] != RAW:
             data = sample.read(record["data_ptr"]).tobytes()

@@ -1,6 +1,6 @@
-"""A dataset as a `.safetensors` file: each field is a tensor whose first axis is the samples.
+"""`dump_dataset --export OUT.safetensors`: each field becomes a tensor whose first axis is the samples.
 
-The official library saves only tensors that are whole in memory. This writes the same bytes in one pass.
+The safetensors library can only save tensors that fit in memory. This module writes the same bytes in one pass.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class _Tensor:
     stored: Field
     code: str
     row_shape: tuple[int, ...]
-    #: Where the next rows go, and those that wait to be written there.
+    #: The file offset of this tensor's next rows, and the rows that are buffered to be written there.
     position: int = 0
     pending: bytearray = field(default_factory=bytearray)
 
@@ -98,7 +98,7 @@ def _describe(storage: Storage, number: int) -> _Tensor:
 
 
 def _header(storage: Storage, tensors: list[_Tensor]) -> bytes:
-    """Also sets each tensor's position in the file."""
+    """Build the file's header, and set each tensor's `position` to where its data starts."""
     metadata = storage.description.metadata
     entries: dict[str, Any] = {}
     if metadata:

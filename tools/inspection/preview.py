@@ -15,7 +15,7 @@ _SIDE, _SIDE_WITH_BOXES, _SIDE_OF_ONE = 160, 256, 640
 
 
 def spread_indices(length: int, count: int) -> list[int]:
-    """Evenly spread, since the first samples of a converted folder are all of one class."""
+    """Choose indices from all over the dataset, because the first samples of a converted folder are of one class."""
     count = min(count, length)
     return [number * length // count for number in range(count)]
 

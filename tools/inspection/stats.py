@@ -1,4 +1,4 @@
-"""Channel statistics, class balance and the spread of sizes."""
+"""`dump_dataset --stats`: the mean and deviation of each channel, the balance of classes, and the spread of sizes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ...fields.image import pillow
 from ..console import counted
 from .contents import Contents, columns, plain
 
-#: All of CIFAR, or a few thousand photos, which fix a mean to within about half a level.
+#: The pixels read by default. That is all of CIFAR, or a few thousand photos, which give a mean to about half a level.
 _PIXELS_READ = 500_000_000
 _QUANTILES = {"min": 0, "5%": 0.05, "median": 0.5, "95%": 0.95, "max": 1}
 _SIZE_MEMBERS = ("height", "width", "length", "count", "size")
@@ -28,7 +28,7 @@ def measure(contents: Contents, count: int | None, progress: bool) -> dict[str, 
         members = {name: records[name] for name in _SIZE_MEMBERS if name in (records.dtype.names or ())}
         if entry.type in ("int", "float"):
             members = {"value": records}
-        elif entry.type == "boxes":  # Their height and width are only the unit of the coordinates.
+        elif entry.type == "boxes":  # A box record's height and width are those of its image, which are shown already.
             members = {"count": records["count"]}
         report: dict[str, Any] = {"spread": {name: _spread(values) for name, values in members.items()}}
         if number in contents.images:

@@ -1,7 +1,4 @@
-"""What a dataset holds, from its description.
-
-One sample's values.
-"""
+"""What `dump_dataset` shows by default, a summary of the dataset, and with `--sample`, the values of one sample."""
 
 from __future__ import annotations
 
@@ -19,6 +16,8 @@ from ..console import counted, warn
 from .contents import Contents, as_array, brief, columns, plain, span
 
 _CLASSES_SHOWN = 10
+
+_ELEMENTS_SHOWN = 16
 
 
 def summarise(contents: Contents) -> dict[str, Any]:
@@ -74,7 +73,8 @@ def _field(contents: Contents, number: int) -> dict[str, Any]:
 
 def _storage_kinds(contents: Contents, number: int) -> dict[str, int] | None:
     low, high = contents.entries[number].range_of("codec")
-    if len(contents.storage) and 0 <= low == high < len(STORAGE_KINDS):  # No need to read the index.
+    # All images are stored in one way, so the records need not be read.
+    if len(contents.storage) and 0 <= low == high < len(STORAGE_KINDS):
         return {STORAGE_KINDS[low]: len(contents.storage)}
     try:
         return count_kinds(contents.storage.records(number))
@@ -98,9 +98,6 @@ def _details(field: dict[str, Any]) -> str:
         parts.append(f"{span(*map(format_size, field['value_sizes']))} a sample")
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in (field.get("storage") or {}).items())
     return "; ".join(filter(None, [", ".join(parts), kinds]))
-
-
-_ELEMENTS_SHOWN = 16
 
 
 def describe_sample(contents: Contents, index: int) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""What `write_dataset` can read: one small module for each kind of source."""
+"""The sources that `write_dataset` can read. `base.py` has their interface, and `detection.py` picks one."""

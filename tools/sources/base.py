@@ -1,6 +1,6 @@
-"""The one interface behind every source.
+"""The interface that `write_dataset` reads every source through.
 
-A source's module has `open_source(paths, options) -> Source`, and a line in `detection.py`.
+To add a kind of source, write a module with `open_source(paths, options) -> Source`, and list it in `detection.py`.
 """
 
 from __future__ import annotations
@@ -37,18 +37,18 @@ class SourceOptions:
     mask_dtype: str | None = None
     #: The folder that a table's paths start from, or the folder to take from an archive.
     root: str | None = None
-    #: Whether a tar archive is a WebDataset shard. None goes by its content.
+    #: Whether a tar archive is a WebDataset shard. With None, the names of its first members decide.
     webdataset: bool | None = None
     image_column: str | None = None
     label_column: str | None = None
     #: The types that `--column` gives to fields, by lower-case name.
     column_types: Mapping[str, str] = field(default_factory=dict)
-    #: Whether "1,234" is a fraction (","), or a thousand ("."). None refuses to guess.
+    #: The decimal mark, "." or ",". With None, a number such as "1,234" that could be read either way is an error.
     decimal: str | None = None
     encoding: str | None = None
     skip_bad: bool = False
     progress: bool = True
-    #: Where large temporary data goes: beside the output, since the system's folder for it is often memory.
+    #: The folder for large temporary files. It is the output's folder, because /tmp is often held in memory.
     scratch: str | None = None
 
     def image_field(self) -> ImageField:
@@ -58,7 +58,7 @@ class SourceOptions:
 
 
 class Unreadable(NamedTuple):
-    """The stand-in for one bad sample. It ends the conversion, unless `--skip-bad` lists it."""
+    """A sample that a source could not read. It ends the conversion, or with `--skip-bad` is listed and left out."""
 
     key: str
     cause: str
@@ -68,17 +68,17 @@ class Unreadable(NamedTuple):
 
 
 class Source:
-    """What `write_dataset` needs to know before the first sample. Subclass one of the two kinds below."""
+    """The fields, classes and metadata of the data to convert. Subclass `IndexedSource` or `StreamSource`."""
 
     def __init__(
         self, fields: dict[str, Field], classes: Sequence[str] | None = None, metadata: dict[str, Any] | None = None
     ) -> None:
         self.fields, self.classes, self.metadata = fields, classes, metadata or {}
-        #: Shown before writing starts, or afterwards if a stream adds them.
+        #: Printed before writing starts. Those that a stream adds while it is read are printed at the end.
         self.warnings: list[str] = []
-        #: How many entries were passed over, by what they are. The summary shows it.
+        #: Counts of the entries that are not stored, by a description such as "system files". The summary shows them.
         self.ignored: Counter[str] = Counter()
-        #: What was found to be bad before writing starts.
+        #: The bad samples that were found while the source was opened.
         self.unreadable: list[Unreadable] = []
 
     def close(self) -> None:
@@ -86,11 +86,14 @@ class Source:
 
 
 class IndexedSource(Source, ABC):
-    """Samples by number. The workers read them, so it must be picklable, and usable in a forked process."""
+    """A source whose samples can be read in any order.
+
+    The writer's worker processes read the samples themselves, so it must be picklable and work after a fork.
+    """
 
     #: A name for each sample, such as its relative path.
     keys: Sequence[str] | None = None
-    #: False has the main process read the samples, for a source that cannot be sent to a worker.
+    #: If False, the main process reads the samples, because the source cannot be sent to a worker.
     is_shareable = True
 
     @abstractmethod
@@ -102,11 +105,14 @@ class IndexedSource(Source, ABC):
 
 
 class StreamSource(Source, ABC):
-    """Samples in one pass, read by the main process."""
+    """A source that can only be read from start to end. The main process reads it, and the workers encode."""
 
     #: The number of samples, if known, for the progress bar.
     total: int | None = None
 
     @abstractmethod
     def __iter__(self) -> Iterator[Keyed | Unreadable | tuple[Any, ...] | dict[str, Any]]:
-        """Picklable samples. An exception ends the conversion, even with `--skip-bad`."""
+        """Yield picklable samples, and an `Unreadable` for each bad one.
+
+        An exception ends the conversion, even with `--skip-bad`.
+        """

@@ -1,6 +1,7 @@
-"""FFCV's .beton files, plain or gzip-compressed. Several with the same fields are joined in order.
+"""FFCV's .beton files (version 2) as a source, plain or compressed with gzip.
 
-Reading FFCV's .beton format, version 2, which has no checksums: every offset and size is checked.
+The format has no checksums, so every offset and size is checked before it is used. Several files with the same fields
+are stored one after the other.
 """
 
 from __future__ import annotations
@@ -36,6 +37,10 @@ _ALLOCATION = np.dtype([("sample", "<u8"), ("offset", "<u8"), ("size", "<u8")])
 _CUSTOM_TYPE = 255
 _JPEG, _RAW = 0, 1
 
+_SIZED = np.dtype([("offset", "<u8"), ("size", "<u8")])
+
+_BLOCK = 4 << 20
+
 
 class FieldType(IntEnum):
     FLOAT = 0
@@ -47,7 +52,6 @@ class FieldType(IntEnum):
     TENSOR = 6
 
 
-_SIZED = np.dtype([("offset", "<u8"), ("size", "<u8")])
 _RECORDS: dict[FieldType, np.dtype[Any]] = {
     FieldType.FLOAT: np.dtype("<f8"),
     FieldType.INT: np.dtype("<i8"),
@@ -67,7 +71,7 @@ class BetonField(NamedTuple):
 
 
 class BetonFile:
-    """`name` is what errors call the file."""
+    """One memory-mapped .beton file. `name` is the user's name for it, since `path` may be an unpacked copy."""
 
     def __init__(self, path: Path, name: str) -> None:
         self._path, self.name = path.absolute(), name  # A cluster's workers have other working directories.
@@ -86,7 +90,7 @@ class BetonFile:
         self.fields = [self._field(offset) for offset in range(_HEADER.size, rows_start, _DESCRIPTOR.size)]
         if len({field.name for field in self.fields}) != num_fields:
             raise self._damage("two fields have one name (FFCV keeps only a name's first 16 characters)")
-        # Scalar records are aligned within a row, and the packed ones are not.
+        # FFCV lays a row out like a C struct: numbers are aligned, and the other records are packed.
         row_type = np.dtype([(f"f{n}", _RECORDS[field.type]) for n, field in enumerate(self.fields)], align=True)
         self._data_start = rows_start + num_samples * row_type.itemsize
         if self._data_start > self._data_end:
@@ -104,7 +108,7 @@ class BetonFile:
         return BetonFile, (self._path, self.name)
 
     def sample(self, index: int) -> tuple[Any, ...]:
-        """Numbers, arrays, JSON values, and for an image its pixels or its JPEG's bytes."""
+        """Return a sample's values. An image is an array of pixels, or the bytes of a JPEG."""
         values = []
         for field, record in zip(self.fields, self._rows[index], strict=True):
             try:
@@ -125,7 +129,7 @@ class BetonFile:
         return data if field.type is FieldType.BYTES else json.loads(data.removesuffix(b"\0"))
 
     def _image(self, record: Any, index: int) -> bytes | Array:
-        if record["mode"] == _JPEG:  # An ordinary one, with the colours that any decoder gives.
+        if record["mode"] == _JPEG:  # FFCV's JPEGs are standard ones, so their channels need no swapping.
             return self._read(index, int(record["offset"]), None)
         if record["mode"] != _RAW:
             raise ValueError(f"the image has the unknown mode {record['mode']}")
@@ -133,7 +137,7 @@ class BetonFile:
         return np.frombuffer(self._read(index, int(record["offset"]), math.prod(shape)), np.uint8).reshape(shape)
 
     def _read(self, index: int, offset: int, size: int | None) -> bytes:
-        """The allocation table repeats each value's sample and size, so it shows up a damaged record."""
+        """Read one value. FFCV's allocation table repeats its sample and size, so a damaged record is noticed."""
         if size == 0:
             return b""
         place = int(self._offsets.searchsorted(np.uint64(offset)))
@@ -172,7 +176,6 @@ class BetonFile:
         return SourceError(f"{self.name} is not a sound FFCV file: {cause}. Copy or write it again")
 
 
-_BLOCK = 4 << 20
 _PLAIN_FIELDS: dict[FieldType, type[Field]] = {
     FieldType.FLOAT: FloatField,
     FieldType.INT: IntField,

@@ -1,4 +1,4 @@
-"""Class names, and keeping them in line with those of `--classes-from`."""
+"""Turning class names into labels: in sorted order, or in the order that `--classes-from` gives."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .text import decode_file
 def label_names(
     found: Collection[str], given: Sequence[str] | None, warnings: list[str]
 ) -> tuple[list[str], dict[str, int]]:
-    """The classes to store, and the label of each name that was found."""
+    """Return the class names to store, and the label of each name in `found`. `given` is from `--classes-from`."""
     if given is None:
         classes = sorted(found)
         _warn_of_lookalikes(classes, warnings)
@@ -34,7 +34,10 @@ def label_names(
 
 
 class TableLabels:
-    """A column of labels, which are names of classes or numbers. `observe` each as text, then `settle`."""
+    """Numbers the labels of a table's column, whose values are either class names or numbers.
+
+    Call `observe` with each value as text, then `settle` once, and then `label_of` for each sample.
+    """
 
     def __init__(self, given: Sequence[str] | None) -> None:
         self._given = given
@@ -47,7 +50,11 @@ class TableLabels:
             self._found.add(composed(name))
 
     def settle(self, is_text: bool, warnings: list[str]) -> list[str] | None:
-        """The classes to store. Numbers are names too if `--classes-from` has them all, as folders "1" to "10" give."""
+        """Decide whether the values are names, and return the class names to store.
+
+        Numbers count as names if `--classes-from` lists every one of them, as it does after converting class folders
+        that are named "1" to "10".
+        """
         self.are_names = is_text or (self._given is not None and self._found <= set(self._given))
         if not self.are_names:
             if self._given and any(name.isdigit() and name != str(label) for label, name in enumerate(self._given)):
@@ -71,7 +78,7 @@ class TableLabels:
 
 
 def read_class_list(path: Path) -> list[str]:
-    """The names in a text file: one a line, or a JSON list."""
+    """Read the class names in a text file, which has one on each line or is a JSON list."""
     text = decode_file(path).strip()
     try:
         names = json.loads(text) if text.startswith(("[", "{")) else [line.strip() for line in text.splitlines()]
@@ -86,7 +93,7 @@ def read_class_list(path: Path) -> list[str]:
 
 
 def _warn_of_lookalikes(classes: list[str], warnings: list[str]) -> None:
-    """They stay apart, since "a" and "A" are two classes in a set of handwritten letters."""
+    """Warn of names such as "cat" and "Cat". They are not merged: among handwritten letters, "a" and "A" differ."""
     first: dict[str, str] = {}
     pairs = []
     for name in classes:

@@ -1,8 +1,7 @@
-"""What tables and shards share: which column holds what, and the field that it becomes.
+"""What manifests, Parquet files and WebDataset shards share.
 
-Numbers as people and spreadsheets write them.
-
-Finding the files that a table names.
+It finds the columns of images and labels by their names, makes a field for each type of column, reads numbers as
+spreadsheets write them, and finds the files that a table names.
 """
 
 from __future__ import annotations
@@ -26,43 +25,21 @@ from .base import SourceOptions
 from .masks import mask_field
 from .names import composed, has_image_extension, native, some
 
-#: What stands for an absent number.
+#: The cells, in lower case, that mean that a number is missing.
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none"})
 
+#: Maps the typographic minus sign, the spaces that group digits, and full-width characters to ASCII.
 _PLAIN_FORMS = {0x2212: "-", 0xA0: "'", 0x202F: "'", 0x2009: "'", 0x2019: "'"} | {
     0xFEE0 + code: chr(code) for code in range(0x21, 0x7F)
 }
 
-
-def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:
-    # An ordinary space does not group digits: "100 200" is more often two numbers.
-    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{thousands}']\d{{3}})+"
-    return re.compile(rf"[+-]?(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:e[+-]?\d+)?", re.ASCII)
-
-
-_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 _INFINITY = re.compile(r"[+-]?inf(inity)?")
-_LONGEST = 400
+_LONGEST_NUMBER = 400
 
-
-def read_number(text: str, decimal: str) -> int | float | None:
-    """The number that `text` is where fractions follow `decimal`, or None."""
-    text = (text if text.isascii() else text.translate(_PLAIN_FORMS)).lower()
-    if len(text) > _LONGEST or not _PATTERNS[decimal].fullmatch(text):
-        return float(text) if _INFINITY.fullmatch(text) else None
-    text = text.replace("'", "").replace("," if decimal == "." else ".", "").replace(",", ".")
-    return float(text) if "." in text or "e" in text else int(text)
-
-
-def is_code(text: str) -> bool:
-    """Digits that a number would not keep, as in "007" or an identifier of twenty figures."""
-    return text.isascii() and text.isdigit() and len(text) > 1 and (text[0] == "0" or text.zfill(40) >= _PAST_INT64)
-
-
+#: Padded with zeros, so that comparing text compares the numbers.
 _PAST_INT64 = str(2**63).zfill(40)
 
-
-#: Names are compared without letter case and punctuation.
+#: The usual names of a column of images, in the form that `bare` gives.
 IMAGE_NAMES = frozenset(
     {start + end for start in ("image", "img", "file") for end in ("", "path", "name", "file", "filename")}
     | {"path", "relpath", "relativepath", "fname", "photo", "picture"}
@@ -77,12 +54,39 @@ _PLAIN_FIELDS: dict[str, Callable[[], Field]] = {
     "bytes": BytesField,
 }
 
+_USUAL_EXTENSIONS = (".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif", ".webp")
+
+
+def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
+    # An ordinary space does not group digits: "100 200" is more often two numbers.
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{thousands}']\d{{3}})+"
+    return re.compile(rf"[+-]?(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:e[+-]?\d+)?", re.ASCII)
+
+
+_NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+
+
+def read_number(text: str, decimal: str) -> int | float | None:
+    """Parse `text` as a number whose decimal mark is `decimal`. Return None if it is not one."""
+    text = (text if text.isascii() else text.translate(_PLAIN_FORMS)).lower()
+    if len(text) > _LONGEST_NUMBER or not _NUMBER_PATTERNS[decimal].fullmatch(text):
+        return float(text) if _INFINITY.fullmatch(text) else None
+    text = text.replace("'", "").replace("," if decimal == "." else ".", "").replace(",", ".")
+    return float(text) if "." in text or "e" in text else int(text)
+
+
+def is_code(text: str) -> bool:
+    """Whether digits must stay text, because an int64 would change them: "007", or a twenty-digit identifier."""
+    return text.isascii() and text.isdigit() and len(text) > 1 and (text[0] == "0" or text.zfill(40) >= _PAST_INT64)
+
 
 def field_name(header: str) -> str:
+    """A column's header as a field's name: in lower case, with single spaces."""
     return " ".join(composed(header).lower().split())
 
 
 def bare(name: str) -> str:
+    """A name in lower case and without punctuation, so that "File_Name" matches "filename"."""
     return re.sub(r"[\W_]+", "", name.lower())
 
 
@@ -91,6 +95,7 @@ def is_mask_name(name: str) -> bool:
 
 
 def named_column(flag: str, wanted: str, names: Sequence[str], table: object) -> str:
+    """Return the column among `names` that the user named with `flag`, or raise an error that lists them."""
     for name in names:
         if field_name(name) == field_name(wanted):
             return name
@@ -98,6 +103,7 @@ def named_column(flag: str, wanted: str, names: Sequence[str], table: object) ->
 
 
 def label_column(names: Sequence[str], options: SourceOptions, table: object) -> str | None:
+    """Return the column that holds the labels, chosen by `--label-column` or by its name, or None."""
     if options.label_column is not None:
         return named_column("--label-column", options.label_column, names, table)
     found = [name for name in names if bare(name) in _LABEL_NAMES and forced_type(name, options) != "drop"]
@@ -108,6 +114,7 @@ def label_column(names: Sequence[str], options: SourceOptions, table: object) ->
 
 
 def forced_type(name: str, options: SourceOptions) -> str | None:
+    """The type that `--column` gives to this column, if any."""
     return options.column_types.get(field_name(name))
 
 
@@ -117,7 +124,7 @@ def check_forced_types(names: Sequence[str], options: SourceOptions, table: obje
 
 
 def free_name(name: str, taken: Collection[str]) -> str:
-    """A column called "label" keeps its data when another has become the field of that name."""
+    """Append underscores until the name is unused, as for a column "label" when another column is the label."""
     while name in taken:
         name += "_"
     return name
@@ -130,7 +137,7 @@ def make_field(kind: str, options: SourceOptions, examples: Iterable[bytes | Non
 
 
 class ArrayShape:
-    """The array field that holds all the values it is shown, if there is one."""
+    """Finds the one `NDArrayField` that can hold every value passed to `observe`, if there is such a field."""
 
     def __init__(self) -> None:
         self._dtype: np.dtype[Any] | None = None
@@ -162,11 +169,8 @@ class ArrayShape:
         return NDArrayField(dtype or self._dtype, (length, *self._inner))
 
 
-_USUAL_EXTENSIONS = (".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif", ".webp")
-
-
 class PathFinder:
-    """Paths start from `--root`, or else from the table's own folder."""
+    """Finds the files that a table names. Paths are relative to `--root`, or else to the table's own folder."""
 
     def __init__(self, table: Path, options: SourceOptions) -> None:
         if options.root is not None and not os.path.isdir(options.root):
@@ -174,7 +178,7 @@ class PathFinder:
         self._root = os.path.abspath(table.parent if options.root is None else options.root)
 
     def find(self, written: Any) -> tuple[str, str]:
-        """The sample's key, and the file's path on this machine."""
+        """Return the sample's key and the file's absolute path. Try other spellings of accents, and usual extensions."""
         if not isinstance(written, str | int) or written == "":
             raise UsageError("it names no image")
         written = str(written)

@@ -1,4 +1,4 @@
-"""Telling what a source is from its content. Names play no part."""
+"""Finding out what kind of source a file is from its first bytes. Its name and extension are not used."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from .base import Source, SourceError, SourceOptions
 _HEAD_SIZE = 4096
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0")
 _UTF_16_OR_32 = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")
+#: What to do about formats that are not supported, by the bytes that they start with.
 _ADVICE = {
     b"\x28\xb5\x2f\xfd": "It is compressed with Zstandard: unpack it with `unzstd`",
     b"7z\xbc\xaf": "It is a 7z archive: unpack it and give the folder",
@@ -30,7 +31,7 @@ class Kind(NamedTuple):
     name: str
     module: str
     recognises: Callable[[bytes], bool]
-    #: The options that only some kinds take.
+    #: Which of the options that apply to only some kinds of source this kind takes.
     options: tuple[str, ...] = ()
 
     def open(self, paths: Sequence[Path], options: SourceOptions) -> Source:
@@ -65,7 +66,7 @@ def _is_text(head: bytes) -> bool:
 _TABLE_OPTIONS = ("root", "image_column", "label_column", "column_types")
 
 FOLDER = Kind("folder", "folder", lambda head: False, ("masks",))
-#: These are merged without decoding, so they have no module here.
+#: Stoker files are merged by copying their samples, so they need no source module.
 STOKER = Kind("Stoker file", "", lambda head: head.startswith(MAGIC))
 TENSORS = Kind("file of tensors", "tensors", _is_tensors)
 MANIFEST = Kind("manifest", "manifest", _is_text, (*_TABLE_OPTIONS, "decimal", "encoding"))
@@ -81,7 +82,7 @@ _FILE_KINDS = (
 
 
 def detect(paths: Sequence[Path]) -> Kind:
-    """The kind that all of `paths` are."""
+    """Return the kind of the sources, which must all be of one kind."""
     kinds = [kind_of(path) for path in paths]
     for path, kind in zip(paths, kinds, strict=True):
         if kind != kinds[0]:

@@ -1,6 +1,6 @@
-"""Folders of images.
+"""Folders of images as a source, with the order and the labels of torchvision's `ImageFolder`.
 
-An ImageFolder, on disk or in archives: torchvision's order and labels, with paths as keys.
+`ImageFolder` works on any `Tree`, so zip and tar archives use it too. `FolderTree` scans a folder on disk.
 """
 
 from __future__ import annotations
@@ -25,13 +25,18 @@ from .tree import HEAD_SIZE, HIDDEN_FOLDERS, Arrangement, Tree, joined
 
 
 class _Part(NamedTuple):
+    """One of the trees of an `ImageFolder`: the folder in it that holds the classes, and the start of its keys."""
+
     tree: Tree
     top: str
     key_prefix: str
 
 
 class ImageFolder(IndexedSource):
-    """Several trees follow each other and share their classes. Their keys then start with the tree's name."""
+    """The images of one or more trees, each with its relative path as its key.
+
+    Several trees are stored one after the other and share their classes. Each key then starts with its tree's name.
+    """
 
     def __init__(self, trees: Sequence[Tree], options: SourceOptions, masks: MaskFinder | None = None) -> None:
         super().__init__({"image": options.image_field()})
@@ -82,7 +87,7 @@ class ImageFolder(IndexedSource):
             return {}
         if flat:
             raise UsageError(f"{flat[0]} has no class folders, but other sources have. Convert it on its own")
-        # A folder without images needs no label from `--classes-from`, but has one from torchvision.
+        # An empty class folder gets a label, as in torchvision, but `--classes-from` need not list it.
         found = {
             name
             for each in arrangements
@@ -132,13 +137,13 @@ def scan_masks(options: SourceOptions) -> MaskFinder | None:
 
 
 class FolderTree(Tree):
-    """A folder, with links followed. `leave_out` is a folder that may lie inside it and is no class."""
+    """A folder on disk, with links followed. `leave_out` is a folder to skip, such as that of the masks."""
 
     def __init__(self, path: Path, options: SourceOptions, leave_out: Path | None = None) -> None:
         super().__init__(path)
         self._root = os.path.realpath(path)
         self._left_out = leave_out and os.path.realpath(leave_out)
-        # Each folder comes with the real paths of those that led to it, which a link must not lead back to.
+        # The folders still to scan, each with the real paths of its ancestors, by which a loop of links is found.
         self._pending: list[tuple[str, tuple[str, ...]]] = [("", (self._root,))]
         with progress_bar("scanning", None, options.progress, " files") as bar:
             while self._pending:
@@ -165,14 +170,14 @@ class FolderTree(Tree):
             self.unreadable.append(Unreadable(str(self.path / native(folder)), f"cannot list it: {error.strerror}"))
 
     def _take(self, folder: str, name: str, entry: os.DirEntry[str], trail: tuple[str, ...]) -> str | None:
-        """File an entry, or say what is wrong with it."""
+        """Record one entry of a folder. Return what is wrong with it, or None."""
         try:
             mode = entry.stat().st_mode if entry.is_symlink() else None
         except OSError as error:
             if is_hidden_folder(name) or is_system_file(name):
                 self.ignored["broken hidden links"] += 1
                 return None
-            # Whatever its name, it may stand for a whole class on a disk that is not mounted.
+            # A broken link is always reported, because it may lead to a whole class on a disk that is not mounted.
             return f"it is a link to {os.readlink(entry.path)}, which is missing or a loop ({error.strerror})"
         if entry.is_dir():
             return self._take_folder(joined(folder, name), entry.path, mode is not None, trail)

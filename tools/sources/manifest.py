@@ -1,6 +1,7 @@
-"""CSV, TSV and JSONL manifests. One pass finds the columns' types and the classes, and a second gives the samples.
+"""Manifests as a source: CSV, TSV or JSONL tables that name an image file in each row.
 
-Finding the type of a manifest's column from all of its values.
+The table is read twice. The first pass finds the classes and each column's type from all of its values, and the second
+yields the samples. `manifest_rows.py` splits the file into rows.
 """
 
 from __future__ import annotations
@@ -29,13 +30,17 @@ _TRUTH = {"true": 1, "false": 0}
 
 
 class Column:
-    """`observe` every value, `settle`, and then `convert` each. `is_typed` is for JSON, whose strings are text."""
+    """Finds the type of one column and converts its values.
+
+    Call `observe` with every value, then `settle` once, and then `convert` for each value. `is_typed` is true for JSON,
+    where a string stays text even if it looks like a number.
+    """
 
     def __init__(self, name: str, is_typed: bool, is_label: bool = False) -> None:
         self.name, self._is_typed, self._is_label = name, is_typed, is_label
         self.kind, self.shape = "text", ArrayShape()
         self._counts: Counter[str] = Counter()
-        #: The first value of each sort, with its place, for messages.
+        #: For messages: the first value in each category of `_sorts_of`, with its line and column.
         self._first: dict[str, str] = {}
         self._decimal = "."
 
@@ -48,10 +53,11 @@ class Column:
             self._counts[sort] += 1
 
     def decimal_marks(self) -> set[str]:
-        """The mark that this column shows the file to use, if it shows one."""
+        """The decimal marks that this column proves the file to use, as "1,5" proves the comma."""
         return set() if self._counts["text"] else {mark for mark in ".," if self._counts[f"only {mark}"]}
 
     def settle(self, num_rows: int, forced: str | None, decimal: str | None, warnings: list[str]) -> None:
+        """Choose the column's type. `forced` is the type from `--column`, and `decimal` the file's decimal mark."""
         counts = self._counts
         missing = num_rows - sum(counts[sort] for sort in ("number", "truth", "text", "list", "object"))
         self.kind = forced or self._infer(missing, warnings)
@@ -75,6 +81,7 @@ class Column:
         return text.encode() if self.kind == "bytes" else text
 
     def _sorts_of(self, value: Any) -> list[str]:
+        """The categories that a value is counted in, such as "number", "text" and "path". A missing value has none."""
         if isinstance(value, list | dict):
             return ["list" if isinstance(value, list) else "object"]
         if value is None or (isinstance(value, str) and value.lower() in MISSING):
@@ -96,6 +103,11 @@ class Column:
 
     @staticmethod
     def _number_sorts(with_point: float | None, with_comma: float | None) -> list[str]:
+        """The categories of a number, given its value with each decimal mark, or None where it has none.
+
+        "only ," is a number only with a decimal comma, and "either" has a different value with each mark. "long" is an
+        integer that a float cannot hold exactly.
+        """
         sorts = ["number", "long"] if isinstance(with_point, int) and abs(with_point) > 2**53 else ["number"]
         if with_point is not with_comma and with_point != with_comma:
             sorts.append("only ," if with_point is None else "only ." if with_comma is None else "either")
@@ -114,7 +126,7 @@ class Column:
             return "mask"
         if counts["quoted number"] == counts["text"] > 0 and not counts["number"]:
             warnings.append(f"{self._first['text']} is in quotes, and stays text unless --column {self.name}=float")
-        # With gaps the column would be of floats, which cannot hold a long identifier.
+        # A column with gaps is stored as floats, which would round long identifiers, so those stay text.
         if counts["code"] or (counts["long"] and missing) or not (counts["number"] or counts["truth"]):
             return "text"
         if not counts["text"]:
@@ -138,7 +150,7 @@ class Column:
         return decimal or "."
 
     def needs_decimal(self) -> bool:
-        """Whether the column has commas, without which a point is the mark wherever nothing says otherwise."""
+        """Whether some numbers have commas. A column without any is read with a decimal point by default."""
         return bool(self._counts["comma"])
 
     def _as_number(self, value: Any) -> Any:
@@ -168,7 +180,7 @@ def open_source(paths: list[Path], options: SourceOptions) -> Source:
 
 
 class Manifest(StreamSource):
-    """The fields are `image`, `label` if there is one, and then the other columns in their order."""
+    """The fields are `image`, `label` if a column holds labels, and then the other columns in their order."""
 
     def __init__(self, paths: list[Path], options: SourceOptions) -> None:
         super().__init__({"image": options.image_field()})
@@ -224,7 +236,10 @@ class Manifest(StreamSource):
         return image, columns.label_column([name for name in names if name != image], self._options, self._name)
 
     def _survey(self) -> int:
-        """Show each column its values, and count the rows that have some. A bad row is reported before any writing."""
+        """The first pass: let each column observe its values, and return the number of good rows.
+
+        A bad row is therefore reported before anything is written.
+        """
         self.total = surveyed = 0
         is_typed = all(table.is_typed for table, _ in self._tables)
         with progress_bar("scanning", None, self._options.progress, " rows") as bar:
@@ -250,7 +265,7 @@ class Manifest(StreamSource):
     def _path_problem(self, row: Row, finder: PathFinder) -> str | None:
         written = row.cells.get(self._image)
         if self._options.skip_bad and has_image_extension(str(written)):
-            return None  # A lost file keeps its class, so that labels do not depend on which files are there.
+            return None  # A missing file's row still counts, so that the labels do not depend on which files exist.
         try:
             finder.find(written)
         except UsageError as error:
@@ -278,7 +293,11 @@ class Manifest(StreamSource):
             self.fields["label" if is_label else columns.free_name(name, self.fields)] = field
 
     def _decimal_for(self, column: Column) -> str | None:
-        """Semicolons are what spreadsheets write where fractions follow a comma. Elsewhere "1,2" may be a list."""
+        """The decimal mark for a column, or None if the file does not show which it is.
+
+        Spreadsheets separate cells with semicolons where the decimal mark is a comma, so only such a file may have
+        decimal commas without `--decimal`. In any other file "1,2" could be a list.
+        """
         if self._options.decimal:
             return self._options.decimal
         marks = set().union(*(each.decimal_marks() for each in self._columns.values()))
@@ -287,6 +306,7 @@ class Manifest(StreamSource):
         return "." if not column.needs_decimal() or marks == {"."} else None
 
     def _files(self, name: str) -> Iterator[bytes]:
+        """The contents of the first files that a column names, from which a mask's depth is chosen."""
         for row, finder in islice(self._rows(), 32):
             with contextlib.suppress(UsageError, OSError):
                 yield Path(finder.find(row.cells.get(name))[1]).read_bytes()

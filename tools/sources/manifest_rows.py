@@ -1,4 +1,4 @@
-"""The rows of a manifest, however it was saved."""
+"""Splitting a manifest into rows: JSON lines, or delimited text whose separator and header are found here."""
 
 from __future__ import annotations
 
@@ -24,13 +24,15 @@ _FENCE = "`" * 3
 
 
 class Row(NamedTuple):
+    """One row. `place` is its file and line, and `problem` says why it cannot be used, if it cannot."""
+
     place: str
     cells: dict[str, Any]
     problem: str | None = None
 
 
 class Rows(ABC):
-    """Each pass reads the file again. Cells go by the lower-case names of their columns."""
+    """The rows of one file, which is read again on each iteration. Cells are keyed by lower-case column names."""
 
     is_typed = False
     separator = ""
@@ -42,7 +44,7 @@ class Rows(ABC):
     def __iter__(self) -> Iterator[Row]: ...
 
     def _lines(self) -> Iterator[str]:
-        """A code fence, as text copied from a page has, counts as an empty line."""
+        """The file's lines. A Markdown code fence, which comes along with copied text, counts as an empty line."""
         return ("\n" if line.startswith(_FENCE) else line for line in read_lines(self.path, self.encoding))
 
 
@@ -93,7 +95,7 @@ class _Layout(NamedTuple):
 class Delimited(Rows):
     def __init__(self, path: Path, encoding: str, options: SourceOptions, warnings: list[str]) -> None:
         super().__init__(path, encoding)
-        csv.field_size_limit(LONGEST_LINE)  # A run-length mask easily passes the default.
+        csv.field_size_limit(LONGEST_LINE)  # A run-length encoded mask is often longer than the default limit.
         self._image_names = {bare(options.image_column)} if options.image_column else IMAGE_NAMES
         head = list(islice(self._lines(), _LINES_FOR_A_HEADER))
         layouts = [layout for separator in _SEPARATORS[:-1] if (layout := self._find_layout(head, separator))]
@@ -110,7 +112,7 @@ class Delimited(Rows):
             raise SourceError(f"{path} has more than one column named {some(repeated)}. Rename them")
         # Many tools write tabs between values and give quotes no meaning.
         self._has_quoting = self.separator != "\t" or self._quotes_are_paired()
-        # The first column is exempt, since pandas writes its index there.
+        # The first column may be unnamed without a warning, because pandas writes its index there.
         for number, name in enumerate(layout.names[1:], 1):
             if not name and any(any(_split(line, self.separator)[number:][:1]) for line in head[layout.skip :]):
                 warnings.append(f"column {number + 1} of {path} has no name, and is left out. Name it to keep it")
@@ -120,7 +122,7 @@ class Delimited(Rows):
         width = max(number for number, name in enumerate(names, 1) if name)
         for number, cells in self._records(self._has_quoting):
             if not any(cells) or (cells[0].lower() == names[0] and [field_name(cell) for cell in cells] == names):
-                continue  # The header comes again where files were joined.
+                continue  # The header is repeated where several files were concatenated.
             problem = None
             if len(cells) < width or any(cells[width:]):
                 problem = (
@@ -149,14 +151,21 @@ class Delimited(Rows):
             ) from None
 
     def _quotes_are_paired(self) -> bool:
-        """A quoted value that runs on over a tab and a line end is taken for two rows with a stray quote each."""
+        """Whether double quotes in a tab-separated file enclose values, and are not just part of the text.
+
+        A quoted value that contains both a tab and a line end is more likely two rows with one stray quote each.
+        """
         try:
             return not any("\t" in cell and "\n" in cell for _, cells in self._records(True) for cell in cells)
         except SourceError:
             return False
 
     def _find_layout(self, head: list[str], separator: str) -> _Layout | None:
-        """The header is the last row of known names above the first image, or else the row just above that."""
+        """Find the header among the first lines, assuming `separator`. Return None if they are no such table.
+
+        The data starts at the first line that names an image. The header is the last line above it that has a known
+        column name, or else the line just above it. This skips any title above the header.
+        """
         named, previous, widest = None, None, None
         for number, line in enumerate(head):
             cells = _split(line, separator)
@@ -169,7 +178,8 @@ class Delimited(Rows):
                 if is_wider and any(bare(cell) in self._image_names for cell in cells):
                     named = previous
                     widest = max(widest or named, named, key=_width)
-        # Without extensions nothing shows where the data starts, and a later row may just have the label "photo".
+        # No path has an extension, so the start of the data is unknown. The first of the widest candidates is taken,
+        # because a later one may be a row of data with a label such as "photo".
         return widest if separator != " " else None
 
 
@@ -185,7 +195,7 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _has_separator(line: str) -> bool:
-    """A line such as "cat;1.jpg" ends as an image's name does, but is no single path."""
+    """Whether a line has several cells. "cat;1.jpg" ends in an image's extension, but is not one path."""
     return any(len(list(filter(None, _split(line, separator)))) > 1 for separator in "\t;|")
 
 

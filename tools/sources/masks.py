@@ -1,4 +1,4 @@
-"""Pairing images with the masks of another folder, by the stems of their names."""
+"""Pairing images with the masks in another folder, by their file names without the extension (their stems)."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ _SUFFIXES = ("", "_mask", "-mask", "_seg")
 
 
 def mask_field(options: SourceOptions, examples: Iterable[bytes | None]) -> Field:
-    """Sixteen bits if `--mask-dtype` says so, or if one of the examples has them."""
+    """The field for masks. It is uint16 if `--mask-dtype` says so, or if one of the example files has 16 bits."""
     dtype = options.mask_dtype or ("uint16" if any(map(_is_deep, examples)) else "uint8")
     return MaskField(dtype, max_resolution=options.max_resolution, apply_orientation=options.apply_orientation)
 
 
 class MaskFinder:
-    """Looks for `cat/1.*` as the mask of `cat/1.jpg`, and then for `1.*`, if either folder is flat."""
+    """Finds each image's mask. That of `cat/1.jpg` is `cat/1.*` or, if either folder has no subfolders, `1.*`."""
 
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
@@ -46,7 +46,7 @@ class MaskFinder:
         tree.folders.clear()
 
     def find(self, image_name: str) -> int:
-        """A number for `read`."""
+        """Return the number by which `read` finds the image's mask. If there is no single mask, `read` raises."""
         path = _without_extension(image_name)
         folder, _, stem = path.rpartition("/")
         for suffix in _SUFFIXES:
@@ -66,7 +66,7 @@ class MaskFinder:
         return _MISSING
 
     def finish(self) -> Counter[str]:
-        """Call this after the last `find`. It gives the counts of what was passed over."""
+        """Check the pairing after the last `find`, and return the counts of the files that were not used."""
         if not any(self._uses) and not self._is_ambiguous:
             example = f"one there is '{self._names[0]}'" if self._names else "it holds no images"
             raise SourceError(
@@ -97,11 +97,11 @@ class MaskFinder:
 
 
 def check_sizes_match(image: bytes, mask: bytes, apply_orientation: bool) -> None:
-    """A mask of another size was drawn on another picture, or on this one before it was turned upright."""
+    """Refuse a mask whose size differs from its image's, once both are turned as their EXIF data says."""
     try:
         picture, drawing = pillow.open_image(image), pillow.open_image(mask)
     except UsageError:
-        return  # The field that gets it says what is wrong.
+        return  # The field reports an unreadable file when it encodes it.
     image_size, mask_size = (_upright(each, apply_orientation) for each in (picture, drawing))
     if image_size != mask_size:
         is_turned = apply_orientation and picture.size == drawing.size

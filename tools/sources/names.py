@@ -1,4 +1,4 @@
-"""Files' names: which are images, which are litter, and how to hold millions of them."""
+"""File names: telling images from other files, normalising names, and holding millions of them compactly."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-#: HEIC and JPEG XL are listed so that they are reported if Pillow has no plug-in for them, and not passed over.
+#: HEIC and JPEG XL need plug-ins for Pillow. They are listed so that without one they are an error, and not ignored.
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "jif", "pjpeg", "mpo", "png", "apng", "webp", "avif", "gif", "bmp", "dib", "tif"}
     | {"tiff", "ppm", "pgm", "pbm", "pnm", "jp2", "j2k", "tga", "qoi", "heic", "heif", "jxl"}
 )
-#: Not worth opening, or copies of an image that must not become a second sample.
+#: Files with these extensions are never opened: they are not images, or are backups that would duplicate a sample.
 OTHER_EXTENSIONS = frozenset(
     {"txt", "json", "jsonl", "xml", "csv", "tsv", "md", "yaml", "yml", "cls", "npy", "bak", "orig", "old", "tmp"}
     | {"part", "crdownload", "thm"}
@@ -23,7 +23,7 @@ OTHER_EXTENSIONS = frozenset(
 
 _SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", ".ds_store"}
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
-# TIFF is absent: cameras' raw files start as TIFF does, and Pillow would read only their thumbnails.
+# TIFF is left out, because cameras' raw files start like a TIFF, and Pillow would read only their thumbnails.
 _IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|....ftypavi[fs]", re.DOTALL)
 _NAMES_ARE_UTF_8 = sys.getfilesystemencoding() == "utf-8"
 
@@ -50,12 +50,12 @@ def is_hidden_folder(name: str) -> bool:
 
 
 def composed(text: str) -> str:
-    """One spelling for each accent: macOS writes "é" as two characters, and others as one."""
+    """Normalise Unicode text to NFC. macOS writes "é" as two code points, and other systems as one."""
     return unicodedata.normalize("NFC", text)
 
 
 def portable(name: str) -> str:
-    """A name from the file system as a UTF-8 locale reads it, so that order and keys do not follow the locale."""
+    """Decode a file name as UTF-8 whatever the locale is, so that order and keys are the same on every machine."""
     return name if _NAMES_ARE_UTF_8 else os.fsencode(name).decode(errors="surrogateescape")
 
 
@@ -72,7 +72,11 @@ def some(names: Iterable[str], most: int = 5) -> str:
 
 
 class Names(Sequence[str]):
-    """Strings in one buffer. A list would take thrice the memory, and forked workers would each copy it."""
+    """A list of strings in one buffer.
+
+    A Python list takes about three times the memory, and each forked worker would end up with its own copy of it,
+    because reading a string writes to its reference count.
+    """
 
     def __init__(self) -> None:
         self._text, self._bounds = bytearray(), array("q", [0])

@@ -1,6 +1,7 @@
-"""Parquet files, as Hugging Face stores image sets: images as {bytes, path}, and class names in the metadata.
+"""Parquet files as a source, read with pyarrow.
 
-One Parquet file through pyarrow: its columns' types, and its rows a few at a time.
+Hugging Face's conventions are understood: an image is a struct of `bytes` and `path`, and the class names are in the
+schema's metadata.
 """
 
 from __future__ import annotations
@@ -30,8 +31,12 @@ from .names import has_image_extension, some, starts_as_image
 _BATCH_BYTES = 4 << 20
 _MOST_ROWS = 256
 
+_EMPTY = {"float": math.nan, "text": "", "bytes": b""}
+
 
 class ParquetTable:
+    """One Parquet file: the types of its columns, and its rows, which are read a few at a time to bound memory."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._parquet = import_extra("pyarrow.parquet", "parquet", "reading Parquet")
@@ -44,7 +49,8 @@ class ParquetTable:
             largest = max((chunk.total_uncompressed_size for chunk in chunks), default=0)
         self._file_size = os.path.getsize(path)
         check_expansion(size, self._file_size, str(path))
-        # A dictionary holds a repeated value once, so each row of a batch may be as large as its whole column.
+        # Dictionary encoding stores a repeated value once, so one decoded row may be as large as its whole stored
+        # column.
         safe_rows = max(EXPANSION_ALLOWANCE, ARCHIVE_EXPANSION.value * self._file_size) // max(largest, 1)
         self._batch_size = max(min(_BATCH_BYTES * self.num_rows // max(size, 1), safe_rows, _MOST_ROWS), 1)
         self.types: dict[str, Any] = {field.name: field.type for field in schema}
@@ -70,6 +76,7 @@ class ParquetTable:
         return [str(each) for each in names] if isinstance(names, list) else []
 
     def kind_of(self, name: str) -> str:
+        """The column's type, as one of the words that `--column` takes or "array"."""
         tests, kind = self._arrow.types, self.types[name]
         kind = kind.value_type if tests.is_dictionary(kind) else kind
         is_file = tests.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}
@@ -114,12 +121,12 @@ class ParquetTable:
                     yield batch
 
     def _unpacked_size(self, column: Any) -> int:
-        """The sizes that a file declares leave out what dictionaries and runs stand for."""
+        """A column's size in memory. The sizes in the file's metadata do not count repeats of a dictionary's values."""
         return int((column.dictionary_decode() if self._arrow.types.is_dictionary(column.type) else column).nbytes)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
-        """Without a buffer, pyarrow would read a row group's whole column at once."""
+        """Open the file with a read buffer, without which pyarrow reads a row group's whole column at once."""
         with (
             open(self.path, "rb") as handle,
             self._reporting_damage(),
@@ -276,9 +283,6 @@ class ParquetSource(StreamSource):
             with contextlib.suppress(UsageError, OSError):
                 value = self._value(name, row[name], table, PathFinder(table.path, self._options))
                 yield value if isinstance(value, bytes) else Path(value).read_bytes()
-
-
-_EMPTY = {"float": math.nan, "text": "", "bytes": b""}
 
 
 def _as_text(value: Any) -> str:

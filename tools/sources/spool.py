@@ -1,7 +1,4 @@
-"""Byte strings parked on disk, to be read in another order.
-
-Temporary files for compressed sources that workers must read in any order.
-"""
+"""Temporary storage on disk, for sources that must be read in another order than the one they are stored in."""
 
 from __future__ import annotations
 
@@ -18,7 +15,10 @@ from ...dataset_format.common.errors import StokerError
 
 
 class Spool:
-    """The file has no name, so even a killed process leaves nothing behind. It is made on first use."""
+    """A list of byte strings in one temporary file, which is created on the first `append`.
+
+    The file has no name, so even a killed process leaves nothing behind.
+    """
 
     def __init__(self, folder: str | None) -> None:
         self._folder = folder
@@ -54,7 +54,10 @@ class Spool:
 
 
 class UnpackedFiles:
-    """They have names, so that any worker can open them, and last as long as this object does in this process."""
+    """Temporary files with names, so that any worker can open them. They are deleted with this object.
+
+    `tempfile.TemporaryDirectory` is not used, because it would also delete them when a forked worker drops its copy.
+    """
 
     def __init__(self) -> None:
         self._folder: Path | None = None
@@ -69,5 +72,5 @@ class UnpackedFiles:
 
 
 def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A forked worker that ends must leave it to the others.
+    if os.getpid() == owner:  # A forked worker must not delete files that other processes still read.
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Tar archives, of an ImageFolder or of WebDataset samples."""
+"""Tar archives as a source. One holds either a folder of images, or the samples of a WebDataset shard."""
 
 from __future__ import annotations
 
@@ -11,12 +11,11 @@ from pathlib import Path
 
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.progress import progress_bar
-from .archive import ArchiveTree, clean_name
 from .base import Source, SourceOptions
 from .folder import ImageFolder, scan_masks
 from .spool import Spool
 from .tar_format import TarReader
-from .tree import HEAD_SIZE, OTHER_FILES
+from .tree import HEAD_SIZE, OTHER_FILES, ArchiveTree, clean_name
 from .webdataset import WebDatasetShards, is_shard
 
 
@@ -43,7 +42,10 @@ def open_source(paths: list[Path], options: SourceOptions) -> Source:
 
 
 class TarTree(ArchiveTree):
-    """A plain archive is read in place. A compressed one has no random access, so `spool` holds its images."""
+    """The images of a tar archive.
+
+    A plain archive is read in place. A compressed one can only be read in order, so its images are copied to `spool`.
+    """
 
     def __init__(self, path: Path, options: SourceOptions, spool: Spool) -> None:
         super().__init__(path, options)

@@ -1,4 +1,9 @@
-"""One pass over a tar archive, plain or compressed, that notices damage and keeps nothing."""
+"""Reading a tar archive, plain or compressed, in one pass and in constant memory.
+
+`tarfile` parses the headers. This module guards against three things that it does: it keeps an object for every member
+(measured: 500 MB for a million), it takes a cut or damaged header for the end of the archive, and it reads a long name
+of any declared size into memory.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +28,7 @@ _BLOCK = 4 << 20
 
 
 class TarReader:
-    """Iterate for the members; `read` gives the bytes of the latest."""
+    """Iterate over it for the members. `read` returns the bytes of the member that was yielded last."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._packed_size = path, os.path.getsize(path)
@@ -51,13 +56,13 @@ class TarReader:
                     raise ValueError("a member has a negative size")
                 if not self.is_compressed and archive.offset > self._packed_size:
                     raise EOFError(f"it ends inside {member.name}")
-            archive.members.clear()  # It would keep them all.
+            archive.members.clear()  # `tarfile` would otherwise keep every member.
             check_expansion(archive.offset, self._packed_size, str(self._path))
             self._check_expansion_so_far()
             yield member
 
     def read(self, member: tarfile.TarInfo, stop: int | None = None, start: int = 0) -> bytes:
-        """Read only forwards: in a compressed archive, going back starts the unpacking anew."""
+        """Read part of a member. Only read forwards, because seeking back restarts the decompression."""
         stop = member.size if stop is None else min(member.size, stop)
         start, blocks = min(start, stop), []
         with self._reporting_damage():
@@ -70,12 +75,12 @@ class TarReader:
         return b"".join(blocks)
 
     def _check_expansion_so_far(self) -> None:
-        """Declared sizes alone would let a large archive unpack for minutes before its total passes the limit."""
+        """Compare the bytes unpacked so far with those read, so that a bomb in a large archive is refused early."""
         if self.is_compressed and (unpacked := self._file.tell()) > EXPANSION_ALLOWANCE:
             check_expansion(unpacked, self._packed.tell(), str(self._path))
 
     def _check_end(self, last_header: bytes) -> None:
-        """`tarfile` takes a cut or a damaged header for the end. Reading on also checks a compressor's checksum."""
+        """Check that the archive really ends here. Reading to the end of the file also checks a compressor's checksum."""
         if last_header != bytes(tarfile.BLOCKSIZE):
             raise ValueError("a header is missing or invalid")
         while block := self._file.read(_BLOCK):
@@ -93,12 +98,12 @@ class TarReader:
 
 
 class _Headers:
-    """The archive as `tarfile` sees it, which reads a long name of any declared size into memory."""
+    """The file as `tarfile` sees it. It limits the size of a member's headers, and remembers the last block read."""
 
     def __init__(self, file: Any) -> None:
         self._file, self.seek, self.tell = file, file.seek, file.tell
         self.last_read = b""
-        #: Bytes for the member in hand. Newer releases of `tarfile` ask for a long name piece by piece.
+        #: The bytes requested for the current member, in total, since newer Pythons read a long name in pieces.
         self.asked = 0
 
     def read(self, size: int) -> bytes:

@@ -1,10 +1,6 @@
-"""`.npy`, `.npz` and `.safetensors` files: each tensor is a field, and its first axis the samples.
+"""`.npy`, `.npz` and `.safetensors` files as a source. Each tensor is a field, and its first axis is the samples.
 
-A tensor that stays in its file, so that it may be larger than memory.
-
-Finding the arrays in `.npy` and `.npz` files without loading them, and without unpickling anything.
-
-Finding the tensors in a `.safetensors` file. The official library parses and validates it.
+The tensors are memory-mapped, so they may be larger than memory. Nothing is ever unpickled.
 """
 
 from __future__ import annotations
@@ -43,6 +39,36 @@ from .spool import UnpackedFiles
 #: Each mapping holds a file descriptor, and a source may have thousands of files.
 _MOST_MAPPED = 128
 
+#: The lengths of the name and of the extra field, which come between a member's header and its data.
+_MEMBER_HEADER = struct.Struct("<26xHH")
+_BLOCK = 1 << 20
+
+#: The type codes of safetensors, in the order in which its library stores tensors: the widest first.
+DTYPES = {
+    "U64": "uint64",
+    "I64": "int64",
+    "F64": "float64",
+    "C64": "complex64",
+    "F32": "float32",
+    "U32": "uint32",
+    "I32": "int32",
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "U16": "uint16",
+    "I16": "int16",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "I8": "int8",
+    "U8": "uint8",
+    "BOOL": "bool",
+}
+LENGTH_BYTES = 8
+
+_SCALAR_FIELDS: dict[str, type[Field]] = {"i8": IntField, "f8": FloatField, "U": TextField, "S": BytesField}
+
 
 class MappedFile:
     """A file that each process maps when it first reads it."""
@@ -66,7 +92,10 @@ class MappedFile:
 
 
 class MappedTensor:
-    """`origin` is the file that the user named. `dtype` is NumPy's, or the name of a type that NumPy lacks."""
+    """The place of one tensor in a file.
+
+    `origin` is the file that the user named. `dtype` is a NumPy dtype, or the name of one that NumPy lacks.
+    """
 
     def __init__(
         self,
@@ -94,7 +123,7 @@ class MappedTensor:
 
 
 class Files:
-    """The files of one source."""
+    """Opens the files of one source, and owns the temporary files that its compressed arrays are unpacked to."""
 
     def __init__(self) -> None:
         self._mapped: deque[MappedFile] = deque()
@@ -102,11 +131,6 @@ class Files:
 
     def open(self, path: Path) -> MappedFile:
         return MappedFile(path, self._mapped)
-
-
-#: The lengths of the name and of the extra field, which come between a member's header and its data.
-_MEMBER_HEADER = struct.Struct("<26xHH")
-_BLOCK = 1 << 20
 
 
 def read_npy(path: Path, files: Files) -> MappedTensor:
@@ -147,6 +171,11 @@ def _unpacking(path: Path, name: str) -> Iterator[None]:
 
 
 def _array_at(origin: Path, name: str, file: MappedFile, start: int, stop: int) -> MappedTensor:
+    """Parse the header of the .npy data that lies between `start` and `stop` in `file`.
+
+    NumPy's public functions cannot do this: `np.load` does not map part of a file, and the header readers in
+    `np.lib.format` lack version 3.
+    """
     try:
         with open(file.path, "rb") as stream:
             stream.seek(start)
@@ -175,31 +204,6 @@ def _array_at(origin: Path, name: str, file: MappedFile, start: int, stop: int) 
     return tensor
 
 
-#: The format's type codes, in the order in which the official library lays tensors out: the widest first.
-DTYPES = {
-    "U64": "uint64",
-    "I64": "int64",
-    "F64": "float64",
-    "C64": "complex64",
-    "F32": "float32",
-    "U32": "uint32",
-    "I32": "int32",
-    "BF16": "bfloat16",
-    "F16": "float16",
-    "U16": "uint16",
-    "I16": "int16",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-    "I8": "int8",
-    "U8": "uint8",
-    "BOOL": "bool",
-}
-LENGTH_BYTES = 8
-
-
 def read_safetensors(path: Path, files: Files) -> tuple[list[MappedTensor], dict[str, str]]:
     """The tensors by name, and the file's metadata."""
     safetensors = import_extra("safetensors", "safetensors", f"reading {path}")
@@ -219,9 +223,6 @@ def read_safetensors(path: Path, files: Files) -> tuple[list[MappedTensor], dict
         tensors.append(MappedTensor(path, name, DTYPES[code], shape, file, offset))
         offset += tensors[-1].nbytes
     return sorted(tensors, key=lambda tensor: tensor.name), metadata
-
-
-_SCALAR_FIELDS: dict[str, type[Field]] = {"i8": IntField, "f8": FloatField, "U": TextField, "S": BytesField}
 
 
 def open_source(paths: list[Path], options: SourceOptions) -> Source:
@@ -260,6 +261,8 @@ class TensorSource(IndexedSource):
 
 
 class _Column:
+    """One field's tensors from all files, joined along the first axis."""
+
     def __init__(self, parts: list[MappedTensor]) -> None:
         first = parts[0]
         for part in parts:
@@ -286,14 +289,18 @@ class _Column:
 
 
 class _StoredArrayField(NDArrayField):
-    """Takes rows as their file holds them, so that bfloat16 needs no torch."""
+    """An array field that takes rows as their file stores them, so that converting bfloat16 does not need torch."""
 
     def _as_array(self, value: Any) -> Array:
         return np.asarray(value)
 
 
 def _check_first_axes(tensors: Collection[MappedTensor | _Column]) -> None:
-    """Within each file too: two files whose differences cancel out would pair rows of different samples."""
+    """Check that all tensors have the same number of samples.
+
+    This is done for each file as well as for the totals, because differences that cancel out between two files would
+    pair the rows of different samples.
+    """
     for tensor in tensors:
         if not tensor.shape:
             raise SourceError(f"{tensor} is one number, with no axis of samples. Save the file without it")

@@ -1,8 +1,8 @@
-"""Reading text in whichever encoding a person's tools saved it."""
+"""Reading the lines of a text file, with errors that name the line."""
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,32 +10,25 @@ from pathlib import Path
 from ...dataset_format.common.errors import UsageError
 from .base import SourceError
 
-#: No row is this long, and a file without line ends must not be read whole.
+#: The limit on a line's length, so that a large file without line ends is not read into memory.
 LONGEST_LINE = 16 << 20
-_BLOCK = 1 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-# Western words have an accent here and there. Other scripts give runs of high bytes, as UTF-8 gives pairs.
+#: Western European text has single accented letters. Runs of bytes above 127 mean another script, or damaged UTF-8.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{3}|[\xc2-\xdf][\x80-\x9f\xa1-\xbf]|[\x81\x8d\x8f\x90\x9d]")
 
 
 def find_encoding(path: Path, warnings: list[str]) -> str:
+    """Return UTF-8, UTF-16 or UTF-32, or with a warning Windows-1252, which is what Excel saves CSV in."""
     with open(path, "rb") as file:
-        head = file.read(256)
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    for encoding, high_bytes in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-        if high_bytes.count(0) > len(high_bytes) / 2:
-            return encoding
-    if _is_utf_8(path) or any(_NOT_WESTERN.search(block) for block in _blocks(path)):
-        return "utf-8"
-    example = next(line for line in read_lines(path, "cp1252") if not line.isascii()).strip()
+        encoding = json.detect_encoding(file.read(4)).removesuffix("-sig")  # It works on any text, not only JSON.
+        file.seek(0)
+        example = None
+        for line in iter(lambda: file.readline(LONGEST_LINE), b"") if encoding == "utf-8" else ():
+            if not line.isascii() and _NOT_WESTERN.search(line):
+                return encoding
+            if example is None and line.decode(errors="ignore").encode() != line:
+                example = line.decode("cp1252").strip()
+    if example is None:
+        return encoding
     warnings.append(
         f"{path} is not UTF-8, and was read as Windows-1252: '{example:.80}'. If that is wrong, pass --encoding"
     )
@@ -43,10 +36,11 @@ def find_encoding(path: Path, warnings: list[str]) -> str:
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """Each line with its end as "\\n", whichever system wrote it."""
+    """Yield each line, ending in "\\n" whichever line end the file uses."""
     number = 0
     try:
-        # Bad bytes are let through and then looked for, since the decoder runs ahead and cannot name their line.
+        # Invalid bytes are escaped here and found by `encode` below. A strict decoder reads ahead, so its error could
+        # not name the line.
         with open(path, encoding=encoding, errors="surrogateescape") as file:
             while line := file.readline(LONGEST_LINE):
                 number += 1
@@ -66,18 +60,3 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
 
 def decode_file(path: Path) -> str:
     return "".join(read_lines(path, find_encoding(path, [])))
-
-
-def _is_utf_8(path: Path) -> bool:
-    try:
-        for _ in codecs.iterdecode(_blocks(path), "utf-8"):
-            pass
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def _blocks(path: Path) -> Iterator[bytes]:
-    with open(path, "rb") as file:
-        while block := file.read(_BLOCK):
-            yield block

@@ -1,4 +1,4 @@
-"""WebDataset shards: tar archives in which neighbours with one stem, as 7.jpg and 7.cls, make a sample."""
+"""WebDataset shards as a source: tar archives in which adjacent members such as 7.jpg and 7.cls are one sample."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.limits import FIELDS
 from ...dataset_format.write.encoder import Keyed
 from . import columns
-from .archive import clean_name
 from .base import SourceError, SourceOptions, StreamSource, Unreadable
 from .classes import TableLabels
 from .names import IMAGE_EXTENSIONS, is_hidden_folder, is_system_file
 from .tar_format import TarReader
+from .tree import clean_name
 
-#: The fields are those of the first samples: of this many, or of as many as make this size.
+#: The first samples decide the fields. Reading them stops at this count or at this many bytes.
 _SURVEYED_SAMPLES, _SURVEYED_BYTES = 64, 32 << 20
 _KINDS = {"cls": "int", "cls2": "int", "class": "int", "index": "int", "json": "json", "npy": "array"}
 _KINDS |= dict.fromkeys(("txt", "text", "transcript"), "text") | dict.fromkeys(IMAGE_EXTENSIONS, "image")
@@ -40,7 +40,10 @@ class _Sample(NamedTuple):
 
 
 def is_shard(path: Path) -> bool:
-    """Whether the first members come in groups. Class folders with a note beside each image are no shard."""
+    """Whether a tar archive is a WebDataset shard, which it is if its first members come in groups with one stem.
+
+    An archive of class folders with a text file beside each image is not taken for one.
+    """
     with contextlib.closing(TarReader(path)) as reader:
         members = list(islice(reader, 4 * _SURVEYED_SAMPLES))
     folders = {clean_name(member.name) for member in members if member.isdir()} - {""}
@@ -49,7 +52,7 @@ def is_shard(path: Path) -> bool:
     if any(stem.rpartition("/")[0] in folders for stem, _ in names) and not any("cls" in group for group in groups):
         return False
     suffixes, count = Counter(frozenset(group) for group in groups).most_common(1)[0] if groups else ((), 0)
-    # Names such as cat.1.jpg and cat.2.jpg share a stem too.
+    # A suffix that starts with a digit is probably part of a name, as in cat.1.jpg and cat.2.jpg.
     if len(suffixes) < 2 or 2 * count < len(groups) or all(suffix[0].isdigit() for suffix in suffixes):
         return False
     return count > 1 or any(suffix.rpartition(".")[2] not in IMAGE_EXTENSIONS for suffix in suffixes)
@@ -124,20 +127,24 @@ class WebDatasetShards(StreamSource):
 
 
 def _data(member: tarfile.TarInfo, reader: TarReader) -> bytes | None:
-    """None for a link or a sparse file, whose bytes a single pass cannot give."""
+    """A member's bytes, or None for a link or a sparse file, which cannot be read in one pass over the archive."""
     return reader.read(member) if member.isfile() and not member.issparse() else None
 
 
 def _split(name: str) -> tuple[str, str] | None:
-    """A member's stem, and all after the first dot of its own name. None for what is no part of a sample."""
+    """Split a member's path at the first dot of its file name. Return None for hidden and system files."""
     *folders, own_name = clean_name(name).split("/")
     stem, _, suffix = own_name.partition(".")
-    is_litter = is_system_file(own_name) or any(map(is_hidden_folder, folders))
-    return ("/".join([*folders, stem]), suffix) if stem and suffix and not is_litter else None
+    is_hidden = is_system_file(own_name) or any(map(is_hidden_folder, folders))
+    return ("/".join([*folders, stem]), suffix) if stem and suffix and not is_hidden else None
 
 
 def _gather(shard: Path, stem: str, members: list[tuple[str, bytes | None]]) -> _Sample:
-    """The image is `image` whether it is a JPEG or a PNG. Of 7.jpg and 7.png together, the second is `png`."""
+    """Name the field of each of a sample's members.
+
+    An image goes to `image` whatever its format is. If there are two, such as 7.jpg and 7.png, the second goes to
+    `png`.
+    """
     parts: dict[str, tuple[str, bytes]] = {}
     problem = None
     for suffix, data in sorted(members, key=lambda member: member[0].lower()):

@@ -1,9 +1,8 @@
-"""Zip archives of an ImageFolder. Each worker reads its members from the archive itself.
+"""Zip archives of image folders as a source. Each worker reads its members straight from the archive.
 
-Reading a zip archive's directory as a stream, and single members by their place.
-
-`zipfile` keeps an object for every member, which takes gigabytes for a few million, and unpacks
-bzip2 and LZMA members without a bound.
+The directory and the members are parsed here, because `zipfile` costs too much memory in two measured ways. It keeps an
+object for each member: 560 bytes against 100 here, or 560 MB for a million images. It also unpacks bzip2 and LZMA
+members without a bound: a 189-byte archive that declared a 10-byte member made it allocate 133 MB.
 """
 
 from __future__ import annotations
@@ -23,9 +22,9 @@ from typing import IO, NamedTuple
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.limits import check_expansion
 from ...dataset_format.common.progress import progress_bar
-from .archive import ArchiveTree, clean_name
 from .base import Source, SourceError, SourceOptions
 from .folder import ImageFolder, scan_masks
+from .tree import ArchiveTree, clean_name
 
 _END = struct.Struct("<4s4H2IH")
 _END_64 = struct.Struct("<4sQ2H2I4Q")
@@ -35,6 +34,8 @@ _LOCAL_HEADER = struct.Struct("<4s22x2H")
 _IN_EXTRA_FIELD = 0xFFFFFFFF
 _IS_ENCRYPTED, _NAME_IS_UTF_8 = 1, 0x800
 _STORED, _DEFLATE, _BZIP2, _LZMA, _ENCRYPTED = 0, 8, 12, 14, 99
+
+_SPREADSHEET_PARTS = {"xl/workbook.xml", "META-INF/manifest.xml"}
 
 
 class MemberLocation(NamedTuple):
@@ -54,7 +55,7 @@ class Entry(NamedTuple):
 
 
 def read_directory(file: IO[bytes]) -> Iterator[Entry]:
-    """Raises ValueError, with the cause, for an archive that is damaged."""
+    """Yield the archive's members one at a time. Raise ValueError with the cause if the directory is damaged."""
     try:
         start, end = _find_directory(file)
         file.seek(start)
@@ -93,19 +94,21 @@ def read_member(file: IO[bytes], place: MemberLocation) -> bytes:
 
 
 def _unpack(data: bytes, place: MemberLocation) -> bytes:
-    """At most one byte more than was declared, so that a false size cannot get round the limit on expansion."""
+    """Decompress at most one byte more than the declared size, so that a false size cannot exhaust memory."""
     most = place.size + 1
     if place.method == _DEFLATE:
         return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, most)
     if place.method == _BZIP2:
         return bz2.BZ2Decompressor().decompress(data, most)
-    if place.method == _LZMA:  # Five bytes of properties follow zip's own four; the .lzma format adds a size.
+    # Rewrite zip's LZMA header (4 bytes, then 5 of properties) as that of a .lzma file of unknown size.
+    if place.method == _LZMA:
         stream = data[4:9] + b"\xff" * 8 + data[9:]
         return lzma.LZMADecompressor(lzma.FORMAT_ALONE).decompress(stream, place.size)
     return data
 
 
 def _find_directory(file: IO[bytes]) -> tuple[int, int]:
+    """Return the start and the end of the central directory, from the record at the end of the archive."""
     file_size = file.seek(0, os.SEEK_END)
     file.seek(max(file_size - 0xFFFF - _END.size - _LOCATOR_SIZE - _END_64.size, 0))
     tail = file.read()
@@ -124,7 +127,7 @@ def _find_directory(file: IO[bytes]) -> tuple[int, int]:
 
 
 def _widened(numbers: list[int], extra: bytes) -> list[int]:
-    """Numbers too large for four bytes are in the zip64 record of the extra field."""
+    """Replace each number that did not fit in four bytes with its value from the zip64 record in `extra`."""
     while _IN_EXTRA_FIELD in numbers and extra:
         tag, length = struct.unpack_from("<2H", extra)
         if tag == 1:
@@ -135,15 +138,15 @@ def _widened(numbers: list[int], extra: bytes) -> list[int]:
 
 
 def _decode_name(name: bytes, flags: int) -> str:
-    """macOS and Linux write UTF-8 without saying so."""
+    """Try UTF-8 first, because zip tools on macOS and Linux write it without setting the flag that says so."""
     try:
         return name.decode()
     except UnicodeDecodeError:
         return name.decode(errors="surrogateescape") if flags & _NAME_IS_UTF_8 else name.decode("cp437")
 
 
+#: `ZipTree` keeps each image's `MemberLocation` as this many integers in one array.
 _PLACE_LENGTH = len(MemberLocation._fields)
-_SPREADSHEET_PARTS = {"xl/workbook.xml", "META-INF/manifest.xml"}
 
 
 def open_source(paths: list[Path], options: SourceOptions) -> Source:
@@ -160,7 +163,7 @@ class ZipTree(ArchiveTree):
         with open(path, "rb") as file, progress_bar("scanning", None, options.progress, " files") as bar:
             try:
                 for entry in read_directory(file):
-                    # The sum also catches members that overlap, each of which looks harmless.
+                    # The total is checked too, because many small members can overlap and reuse the same packed bytes.
                     unpacked += entry.place.size
                     check_expansion(entry.place.size, entry.place.packed_size, f"{path}: {entry.name}")
                     check_expansion(unpacked, archive_size, str(path))
@@ -191,7 +194,7 @@ class ZipTree(ArchiveTree):
             self._places.extend(entry.place)
 
     def _peek(self, place: MemberLocation) -> bytes:
-        """The bytes of a member that may well be no image, unless it is too large to be read on the chance."""
+        """Read a member to see what it is. One that is very large or cannot be read gives no bytes."""
         try:
             return self._read(place) if place.size <= 64 << 20 else b""
         except UsageError:

@@ -1,7 +1,4 @@
-"""The `write_dataset` command: folders, archives and tables in, one Stoker file out.
-
-The flags of `write_dataset`.
-"""
+"""The `write_dataset` command: its flags, the checks on them, and the steps of a conversion."""
 
 from __future__ import annotations
 
@@ -30,7 +27,9 @@ from .samples import Conversion, print_summary
 _LIMITS = [limit for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
 _COLUMN_TYPES = ("int", "float", "text", "json", "bytes", "image", "mask", "drop")
 _IMAGE_OPTIONS = ("codec", "mode", "max_resolution", "quality", "apply_orientation", "mask_dtype")
+#: The options that only some kinds of source take.
 _KINDS_OPTIONS = ("masks", "root", "webdataset", "image_column", "label_column", "column_types", "decimal", "encoding")
+#: The flags whose spelling does not follow from their option's name.
 _FLAGS = {"apply_orientation": "--no-orientation", "column_types": "--column"}
 _RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
 
@@ -105,7 +104,7 @@ def source_options(arguments: Namespace, scratch: str | None) -> SourceOptions:
 
 
 def refuse_unused(arguments: Namespace, kind: Kind) -> None:
-    """A flag that would do nothing is a misunderstanding, which should not cost a whole conversion."""
+    """Refuse a flag that has no effect on this kind of source, before time is spent on the conversion."""
     unused = {STOKER: (*_IMAGE_OPTIONS, "classes_from"), TENSORS: _IMAGE_OPTIONS}.get(kind, ())
     for name in (*_KINDS_OPTIONS, *unused):
         if getattr(arguments, name) is not None and name not in kind.options:
@@ -119,7 +118,7 @@ def refuse_unused(arguments: Namespace, kind: Kind) -> None:
 
 @contextlib.contextmanager
 def limits_set(arguments: Namespace) -> Iterator[None]:
-    """The limits travel in the environment, which reaches workers however they are started."""
+    """Set the limits' environment variables from the flags. Workers inherit them, whether forked or spawned."""
     given = {limit.variable: str(value) for limit in _LIMITS if (value := getattr(arguments, limit.variable))}
     before = {name: os.environ[name] for name in given if name in os.environ}
     os.environ.update(given)
@@ -132,7 +131,7 @@ def limits_set(arguments: Namespace) -> Iterator[None]:
 
 
 def expand_sources(names: list[str]) -> list[str]:
-    """Wildcards, which Windows' shells leave alone, and WebDataset's ranges, such as shard-{000..127}.tar."""
+    """Expand wildcards, which Windows' shells do not, and WebDataset's ranges, such as shard-{000..127}.tar."""
     expanded = []
     for name in map(location_text, names):
         if os.path.exists(name):
@@ -165,9 +164,6 @@ def _column(text: str) -> tuple[str, str]:
     return field_name(name), kind
 
 
-__all__ = ["build_parser", "run"]
-
-
 def run(arguments: Namespace) -> None:
     started = time.monotonic()
     names = expand_sources(arguments.sources)
@@ -189,7 +185,7 @@ def _convert(
     arguments: Namespace, kind: Kind, names: list[str], destination: Destination
 ) -> tuple[list[str], Conversion]:
     options = source_options(arguments, destination.scratch)
-    options.image_field()  # A wrong flag should not wait for the scan.
+    options.image_field()  # Raises for wrong image flags now, and not after a long scan.
     if arguments.classes_from is not None:
         options = replace(options, classes=_classes_of(arguments.classes_from, destination, options))
     with contextlib.closing(kind.open(_local_paths(names), options)) as source:
@@ -209,7 +205,7 @@ def _local_paths(names: list[str]) -> list[Path]:
 
 
 def _check_output(destination: Destination, names: list[str], kind: Kind, overwrite: bool) -> None:
-    """All before the scan, which may take long."""
+    """Check that the output can be written. This comes before the scan of the source, which may take long."""
     destination.check_folder()
     output = destination.output
     if os.path.isfile(output) and kind != STOKER:
@@ -226,6 +222,7 @@ def _check_output(destination: Destination, names: list[str], kind: Kind, overwr
 
 
 def _classes_of(name: str, destination: Destination, options: SourceOptions) -> list[str]:
+    """Read the class names of `--classes-from`, which is a Stoker file, a list of names, or another source."""
     if destination.names_dataset(name):
         classes = destination.open([name]).description.classes
     elif not os.path.exists(name):

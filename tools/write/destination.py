@@ -1,4 +1,4 @@
-"""Where `write_dataset` writes: a file or a set of shards, here or at a URL."""
+"""Where `write_dataset` writes: a file or a set of shards, on disk or at a URL."""
 
 from __future__ import annotations
 
@@ -17,6 +17,9 @@ from ...dataset_format.write.output import output_exists
 from ...dataset_format.write.writer import DatasetWriter
 from ..sources.base import Source
 from ..sources.detection import STOKER, kind_of
+
+#: URLs with these endings are not Stoker files. Only for URLs does the name decide, since the content is not fetched.
+_OTHER_SOURCES = (".zip", ".tar", ".gz", ".tgz", ".xz", ".parquet", ".csv", ".tsv", ".jsonl", ".beton", "/")
 
 
 @dataclass
@@ -84,7 +87,3 @@ class Destination:
             seed=seed,
             progress=progress,
         )
-
-
-#: A URL's content cannot be seen without fetching it, so here alone the name decides.
-_OTHER_SOURCES = (".zip", ".tar", ".gz", ".tgz", ".xz", ".parquet", ".csv", ".tsv", ".jsonl", ".beton", "/")

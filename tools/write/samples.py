@@ -1,7 +1,4 @@
-"""What `write_dataset` says when it has finished.
-
-Taking a source's samples to the writer: in order or shuffled, stopping at a bad one or listing it.
-"""
+"""Passing a source's samples to the writer, in order or shuffled, and printing the summary at the end."""
 
 from __future__ import annotations
 
@@ -26,22 +23,29 @@ from ..sources.base import IndexedSource, Source, SourceOptions, StreamSource, U
 from ..sources.spool import Spool
 from .destination import Destination
 
+#: The share of pixels decoded by Pillow from which the summary advises another codec. Pillow takes several times as
+#: long as Stoker's JPEG decoder, so even this share slows an epoch.
+_SLOW_SHARE = 0.05
+
 
 class Conversion:
+    """One run of a source through the writer. A bad sample ends it, or with `--skip-bad` is added to `skipped`."""
+
     def __init__(self, source: Source, options: SourceOptions) -> None:
         self.source, self.options = source, options
         self.skipped: list[Unreadable] = []
         self._failure: Exception | None = None
 
     def write(self, destination: Destination, workers: int, seed: int | None) -> list[str]:
-        """Gives the files written. `seed` is that of the shuffle, or None for the source's own order."""
+        """Return the paths of the files written. `seed` is that of the shuffle, or None to keep the source's order."""
         for bad in self.source.unreadable:
             self._reject(bad)
         writer = destination.writer(self.source, workers, self.options.skip_bad, self.options.progress)
         try:
             self._feed(writer, seed)
         except BadSampleError as error:
-            if isinstance(self._failure, StokerError):  # It is the source that is bad, and not one sample.
+            # The source as a whole failed, so `--skip-bad` must not be advised.
+            if isinstance(self._failure, StokerError):
                 raise self._failure from None
             if error.key is None:
                 raise
@@ -87,7 +91,7 @@ class Conversion:
 
 
 def _order(length: int, seed: int | None) -> Iterable[int]:
-    """The writer's own shuffle, so that a folder and an archive of it give the same file."""
+    """The same permutation as the writer's shuffle, so that a folder and an archive of it give identical files."""
     return range(length) if seed is None else map(int, np.random.RandomState(seed).permutation(length))
 
 
@@ -104,14 +108,10 @@ def _as_unreadable(error: BadSampleError) -> Unreadable:
     return Unreadable(error.key or f"sample {error.index}", field + error.cause)
 
 
-#: Pillow takes several times as long as the JPEG decoder, so even this share of the pixels shows in an epoch's time.
-_SLOW_SHARE = 0.05
-
-
 def print_summary(
     destination: Destination, paths: list[str], conversion: Conversion | None, seconds: float, is_quiet: bool
 ) -> None:
-    """`conversion` is None after a merge."""
+    """Print the warnings, the skipped samples and what was written. `conversion` is None if files were merged."""
     if conversion is not None:
         for warning in conversion.source.warnings:
             warn(warning)
@@ -141,7 +141,7 @@ def print_summary(
 
 
 def _describe_images(storage: Storage, lines: list[tuple[str, str]]) -> str | None:
-    """Add a line for each image field, and say if another codec would load faster."""
+    """Add a line to `lines` for each image field. Return advice if another codec would load faster."""
     advice = None
     for number, entry in enumerate(storage.description.fields):
         if entry.type != ImageField.type_name or not len(storage):
