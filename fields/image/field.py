@@ -17,7 +17,7 @@ from ..base import BuiltinField, Read
 from . import pillow
 from .encoding import WRITE_MODES, FfcvEncoder, ImageEncoder, StoredImage, jpeg_kernels
 from .inputs import read_input
-from .record import CHANNELS, ENCODED, IMAGE_RECORD, RAW
+from .record import CHANNELS, ENCODED, IMAGE_RECORD, RAW, STORAGE_KINDS
 
 if TYPE_CHECKING:
     from ...pipeline.operation import Operation
@@ -39,6 +39,7 @@ class ImageField(BuiltinField):
     """
 
     type_name = "image"
+    last_codec = len(STORAGE_KINDS) - 1
 
     def __init__(
         self,

@@ -82,6 +82,8 @@ class MaskField(BuiltinField):
     """
 
     type_name = "mask"
+    #: Codec 2 is never assigned, and counts as damage. A higher one means that a newer Stoker wrote the file.
+    last_codec = 2
     _image_field: ImageField | None = None
 
     def __init__(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import zlib
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -12,6 +13,8 @@ from typing import NamedTuple
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.layout import MAGIC, is_beton
 from .base import Source, SourceError, SourceOptions
+
+_log = logging.getLogger(__name__)
 
 _HEAD_SIZE = 4096
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0")
@@ -35,6 +38,7 @@ class Kind(NamedTuple):
     options: tuple[str, ...] = ()
 
     def open(self, paths: Sequence[Path], options: SourceOptions) -> Source:
+        _log.debug("opening %s as a %s, with %d more", paths[0], self.name, len(paths) - 1)
         source: Source = import_module(f".{self.module}", __package__).open_source(list(paths), options)
         return source
 
