@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba.core.dispatcher import Dispatcher
 
 from ..dataset_format.common.threads import worker_count
+from .jit.kernels import cache_on_disk, is_compiled
 from .memory import memcpy, memory_read
 
 #: Compiled code can call these as they are, and their Python bodies would not compile.
@@ -34,17 +34,19 @@ class Compiler:
         cls.num_threads = worker_count(n if n >= 1 else -1)
 
     @classmethod
-    def compile(cls, code: Callable[..., Any], signature: Any = None) -> Any:
+    def compile(cls, code: Callable[..., Any], signature: Any = None, *, cache: bool = False) -> Any:
         """Compile `code` with numba, to run without the GIL.
 
         Indexing is checked, so that a mistake raises IndexError and corrupts nothing. A function that
         is known to be right can set `code.boundscheck = False`, which lets its loops use vectors.
+        With `cache`, the machine code is kept on disk until the function, or a value that it uses, changes.
+        A function that is compiled already is returned as it is.
         """
-        if not cls.is_enabled or isinstance(code, Dispatcher) or code in _NEED_NO_COMPILING:
+        if not cls.is_enabled or is_compiled(code) or code in _NEED_NO_COMPILING:
             return code
-        return numba.njit(signature, nogil=True, error_model="numpy", boundscheck=getattr(code, "boundscheck", True))(
-            code
-        )
+        options = {"nogil": True, "error_model": "numpy", "boundscheck": getattr(code, "boundscheck", True)}
+        compiled = numba.njit(signature, **options)(code)
+        return cache_on_disk(compiled) if cache and signature is None else compiled
 
     @classmethod
     def get_iterator(cls) -> Callable[..., range]:

@@ -25,8 +25,7 @@ from ...dataset_format.common.memory import Array, bytes_at
 from ..simd.arrays import is_borrowed, make_unpacker
 from ..simd.span import Span, address_of, copy, span_at, span_of
 from .draws import seed_generators
-from .kernel_cache import KernelCache, short_digest
-from .kernels import OPTIONS, inline, is_cached
+from .kernels import OPTIONS, cache_on_disk, inline, is_kernel, is_on_disk
 
 (
     ABSOLUTE,  # Always zero.
@@ -102,19 +101,19 @@ _SIGNATURE = (types.int64, types.int64)
 _UNKNOWN_LENGTH = 1 << 20  # The planner wrote these words and registers, so they need no guard.
 
 
-def entry_address(function: Any, argument_types: Any, result_type: Any) -> int:
+def entry_address(function: Any, argument_types: Any, result_type: Any, *, seeds_generators: bool = True) -> int:
     """The address of `entry(words, registers)`, valid while `function` lives.
 
     The entry unpacks `(arguments, spill)` from the words, calls the function, and leaves the address
     of its result in the VALUE register. A result that would not outlast the call is copied to `spill`.
     """
     entries = function.__dict__.setdefault("stoker_entries", {})
-    operand_types = types.Tuple([argument_types, result_type])
-    if operand_types not in entries:
-        if not is_cached(function):
+    key = types.Tuple([argument_types, result_type]), seeds_generators and not is_kernel(function)
+    if key not in entries:
+        if not is_kernel(function):
             _check_result_type(function, argument_types, result_type)
-        entries[operand_types] = _compile_entry(function, operand_types)
-    compiled = entries[operand_types].overloads[_SIGNATURE]
+        entries[key] = _compile_entry(function, *key)
+    compiled = entries[key].overloads[_SIGNATURE]
     return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
 
 
@@ -128,10 +127,11 @@ def _check_result_type(function: Any, argument_types: Any, expected: Any) -> Non
         )
 
 
-def _compile_entry(function: Any, operand_types: Any) -> Any:
+def _compile_entry(function: Any, operand_types: Any, seeds_generators: bool) -> Any:
     unpack = make_unpacker(operand_types)
-    # Our kernels need no version of their own beside the entry's, and draw only keyed numbers.
-    step, seed = (inline(function.py_func), _leave_generators) if is_cached(function) else (function, seed_generators)
+    # Inlining a kernel's body saves compiling it a second time as a function of its own.
+    step = inline(function.py_func) if is_kernel(function) else function
+    seed = seed_generators if seeds_generators else _leave_generators
 
     def entry(words: int, registers_address: int) -> int:
         registers = span_at(registers_address, _UNKNOWN_LENGTH, np.int64)
@@ -143,13 +143,10 @@ def _compile_entry(function: Any, operand_types: Any) -> Any:
         registers[VALUE] = address_of(_settled(result, span_of(spill)))
         return 0
 
-    # Entries share a signature, so the linker can tell them apart only by name.
-    variant = f"{function.py_func.__qualname__} {operand_types}"
-    name = f"{function.py_func.__name__}_entry"
-    entry.__qualname__ = f"{name}_{short_digest(function.py_func.__module__ + variant)}"
+    entry.__name__ = entry.__qualname__ = f"{function.__name__}_entry"
     dispatcher = numba.njit(**OPTIONS, no_cpython_wrapper=True)(entry)
-    if is_cached(function):
-        dispatcher._cache = KernelCache(name, (function.py_func.__module__, __name__), variant)
+    if is_on_disk(function):
+        cache_on_disk(dispatcher)
     dispatcher.compile(_SIGNATURE)
     return dispatcher
 

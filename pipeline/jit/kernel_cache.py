@@ -2,7 +2,7 @@
 
 numba's own cache watches only the file that defines a function, so it would run stale code after a
 change to a helper, and its shared index file is not safe among the processes of one training run.
-Here an entry is one file, named by a digest of every source that the kernel can reach.
+Here an entry is one file, named by the function's fingerprint, its argument types and the CPU.
 """
 
 from __future__ import annotations
@@ -10,75 +10,86 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import logging
 import os
 import pickle
 import re
 import sys
 import tempfile
 import time
-from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
 import llvmlite
 import numba
-from numba.core import serialize
+import numpy as np
+from numba.core import serialize, sigutils
 from numba.core.compiler import CompileResult
 from numba.core.runtime import rtsys
 
-from ..simd.target import CHECK_BOUNDS
+from .fingerprint import NoFingerprintError, confirm, fingerprint
+from .internals import Watcher
 
-_RELATIVE_IMPORT = re.compile(rb"^from (\.[\w.]*) import", re.MULTILINE)
+_log = logging.getLogger(__name__)
+
 _DIGEST_SIZE = hashlib.sha256().digest_size
-_STALE_AFTER_SECONDS = 24 * 3600
+_STALE_AFTER_SECONDS = 30 * 24 * 3600
+#: The settings in `numba.config` that change the code that it generates.
+_NUMBA_SETTINGS = ("BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUGINFO_DEFAULT", "DEBUG_NRT")
 
 
-class KernelCache:
-    """Stands in for a dispatcher's cache. `modules` are those whose code the kernel is made from."""
+class HelperWatcher(Watcher):
+    """A helper is stored only as part of its callers, whose fingerprints must describe the code that it got."""
 
-    def __init__(self, name: str, modules: tuple[str, ...], variant: str = "") -> None:
-        self._name, self._modules, self._variant = name, modules, variant
+    def __init__(self, dispatcher: Any) -> None:
+        self._dispatcher = dispatcher
 
-    @property
-    def cache_path(self) -> str:
-        return str(_folders()[0])
+    def save_overload(self, signature: Any, result: Any) -> None:
+        confirm(self._dispatcher)
+
+
+class KernelCache(Watcher):
+    """Loads and stores the machine code of one dispatcher."""
+
+    def __init__(self, dispatcher: Any) -> None:
+        self._dispatcher = dispatcher
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         rtsys.initialize(context)  # All that cached code needs; `context.refresh()` would import every lowering.
-        name = "-".join(self._name_parts(signature, context))
-        for folder in _folders():
-            with contextlib.suppress(OSError):
-                entry = (folder / name).read_bytes()
-                # Damaged machine code would crash the interpreter; it is compiled again instead.
-                if hashlib.sha256(entry[_DIGEST_SIZE:]).digest() == entry[:_DIGEST_SIZE]:
-                    return CompileResult._rebuild(context, *pickle.loads(entry[_DIGEST_SIZE:]))
-        _announce_compiling()
+        if name := self._entry_name(signature, context):
+            for folder in _folders():
+                with contextlib.suppress(OSError):
+                    entry = (folder / name).read_bytes()
+                    # Damaged machine code would crash the interpreter; it is compiled again instead.
+                    if hashlib.sha256(entry[_DIGEST_SIZE:]).digest() == entry[:_DIGEST_SIZE]:
+                        return CompileResult._rebuild(context, *pickle.loads(entry[_DIGEST_SIZE:]))
+            _announce_compiling()
+        _log.debug("Compiling %s for %s", self._dispatcher.__name__, signature)
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        if result.library.has_dynamic_globals:
+        if not confirm(self._dispatcher) or result.library.has_dynamic_globals or result.lifted:
             return
-        payload = serialize.dumps(result._reduce())
-        identity, sources = self._name_parts(signature, result.target_context)
-        for folder in _folders():
-            with contextlib.suppress(OSError):
-                _write(folder / f"{identity}-{sources}", hashlib.sha256(payload).digest() + payload)
-                _remove_stale(folder, identity)
-                return
+        if name := self._entry_name(signature, result.target_context):
+            payload = serialize.dumps(result._reduce())
+            for folder in _folders():
+                with contextlib.suppress(OSError):
+                    _write(folder / name, hashlib.sha256(payload).digest() + payload)
+                    _remove_stale(folder, name.rpartition("-")[0])
+                    return
 
-    def flush(self) -> None:
-        """Nothing is ever stale under its own name."""
-
-    def _name_parts(self, signature: Any, context: Any) -> tuple[str, str]:
-        settings = (CHECK_BOUNDS, numba.config.BOUNDSCHECK, int(numba.config.OPT))
-        versions = (numba.__version__, llvmlite.__version__, sys.implementation.cache_tag)
-        identity = (self._modules, self._variant, str(signature), context.codegen().magic_tuple(), settings, versions)
-        sources = [_source(name)[0] for name in sorted(_reachable((*self._modules, "stoker.pipeline.jit.kernels")))]
-        return f"{self._name}-{short_digest(repr(identity))}", short_digest(repr(sources))
-
-
-def short_digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    def _entry_name(self, signature: Any, context: Any) -> str | None:
+        """All versions of a function's code share the name up to its last hyphen."""
+        function = self._dispatcher.py_func
+        settings = [repr(getattr(numba.config, name, None)) for name in _NUMBA_SETTINGS]
+        versions = (numba.__version__, llvmlite.__version__, np.__version__, sys.implementation.cache_tag)
+        place = (function.__module__, function.__qualname__, context.codegen().magic_tuple(), settings, versions)
+        try:
+            identity = fingerprint(place, sigutils.normalize_signature(signature))[:16]
+            return f"{re.sub(r'[^A-Za-z0-9_]', '', function.__name__)[:64]}-{identity}-{fingerprint(self._dispatcher)}"
+        except NoFingerprintError as reason:
+            _log.debug("%s is not cached, because %s", function.__qualname__, reason)
+            return None
 
 
 def _folders() -> list[Path]:
@@ -87,24 +98,6 @@ def _folders() -> list[Path]:
         return [Path(chosen)]
     user = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
     return [Path(__file__).parent / "__pycache__" / "kernels", Path(user) / "stoker"]
-
-
-def _reachable(modules: tuple[str, ...]) -> set[str]:
-    found, waiting = set(), list(modules)
-    while waiting:
-        if (name := waiting.pop()) not in found:
-            found.add(name)
-            waiting += _source(name)[1]
-    return found
-
-
-@functools.cache
-def _source(module_name: str) -> tuple[str, list[str]]:
-    """A loaded module's digest, and the modules that it imports by relative name at its top level."""
-    module = sys.modules[module_name]
-    text = Path(str(module.__file__)).read_bytes()
-    imports = [resolve_name(name.decode(), module.__package__) for name in _RELATIVE_IMPORT.findall(text)]
-    return hashlib.sha256(text).hexdigest(), imports
 
 
 def _write(path: Path, data: bytes) -> None:
