@@ -1,8 +1,7 @@
-"""The one kernel behind all image decoders. They differ only in their settings, so they share its cache.
+"""The one kernel behind all image decoders. They differ only in their settings, so they share its compiled code.
 
-Several views of one JPEG: the first decodes all of it, and the others resize from the same planes.
-
-Their decoders share each thread's scratch, which has a note of whose planes it holds.
+When several decoders take views of one JPEG, the first decodes the whole image and the others resize from its planes.
+They share each thread's scratch memory, and a *note* in that memory says which sample's planes it holds and where.
 """
 
 from __future__ import annotations
@@ -36,46 +35,6 @@ NOTE_SIZE = 128
 _NOTE = np.dtype([(name, "i8") for name in ("sample", "arena_used", "has_chroma")])
 _LAYER = np.dtype([(name, "i8") for name in ("address", "size", "stride", "subsampling_x", "subsampling_y")])
 _LAYERS_START = _NOTE.itemsize
-
-
-@inline
-def holds(note: Span, index: int) -> bool:
-    """Scratch starts as zeros, so samples count from one."""
-    return bool(cast(note, _NOTE)[0].sample == index + 1)
-
-
-@inline
-def forget(note: Span) -> None:
-    cast(note, _NOTE)[0].sample = 0
-
-
-@inline
-def remember(note: Span, index: int, luma: Layer, chroma: Layer, has_chroma: bool, arena: Span) -> None:
-    head, layers = cast(note, _NOTE)[0], cast(note[_LAYERS_START:], _LAYER)
-    head.sample, head.arena_used, head.has_chroma = index + 1, cast(arena, np.int64)[0], has_chroma
-    _write(layers[0], luma)
-    _write(layers[1], chroma)
-
-
-@inline
-def recall(note: Span, arena: Span) -> tuple[Layer, Layer, bool]:
-    """The luma, the chroma and whether there is any. The arena goes on after them."""
-    head, layers = cast(note, _NOTE)[0], cast(note[_LAYERS_START:], _LAYER)
-    cast(arena, np.int64)[0] = head.arena_used
-    return _read(layers[0], 1), _read(layers[1], 2), head.has_chroma != 0
-
-
-@inline
-def _write(entry: Any, layer: Layer) -> None:
-    entry.address, entry.size, entry.stride = address_of(layer.data), len(layer.data), layer.stride
-    entry.subsampling_x, entry.subsampling_y = layer.subsampling_x, layer.subsampling_y
-
-
-@inline
-def _read(entry: Any, channels: int) -> Layer:
-    data = span_at(entry.address, entry.size, np.uint8)
-    return Layer(data, True, entry.stride, channels, 0, 0, entry.subsampling_x, entry.subsampling_y, ALL)
-
 
 # Bit n is set if EXIF orientation n mirrors that axis, after any transposition.
 _MIRRORS_ACROSS, _MIRRORS_DOWN = 0b011001100, 0b110011000
@@ -146,15 +105,15 @@ def _decode(
     has_chroma = False
     if is_jpeg:
         geometry = _unmirrored(geometry, i64(record.orientation))
-    if settings.shares and holds(note, sample):
-        main, chroma, has_chroma = recall(note, arena)
+    if settings.shares and _holds(note, sample):
+        main, chroma, has_chroma = _recall(note, arena)
     else:
-        forget(note)
+        _forget(note)
         if is_jpeg:
             wanted = _whole(geometry) if settings.shares else geometry
             planes = decode_jpeg(data, index, wanted, record.orientation >= 5, canvas.channels > 1, workspace, arena)
             main, chroma, has_chroma = planes.luma, planes.chroma, planes.has_chroma
-            remember(note, sample, main, chroma, has_chroma, arena)
+            _remember(note, sample, main, chroma, has_chroma, arena)
     resize(main, chroma, has_chroma, geometry, canvas, arena)
 
 
@@ -176,7 +135,7 @@ def _whole(geometry: Geometry) -> Geometry:
 
 @inline
 def _paint_borders(canvas: Canvas, geometry: Geometry, fill_address: int) -> None:
-    """Paint each row that the image does not cover, from a finished row of the fill colour."""
+    """Copy a row of the fill colour, already in the output format, to each row that the image does not cover."""
     planes = canvas.channels if canvas.planar else 1
     size = canvas.width * canvas.channels // planes * item_size(canvas.number_format)
     for line in range(planes * canvas.height):
@@ -193,6 +152,46 @@ def _is_copy(geometry: Geometry, settings: Any) -> bool:
 
 @inline
 def _unmirrored(geometry: Geometry, orientation: int) -> Geometry:
+    """Express a crop of the upright image as a crop of the decoded planes, which EXIF may still want mirrored."""
     down = mirrored(geometry.down, geometry.height) if _MIRRORS_DOWN >> orientation & 1 else geometry.down
     across = mirrored(geometry.across, geometry.width) if _MIRRORS_ACROSS >> orientation & 1 else geometry.across
     return Geometry(geometry.height, geometry.width, down, across, geometry.interpolation, geometry.top, geometry.left)
+
+
+@inline
+def _holds(note: Span, index: int) -> bool:
+    """Whether the scratch holds this sample's planes. The note stores `index + 1`, so zeroed memory holds none."""
+    return bool(cast(note, _NOTE)[0].sample == index + 1)
+
+
+@inline
+def _forget(note: Span) -> None:
+    cast(note, _NOTE)[0].sample = 0
+
+
+@inline
+def _remember(note: Span, index: int, luma: Layer, chroma: Layer, has_chroma: bool, arena: Span) -> None:
+    head, layers = cast(note, _NOTE)[0], cast(note[_LAYERS_START:], _LAYER)
+    head.sample, head.arena_used, head.has_chroma = index + 1, cast(arena, np.int64)[0], has_chroma
+    _write(layers[0], luma)
+    _write(layers[1], chroma)
+
+
+@inline
+def _recall(note: Span, arena: Span) -> tuple[Layer, Layer, bool]:
+    """The noted luma and chroma layers, and whether chroma exists. Later memory from the arena comes after them."""
+    head, layers = cast(note, _NOTE)[0], cast(note[_LAYERS_START:], _LAYER)
+    cast(arena, np.int64)[0] = head.arena_used
+    return _read(layers[0], 1), _read(layers[1], 2), head.has_chroma != 0
+
+
+@inline
+def _write(entry: Any, layer: Layer) -> None:
+    entry.address, entry.size, entry.stride = address_of(layer.data), len(layer.data), layer.stride
+    entry.subsampling_x, entry.subsampling_y = layer.subsampling_x, layer.subsampling_y
+
+
+@inline
+def _read(entry: Any, channels: int) -> Layer:
+    data = span_at(entry.address, entry.size, np.uint8)
+    return Layer(data, True, entry.stride, channels, 0, 0, entry.subsampling_x, entry.subsampling_y, ALL)

@@ -1,4 +1,4 @@
-"""An image's record."""
+"""The fixed-size record that describes each image in a dataset's index."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from ...dataset_format.common.memory import Array
 
-#: Pixels in HWC order; a JPEG with its index; anything else that Pillow reads.
+#: The values of a record's `codec`: pixels in HWC order; a JPEG with its index; any other file that Pillow reads.
 RAW, INDEXED_JPEG, ENCODED = range(3)
 STORAGE_KINDS = ("raw", "indexed JPEG", "decoded by Pillow")
 
@@ -20,7 +20,7 @@ IMAGE_RECORD = np.dtype(
         ("codec", "u1"),
         ("channels", "u1"),
         ("bit_depth", "u1"),
-        ("orientation", "u1"),  # As in EXIF, 1 to 8: what decoding must still do.
+        ("orientation", "u1"),  # The turn or mirroring that the decoder must apply, as in EXIF: 1 to 8.
     ]
 )
 

@@ -1,8 +1,8 @@
 """Decoding the part of a JPEG that lies under a crop.
 
-The MCUs are cut into runs that each start at an index entry. Four readers take one run each; when
-one is done, its blocks are transformed while they are still in cache, and it takes the next run.
-Nothing here trusts the index or the JPEG: wrong ones give an error or wrong pixels, never a stray access.
+The MCUs under the crop are divided into runs, each of which starts at an entry of the index. Four readers decode one
+run each. When a reader finishes, its blocks go through the inverse DCT while they are still in cache, and it takes the
+next run. Neither the index nor the JPEG is trusted: wrong ones give an error or wrong pixels, never a stray access.
 """
 
 from __future__ import annotations
@@ -20,18 +20,18 @@ from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span, address_of, cast, clear
 from ...pipeline.simd.target import LANES
 from ...pipeline.simd.vector import splat
-from .cells import IDLE_CELL, START_CELL, arrange_cells, block_start, last_cell
 from .entropy import read_until_one_stops
-from .huffman import build_leaping_tables, build_tables
-from .idct import Planes, aim, discard, make_planes, make_scales, transform_group
+from .huffman import build_multi_symbol_tables, build_tables
+from .idct import Planes, discard, make_planes, make_scales, set_target, transform_group
 from .markers import ENTRY, HEADER, HEADER_SIZE
 from .scan import Grid, component_of, grid_of, unstuff
+from .states import IDLE_STATE, START_STATE, block_start, build_states, last_state
 from .workspace import (
     GROUP,
     GROUP_LENGTH,
     MOST_BLOCKS,
-    NUM_CELLS,
     NUM_READERS,
+    NUM_STATES,
     SPARE_BLOCKS,
     STREAM_LENGTH,
     codes_in,
@@ -45,6 +45,7 @@ from .workspace import (
 
 # Longer runs restart the hot loop less often; shorter ones keep the coefficients in the first-level cache.
 _BLOCKS_PER_RUN = 24
+# A reader is stopped up to two symbols late, and a symbol with its value takes fewer than 32 bits.
 _OVERSHOOT_BITS = 2 * 32
 
 
@@ -61,7 +62,11 @@ class _Scan(NamedTuple):
 def decode_jpeg(
     jpeg: Span, index: Span, geometry: Geometry, transposed: bool, wants_colour: bool, workspace: Span, arena: Span
 ) -> Planes:
-    """`geometry` is that of the planes: transposed if they are, and not mirrored."""
+    """Decode the MCUs that the crop in `geometry` reads, into planes taken from `arena`.
+
+    `transposed` swaps rows and columns, for EXIF orientations 5 to 8. `geometry` must describe the image after that
+    swap and before any mirroring, which is left to the resize.
+    """
     header = _checked_header(index, geometry, transposed)
     grid, entries = grid_of(header), cast(index[HEADER_SIZE:], ENTRY)
     if len(entries) != grid.rows * grid.entries_per_row or grid.step * grid.blocks > MOST_BLOCKS:
@@ -70,9 +75,9 @@ def decode_jpeg(
         raise CorruptDatasetError("the JPEG's Huffman tables are invalid")
     planes = make_planes(header, geometry, transposed, wants_colour, arena)
     make_scales(jpeg, header, grid, planes, scales_in(workspace))
-    arrange_cells(workspace, grid, transposed, planes.luma.kept, planes.chroma.kept)
+    build_states(workspace, grid, transposed, planes.luma.kept, planes.chroma.kept)
     if planes.luma.kept < ALL:
-        build_leaping_tables(symbols_in(workspace), codes_in(workspace))
+        build_multi_symbol_tables(symbols_in(workspace), codes_in(workspace))
     _decode_runs(_Scan(jpeg, entries, i64(header.scan_end), grid, planes, workspace))
     return planes
 
@@ -98,19 +103,20 @@ def _checked_header(index: Span, geometry: Geometry, transposed: bool) -> Any:
 
 @inline
 def _decode_runs(scan: _Scan) -> None:
+    """Hand out runs to the readers, and transform each run that a reader has finished, until none is left."""
     grid, planes, readers = scan.grid, scan.planes, readers_in(scan.workspace)
     first_column = planes.first_column - planes.first_column % grid.step
     run_length = max(_BLOCKS_PER_RUN // (grid.blocks * grid.step), 1) * grid.step
     for number in range(NUM_READERS):
         clear(coefficients_in(scan.workspace, number))
-        readers[number].cell = readers[number].stop = readers[number].count = readers[number].done = 0
+        readers[number].state = readers[number].stop = readers[number].count = readers[number].done = 0
     row, column, busy = planes.first_row, first_column, NUM_READERS
     while busy:
         for number in range(NUM_READERS):
             reader = readers[number]
-            if reader.cell == IDLE_CELL:
+            if reader.state == IDLE_STATE:
                 reader.position = 0
-            if reader.cell < reader.stop:
+            if reader.state < reader.stop:
                 continue
             if reader.count and reader.position > 8 * reader.stream_length + _OVERSHOOT_BITS:
                 raise CorruptDatasetError("the JPEG's data ends before its blocks do")
@@ -119,7 +125,7 @@ def _decode_runs(scan: _Scan) -> None:
                 if reader.count:
                     _transform_run(scan, reader, coefficients_in(scan.workspace, number))
                 if row == planes.stop_row:
-                    reader.cell, reader.stop, reader.position, busy = IDLE_CELL, NUM_CELLS, 0, busy - 1
+                    reader.state, reader.stop, reader.position, busy = IDLE_STATE, NUM_STATES, 0, busy - 1
                     continue
                 _assign_run(scan, reader, row, column, min(run_length, planes.stop_column - column))
                 column += run_length
@@ -148,22 +154,23 @@ def _assign_run(scan: _Scan, reader: Any, row: int, column: int, count: int) -> 
 
 @inline
 def _start_interval(scan: _Scan, reader: Any, stream: Span) -> None:
-    """Set a reader going, up to the end of its run or to a restart marker."""
+    """Prepare a reader to decode up to the end of its run, or up to the next restart marker if that comes first."""
     grid, count = scan.grid, reader.count - reader.done
     if grid.restart_interval:
         mcu = reader.row * grid.columns + reader.column + reader.done
         count = min(count, grid.restart_interval - mcu % grid.restart_interval)
     if reader.done:
         reader.position = 0
-    reader.cell = last_cell(reader.done * grid.blocks) if reader.done else START_CELL
+    reader.state = last_state(reader.done * grid.blocks) if reader.done else START_STATE
     reader.done += count
-    reader.stop = last_cell(reader.done * grid.blocks)
+    reader.stop = last_state(reader.done * grid.blocks)
     reader.stream_length, marker = unstuff(scan.jpeg, reader.source, reader.source_end, stream)
     reader.source = marker + 2
 
 
 @inline
 def _clear_overshoot(coefficients: Span, blocks: int) -> None:
+    """Erase what a reader stored after its last block before it was stopped."""
     for block in range(blocks, blocks + SPARE_BLOCKS):
         for row in range(8):
             store(coefficients, block_start(block) + row * LANES, splat(0, np.int16, 8))
@@ -171,6 +178,7 @@ def _clear_overshoot(coefficients: Span, blocks: int) -> None:
 
 @routine
 def _transform_run(scan: _Scan, reader: Any, coefficients: Span) -> None:
+    """Add the predictors to the DC differences of a finished run, then turn its blocks into pixels."""
     grid, planes, targets = scan.grid, scan.planes, targets_in(scan.workspace)
     entry = scan.entries[reader.row * grid.entries_per_row + reader.column // grid.step]
     luma, blue, red = i64(entry.predictors[0]), i64(entry.predictors[1]), i64(entry.predictors[2])
@@ -186,7 +194,7 @@ def _transform_run(scan: _Scan, reader: Any, coefficients: Span) -> None:
                 coefficients[slot] = blue = blue + coefficients[slot]
             else:
                 coefficients[slot] = red = red + coefficients[slot]
-            aim(targets[blocks], planes, grid, reader.row, column, block)
+            set_target(targets[blocks], planes, grid, reader.row, column, block)
             blocks += 1
     discard(targets[blocks])
     skipped = max(planes.first_column - reader.column, 0) * grid.blocks // GROUP

@@ -1,8 +1,8 @@
-"""Huffman tables in which one look-up gives a symbol's length, its zero run and its value.
+"""Huffman tables in which one look-up gives a symbol's length, its run of zeros and its value.
 
-Huffman tables that leap over several AC symbols at once, for the coefficients that a reduced block drops.
-
-An entry is an ordinary `SYMBOL`, whose length and run are those of all its symbols, so the hot loop is the same.
+The AC tables also have multi-symbol versions, in which one entry covers several symbols and gives no value. The decoder
+uses them to pass quickly over the high frequencies that it drops when it decodes at a reduced size. Their entries have
+the same form, with the total length and run of all their symbols, so the hot loop treats both kinds alike.
 """
 
 from __future__ import annotations
@@ -16,25 +16,33 @@ from ...pipeline.simd.access import load_big_endian_word
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span, cast
 
-Bits: TypeAlias = Any  # np.uint64, with the next bit of the stream on top.
+Bits: TypeAlias = Any  # An np.uint64 whose most significant bit is the next bit of the stream.
 
 PEEK_BITS = 10
 TABLE_LENGTH = 1 << PEEK_BITS
 NUM_TABLES = 4  # Luma DC, luma AC, chroma DC, chroma AC.
 
-#: A symbol and its value take `length` bits. Read as one number, plus `bias`, those are the value:
-#: `bias` cancels the code and applies the sign, whose bit is part of the look-up. A length of zero
-#: marks a symbol too long for the table.
+#: A table entry. A symbol's code and value together take `length` bits. Reading those bits as one number and adding
+#: `bias` gives the coefficient: the bias subtracts the code and handles negative values, which is possible because the
+#: value's sign bit is part of the look-up. A length of zero marks a symbol that is too long for the table.
 SYMBOL = np.dtype([("bias", "i2"), ("length", "u1"), ("run", "u1")])
-END_OF_BLOCK = 64  # A run that leaves any block.
+END_OF_BLOCK = 64  # As a run of zeros, this passes the end of the block from any coefficient.
 BAD_CODE = 65
 
 SYMBOLS_PER_LOAD = 3
-#: The hot loop has 56 bits or more from each load.
+#: Each load gives the hot loop at least 56 bits, which must last for `SYMBOLS_PER_LOAD` symbols.
 LONGEST_IN_TABLE = 56 // SYMBOLS_PER_LOAD
 
-#: The canonical code, for long symbols. Codes of length `n`, padded to 16 bits, lie below `limits[n]`.
+#: The canonical form of a Huffman code, for symbols that are too long for the table. Codes of length `n`, padded to
+#: 16 bits, are below `limits[n]`, and such a code plus `offsets[n]` is its position in `symbols`.
 CODE = np.dtype([("limits", "i4", 18), ("offsets", "i4", 18), ("symbols", "u1", 256)])
+
+#: The distance from an AC table to its multi-symbol version.
+MULTI_SYMBOL_OFFSET = NUM_TABLES * TABLE_LENGTH
+_MOST_BEFORE_LAST = 8  # The most coefficients that a multi-symbol entry passes before its last symbol.
+#: The last coefficient from which a multi-symbol table may be used. A block whose 64th coefficient is not zero has no
+#: end-of-block symbol, so from a later one an entry could run on into the next block.
+LAST_MULTI_SYMBOL = 62 - _MOST_BEFORE_LAST
 
 
 @inline
@@ -55,7 +63,7 @@ def symbol_word(length: int, run: int, bias: int) -> int:
 
 @routine
 def build_tables(jpeg: Span, header: Any, symbols: Span, codes: Span) -> bool:
-    """False if a table lies outside the JPEG or is not a valid code."""
+    """Build the JPEG's four tables. Returns False if one lies outside the JPEG or is not a valid Huffman code."""
     for number in range(NUM_TABLES):
         start = i64(header.huffman_tables[number])
         table = cast(symbols[number * TABLE_LENGTH : (number + 1) * TABLE_LENGTH], np.uint32)
@@ -119,7 +127,7 @@ def _bias_of(code: int, size: int, is_positive: bool) -> int:
 @inline
 def long_symbol(canonical: Any, is_ac: bool, bits: Bits) -> tuple[int, int, int]:
     """The length, run and bias of a symbol that the table does not hold."""
-    top, length = i64(bits >> np.uint64(48)), 5  # Shorter codes fit in the table with any value.
+    top, length = i64(bits >> np.uint64(48)), 5  # The table holds every code of up to four bits.
     while top >= canonical.limits[length]:
         length += 1
     if length > 16:
@@ -130,25 +138,18 @@ def long_symbol(canonical: Any, is_ac: bool, bits: Bits) -> tuple[int, int, int]
     return length + (symbol & 15), run_of(symbol, is_ac), _bias_of(code, symbol & 15, is_positive)
 
 
-#: From an AC table to its leaping one.
-LEAPING = NUM_TABLES * TABLE_LENGTH
-
-_MOST_BEFORE_LAST = 8  # Coefficients that a leap passes before its last symbol.
-#: A full block has no end marker, so a leap from a later coefficient could run on into the next block.
-LAST_LEAP = 62 - _MOST_BEFORE_LAST
-
-
 @routine
-def build_leaping_tables(symbols: Span, codes: Span) -> None:
+def build_multi_symbol_tables(symbols: Span, codes: Span) -> None:
     for number in range(1, NUM_TABLES, 2):
         table = symbols[number * TABLE_LENGTH :]
-        leaps = cast(table[LEAPING:], np.uint32)
+        entries = cast(table[MULTI_SYMBOL_OFFSET:], np.uint32)
         for bits in range(TABLE_LENGTH):
-            leaps[bits] = _leap(table, codes[number], bits)
+            entries[bits] = _multi_symbol_entry(table, codes[number], bits)
 
 
 @inline
-def _leap(table: Span, canonical: Any, bits: int) -> int:
+def _multi_symbol_entry(table: Span, canonical: Any, bits: int) -> int:
+    """The entry that covers as many symbols as have their whole codes within `bits`."""
     length, run = i64(table[bits].length), i64(table[bits].run)
     while 0 < length < PEEK_BITS and run < _MOST_BEFORE_LAST:
         rest = bits << length & TABLE_LENGTH - 1

@@ -1,6 +1,7 @@
-"""Dequantising and the inverse DCT, by the Arai-Agui-Nakajima factorisation, on a group of blocks at once.
+"""From a JPEG's coefficients to its planes of Y, Cb and Cr: dequantisation, the inverse DCT, and where the pixels go.
 
-Where decoded blocks go: a luma layer and a chroma layer that cover the MCUs under a crop.
+The planes cover only the MCUs under a crop. The inverse DCT is the Arai-Agui-Nakajima (AAN) factorisation in float32,
+applied to one or two blocks at once (`GROUP`), with a row of each block in a vector.
 """
 
 from __future__ import annotations
@@ -22,16 +23,23 @@ from ...pipeline.simd.shuffles import piece, transpose
 from ...pipeline.simd.span import Span, span_of
 from ...pipeline.simd.target import LANES
 from ...pipeline.simd.vector import Vector, splat
-from .cells import block_start, place_of
 from .scan import Grid, component_of
+from .states import block_start, place_of
 from .workspace import GROUP
 
-#: The start of `pixels` takes blocks that are decoded only because they share a group with others.
+#: The first bytes of `Planes.pixels` receive unwanted blocks, which are transformed only because they share a vector
+#: with a wanted one.
 DISCARD_BYTES = 64
+
+# The AAN factorisation needs each frequency multiplied by this first. It is folded into the quantisation tables.
+_FREQUENCY_SCALES = np.array([1.0, *(np.cos(k * np.pi / 16) * np.sqrt(2) for k in range(1, 8))], np.float32)
+_LAST_BLOCK_LANE = LANES - 8
+# JPEG's level shift of 128, and a half for rounding. Adding it to the lowest frequency adds it to every pixel.
+_LEVEL_SHIFT = 128.5
 
 
 class Planes(NamedTuple):
-    """Layers are upright but for mirroring: if `transposed`, their rows are the JPEG's columns."""
+    """The decoded part of a JPEG. If `transposed`, the layers' rows are the JPEG's columns. They are never mirrored."""
 
     pixels: Span
     luma: Layer
@@ -39,7 +47,7 @@ class Planes(NamedTuple):
     chroma_offset: int
     has_chroma: bool
     transposed: bool
-    sampling_x: int  # As in the JPEG, like the range of MCUs below.
+    sampling_x: int  # This and the range of MCUs below refer to the JPEG as stored, before any transposition.
     first_row: int
     stop_row: int
     first_column: int
@@ -47,6 +55,7 @@ class Planes(NamedTuple):
 
 
 def planes_size(height: int, width: int) -> int:
+    """The most arena bytes that `make_planes` takes for an image of this size."""
     return 3 * (height + 32) * (width + 32) + DISCARD_BYTES + OVERHEAD
 
 
@@ -58,7 +67,8 @@ def make_planes(header: Any, geometry: Geometry, transposed: bool, wants_colour:
     top, bottom = _mcu_range(geometry.down, down, geometry.height)
     has_chroma = wants_colour and header.components == 3
     kept = samples_to_keep(geometry.down, geometry.across, geometry.interpolation)
-    # An MCU's luma samples each way, and its chroma samples. Subsampled chroma shrinks half as far.
+    # An MCU gives `wide` × `tall` luma samples and `side` × `side` chroma samples. Subsampled chroma has half the
+    # resolution already, so it keeps twice as many samples of each block as luma does.
     wide, tall, side = kept * across, kept * down, min(kept * max(across, down), ALL)
     luma_stride, chroma_stride = (right - left) * wide * LANES, (right - left) * side * 2 * LANES
     chroma_offset = DISCARD_BYTES + luma_stride * -(-(bottom - top) * tall // LANES)
@@ -71,14 +81,17 @@ def make_planes(header: Any, geometry: Geometry, transposed: bool, wants_colour:
 
 @inline
 def _mcu_range(axis: Axis, sampling: int, extent: int) -> tuple[int, int]:
-    """An MCU has eight chroma samples each way, and those under a crop reach at least as far as its luma."""
+    """The MCUs that a crop reads along one axis.
+
+    The range is taken from the chroma samples, of which an MCU has eight, because they reach at least as far as luma.
+    """
     low, high = sample_range(axis, sampling, extent)
     return low >> 3, high + 7 >> 3
 
 
 @inline
-def aim(target: Any, planes: Planes, grid: Grid, row: int, column: int, block: int) -> None:
-    """Fill in the `TARGET` of a block of an MCU."""
+def set_target(target: Any, planes: Planes, grid: Grid, row: int, column: int, block: int) -> None:
+    """Record in `target` where the pixels of one block of the MCU at (`row`, `column`) go."""
     y, x = row - planes.first_row, column - planes.first_column
     is_luma = block < grid.luma_blocks
     target.kept = kept = planes.luma.kept if is_luma else planes.chroma.kept
@@ -101,16 +114,12 @@ def discard(target: Any) -> None:
     target.offset, target.step = 0, 8
 
 
-# The factorisation leaves each frequency to be scaled by this, which the quantisers absorb.
-_FREQUENCY_SCALES = np.array([1.0, *(np.cos(k * np.pi / 16) * np.sqrt(2) for k in range(1, 8))], np.float32)
-_LAST_BLOCK_LANE = LANES - 8
-# Adding to the lowest frequency adds to every pixel: JPEG's level shift, and a half for rounding.
-_LEVEL_SHIFT = 128.5
-
-
 @routine
 def make_scales(jpeg: Span, header: Any, grid: Grid, planes: Planes, scales: Span) -> None:
-    """The factors for `grid.blocks` groups of coefficients, after which their pattern repeats."""
+    """Fill `scales` with the factors that dequantise coefficients, laid out like the coefficients themselves.
+
+    They cover `grid.blocks` groups of blocks, after which the sequence of components repeats.
+    """
     frequency = span_of(_FREQUENCY_SCALES)
     for block in range(grid.blocks * GROUP):
         component = component_of(block % grid.blocks, grid.luma_blocks)
@@ -135,8 +144,9 @@ def make_scales(jpeg: Span, header: Any, grid: Grid, planes: Planes, scales: Spa
 def transform_group(coefficients: Span, scales: Span, pixels: Span, targets: Span) -> None:
     """Turn one group of blocks into pixels, and leave its coefficients zeroed.
 
-    The pixels come out column by column, which is how bands hold them, so there is no second transposition.
-    A group's blocks keep the same number of samples: where chroma keeps more, an MCU's luma blocks pair up.
+    The pixels come out column by column, which is how the resize wants them, so there is no second transposition.
+    Both blocks of a group always keep the same number of samples: chroma keeps more than luma only when it is
+    subsampled, and then an MCU has an even number of luma blocks, so no group mixes the two.
     """
     first, last = targets[0], targets[GROUP - 1]
     out = _Out(pixels[first.offset :], i64(first.step), pixels[last.offset :], i64(last.step))
@@ -160,8 +170,8 @@ class _Out(NamedTuple):
 @inline
 def _transform_eight(coefficients: Span, scales: Span, out: _Out) -> None:
     rows = _take_four(coefficients, scales, 0) + _take_four(coefficients, scales, 4)
-    x0, x1, x2, x3, x4, x5, x6, x7 = transpose(_butterflies(rows))
-    columns = saturate_to_bytes(_butterflies((x0 + _LEVEL_SHIFT, x1, x2, x3, x4, x5, x6, x7)))
+    x0, x1, x2, x3, x4, x5, x6, x7 = transpose(_eight_points(rows))
+    columns = saturate_to_bytes(_eight_points((x0 + _LEVEL_SHIFT, x1, x2, x3, x4, x5, x6, x7)))
     for x in range(8):
         _put_column(out, x, piece(columns[x], 0, 8), piece(columns[x], _LAST_BLOCK_LANE, 8))
 
@@ -207,7 +217,8 @@ def _take_row(coefficients: Span, scales: Span, row: int) -> Vector:
 
 
 @inline
-def _butterflies(v: tuple[Vector, ...]) -> tuple[Vector, ...]:
+def _eight_points(v: tuple[Vector, ...]) -> tuple[Vector, ...]:
+    """The one-dimensional inverse DCT of eight frequencies that were multiplied by `_FREQUENCY_SCALES`."""
     sum04, difference04, sum26 = v[0] + v[4], v[0] - v[4], v[2] + v[6]
     rotated26 = (v[2] - v[6]) * 1.414213562 - sum26
     even0, even1, even2, even3 = sum04 + sum26, difference04 + rotated26, difference04 - rotated26, sum04 - sum26
@@ -230,7 +241,11 @@ def _butterflies(v: tuple[Vector, ...]) -> tuple[Vector, ...]:
 
 @inline
 def _four_points(v: tuple[Vector, ...]) -> tuple[Vector, ...]:
-    """The factorisation's scales stay in the result. They are the damping that `reduction.py` expects."""
+    """The inverse DCT of the lowest four frequencies, as four samples.
+
+    `_FREQUENCY_SCALES` is not divided out. It weakens the higher frequencies as averaging neighbouring pixels would,
+    and the resize's weights for reduced layers assume that.
+    """
     even0, even1 = _two_points(v[0], v[2])
     odd0, odd1 = v[1] * 0.923879533 + v[3] * 0.382683432, v[1] * 0.382683432 - v[3] * 0.923879533
     return even0 + odd0, even1 + odd1, even1 - odd1, even0 - odd0

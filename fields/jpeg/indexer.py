@@ -1,6 +1,7 @@
-"""Building a JPEG's index at write time. Reading the whole scan also proves that it is sound.
+"""Building a JPEG's index when it is written. The writer imports all its compiled JPEG code from here.
 
-The compiled code that the writer needs for a JPEG.
+The indexer reads the whole scan, which also proves that the decoder can handle the file. `block_ends.py` finds where
+each block ends; this file checks those ends, sums the DC differences and records an entry every few MCUs.
 """
 
 from __future__ import annotations
@@ -19,13 +20,16 @@ from ...pipeline.simd.shuffles import lane
 from ...pipeline.simd.span import Span, cast, span_of
 from ...pipeline.simd.target import LANES
 from ...pipeline.simd.vector import ramp, splat
+from .block_ends import FULL, arrange_states, bits_at, cursor_at, find_ends, is_unsound, position_of, read_symbol
 from .huffman import build_tables, value_of
 from .markers import ENTRY, ENTRY_SIZE, HEADER, HEADER_SIZE, MOST_BLOCKS_PER_STEP, Frame, parse_frame
 from .scan import STRIDE, Grid, grid_of, unstuff
-from .scouts import FULL, arrange_states, bits_at, cursor_at, find_ends, is_unsound, position_of, read_symbol
 from .skips import SKIPS_LENGTH, STREAM_PADDING, STREAM_START, build_skips, codes_in, skips_in, stream_in, symbols_in
 
-# Closer entries skip more of what lies left of a crop. They are as close as this share of the JPEG allows.
+__all__ = ["build_index", "crc32_of", "parse_frame"]
+
+# The closer the entries, the less the decoder must read to the left of a crop. They are placed as closely as is
+# possible while the index stays below this share of the JPEG's size.
 _INDEX_SHARE = 0.045
 _CLOSEST_ENTRIES = 32  # Pixels.
 
@@ -35,11 +39,12 @@ _UNSOUND = -1
 
 
 def build_index(jpeg: bytes, frame: Frame | None = None) -> Array | None:
-    """The index as bytes, or None if the JPEG must be left to Pillow. `frame` spares parsing its header again."""
+    """The index as bytes, or None if the JPEG must be left to Pillow. Pass `frame` if the header is parsed already."""
     frame = frame or parse_frame(jpeg)
     if frame is None:
         return None
-    # A block takes at least two bits, and an entry stands for a row of MCUs or for 32 pixels at least.
+    # Two bounds on the number of entries: a block takes at least two bits, and a row of MCUs, which is at least eight
+    # pixels tall, has at most one entry for every 32 pixels.
     width, height = frame.size
     most_entries = min(4 * len(jpeg), -(-height // 8) * -(-width // _CLOSEST_ENTRIES))
     index = np.empty(HEADER_SIZE + ENTRY_SIZE * most_entries, np.uint8)
@@ -51,7 +56,7 @@ def build_index(jpeg: bytes, frame: Frame | None = None) -> Array | None:
 
 @kernel
 def _fill_index(jpeg_bytes: Array, start: int, index: Array, memory: Array) -> int:
-    """The index's size, or zero."""
+    """Returns the size of the index in bytes, or zero if the scan is not valid."""
     jpeg, workspace = span_of(jpeg_bytes), span_of(memory)
     header, entries = cast(span_of(index), HEADER)[0], cast(span_of(index)[HEADER_SIZE:], ENTRY)
     grid = _grid_with_step(header, len(jpeg))
@@ -100,7 +105,7 @@ def _index_scan(workspace: Span, jpeg: Span, start: int, header: Any, grid: Grid
 
 @routine
 def _index_interval(workspace: Span, length: int, start: int, first: int, last: int, grid: Grid, entries: Span) -> int:
-    """Read the MCUs between two restart markers. Returns the bits that they took."""
+    """Index MCUs `first` to `last`, which lie between two restart markers. Returns their bits, or `_UNSOUND`."""
     luma = blue = red = counted = stuffed = 0
     row, column = divmod(first, grid.columns)
     entry_number, entry_column = row * grid.entries_per_row - (-column // grid.step), column + -column % grid.step
@@ -136,7 +141,7 @@ def _index_interval(workspace: Span, length: int, start: int, first: int, last: 
 @inline
 def _any_unsound(ends: Span) -> bool:
     count = 0
-    for number in range(len(ends)):  # Without an early exit, so that it takes vectors.
+    for number in range(len(ends)):  # No early exit, so that LLVM can vectorise the loop.
         count += is_unsound(ends[number])
     return count > 0
 
@@ -155,7 +160,7 @@ def _dc_change(workspace: Span, start: int, table: int) -> int:
 
 @inline
 def _count_stuffed(stream: Span, start: int, stop: int) -> int:
-    """How many of these bytes have a zero after them in the JPEG."""
+    """How many of these bytes are 0xFF, and so are followed in the JPEG by a zero that `unstuff` has removed."""
     counts, total = splat(0, np.uint32, LANES), 0
     for at in range(start, stop, STRIDE):
         found = (load(stream, at, STRIDE) == 0xFF) & (ramp(np.uint8, STRIDE) < min(stop - at, STRIDE))
@@ -165,10 +170,7 @@ def _count_stuffed(stream: Span, start: int, stop: int) -> int:
     return total
 
 
-__all__ = ["build_index", "crc32_of", "parse_frame"]
-
-
 @kernel
 def crc32_of(data: Array, initial: int) -> int:
-    """As `zlib.crc32`, which would take a fifth as long as indexing does."""
+    """The same result as `zlib.crc32`, which is slow enough to add a fifth to the time of indexing a JPEG."""
     return crc32(span_of(data), initial)

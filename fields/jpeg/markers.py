@@ -1,8 +1,9 @@
-"""Reading a JPEG's header at write time, and deciding whether our decoder gives what libjpeg would.
+"""The layout of a JPEG's index, and the parser that fills in its header from the JPEG's marker segments.
 
-It is compiled because in Python it would take a quarter as long as the whole scan does.
+The index is stored beside the JPEG: one `HEADER`, then an `ENTRY` every few MCUs along each row of MCUs.
 
-The index that is stored beside a JPEG: one header, then entries, row of MCUs by row.
+The parser runs when a dataset is written. It accepts only the JPEGs for which Stoker's decoder gives what libjpeg
+would. It is compiled because in Python it would add a quarter to the time of indexing.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from ...pipeline.jit.kernels import inline, kernel, routine
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span, cast, span_of, stack_span
 
-#: Offsets are into the JPEG, which is stored unchanged. Cb and Cr share their Huffman tables.
+#: The last three members are byte offsets into the JPEG, which is stored unchanged. Cb and Cr share Huffman tables.
 HEADER = np.dtype(
     [
         ("height", "<u2"),
@@ -50,12 +51,12 @@ _JFIF_NAME, _PROFILE_NAME, _ADOBE_NAME, _RGB = (
 # libjpeg upsamples chroma in another way for images of up to four columns.
 _NARROWEST_SUBSAMPLED = 5
 
-#: What the segments before the scan have said. The first three are offsets into the JPEG, and zero until then.
+#: What the parser has found so far. The first three members are offsets into the JPEG, or zero if not yet found.
 _SEEN = np.dtype(
     [
         ("components", "u4"),  # Three bytes each: identifier, sampling and quantiser.
         ("quantisers", "u4", 4),
-        ("huffman_tables", "u4", 0x14),  # By the byte that names them.
+        ("huffman_tables", "u4", 0x14),  # Indexed by the byte that gives a table's class and number.
         ("has_jfif", "?"),
         ("has_adobe", "?"),
         ("adobe_transform", "u1"),
@@ -66,7 +67,7 @@ _SEEN_SIZE = _SEEN.itemsize
 
 
 class Frame(NamedTuple):
-    header: Array  # The bytes of a HEADER, all but `step` and `scan_end`.
+    header: Array  # The bytes of a HEADER, in which the indexer has yet to set `step` and `scan_end`.
     scan_start: int
     size: tuple[int, int]  # Width and height.
     #: Whether it has segments, such as EXIF, in which Pillow could find an orientation or a fault.
@@ -74,7 +75,7 @@ class Frame(NamedTuple):
 
 
 def parse_frame(jpeg: bytes) -> Frame | None:
-    """None for anything but one interleaved, 8-bit, Huffman-coded scan of gray or common YCbCr."""
+    """Parse the header. Returns None unless the JPEG is gray or common YCbCr, in one 8-bit Huffman-coded scan."""
     if not jpeg.startswith(b"\xff\xd8") or len(jpeg) >= MOST_JPEG_BYTES:
         return None
     header = np.zeros(HEADER_SIZE, np.uint8)
@@ -84,7 +85,7 @@ def parse_frame(jpeg: bytes) -> Frame | None:
 
 @kernel
 def _read_segments(jpeg_bytes: Array, header_bytes: Array) -> tuple[int, int, int, bool]:
-    """The scan's start, or zero; the width and the height; and whether there is metadata."""
+    """Returns where the scan starts (zero if the JPEG is refused), the width, the height and `has_metadata`."""
     jpeg, header = span_of(jpeg_bytes), cast(span_of(header_bytes), HEADER)[0]
     seen, at = cast(stack_span(_SEEN_SIZE), _SEEN)[0], 2
     while at + 4 <= len(jpeg) and jpeg[at] == 0xFF:
@@ -123,7 +124,7 @@ def _read_segment(marker: int, jpeg: Span, start: int, stop: int, header: Any, s
 
 @routine
 def _number(data: Span, start: int, size: int) -> int:
-    """Big-endian."""
+    """The big-endian integer in `size` bytes from `start`."""
     number = 0
     for at in range(start, start + size):
         number = number << 8 | data[at]
@@ -150,7 +151,7 @@ def _read_frame(body: Span, header: Any) -> bool:
     if not (0 < height <= 65500 and 0 < width <= 65500 and 1 <= across <= 2 and 1 <= down <= 2):  # libjpeg's limit.
         return False
     header.height, header.width, header.components = height, width, count
-    if count == 1:  # A lone component has no MCUs to fill.
+    if count == 1:  # With one component, an MCU is one block whatever the sampling factors say.
         header.sampling_x = header.sampling_y = 1
         return True
     header.sampling_x, header.sampling_y = across, down
@@ -184,7 +185,7 @@ def _read_scan(body: Span, components: Span, header: Any, seen: Any) -> bool:
     if len(body) != 4 + 2 * count or body[0] != count or _number(body, 1 + 2 * count, 3) != 0x003F00:
         return False
     identifiers = 0
-    for slot in range(3):  # A gray image's one component fills all three.
+    for slot in range(3):  # A gray image's only component fills all three slots of the header.
         number = slot if count == 3 else 0
         identifier, quantiser, tables = components[3 * number], components[3 * number + 2], body[2 + 2 * number]
         if body[1 + 2 * number] != identifier or quantiser > 3 or tables & ~0x33:
@@ -200,5 +201,5 @@ def _read_scan(body: Span, components: Span, header: Any, seen: Any) -> bool:
 
 @inline
 def _is_ycbcr(identifiers: int, seen: Any) -> bool:
-    """How libjpeg guesses the colour space of three components."""
+    """Whether libjpeg takes three components for YCbCr. JPEG has no field that says so."""
     return bool(seen.has_jfif or (seen.adobe_transform == 1 if seen.has_adobe else identifiers != _RGB))

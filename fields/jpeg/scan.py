@@ -1,6 +1,7 @@
-"""Removing the zero that a JPEG's scan puts after each 0xFF, so that bits can be read without checks.
+"""What the indexer and the decoder both need to read a scan: its grid of MCUs, and its bytes without stuffing.
 
-A JPEG's grid of MCUs.
+A JPEG puts a zero byte after each 0xFF in its scan, to tell data from markers. Removing those zeros first lets the
+Huffman loops read bits without any checks.
 """
 
 from __future__ import annotations
@@ -14,13 +15,18 @@ from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span
 from ...pipeline.simd.target import LANES
 
+#: The bytes that `unstuff` copies at a time. Its target needs this much room beyond the length of the data.
+STRIDE = 4 * LANES
+
 
 class Grid(NamedTuple):
+    """The MCUs of a JPEG, and the spacing of its index entries."""
+
     rows: int
     columns: int
-    luma_blocks: int  # In an MCU. Cb and Cr follow them.
-    blocks: int
-    step: int
+    luma_blocks: int  # In one MCU. Its Cb and Cr blocks come after them.
+    blocks: int  # In one MCU.
+    step: int  # MCUs from one index entry to the next.
     entries_per_row: int
     restart_interval: int
 
@@ -39,15 +45,12 @@ def component_of(block: int, luma_blocks: int) -> int:
     return max(block - luma_blocks + 1, 0)
 
 
-#: Bytes taken at a time, and so the room that the target needs beyond the source's length.
-STRIDE = 4 * LANES
-
-
 @inline
 def unstuff(jpeg: Span, start: int, stop: int, target: Span) -> tuple[int, int]:
-    """Copy at least up to `stop`, or to a marker before it, while there is room.
+    """Copy the scan from `start` to `target`, without the zero after each 0xFF.
 
-    Returns the bytes written and where reading ended.
+    Copying ends at a marker, when `target` is full, or at `stop` (which it may pass by less than `STRIDE`).
+    Returns the number of bytes written and the position in the JPEG at which reading ended.
     """
     at, length, stop = start, 0, min(stop, len(jpeg) - 1)
     while at < stop and length + STRIDE <= len(target):

@@ -1,8 +1,8 @@
-"""Tables that pass over several symbols in one look-up. The indexer needs their lengths but not their values.
+"""The indexer's look-up tables, and the layout of its working memory.
 
-The indexer's working memory.
-
-Every part lies at a constant offset from one address, so the hot loop needs one register for them all.
+The indexer needs the lengths of symbols but not their values, so one table entry, called a *skip*, can pass over
+several symbols. Every part of the working memory lies at a constant offset from one address, so the hot loop in
+`block_ends.py` needs one register for them all.
 """
 
 from __future__ import annotations
@@ -15,23 +15,54 @@ from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span, cast
 from .huffman import CODE, END_OF_BLOCK, NUM_TABLES, SYMBOL, TABLE_LENGTH, fill, run_of
 
-#: Wider tables take longer to build than they save on a photo of 100 kB.
+#: The bits that index a table. Wider tables take longer to build than they save on a photo of 100 kB.
 SKIP_BITS = 12
-#: The look-ups that one load of 57 bits serves, and so how far a symbol's value may end past its look-up.
+#: The look-ups that one load of 57 bits must serve.
 STEPS_PER_LOAD = 3
+# How many bits a symbol's value may extend beyond the `SKIP_BITS` of its look-up, for that load to suffice.
 _OVERHANG = (57 - SKIP_BITS) // (STEPS_PER_LOAD - 1) - SKIP_BITS
 
-#: Where the tables of luma lie, and `SKIPS_LENGTH` later those of chroma: for AC symbols, for exactly one AC
-#: symbol, and for a DC symbol and what follows. The first is built from narrower ones, of `n` bits at `2**n`.
+#: The offsets of luma's three tables: for several AC symbols, for exactly one AC symbol, and for a DC symbol with the
+#: AC symbols after it. Chroma's follow `SKIPS_LENGTH` later. The space before `SEVERAL` holds the narrower tables from
+#: which it is built: the one indexed by `n` bits is at offset `2**n`.
 SEVERAL, SINGLE, FROM_DC, SKIPS_LENGTH = (number << SKIP_BITS for number in range(1, 5))
 
-#: A skip is a uint16: the coefficients that its symbols advance by, and from this bit on the bits that they take.
-#: So the skip of several symbols is the sum of theirs. Zero stands for a symbol that is too long for the table.
+#: A skip is a uint16. Below this bit it counts the coefficients that its symbols cover, and from this bit up it counts
+#: their bits, so the skip of several symbols is the sum of their skips. Zero marks a symbol too long for the table.
 LENGTH_SHIFT = 11
-#: Added to the advance of an end of block, which counts as one coefficient.
+#: An end-of-block symbol counts as this many coefficients, plus one.
 ENDS_BLOCK = 128
-#: Of several symbols together. A block with less room may fill up, and then has no end marker to stop them.
+#: The most coefficients that a skip of several symbols covers. Nearer than this to the end of a block, symbols are
+#: read singly, because a block that fills up has no end-of-block symbol to stop a skip from entering the next.
 MOST_ADVANCE = 8
+
+NUM_STATES = 1 << LENGTH_SHIFT
+#: The parts of a scan that are read at once. With fewer the CPU waits for loads; with more it runs out of registers.
+NUM_PARTS = 5
+PART = np.dtype([("cursor", "i8"), ("stop", "i8")])
+
+#: The most bits that are divided into parts at a time. Longer stretches resynchronise less often, but the workspace
+#: would reach 4 MiB, from which size NumPy asks the system for huge pages at every allocation.
+LONGEST_STRETCH = 3 << 17
+#: The most marks that one part records. A block takes at least two bits, and a few blocks are read past the part's end.
+_MOST_MARKS = LONGEST_STRETCH // NUM_PARTS // 2 + 64
+
+#: The unstuffed scan comes last in the workspace. These bytes after it cover the blocks that are read past its end.
+STREAM_PADDING = 8 * 256
+
+_SIZES = (
+    NUM_PARTS * PART.itemsize,
+    NUM_STATES * 8,
+    NUM_STATES * 8,
+    2 * SKIPS_LENGTH * 2,
+    NUM_TABLES * TABLE_LENGTH * SYMBOL.itemsize,
+    NUM_TABLES * CODE.itemsize,
+    NUM_PARTS * _MOST_MARKS * 8,
+    NUM_PARTS * _MOST_MARKS * 8,
+)
+_PARTS, _CHANGES, _TABLES, _SKIPS, _SYMBOLS, _CODES, _MARKS, _ENDS, STREAM_START = np.cumsum(
+    [0, *(align(size, 64) for size in _SIZES)]
+).tolist()
 
 
 @inline
@@ -41,7 +72,7 @@ def advance_of(run: int) -> int:
 
 @routine
 def build_skips(dc_definition: Span, ac_definition: Span, skips: Span) -> None:
-    """The definitions start at the code counts of tables that `build_tables` has accepted."""
+    """Build one component's tables from the JPEG's definitions, which `build_tables` must have accepted."""
     for width in range(SKIP_BITS + 1):
         _fill_table(skips, 1 << width, width, ac_definition, True, MOST_ADVANCE)
     _fill_table(skips, SINGLE, SKIP_BITS, ac_definition, True, 0)
@@ -73,43 +104,14 @@ def _fill_code(entries: Span, skip: int, followers: Span, most_advance: int) -> 
             entries[start + position] = joined if joined & ENDS_BLOCK - 1 <= most_advance else np.uint16(skip)
 
 
-NUM_STATES = 1 << LENGTH_SHIFT
-#: Fewer wait for their loads, and more run out of registers.
-NUM_SCOUTS = 5
-SCOUT = np.dtype([("cursor", "i8"), ("stop", "i8")])
-
-#: The bits that the scouts share at a time. Each new stretch costs the blocks in which they fall into step.
-#: With more, the workspace would reach the 4 MiB from which NumPy asks for huge pages at every allocation.
-LONGEST_STRETCH = 3 << 17
-#: A block takes at least two bits. The rest is for the blocks that follow a scout's stop.
-_TRAIL_LENGTH = LONGEST_STRETCH // NUM_SCOUTS // 2 + 64
-
-#: The stream comes last, and needs this much after the scan: more than the blocks that are read past its end.
-STREAM_PADDING = 8 * 256
-
-_SIZES = (
-    NUM_SCOUTS * SCOUT.itemsize,
-    NUM_STATES * 8,
-    NUM_STATES * 8,
-    2 * SKIPS_LENGTH * 2,
-    NUM_TABLES * TABLE_LENGTH * SYMBOL.itemsize,
-    NUM_TABLES * CODE.itemsize,
-    NUM_SCOUTS * _TRAIL_LENGTH * 8,
-    NUM_SCOUTS * _TRAIL_LENGTH * 8,
-)
-_SCOUTS, _CHANGES, _TABLES, _SKIPS, _SYMBOLS, _CODES, _MARKS, _ENDS, STREAM_START = np.cumsum(
-    [0, *(align(size, 64) for size in _SIZES)]
-).tolist()
-
-
 @inline
-def scouts_in(workspace: Span) -> Span:
-    return cast(workspace[_SCOUTS:_CHANGES], SCOUT)
+def parts_in(workspace: Span) -> Span:
+    return cast(workspace[_PARTS:_CHANGES], PART)
 
 
 @inline
 def changes_in(workspace: Span) -> Span:
-    """For each state, what a step from it adds to the cursor beside a skip."""
+    """For each state, what a step adds to the cursor besides the skip: zero, or the move to the next block."""
     return cast(workspace[_CHANGES:_TABLES], np.int64)
 
 
@@ -140,9 +142,9 @@ def marks_in(workspace: Span) -> Span:
 
 
 @inline
-def trail_start(scout: int) -> int:
-    """Where a scout's marks start."""
-    return scout * _TRAIL_LENGTH
+def first_mark(part: int) -> int:
+    """Where a part's marks start in `marks_in`."""
+    return part * _MOST_MARKS
 
 
 @inline

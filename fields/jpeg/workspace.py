@@ -1,4 +1,4 @@
-"""The decoder's fixed working memory.
+"""The layout of the decoder's working memory, which has the same size for every image.
 
 Every part lies at a constant offset from one address, so the hot loop needs one register for them all.
 """
@@ -22,29 +22,32 @@ GROUP = LANES // 8
 GROUP_LENGTH = 64 * GROUP
 
 MOST_BLOCKS = MOST_BLOCKS_PER_STEP
-#: A reader takes up to two symbols too many before it is stopped. These blocks catch them.
+#: A reader decodes up to two symbols too many before it is stopped. Their values go into these extra blocks.
 SPARE_BLOCKS = 2
 COEFFICIENTS_LENGTH = 64 * (MOST_BLOCKS + 2 * SPARE_BLOCKS)
-#: Each symbol moves on by a coefficient at least and takes under four bytes, so no stream can outrun this.
+#: A reader's buffer of unstuffed bytes. Each symbol covers at least one coefficient and takes fewer than four bytes,
+#: so even a damaged scan fills the coefficients before the reader passes the end of this buffer.
 STREAM_LENGTH = 4 * COEFFICIENTS_LENGTH + STRIDE
 
-#: A reader's place in its run is a cell: `CELLS_PER_BLOCK * (block + 1) + k` once it has read the
-#: coefficient with zigzag number k. A cell says where that coefficient goes and how the next is read.
-CELL = np.dtype([("slot", "u2"), ("table", "u2"), ("following", "u4")])
-CELLS_PER_BLOCK = 128  # So that an end of block, from any coefficient, stays within its block's cells.
-NUM_CELLS = CELLS_PER_BLOCK * (MOST_BLOCKS + SPARE_BLOCKS + 2)
+#: An entry of the state machine in `states.py`. After reading the coefficient with zigzag number k of a block, a reader
+#: is in state `STATES_PER_BLOCK * (block + 1) + k`. The entry gives that coefficient's place in the buffer, the Huffman
+#: table for the next symbol, and the state that follows if that symbol has no run of zeros.
+STATE = np.dtype([("slot", "u2"), ("table", "u2"), ("following", "u4")])
+#: Twice the coefficients, so that the run of 64 in an end-of-block symbol leads to a state of the same block.
+STATES_PER_BLOCK = 128
+NUM_STATES = STATES_PER_BLOCK * (MOST_BLOCKS + SPARE_BLOCKS + 2)
 
 READER = np.dtype(
     [
         (name, "i8")
         for name in (
             "position",  # In bits, within the reader's stream.
-            "cell",
-            "stop",  # The cell at which it is done.
+            "state",
+            "stop",  # The state in which it is done.
             "row",  # Its run: a row of MCUs, a column to start from and a number of MCUs.
             "column",
             "count",
-            "done",  # MCUs that it will have read at `stop`. A restart marker ends them early.
+            "done",  # The MCUs that it will have read at `stop`: fewer than `count` if a restart marker comes first.
             "source",  # The bytes of the JPEG that it has yet to read.
             "source_end",
             "stream_length",
@@ -56,18 +59,19 @@ READER = np.dtype(
 TARGET = np.dtype([("offset", "i8"), ("step", "i4"), ("kept", "i4")])
 
 _SIZES = (
-    # The JPEG's Huffman tables, the idle one and the leaping ones. Coming first saves each look-up an addition.
+    # The JPEG's Huffman tables, the idle readers' table and the multi-symbol tables. At offset zero, a look-up in them
+    # needs one addition less.
     2 * NUM_TABLES * TABLE_LENGTH * SYMBOL.itemsize,
-    8,  # The arrangement that the cells were made for.
+    8,  # A number that identifies the layout of MCU for which the states were built.
     NUM_READERS * READER.itemsize,
     NUM_TABLES * CODE.itemsize,
-    NUM_CELLS * CELL.itemsize,
+    NUM_STATES * STATE.itemsize,
     NUM_READERS * COEFFICIENTS_LENGTH * 2,
     NUM_READERS * STREAM_LENGTH,
     6 * GROUP_LENGTH * 4,
     (MOST_BLOCKS + GROUP) * TARGET.itemsize,
 )
-_SYMBOLS, _ARRANGEMENT, _READERS, _CODES, _CELLS, _COEFFICIENTS, _STREAMS, _SCALES, _TARGETS, WORKSPACE_SIZE = (
+_SYMBOLS, _ARRANGEMENT, _READERS, _CODES, _STATES, _COEFFICIENTS, _STREAMS, _SCALES, _TARGETS, WORKSPACE_SIZE = (
     np.cumsum([0, *(align(size, 64) for size in _SIZES)]).tolist()
 )
 
@@ -89,12 +93,12 @@ def symbols_in(workspace: Span) -> Span:
 
 @inline
 def codes_in(workspace: Span) -> Span:
-    return cast(workspace[_CODES:_CELLS], CODE)
+    return cast(workspace[_CODES:_STATES], CODE)
 
 
 @inline
-def cells_in(workspace: Span) -> Span:
-    return cast(workspace[_CELLS:_COEFFICIENTS], CELL)
+def states_in(workspace: Span) -> Span:
+    return cast(workspace[_STATES:_COEFFICIENTS], STATE)
 
 
 @inline
