@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any, TypeVar
 
 from ..common.errors import StokerError, UsageError, describe_exception
@@ -25,7 +26,7 @@ _log = logging.getLogger(__name__)
 # The pause between attempts is random, up to a bound that starts at the first value and triples each time.
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 10
-# How often a thread that waits for a reply checks whether Python is exiting.
+# How often a thread that waits for a reply checks whether its dataset was closed or Python is exiting.
 _EXIT_CHECK_SECONDS = 0.5
 # A call gets STOKER_REMOTE_TIMEOUT seconds, and that many again for each 16 MiB that it transfers.
 _BYTES_PER_TIME_LIMIT = 16 << 20
@@ -52,6 +53,8 @@ class Caller:
         self._seconds = _setting("STOKER_REMOTE_TIMEOUT", float, 30)
         self.attempts = _setting("STOKER_REMOTE_ATTEMPTS", int, 5)
         self._random = random.Random()  # Drawing from the global generator would change the user's random numbers.
+        #: Once this is set, calls in progress are abandoned and new ones are refused.
+        self.is_closed = False
 
     def call(self, action: str, url: str, function: Callable[[], T], size: int = 0, retries: bool = True) -> T:
         """Return `function()`, or raise a `RemoteError` that says "cannot `action` `url`".
@@ -60,7 +63,7 @@ class Caller:
         """
         seconds = self._seconds * (1 + size / _BYTES_PER_TIME_LIMIT)
         for attempt in range(1, self.attempts + 1):
-            outcome = _run_within(seconds, function)
+            outcome = _run_within(seconds, function, partial(self._check_wanted, url))
             error = outcome.exception() if outcome.done() else TimeoutError(f"no reply in {seconds:.3g} s")
             if error is None:
                 return outcome.result()
@@ -77,6 +80,11 @@ class Caller:
         failure = RemoteError(f"cannot {action} {public_name(url)}: {cause}. Check the URL and storage_options")
         failure.kind = type(error)
         raise failure
+
+    def _check_wanted(self, url: str) -> None:
+        give_up_at_exit()
+        if self.is_closed:
+            raise UsageError(f"{public_name(url)} was closed. Make a new Loader or Dataset to read it again")
 
     def _redact(self, error: BaseException, url: str) -> str:
         cloud = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "AZURE_", "FSSPEC_"))}
@@ -111,7 +119,7 @@ def _secrets(value: Any, is_secret: bool = False) -> Iterator[str]:
         yield from [value] if is_secret else credentials_in(value)
 
 
-def _run_within(seconds: float, function: Callable[[], T]) -> Future[T]:
+def _run_within(seconds: float, function: Callable[[], T], check_wanted: Callable[[], None]) -> Future[T]:
     """Run `function` on a new thread and wait at most `seconds` for it. The future is not done if time ran out.
 
     Many file systems have no time limits, so a stalled call can only be left behind on its thread. That rules out
@@ -128,10 +136,10 @@ def _run_within(seconds: float, function: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             outcome.set_exception(error)
 
-    give_up_at_exit()
+    check_wanted()
     threading.Thread(target=run, name="stoker-request", daemon=True).start()
     while not outcome.done() and (left := deadline - time.monotonic()) > 0:
-        give_up_at_exit()
+        check_wanted()
         wait([outcome], min(left, _EXIT_CHECK_SECONDS))
     return outcome
 

@@ -52,6 +52,11 @@ class Fetcher:
         self._files, self._cache, self._check = files, cache, check
         self._pages = {size: Memo[_Rows](_BYTES_OF_PAGES // size) for size in _PAGE_SIZES}
 
+    def close(self) -> None:
+        self._files[0].close()
+        for pages in self._pages.values():
+            pages.clear()
+
     def rows(self, storage: Storage, number: int, first: int, count: int) -> bytes:
         """The index rows of `count` samples from index `first`, in shard `number`. Nearby runs share their pages."""
         row_size, shard = storage.description.row_type.itemsize, storage.shards[number]

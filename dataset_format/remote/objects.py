@@ -107,6 +107,10 @@ class RemoteStore:
                 file.closed = True  # Otherwise the file's finalizer would upload what it has buffered.
             raise
 
+    def close(self) -> None:
+        """Abandon the requests in progress. Connections stay open, since fsspec shares them within the process."""
+        self._caller.is_closed = True
+
     def call(self, action: str, url: str, function: Callable[[Any, str], T], size: int = 0, retries: bool = True) -> T:
         """Call `function(file system, path)` through `Caller.call`, which explains the other arguments."""
         system, path = self._locate(url)
@@ -163,6 +167,10 @@ class RemoteFile:
             raise StokerError(
                 f"{self.name} changed while it was in use. Open it again, or write new data to a new name"
             )
+
+    def close(self) -> None:
+        """Stop the requests for this object and for all others that its store has opened."""
+        self._store.close()
 
     def _request(self, fetch: Callable[[Any, str], T], size: int) -> T:
         try:

@@ -83,6 +83,12 @@ class RemoteStorage(StreamedStorage):
         self._cached_length: int | None = None
         self._next_compared, self._last_index = itertools.cycle(files), -2
 
+    def close(self) -> None:
+        self._fetcher.close()  # First, so that reader threads stop waiting for their replies.
+        super().close()
+        self._blocks.clear()
+        self._last_block.clear()
+
     def read(self, shard_number: int, start: int, stop: int) -> Buffer:
         return self._files[shard_number].read(start, stop)
 

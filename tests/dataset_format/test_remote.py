@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from operator import methodcaller
 
@@ -16,7 +17,9 @@ from support import write
 from support.storage import FaultyFileSystem, epoch, fields, open_loader, payload, write_numbers
 
 from stoker import CorruptDatasetError, Dataset, StokerError
+from stoker.dataset_format.access.opening import open_storage
 from stoker.dataset_format.files.locations import public_name
+from stoker.dataset_format.read.read_ahead import whole_blocks
 from stoker.dataset_format.remote import calls as remote_calls
 from stoker.dataset_format.remote import fetcher, remote_storage
 from stoker.dataset_format.remote.disk_cache import DiskCache
@@ -291,3 +294,18 @@ def test_a_missing_object_and_a_missing_extra_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(StokerError, match=r'pip install "stoker\[remote\]"'):
         Dataset("s3://bucket/data.stoker")
+
+
+def test_closing_releases_the_cached_blocks_and_the_threads_that_wait_for_a_stalled_store(remote, faults, monkeypatch):
+    monkeypatch.setenv("STOKER_REMOTE_TIMEOUT", "1000")
+    storage, asked = open_storage(URL), threading.Event()
+    storage.sample(0)
+    block = weakref.ref(storage._block(whole_blocks(storage, np.array([0]), storage.block_length)))
+    remote.fault = lambda number, start, data: asked.set() or faults["slow"](data)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(storage.read, 0, 0, 100)
+        assert asked.wait(60) and block() is not None
+        storage.close()
+        with pytest.raises(StokerError, match="was closed"):
+            waiting.result(60)
+    assert block() is None
