@@ -55,8 +55,8 @@ def _measure(path: Path, order: OrderOption, samples: int, ranks: int) -> list[s
 
     planner = build()
     state = planner.state_dict() | {"epoch": 3, "position": samples * 7 // 10}
-    route = planner._schedule.route(0, state["epoch"], state["position"], planner._cut())
-    expected = [share.indices.tolist() for share in itertools.islice(route.batches, _STEPS + planner.batches_ahead)]
+    remaining = planner._schedule.remaining(0, state["epoch"], state["position"], planner._rank_slice())
+    expected = [share.indices.tolist() for share in itertools.islice(remaining.batches, _STEPS + planner.batches_ahead)]
     _write_rows(path, [index for batch in expected for index in batch])
 
     tracemalloc.start()  # NumPy reports its arrays to it. It slows Python down, so the time is taken apart.

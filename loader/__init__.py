@@ -1,4 +1,4 @@
-"""Reading a dataset. FFCV's two names load on first use, since `Dataset` must not import torch."""
+"""Reading a dataset. `Loader` and `OrderOption` load on first use, since `Dataset` must not import torch."""
 
 from __future__ import annotations
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
 from ..dataset_format.access.opening import DatasetSource, anchored, open_storage
 from ..dataset_format.common.errors import StokerError, UsageError
@@ -122,11 +122,21 @@ class Dataset:
 
             return run_decoder(self._storage, number, field, sample.position)
 
+    def close(self) -> None:
+        """Release the dataset's files. Values and views that were read earlier stay valid."""
+        self._storage.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
     def __repr__(self) -> str:
-        return f"<Dataset {self._storage.name}: {len(self)} samples of {', '.join(self.fields)}>"
+        return f"<{type(self).__name__} {self._storage.name}: {len(self)} samples of {', '.join(self.fields)}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """The storage is opened again. Anything else, such as a subclass's transform, travels."""
+        """A copy opens the files again. All other attributes, such as a subclass's transform, are pickled."""
         attributes = {name: value for name, value in vars(self).items() if name not in ("_storage", "fields")}
         return {"attributes": attributes, "digest": self._storage.description.digest}
 

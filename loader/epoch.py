@@ -11,8 +11,8 @@ from typing import Any
 
 from ..dataset_format.common.errors import UsageError
 from ..dataset_format.read.storage import Claim
-from .engine.batch_maker import FinishedBatch, Pacer, Producer
-from .engine.threads import Outcome
+from .engine.batch_maker import FinishedBatch, PreparedEpoch
+from .engine.threads import PendingResult
 from .order.orders import Draw
 from .order.progress import EpochPosition, Progress
 from .order.schedule import FINISHED, RankBatch
@@ -20,25 +20,27 @@ from .report.stats import Stopwatch
 
 
 class EpochIterator(Iterator[Any]):
-    """Yields `assemble(product)` for each batch. Closing or dropping it stops the work."""
+    """Yields an epoch's batches, each in the form that `assemble` gives it. Closing or dropping it stops the work."""
 
     def __init__(
         self,
-        producer: Producer,
+        epoch: PreparedEpoch,
         claims: Iterator[tuple[RankBatch, Claim]],
         num_batches: int | None,
+        batches_ahead: int,
         progress: Progress,
         stopwatch: Stopwatch,
-        pacer: Pacer,
         assemble: Callable[[FinishedBatch], Any],
     ) -> None:
-        self._producer, self._progress, self._stopwatch, self._assemble = producer, progress, stopwatch, assemble
-        self._num_batches, self._pacer = num_batches, pacer
+        self._epoch, self._claims, self._num_batches, self._batches_ahead = epoch, claims, num_batches, batches_ahead
+        self._progress, self._stopwatch, self._assemble = progress, stopwatch, assemble
         self._origin = progress.reached
         self._is_closed = False
-        self._in_flight: deque[tuple[Outcome[FinishedBatch], int]] = deque()
-        self._claims = claims
-        self._start(pacer.batches_ahead, producer.produce)
+        # Why the iterator can give no more batches, if the caller must be told.
+        self._refusal = ""
+        # The batches that the runners have been given, each with the position in the order that it reaches.
+        self._in_flight: deque[tuple[PendingResult[FinishedBatch], int]] = deque()
+        self._keep_in_flight(batches_ahead)
 
     def __len__(self) -> int:
         if self._num_batches is None:
@@ -47,48 +49,54 @@ class EpochIterator(Iterator[Any]):
 
     def __next__(self) -> Any:
         asked = perf_counter()
-        if self._producer.engine.process != os.getpid():
+        if self._epoch.threads.process != os.getpid():
             raise UsageError("this iterator's threads are in the process that made it. After a fork, call iter(loader)")
+        self._check_not_refused()
         self._progress.use(self._origin)
-        self._start(self._pacer.in_flight_while_waiting, self._producer.produce)
+        # Starting the next batch before waiting for this one keeps the workers from pausing between the two.
+        self._keep_in_flight(self._batches_ahead + 1)
         if not self._in_flight:
             if not self._is_closed:
                 self._progress.reached = EpochPosition(self._origin.epoch, FINISHED)
                 self.close()
             raise StopIteration
-        outcome, reached = self._in_flight[0]
-        outcome.wait()
+        pending, reached = self._in_flight[0]
+        pending.wait()
+        self._check_not_refused()  # Another thread may have closed the loader meanwhile.
         self._in_flight.popleft()
-        if outcome.error is not None:
+        if pending.error is not None:
             self.close()
             try:
-                raise outcome.error
+                raise pending.error
             finally:
-                del outcome  # It would form a cycle with this frame, and hold the batch's buffers.
-        product = outcome.value
-        if self._pacer.takes_turns:
-            self._pacer.observe(asked, product)
-            self._start(self._pacer.batches_ahead, partial(self._pacer.after_drop, self._producer.produce))
-        self._producer.streams.hand_over(product.values.values())
+                del pending  # The error's traceback refers to this frame. That cycle would hold the batch's buffers.
+        finished = pending.value
+        self._epoch.streams.hand_over(finished.values.values())
         self._progress.reached = EpochPosition(self._origin.epoch, reached, self._origin.check)
-        self._stopwatch.record(asked, len(product.indices), product.marks)
-        return self._assemble(product)
+        self._stopwatch.record(asked, len(finished.indices), finished.marks)
+        return self._assemble(finished)
 
-    def close(self) -> None:
-        self._producer.cancellation.set()
+    def close(self, refusal: str = "") -> None:
+        """Stop the work. With a `refusal`, asking for the rest of the epoch raises an error with that message."""
+        self._refusal = self._refusal if self._is_closed else refusal
+        self._epoch.cancellation.set()
         self._claims, self._is_closed = iter(()), True
         self._in_flight.clear()
 
     def __del__(self) -> None:
-        self._producer.cancellation.set()
+        self._epoch.cancellation.set()
 
-    def _start(self, in_flight: int, produce: Callable[..., FinishedBatch]) -> None:
-        engine = self._producer.engine
+    def _check_not_refused(self) -> None:
+        if self._refusal:
+            raise UsageError(self._refusal)
+
+    def _keep_in_flight(self, count: int) -> None:
+        threads = self._epoch.threads
         try:
-            while len(self._in_flight) < in_flight and (claimed := next(self._claims, None)) is not None:
+            while len(self._in_flight) < count and (claimed := next(self._claims, None)) is not None:
                 (indices, occurrences, reached), claim = claimed
-                work = partial(produce, Draw(indices, occurrences), claim, next(engine.tickets))
-                self._in_flight.append((engine.runners.submit(work), reached))
+                work = partial(self._epoch.make_batch, Draw(indices, occurrences), claim, next(threads.tickets))
+                self._in_flight.append((threads.runners.submit(work), reached))
         except BaseException:
             self.close()  # A batch may have been lost, so what follows must not pass for the rest of the epoch.
             raise

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import numpy as np
+
 from ..dataset_format.access.opening import DatasetSource, anchored, open_storage
 from ..dataset_format.common.arguments import checked_indices, whole_number
-from ..dataset_format.common.errors import CorruptDatasetError, StokerError
+from ..dataset_format.common.errors import CorruptDatasetError, StokerError, UsageError
 from ..dataset_format.common.memory import Array
 from ..fields.base import Field
 from ..pipeline.jit.draws import derive_key
@@ -16,7 +20,7 @@ from .engine.batch_maker import Assembler, BatchMaker
 from .engine.damage import DamageLog
 from .engine.plan import Plan
 from .epoch import EpochIterator
-from .filtering import filtered_indices
+from .filtering import find_matches, pipelines_for
 from .order.options import make_schedule
 from .order.orders import OrderOption, Population
 from .order.progress import Progress, dataset_identity
@@ -24,18 +28,21 @@ from .order.ranks import agree, find_ranks, thread_count
 from .order.sampling import Sampling
 from .order.schedule import RankSlice
 from .outputs import Pipelines, resolve_outputs
-from .report.stats import LoaderStats, Stopwatch, explain_plan
+from .report.stats import LoaderStats, PrintedText, Stopwatch, explain_plan
 from .workers.verify import check_segments
 
 if TYPE_CHECKING:
     from PIL import Image
+
+logger = logging.getLogger(__name__)
 
 
 class Loader:
     """Iterates over a dataset in batches. Each `iter()` starts the next epoch.
 
     A batch is a tuple of the file's fields in order, then any extra outputs. It is the caller's to
-    keep: its memory is reused only once nothing refers to it.
+    keep: its memory is reused only once nothing refers to it. A loader's threads and files are released by
+    `close`, at the end of a `with` block, or when it is collected.
 
     Args:
         fname: The dataset: a path, a URL, a glob, or a list of those.
@@ -67,17 +74,19 @@ class Loader:
         storage_options: For the URL's fsspec filesystem.
     """
 
-    #: A copy builds these anew. Other attributes, a subclass's too, travel with it.
+    #: A pickled or copied loader builds these attributes anew. All others, a subclass's too, are copied.
     _REBUILT: ClassVar[tuple[str, ...]] = (
         "_storage",
         "_population",
         "_schedule",
         "_progress",
         "_assemble",
-        "_runtime",
+        "_batch_maker",
         "_damage",
         "_stopwatch",
         "_arguments",
+        "_iterators",
+        "_is_closed",
     )
 
     def __init__(
@@ -125,17 +134,26 @@ class Loader:
         )
         subset = None if indices is None else checked_indices(indices, len(storage))
         self._population = Population(storage, subset)
-        self._schedule = make_schedule(self._population, order, sampler, batch_sampler, cut := self._cut())
-        agreement = agree(ranks, seed, {"dataset": dataset_identity(storage), **self._schedule.terms(), **cut.terms()})
+        self._schedule = make_schedule(
+            self._population, order, sampler, batch_sampler, rank_slice := self._rank_slice()
+        )
+        agreement = agree(
+            ranks, seed, {"dataset": dataset_identity(storage), **self._schedule.terms(), **rank_slice.terms()}
+        )
         #: The number of threads that decode.
         self.num_workers = thread_count(num_workers, agreement.neighbours)
         self._reads_own_share = self._schedule.keeps_to_blocks and agreement.spans_nodes
         self._progress = Progress(storage, self._schedule, agreement.seed)
         chains = resolve_outputs(storage, {} if pipelines is None else pipelines, custom_fields)
         self._assemble = Assembler([chain.name for chain in chains], with_indices, as_dict)
-        self._runtime = BatchMaker(storage, chains, cut.batch_size, self.num_workers, batches_ahead, recompile)
+        self._batch_maker = BatchMaker(
+            storage, chains, rank_slice.batch_size, self.num_workers, batches_ahead, recompile
+        )
         self._damage, self._stopwatch = DamageLog() if skip_damaged else None, Stopwatch()
-        # A copy must not call the other ranks, so it gets what they have settled.
+        self._iterators: weakref.WeakSet[EpochIterator] = weakref.WeakSet()
+        self._is_closed = False
+        # Copies of this loader are built from `_arguments`. One rank may make a copy alone, so a copy must not make a
+        # collective call: it is given the rank and the number of threads that were agreed here.
         settled = {"distributed": False, "rank": self.rank, "world_size": self.world_size}
         threads = self.num_workers if ranks.are_connected else num_workers
         copied = {"fname": anchored(fname), "indices": subset, "pipelines": {**(pipelines or {})}}
@@ -168,7 +186,7 @@ class Loader:
     @property
     def batches_ahead(self) -> int:
         """The number of batches that are prepared while the caller works."""
-        return self._runtime.batches_ahead
+        return self._batch_maker.batches_ahead
 
     @property
     def damaged(self) -> dict[int, CorruptDatasetError]:
@@ -177,18 +195,22 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in a whole epoch."""
-        return self._schedule.num_steps(self._cut())
+        return self._schedule.num_steps(self._rank_slice())
 
     def __iter__(self) -> EpochIterator:
-        start, route = self._progress.prepare(self._cut())
+        self._check_open()
+        start, remaining = self._progress.prepare(self._rank_slice())
         key = derive_key("samples", self.seed, start.epoch)
-        producer = self._runtime.producer(route.largest_batch, key, self._damage, route.spare)
+        epoch = self._batch_maker.prepare_epoch(remaining.largest_batch, key, self._damage, remaining.spare)
         self._progress.begin(start)
-        self._stopwatch = Stopwatch(producer.plan)
-        claims = self._storage.read_ahead(route.batches, own_share=self._reads_own_share)
-        return EpochIterator(
-            producer, claims, route.num_steps, self._progress, self._stopwatch, self._runtime.pacer, self._assemble
+        logger.debug("%s: epoch %d starts at position %d", self._storage.name, start.epoch, start.position)
+        self._stopwatch = Stopwatch(epoch.plan)
+        claims = self._storage.read_ahead(remaining.batches, own_share=self._reads_own_share)
+        iterator = EpochIterator(
+            epoch, claims, remaining.num_steps, self.batches_ahead, self._progress, self._stopwatch, self._assemble
         )
+        self._iterators.add(iterator)
+        return iterator
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next `iter()` runs. A restored position within that epoch is kept."""
@@ -204,7 +226,16 @@ class Loader:
 
     def filter(self, field_name: str, condition: Callable[[Any], Any]) -> Self:
         """A loader like this one, of the samples for which `condition` holds on what the field's pipeline gives."""
-        return self._like(indices=filtered_indices(self, field_name, condition))
+        given, subset = self._arguments, self._population.indices
+        if given["sampler"] is not None or given["batch_sampler"] is not None:
+            raise UsageError("a loader with a sampler cannot be filtered, since the sampler chooses its samples")
+        pipelines = pipelines_for(field_name, self._storage, given["pipelines"], given["custom_fields"])
+        unique = None if subset is None else np.unique(subset)
+        with self._scan(unique, pipelines, as_dict=False, with_indices=True) as scan:
+            place = scan._assemble.names.index(field_name)
+            is_match = find_matches(((batch[place], batch[-1]) for batch in scan), len(self._storage), condition)
+        # A subset keeps its own order and its repeats.
+        return self._like(indices=np.flatnonzero(is_match) if subset is None else subset[is_match[subset]])
 
     def stats(self) -> LoaderStats:
         """The time in each stage, and the share of time that the caller waited, in the latest epoch so far."""
@@ -220,15 +251,45 @@ class Loader:
             count: How many samples to pick at random.
             indices: The samples to draw instead.
         """
-        from .report.preview import draw_preview
+        from .report.preview import draw_preview, pick_samples, with_box_labels
 
-        return draw_preview(self, path, count, indices)
+        chosen = pick_samples(self._population, indices, count, [abs(self.seed), self.next_epoch])
+        chains = resolve_outputs(self._storage, self._arguments["pipelines"], self._arguments["custom_fields"])
+        pipelines = with_box_labels(self._arguments["pipelines"], chains)
+        # A second loader makes the batch, so that this one's epoch, position and statistics stay as they are.
+        batching = {"batch_size": len(chosen), "batches_ahead": 0, "as_dict": True, "with_indices": False}
+        with self._scan(chosen, pipelines, **batching) as scan:
+            scan.set_epoch(self.next_epoch)
+            states = {step.output: step.state for step in scan._plan().last_steps}
+            return draw_preview(scan, chosen, chains, states, self.classes, path)
 
     def explain(self) -> str:
         """Print the stages that a batch goes through, with shapes and buffers. Also returns the text."""
         text = explain_plan(self._plan(), self.batch_size, self.num_workers, self.batches_ahead)
         print(text)
-        return text
+        return PrintedText(text)
+
+    def close(self) -> None:
+        """Stop any epoch in progress, end the threads and release the files. Batches and `state_dict` stay valid."""
+        self._is_closed = True
+        for iterator in list(self._iterators):
+            iterator.close(self._closed_message())
+        self._storage.close()
+        self._batch_maker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        rank = f", rank {self.rank} of {self.world_size}" if self.world_size > 1 else ""
+        return (
+            f"<{type(self).__name__} {self._storage.name}: {', '.join(self._assemble.names)} in batches of "
+            f"{self.batch_size}; {self._schedule.name}{rank}; seed {self.seed}, "
+            f"{'closed' if self._is_closed else f'next epoch {self.next_epoch}'}>"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -243,25 +304,44 @@ class Loader:
         vars(self).update(state["attributes"])
         self._progress.adopt(state["progress"])
 
-    def _cut(self) -> RankSlice:
+    def _rank_slice(self) -> RankSlice:
         return RankSlice(
             whole_number("batch_size", self.batch_size, 1), self.rank, self.world_size, self._pad, self.drop_last
         )
 
+    def _closed_message(self) -> str:
+        return f"the Loader of {self._storage.name} is closed. Build a new one, or use it inside its `with` block"
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise UsageError(self._closed_message())
+
     def _plan(self) -> Plan:
-        return self._runtime.plan(self.batch_size)
+        self._check_open()
+        return self._batch_maker.plan(self.batch_size)
 
     def _current_arguments(self) -> dict[str, Any]:
         return self._arguments | {"seed": self.seed, "batch_size": self.batch_size, "drop_last": self.drop_last}
 
+    def _scan(self, indices: Array | None, pipelines: Pipelines, **changes: Any) -> Self:
+        """A loader that goes through `indices` in order, on this rank alone."""
+        order = {"order": OrderOption.SEQUENTIAL, "sampler": None, "batch_sampler": None, "rank": 0, "world_size": 1}
+        return self._like(indices=indices, pipelines=pipelines, drop_last=False, **order, **changes)
+
     def _like(self, **changes: Any) -> Self:
+        """A new loader with this one's arguments, apart from `changes`."""
+        self._check_open()
         other = object.__new__(type(self))
-        vars(other).update(vars(self))  # A subclass's own attributes.
+        vars(other).update(vars(self))  # This carries a subclass's own attributes over.
         other._reopen(self._current_arguments() | changes, dataset_identity(self._storage))
         return other
 
     def _reopen(self, arguments: dict[str, Any], dataset: str) -> None:
-        """Loaders cannot share a storage: it notes which samples were checked, but not for which fields."""
+        """Build this loader from `arguments`, and check that its files still hold the same `dataset`.
+
+        The storage is opened anew and not shared. It remembers which samples have been verified, but not for which
+        fields, and another loader may read other fields.
+        """
         Loader.__init__(self, **arguments)
         if dataset_identity(self._storage) != dataset:
             raise StokerError(f"{self._storage.name} was replaced after this Loader was made. Build it again")

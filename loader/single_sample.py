@@ -1,4 +1,7 @@
-"""One sample of a field that has a decoder but no `decode` method."""
+"""Reading one sample for `Dataset`, from a custom field that has a decoder but no `decode` method.
+
+This is a file of its own because it needs numba, which `Dataset` otherwise does without.
+"""
 
 from __future__ import annotations
 

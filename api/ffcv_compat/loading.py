@@ -19,8 +19,8 @@ from ..loader import loader
 from ..loader.epoch import EpochIterator
 from ..loader.order.options import make_schedule
 from ..loader.order.orders import OrderOption
-from ..loader.order.samplers import SamplerSchedule
 from ..loader.order.schedule import RankSlice
+from ..loader.order.torch_samplers import SamplerSchedule
 from ..pipeline.operation import Operation, PipelineSpec
 from ..pipeline.transforms.tensors import ToTensor
 from .decoders import for_image_field
@@ -118,7 +118,7 @@ class Loader(loader.Loader):
 
     def generate_code(self) -> None:
         """Make users' operations generate and compile their code anew, once."""
-        self._runtime._planner._generated.clear()
+        self._batch_maker._planner._generated.clear()
         self._plan()
 
     def filter(self, field_name: str, condition: Callable[[Any], Any]) -> Self:
@@ -148,18 +148,20 @@ class Loader(loader.Loader):
         if isinstance(order, StockOrder) and type(order) in STOCK_ORDERS.values() and "sample_order" not in vars(order):
             self._population, self._sampler = order._population(), None
             self._arguments |= {"indices": self._population.indices, "order": order._option}
-            self._schedule = make_schedule(self._population, order._option, None, None, self._cut())
+            self._schedule = make_schedule(self._population, order._option, None, None, self._rank_slice())
         else:
             self._sampler = OrderSampler(order, self.next_epoch)
             self._schedule = SamplerSchedule(self._sampler, False, len(self._storage), 1)
         self._progress._schedule = self._schedule
 
-    def _rank_cut(self) -> RankSlice:
-        return super()._cut()
+    def _own_rank_slice(self) -> RankSlice:
+        return super()._rank_slice()
 
-    def _cut(self) -> RankSlice:
+    def _rank_slice(self) -> RankSlice:
         """A user's order gives this rank's share already."""
-        return self._rank_cut() if self._sampler is None else self._rank_cut()._replace(rank=0, world_size=1)
+        return (
+            self._own_rank_slice() if self._sampler is None else self._own_rank_slice()._replace(rank=0, world_size=1)
+        )
 
     def _like(self, **changes: Any) -> Self:
         other = super()._like(**changes)

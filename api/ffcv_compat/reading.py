@@ -98,9 +98,11 @@ class StockOrder(TraversalOrder):
     _option: ClassVar[Any]
 
     def sample_order(self, epoch: int) -> Array:
-        cut = self.loader._rank_cut()._replace(batch_size=1 << 14, drop_last=False)
-        route = make_schedule(self._population(), self._option, None, None, cut).route(self.seed, epoch, 0, cut)
-        return np.concatenate([np.empty(0, np.int64), *(share.indices for share in route.batches)])
+        rank_slice = self.loader._own_rank_slice()._replace(batch_size=1 << 14, drop_last=False)
+        remaining = make_schedule(self._population(), self._option, None, None, rank_slice).remaining(
+            self.seed, epoch, 0, rank_slice
+        )
+        return np.concatenate([np.empty(0, np.int64), *(share.indices for share in remaining.batches)])
 
     def _population(self) -> Population:
         storage = self.loader._storage

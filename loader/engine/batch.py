@@ -17,7 +17,7 @@ class CancelledError(Exception):
 
 
 class Cancellation:
-    """A flag that compiled code can see."""
+    """Set when an epoch is abandoned. It is an array, so that the workers can read it from compiled code."""
 
     def __init__(self) -> None:
         self.flag = np.zeros(1, np.int64)
@@ -33,13 +33,17 @@ class Cancellation:
 @dataclass
 class Batch:
     indices: Array
+    #: Each sample's random key.
     keys: Array
+    #: The samples' stored bytes, in memory.
     resident: Resident
+    #: Where each sample's bytes and index row are. The first stage fills it in; see `pipeline.memory`.
     storage_state: Array
-    engine: ThreadPools
+    threads: ThreadPools
+    #: The workers serve the batch with the lowest ticket first.
     ticket: int
     cancellation: Cancellation
-    #: Each output as far as it has come.
+    #: For each output, the result of its latest stage.
     values: dict[str, Any] = field(default_factory=dict)
     #: Pinned buffers, which a device may be reading until the batch is complete.
     staged: list[Any] = field(default_factory=list)

@@ -1,7 +1,4 @@
-"""Memory for batches and for workers' scratch.
-
-Batch-sized memory for steps: pooled, pinned or on a device.
-"""
+"""Memory for batches: pools of buffers that are used again once the caller has dropped them, and pinned memory."""
 
 from __future__ import annotations
 
@@ -19,6 +16,11 @@ from ...pipeline.interop.dtypes import is_torch_dtype, to_tensor, torch_dtype
 from ...pipeline.planning.step import Step
 from .batch import Batch
 
+_BYTE = np.dtype(np.uint8)
+# A batch of varying shape gets a buffer of the next power of two, from a pool for that size. Above the largest size
+# nothing is pooled, so that one rare, huge batch does not hold its memory for the rest of the run.
+_SMALLEST_CLASS, _LARGEST_CLASS = 1 << 12, 1 << 26
+
 
 class BufferPool:
     """Buffers of one size. It never waits, and never lends a buffer of which a view is still alive.
@@ -30,7 +32,7 @@ class BufferPool:
 
     def __init__(self, nbytes: int, keep: int) -> None:
         self.nbytes, self.keep = nbytes, keep
-        # No lock: a lease may end within any allocation, on a thread that would already hold it.
+        # There is no lock, because the garbage collector can return a buffer on a thread that would already hold it.
         self._free: deque[_Receipt] = deque(maxlen=keep)
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -42,20 +44,19 @@ class BufferPool:
         lease = _Lease(memory, address, math.prod(shape) * dtype.itemsize, self._free)
         return np.ndarray(shape, dtype, np.asarray(lease).data)
 
-    @property
-    def has_spare(self) -> bool:
-        return bool(self._free)
-
     def _allocate(self) -> Array:
         if self.nbytes >= mmap.PAGESIZE * 16:
             return reserve(self.nbytes, dense=True)
-        # Users keep small batches, such as labels, by the thousand, and the system limits mappings.
+        # Small buffers come from the heap. Users keep labels by the thousand, and a process has a limit on mappings.
         memory = np.empty(self.nbytes + CACHE_LINE, np.uint8)
         return memory[-array_address(memory) % CACHE_LINE :]
 
 
 class _Lease:
-    """Its end runs no Python code, in which Ctrl-C would be lost: a weak reference's callback returns the buffer."""
+    """The owner of a lent buffer. When it is collected, a weak reference's callback returns the buffer to its pool.
+
+    That callback is `deque.append`, which is written in C. A `__del__` method would swallow a Ctrl-C that struck in it.
+    """
 
     __slots__ = ("__array_interface__", "__weakref__", "_receipt")
 
@@ -66,6 +67,8 @@ class _Lease:
 
 
 class _Receipt(weakref.ref[_Lease]):
+    """A weak reference to a lease that carries the lease's buffer, so that the callback is handed the buffer."""
+
     __slots__ = ("buffer",)
     buffer: tuple[Array, int]
 
@@ -74,6 +77,7 @@ class Pools:
     """A loader's pools, one for each place in its pipelines that needs batch-sized memory. They outlast epochs."""
 
     def __init__(self) -> None:
+        #: The number of idle buffers that each pool keeps.
         self.keep = 1
         self._pools: dict[object, BufferPool] = {}
 
@@ -85,19 +89,9 @@ class Pools:
             pool = self._pools[place] = BufferPool(nbytes, self.keep)
         return pool.take(shape, dtype)
 
-    def has_spare(self) -> bool:
-        """Whether the largest buffer could be taken without allocating."""
-        pools = list(self._pools.values())
-        return not pools or max(pools, key=lambda pool: pool.nbytes).has_spare
-
-
-_BYTE = np.dtype(np.uint8)
-#: Batches of varying shape share pools by powers of two. One rare, huge batch is not kept for reuse.
-_SMALLEST_CLASS, _LARGEST_CLASS = 1 << 12, 1 << 26
-
 
 class Allocator:
-    """`staged` holds the `id` of each step whose output is the last copy before a transfer to a GPU."""
+    """Gives steps their batch-sized memory. `staged` has the `id` of each step whose output is copied to a GPU."""
 
     def __init__(self, pools: Pools, batch_size: int, staged: Collection[int]) -> None:
         self._pools, self._batch_size, self._staged = pools, batch_size, staged
@@ -141,7 +135,7 @@ class Allocator:
 
 
 def _batch_shape(step: Step, shape: tuple[int, ...], batch: Batch) -> tuple[int, ...]:
-    """After a step whose batches differ in shape, `dst` follows the batch in hand."""
+    """The shape of a step's `dst`. If its input varies in length, a free axis (-1) takes the length of this batch."""
     if not step.input_state.is_ragged:
         return len(batch), *shape
     given = batch.values[step.output]
@@ -149,7 +143,11 @@ def _batch_shape(step: Step, shape: tuple[int, ...], batch: Batch) -> tuple[int,
 
 
 def _pinned(nbytes: int, batch: Batch) -> Array:
-    """From torch's cache of pinned blocks. The batch holds the block, since torch may not see a copy from a view."""
+    """Pinned memory from torch's cache.
+
+    The batch keeps the block until its copy to the GPU has ended. torch cannot be relied on for that, because the copy
+    reads a NumPy view of the block.
+    """
     import torch
 
     pinned = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)

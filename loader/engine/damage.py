@@ -17,13 +17,13 @@ from ..order.orders import Draw
 
 T = TypeVar("T")
 
-# If half of a file is damaged, this many tries fail once in 2**64 samples.
+# Even if half of a file is damaged, the chance that this many random stand-ins are all damaged is 1 in 2**64.
 _MOST_TRIES = 64
 _MOST_WARNINGS = 10
 
 
 class DamageLog:
-    """The damaged samples that a loader has met. Runners add to it."""
+    """The damaged samples that a loader has met. Several runner threads may add to it at once."""
 
     def __init__(self) -> None:
         self.errors: dict[int, CorruptDatasetError] = {}
@@ -33,7 +33,7 @@ class DamageLog:
         with self._lock:
             if index in self.errors:
                 return
-            # A copy, since the original's traceback holds its batch's buffers.
+            # The error is copied, because the original's traceback would keep its batch's buffers alive.
             self.errors[index] = CorruptDatasetError(error.cause, error.path, index, error.field)
             count = len(self.errors)
         if count <= _MOST_WARNINGS:
@@ -54,15 +54,15 @@ class DamageReplacer:
 
     def produce(self, produce: Callable[[Draw, Claim], T], draw: Draw, claim: Claim) -> T:
         while True:
-            mended = self._mend(draw)
+            intact = self._with_stand_ins(draw)
             try:
-                return produce(mended, claim if mended is draw else partial(self._storage.acquire, mended.indices))
+                return produce(intact, claim if intact is draw else partial(self._storage.acquire, intact.indices))
             except CorruptDatasetError as error:
-                if error.sample is None or error.sample not in mended.indices:
+                if error.sample is None or error.sample not in intact.indices:
                     raise
                 self._log.add(error.sample, error)
-            # Damage comes in stretches, and one retry of the batch for each sample would take long.
-            for index in mended.indices.tolist():
+            # A batch often has several damaged samples. Finding them all now saves making the batch again for each.
+            for index in intact.indices.tolist():
                 self._examine(index)
 
     def _examine(self, index: int) -> None:
@@ -73,12 +73,12 @@ class DamageReplacer:
                 raise
             self._log.add(index, error)
 
-    def _mend(self, draw: Draw) -> Draw:
+    def _with_stand_ins(self, draw: Draw) -> Draw:
         if self._log.errors.keys().isdisjoint(draw.indices.tolist()):
             return draw
         pairs = zip(draw.indices.tolist(), draw.occurrences.tolist(), strict=True)
-        mended = [self._stand_in(*pair) if pair[0] in self._log.errors else pair for pair in pairs]
-        return Draw(*np.array(mended, np.int64).T.copy())
+        intact = [self._stand_in(*pair) if pair[0] in self._log.errors else pair for pair in pairs]
+        return Draw(*np.array(intact, np.int64).T.copy())
 
     def _stand_in(self, index: int, occurrence: int) -> tuple[int, int]:
         for attempt in range(_MOST_TRIES):

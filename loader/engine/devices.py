@@ -31,7 +31,8 @@ class SideStreams:
     def working(self) -> Iterator[None]:
         """Within the block this thread's CUDA work goes to the side streams. It is complete afterwards."""
         for stream in list(self._streams.values()):
-            # Runners are our own threads, so nothing is restored: going back to device 0 would claim memory there.
+            # The previous device is not restored afterwards. Runners are our own threads, and switching one back to
+            # device 0 would create a CUDA context there, which takes GPU memory.
             torch.cuda.set_device(stream.device)
             torch.cuda.set_stream(stream)
         try:

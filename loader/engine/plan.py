@@ -19,7 +19,11 @@ from .sample_stage import SampleStage
 
 
 class Plan:
-    """Per-sample steps of all outputs share a stage, so most pipelines cost one pass over the workers."""
+    """The stages of one epoch, in order.
+
+    A step that needs the whole batch is a stage of its own. The per-sample steps of all outputs between such steps
+    share one stage, so most pipelines need only one pass over the workers.
+    """
 
     def __init__(
         self, chains: Sequence[Sequence[Step]], storage: Storage, pools: Pools, batch_size: int, num_workers: int
@@ -31,6 +35,7 @@ class Plan:
         allocator = Allocator(pools, batch_size, {id(step) for chain in chains if (step := _staged_step(chain))})
         wanted_fields = {chain[0].source.number for chain in chains}
         self.stages: list[SampleStage | BatchStage] = []
+        # For each output, the steps that are in no stage yet, each paired with the step before it.
         queues = {chain[0].output: deque(zip([None, *chain], chain, strict=False)) for chain in chains}
         waiting = [steps for steps in queues.values() if not _drop_inherited(steps)]
         while not self.stages or any(waiting):
@@ -49,6 +54,8 @@ class Plan:
 
 
 class _ForkStage(BatchStage):
+    """Starts an output from a copy of another output's batch."""
+
     def run(self, batch: Batch) -> None:
         assert isinstance(self.step.operation, Fork)
         batch.values[self.step.output] = batch.values[self.step.operation.owner]

@@ -1,6 +1,7 @@
-"""A stage of per-sample steps: the workers take slices of the batch through all of them.
+"""A stage of per-sample steps. The workers take slices of the batch through all of them.
 
-Running a program's steps from Python, for samples and steps that compiled code cannot finish alone.
+Compiled code cannot finish every sample: an image may need Pillow, and a step may be a Python function. Those samples
+are finished by the `Interpreter`, on Python threads.
 """
 
 from __future__ import annotations
@@ -26,9 +27,13 @@ from ..workers.workers import begin_step, raise_outcome, run_steps
 from .batch import Batch
 from .buffers import Allocator
 
+# A slice is long enough for a worker to prefetch its next sample, and short enough that the workers finish together.
+_LARGEST_SLICE = 16
+_SLICES_PER_WORKER = 16
+
 
 class RunningJob(NamedTuple):
-    """One batch's job, as the Python side holds it."""
+    """A batch, the address of its job record, and the array in which the workers leave each sample's outcome."""
 
     batch: Batch
     job_address: int
@@ -40,7 +45,7 @@ def needs_python(outcome: Any) -> bool:
 
 
 def outcome_error(step: Step, outcome: Any, index: int) -> StokerError:
-    """The error for a sample on which a compiled step raised or reported one."""
+    """The exception to raise for a sample on which a compiled step failed."""
     first, second = int(outcome["first"]), int(outcome["second"])
     if outcome["kind"] == REPORTED:
         return step.failure(step.operation.describe_error(first, second), index)
@@ -52,20 +57,20 @@ def outcome_error(step: Step, outcome: Any, index: int) -> StokerError:
 
 
 class Interpreter:
-    """Takes one sample at a time, so that a thread holds at most one decoded image."""
+    """Runs steps from Python. It takes one sample at a time, so that a thread holds at most one decoded image."""
 
-    def __init__(self, program: StepTable) -> None:
-        self._program = program
+    def __init__(self, step_table: StepTable) -> None:
+        self._step_table = step_table
         self._free_scratch: queue.SimpleQueue[Array] = queue.SimpleQueue()
 
     def run(self, work: RunningJob, samples: list[int]) -> None:
-        """Finish these samples, each from the step in its outcome."""
+        """Finish these samples, each from the step at which the workers left it."""
         try:
             scratch = self._free_scratch.get_nowait()
         except queue.Empty:
-            scratch = reserve(self._program.scratch_size)
+            scratch = reserve(self._step_table.scratch_size)
         try:
-            registers = scratch[: 8 * self._program.num_registers].view(np.int64)
+            registers = scratch[: 8 * self._step_table.num_registers].view(np.int64)
             for sample in samples:
                 work.batch.cancellation.check()
                 self._finish(work, sample, registers)
@@ -74,7 +79,7 @@ class Interpreter:
 
     def _finish(self, work: RunningJob, sample: int, registers: Array) -> None:
         index, scratch = int(work.batch.indices[sample]), array_address(registers)
-        outcome, placed = work.outcomes[sample], self._program.placed
+        outcome, placed = work.outcomes[sample], self._step_table.placed
         prepared: dict[int, Array] = {}
         number = int(outcome["step"])
         while number < len(placed):
@@ -84,7 +89,7 @@ class Interpreter:
                 _call(placed[number], registers, index)
                 number += 1
                 continue
-            # Prepared bytes are one decoder's, so a run of compiled steps ends before the next decoder.
+            # Compiled steps run in one call, up to the next decoder, which may need other bytes prepared by Python.
             last = number + 1
             while last < len(placed) and placed[last].step.is_compiled and not placed[last].step.is_decoder:
                 last += 1
@@ -124,13 +129,11 @@ def _call(placed: PlacedStep, registers: Array, index: int) -> None:
     registers[VALUE] = address
 
 
-# A slice is long enough to prefetch within, and short enough that the workers finish together.
-_LARGEST_SLICE = 16
-_SLICES_PER_WORKER = 16
-
-
 class SampleStage:
-    """`wanted_fields` is given to the first stage only, which also finds and checks the samples."""
+    """Runs per-sample steps on a batch.
+
+    The first stage of a plan also finds the samples and verifies the checksums of `wanted_fields`. Others get None.
+    """
 
     def __init__(
         self,
@@ -140,18 +143,18 @@ class SampleStage:
         num_workers: int,
         wanted_fields: set[int] | None,
     ) -> None:
-        self.runs, self.program = runs, StepTable(runs)
-        self.is_compiled = all(placed.step.is_compiled for placed in self.program.placed)
+        self.runs, self.step_table = runs, StepTable(runs)
+        self.is_compiled = all(placed.step.is_compiled for placed in self.step_table.placed)
         self._storage, self._allocator, self._wanted_fields = storage, allocator, wanted_fields
         self._wanted = np.isin(np.arange(len(storage.description.fields)), list(wanted_fields or ()))
-        self._scratch = [reserve(self.program.scratch_size) for _ in range(num_workers)]
+        self._scratch = [reserve(self.step_table.scratch_size) for _ in range(num_workers)]
         self._scratch_addresses = np.array([array_address(scratch) for scratch in self._scratch], np.int64)
-        self._interpreter = Interpreter(self.program)
+        self._interpreter = Interpreter(self.step_table)
         self._job = np.zeros(1, JOB)
-        self._job["steps"] = array_address(self.program.table)
-        self._job["num_steps"] = len(self.program.table) if self.is_compiled else 0
+        self._job["steps"] = array_address(self.step_table.table)
+        self._job["num_steps"] = len(self.step_table.table) if self.is_compiled else 0
         self._job["num_buffers"], self._job["scratch"] = 2 * len(runs), array_address(self._scratch_addresses)
-        self.ticks = np.zeros(len(self.program.table), np.int64)
+        self.ticks = np.zeros(len(self.step_table.table), np.int64)
         self._job["ticks"] = array_address(self.ticks)
         self._job["row_size"] = storage.description.row_type.itemsize
         self._job["wanted_fields"], self._job["num_fields"] = array_address(self._wanted), len(self._wanted)
@@ -170,7 +173,7 @@ class SampleStage:
         outcomes = np.zeros(len(batch), OUTCOME)
         job = self._job_for(batch, buffers, outcomes)
         work = RunningJob(batch, array_address(job), outcomes)
-        unfinished = batch.engine.workers.run(work.job_address, batch.ticket)
+        unfinished = batch.threads.workers.run(work.job_address, batch.ticket)
         batch.cancellation.check()
         if unfinished or not self.is_compiled:
             self._finish_in_python(work)
@@ -204,19 +207,19 @@ class SampleStage:
         for sample in stopped:
             outcome, index = work.outcomes[sample], int(work.batch.indices[sample])
             if outcome["kind"] == DAMAGED:
-                self._storage.sample(index).verify(self._wanted_fields)  # It says what is wrong.
+                self._storage.sample(index).verify(self._wanted_fields)  # This raises an error that says what is wrong.
                 raise CorruptDatasetError("it changed while it was read", self._storage.path_of(index), index)
             if not needs_python(outcome):
-                raise outcome_error(self.program.placed[outcome["step"]].step, outcome, index)
+                raise outcome_error(self.step_table.placed[outcome["step"]].step, outcome, index)
         samples = stopped if self.is_compiled else list(range(len(work.batch)))
         size = max(1, len(samples) // (_SLICES_PER_WORKER * len(self._scratch)))
         tasks = []
         try:
             for start in range(0, len(samples), size):
                 tasks.append(
-                    work.batch.engine.interpreters.submit(self._interpreter.run, work, samples[start : start + size])
+                    work.batch.threads.interpreters.submit(self._interpreter.run, work, samples[start : start + size])
                 )
         finally:
-            wait(tasks)  # All of them, even after a failure: they write to this batch's buffers.
+            wait(tasks)  # Wait for all, even after a failure, because they write to this batch's buffers.
         for task in tasks:
             task.result()

@@ -1,14 +1,14 @@
-"""A loader's threads.
+"""A loader's threads: runners, workers and interpreters.
 
-The threads that take batches through their stages, and waiting for them.
-
-Ctrl-C can strike the training loop between any two bytecodes. `ThreadPoolExecutor` and `Future` take their locks in
-Python, so it can leave one held, and the loader hung. Here the loop makes only single calls into C.
+Ctrl-C can interrupt the training loop between any two bytecodes. `ThreadPoolExecutor` and `Future` take their locks in
+Python code, so an interrupt can leave one held and the loader hung. The runners are therefore driven by a queue and
+plain locks, on which the training loop makes only single calls into C.
 """
 
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 import queue
 import threading
@@ -20,14 +20,16 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from ...dataset_format.common.errors import StokerError
 from ..workers.workers import Workers
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
-# Some systems cannot interrupt a wait that has no time limit.
+# On Windows, Ctrl-C cannot interrupt a wait that has no time limit.
 _INTERRUPT_SECONDS = 0.2
 
 
-class Outcome(Generic[T]):
-    """After `wait`, it has an `error` or else a `value`."""
+class PendingResult(Generic[T]):
+    """The result of a runner's task. After `wait`, it has either an `error` or a `value`."""
 
     value: T
     error: BaseException | None = None
@@ -45,38 +47,45 @@ class Outcome(Generic[T]):
         self._pending.release()
 
 
-_Tasks: TypeAlias = queue.SimpleQueue[tuple[Callable[[], Any], Outcome[Any]] | None]
+_Tasks: TypeAlias = queue.SimpleQueue[tuple[Callable[[], Any], PendingResult[Any]] | None]
 
 
 class Runners:
-    """`count` threads that run tasks in the order given. They end with this object."""
+    """`count` threads that run tasks in the order given. They end when this object is collected."""
 
     def __init__(self, count: int) -> None:
         self._tasks: _Tasks = queue.SimpleQueue()
         threads: list[threading.Thread] = []
+        self._threads = threads
         self._stop = weakref.finalize(self, _stop, threads, self._tasks, os.getpid())
         for number in range(count):
             thread = threading.Thread(target=_serve, args=(self._tasks,), name=f"stoker-runner-{number}", daemon=True)
             thread.start()
             threads.append(thread)
 
-    def submit(self, work: Callable[[], T]) -> Outcome[T]:
+    def submit(self, work: Callable[[], T]) -> PendingResult[T]:
         if not self._stop.alive:
-            raise StokerError("Python is exiting")
-        outcome: Outcome[T] = Outcome()
-        self._tasks.put((work, outcome))
-        return outcome
+            raise StokerError("the loader's threads have ended, because it was closed or Python is exiting")
+        pending: PendingResult[T] = PendingResult()
+        self._tasks.put((work, pending))
+        return pending
+
+    def close(self) -> None:
+        """Wait for the tasks that were submitted, and end the threads."""
+        self._stop()
+        for thread in self._threads:
+            thread.join()
 
 
 def _serve(tasks: _Tasks) -> None:
     while (task := tasks.get()) is not None:
-        work, outcome = task
+        work, pending = task
         try:
-            outcome.value = work()
+            pending.value = work()
         except BaseException as error:
-            outcome.error = error
-        outcome.finish()
-        del task, work, outcome  # They hold the batch's buffers, and the loader's threads.
+            pending.error = error
+        pending.finish()
+        del task, work, pending  # Otherwise an idle thread would keep the batch and the whole loader alive.
 
 
 def _stop(threads: list[threading.Thread], tasks: _Tasks, owner: int) -> None:
@@ -90,7 +99,7 @@ def _stop(threads: list[threading.Thread], tasks: _Tasks, owner: int) -> None:
 
 
 class ThreadPools:
-    """Threads that last from a loader's first epoch until it is collected.
+    """The threads of one loader. They start with its first epoch, and end when it is closed or collected.
 
     A *runner* takes one batch through its stages and mostly waits. *Workers* run compiled per-sample
     steps. *Interpreters* run per-sample steps that need Python, and start only when one does.
@@ -98,8 +107,19 @@ class ThreadPools:
 
     def __init__(self, num_workers: int, batches_in_flight: int) -> None:
         self.process = os.getpid()
-        self.num_workers = num_workers
         self.workers = Workers(num_workers, batches_in_flight)
-        self.runners = Runners(batches_in_flight)  # After the workers, so that at exit they are stopped first.
+        # At exit, finalizers run newest first. Runners wait for workers, so they must stop first.
+        self.runners = Runners(batches_in_flight)
         self.interpreters = ThreadPoolExecutor(num_workers, "stoker-interpreter")
+        #: Numbers the batches, so that the workers finish earlier ones first.
         self.tickets = itertools.count()
+        logger.debug("started %d workers and %d runners", num_workers, batches_in_flight)
+
+    def close(self) -> None:
+        """Wait for the batches in flight, which the caller has cancelled, and end all threads."""
+        # A forked child does not have the threads, and one of them cannot wait for itself. The finalizers then suffice.
+        if self.process == os.getpid() and not threading.current_thread().name.startswith("stoker-"):
+            self.runners.close()
+            self.interpreters.shutdown()
+            self.workers.close()
+            logger.debug("stopped the loader's threads")

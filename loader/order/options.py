@@ -1,4 +1,4 @@
-"""From a loader's arguments on order to its schedule."""
+"""From a loader's `order`, `sampler` and `batch_sampler` arguments to its schedule."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from typing import Any
 
 from ...dataset_format.common.errors import UsageError
 from .orders import OrderOption, Population, RandomOrder, SequentialOrder
-from .samplers import SamplerSchedule
 from .sampling import QuasiRandomOrder, Sampling
 from .schedule import OrderSchedule, RankSlice, Schedule
+from .torch_samplers import SamplerSchedule
 
 _ORDERS = {
     OrderOption.SEQUENTIAL: SequentialOrder,
@@ -17,22 +17,24 @@ _ORDERS = {
 }
 
 
-def make_schedule(population: Population, order: Any, sampler: Any, batch_sampler: Any, cut: RankSlice) -> Schedule:
+def make_schedule(
+    population: Population, order: Any, sampler: Any, batch_sampler: Any, rank_slice: RankSlice
+) -> Schedule:
     order = _parse_order(order)
     if sampler is None and batch_sampler is None:
         if isinstance(order, Sampling):
-            return OrderSchedule(order._order(population, cut.step_size))
+            return OrderSchedule(order._order(population, rank_slice.step_size))
         return OrderSchedule(_ORDERS[order](population))
     is_batched = batch_sampler is not None
     conflicts = {
         "order": order is not OrderOption.SEQUENTIAL,
         "indices": population.indices is not None,
         "sampler": is_batched and sampler is not None,
-        "drop_last": is_batched and cut.drop_last,
+        "drop_last": is_batched and rank_slice.drop_last,
     }
     for name in (name for name, is_given in conflicts.items() if is_given):
         raise UsageError(f"{'batch_' * is_batched}sampler already decides what `{name}` would. Leave out one of them")
-    return SamplerSchedule(batch_sampler if is_batched else sampler, is_batched, len(population), cut.world_size)
+    return SamplerSchedule(batch_sampler if is_batched else sampler, is_batched, len(population), rank_slice.world_size)
 
 
 def _parse_order(order: Any) -> OrderOption | Sampling:

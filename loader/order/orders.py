@@ -1,6 +1,7 @@
 """Which samples an epoch has, and in which order. An order is the same on every rank.
 
-A random permutation that is computed, not stored: any position costs the same, at any length.
+Orders are computed and not stored: the sample at any position can be found without those before it. So a rank
+or a resumed run skips ahead at no cost, and memory does not grow with the dataset.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ _FEWEST_BITS = 8
 
 
 def permute(positions: Array, length: int, key: int) -> Array:
-    """Where the permutation of `range(length)` that `key` names takes each position."""
+    """The values at `positions` of a random permutation of `range(length)`. Each `key` gives another permutation."""
     result = np.array(positions, np.int64)
     _permute_in_place(result, length, max((length - 1).bit_length(), _FEWEST_BITS), np.uint64(key))
     return result
@@ -33,7 +34,7 @@ def permute(positions: Array, length: int, key: int) -> Array:
 
 @inline
 def _encrypt(value: int, bits: int, key: Key) -> int:
-    """A bijection on integers of `bits` bits."""
+    """Map the integers of `bits` bits onto themselves, one to one, with a Feistel network."""
     low_bits = bits // 2
     for round_number in range(_ROUNDS):
         low, high, high_bits = value & (1 << low_bits) - 1, value >> low_bits, bits - low_bits
@@ -46,7 +47,7 @@ def _encrypt(value: int, bits: int, key: Key) -> int:
 def _permute_in_place(positions: Array, length: int, bits: int, key: Key) -> None:
     for i in range(len(positions)):
         value = _encrypt(positions[i], bits, key)
-        while value >= length:  # Its cycle leads back into the range.
+        while value >= length:  # Encrypting again leads back into the range in the end ("cycle walking").
             value = _encrypt(value, bits, key)
         positions[i] = value
 
@@ -63,7 +64,11 @@ class OrderOption(Enum):
 
 
 class Draw(NamedTuple):
-    """Samples of an epoch. A sample's occurrence tells its repeats apart, so each gets its own randomness."""
+    """Some of an epoch's samples.
+
+    A sample can come several times in an epoch. Each time it has another number in `occurrences`, which goes
+    into its random key, so that each copy is augmented differently.
+    """
 
     indices: Array
     occurrences: Array
@@ -72,12 +77,15 @@ class Draw(NamedTuple):
         return Draw(self.indices[where], self.occurrences[where])
 
 
-#: The samples at some positions of one epoch.
+#: One epoch's order, as a function from an array of positions to the samples at those positions.
 Arrangement: TypeAlias = Callable[[Array], Draw]
 
 
 class Population:
-    """The samples that a loader may use: the whole dataset, or those in `indices`. They are its members."""
+    """The samples that a loader may use: the whole dataset, or those in `indices`.
+
+    Orders work with *members*: the numbers from 0 to `len(population) - 1`. `draw` turns them into sample indices.
+    """
 
     def __init__(self, storage: Storage, indices: Array | None) -> None:
         self.storage, self.indices = storage, indices
@@ -96,15 +104,16 @@ class Population:
         return Draw(members, np.zeros(len(members), np.int64)) if self._subset is None else self._subset.at(members)
 
     def select(self, values: Array) -> Array:
-        """From a value for each sample of the dataset, one for each member."""
+        """Given a value for each sample of the dataset, keep those of the samples that are in use."""
         return values if self.indices is None else values[self.indices]
 
 
 class Order(ABC):
-    """An order that can be computed at any position, so that ranks and resumed runs skip for free."""
+    """A rule that arranges a population anew for each epoch."""
 
-    #: With the population, it tells orders apart: a saved state fits only an order of the same name.
+    #: Describes the order and its settings. It goes into saved states, which fit only an order of the same name.
     name: str
+    #: Whether the order reads the file in blocks, so that each rank needs only a part of the file.
     keeps_to_blocks = False
 
     def __init__(self, population: Population, length: int | None = None) -> None:
@@ -113,7 +122,7 @@ class Order(ABC):
 
     @abstractmethod
     def arrange(self, key: int) -> Arrangement:
-        """The epoch that `key` names."""
+        """The order of one epoch. `key` is a random key made from the seed and the epoch's number."""
 
 
 class SequentialOrder(Order):
@@ -131,7 +140,7 @@ class RandomOrder(Order):
 
 
 def count_occurrences(indices: Array) -> Array:
-    """For each position, how often its index came before."""
+    """For each entry of `indices`, the number of earlier entries that have the same value."""
     order = np.argsort(indices, kind="stable")
     in_order, occurrences = indices[order], np.empty(len(indices), np.int64)
     occurrences[order] = np.arange(len(indices)) - np.searchsorted(in_order, in_order)

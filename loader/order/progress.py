@@ -1,4 +1,4 @@
-"""How far the caller has come, and where the next epoch starts."""
+"""How far a run has come: where the next epoch starts, and the state that `Loader.state_dict` saves."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ...dataset_format.common.errors import UsageError
 from ...dataset_format.read.storage import Storage
 from .schedule import FINISHED, RankSlice, RemainingBatches, Schedule
 
-# States hold positions, so this must change if any order does.
+# A state holds only a position in an order, so a change to any order would need a new version of the state.
 _VERSION = 1
 _STATE_TYPES = {
     "version": int,
@@ -25,9 +25,9 @@ _STATE_TYPES = {
 
 class EpochPosition(NamedTuple):
     epoch: int
-    #: In the global order, or FINISHED.
+    #: The number of samples that all ranks together have received in this epoch, or FINISHED.
     position: int = 0
-    #: The `check` of the epoch's route.
+    #: The digest of the epoch's order; see `RemainingBatches.check`.
     check: str = ""
 
 
@@ -36,13 +36,17 @@ def dataset_identity(storage: Storage) -> str:
 
 
 class Progress:
+    """A loader's seed, the position that its caller has reached, and the position where the next `iter()` starts."""
+
     def __init__(self, storage: Storage, schedule: Schedule, seed: int) -> None:
         self._file, self._dataset, self._schedule = storage.name, dataset_identity(storage), schedule
         self.seed = seed
-        #: After the batch that the caller got last. Iterators move it.
+        #: The position after the last batch that the caller received. Iterators update it.
         self.reached = EpochPosition(0)
         self._next = EpochPosition(0)
+        # Whether `_next` was set by `set_epoch`, and whether by `load_state_dict`.
         self._is_chosen = self._is_restored = False
+        # The start of the latest iterator, until it is asked for its first batch.
         self._untouched: EpochPosition | None = None
 
     @property
@@ -50,33 +54,34 @@ class Progress:
         return self._start().epoch
 
     def choose(self, epoch: int) -> None:
-        """A restored position stays if it is in this epoch, even at its very end."""
+        """Make `epoch` the next one. A restored position within that epoch is kept, even at its very end."""
         if epoch != self._next.epoch:
             self._next, self._untouched = EpochPosition(epoch), None
         self.reached, self._is_chosen = self._next, True
 
-    def prepare(self, cut: RankSlice) -> tuple[EpochPosition, RemainingBatches]:
-        """Where the next pass starts, and its batches. Nothing moves until `begin`, so a failure loses no place."""
+    def prepare(self, rank_slice: RankSlice) -> tuple[EpochPosition, RemainingBatches]:
+        """Where the next iterator starts, and its batches. Nothing changes until `begin`, so a failure is harmless."""
         start = self._start()
         if start.position == FINISHED:
-            route = RemainingBatches(iter(()), num_steps=0, largest_batch=0, spare=int)
+            remaining = RemainingBatches(iter(()), num_steps=0, largest_batch=0, spare=int)
         else:
-            route = self._schedule.route(self.seed, start.epoch, start.position, cut)
-        if start.position > 0 and route.check != start.check:
+            remaining = self._schedule.remaining(self.seed, start.epoch, start.position, rank_slice)
+        if start.position > 0 and remaining.check != start.check:
             raise UsageError(
                 f"the sampler gives epoch {start.epoch} another order than when the state was saved, so resuming "
                 "would repeat and lose samples. Build it without a generator of its own, or seed that in its set_epoch"
             )
-        return start._replace(check=route.check), route
+        return start._replace(check=remaining.check), remaining
 
     def begin(self, start: EpochPosition) -> None:
         self.reached = self._untouched = start
-        # Trainers call `iter()` and throw the iterator away, which must not cost a place that was asked for.
+        # Some trainers call `iter()` and throw the iterator away. A position from `set_epoch` or `load_state_dict`
+        # must survive that, so it is used up only by the first batch.
         if not (self._is_restored or self._is_chosen):
             self.use(start)
 
     def use(self, start: EpochPosition) -> None:
-        """The pass from `start` has been asked for a batch, so the next pass is another epoch."""
+        """Note that the iterator that began at `start` is in use, so that the next `iter()` starts the next epoch."""
         if start is self._untouched:
             self._next, self._untouched = EpochPosition(start.epoch + 1), None
             self._is_chosen = self._is_restored = False

@@ -1,4 +1,4 @@
-"""A loader's place among the ranks of a job."""
+"""Finding a loader's rank in a distributed job, and checking that all ranks have the same settings."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from ...dataset_format.common.threads import available_cores, ranks_on_node, wor
 class Ranks(NamedTuple):
     rank: int
     world_size: int
-    #: Whether the ranks can talk, through torch.distributed's default group.
+    #: Whether the ranks can exchange messages, through torch.distributed's default group.
     are_connected: bool
 
 
 class Agreement(NamedTuple):
     seed: int
-    #: The ranks that share this one's cores, itself included.
+    #: The number of ranks that run on the same cores as this one, itself included.
     neighbours: int
     #: Whether some ranks are on other nodes.
     spans_nodes: bool
@@ -45,10 +45,13 @@ def find_ranks(distributed: bool, rank: int | None, world_size: int | None) -> R
 
 
 def agree(ranks: Ranks, seed: int | None, terms: dict[str, Any]) -> Agreement:
-    """Settle the seed. Among connected ranks this is a collective call, and all refuse if any `terms` differ."""
+    """Choose the seed that all ranks use, and check that they have the same settings, which are named in `terms`.
+
+    Among connected ranks this is a collective call. If a setting differs, every rank raises.
+    """
     seed, fresh = None if seed is None else whole_number("seed", seed), secrets.randbits(63)
     if not ranks.are_connected:
-        # Ranks that cannot talk could not share a fresh seed.
+        # Ranks that cannot exchange messages could not share a random seed, so theirs is 0.
         default = fresh if ranks.world_size == 1 else 0
         on_node = ranks_on_node()
         return Agreement(default if seed is None else seed, on_node, ranks.world_size > on_node)

@@ -1,17 +1,9 @@
-"""Orders with settings: weighted, class-balanced, repeated and bucketed by length.
-
-The quasi-random order: a shuffle that needs only a few blocks of the file at a time.
-
-The file is cut into runs of consecutive samples, and the runs are shuffled. That sequence is cut into
-one long piece for each stream, and the order takes a sample from each stream in turn. So neighbours
-in the order come from unrelated places in the file, as in a true shuffle. A rank takes every
-`world_size`-th position, so if `world_size` divides the number of streams, it has its streams, and
-their blocks, to itself.
-"""
+"""The orders beyond a plain shuffle: weighted, class-balanced, repeated, bucketed by length, and quasi-random."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sized
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -26,11 +18,11 @@ from .orders import Arrangement, Draw, Order, Population, fingerprint, permute
 
 
 class Sampling(ABC):
-    """What `Loader` takes as its `order`, beside an `OrderOption`."""
+    """The settings of an order, which a user gives to `Loader` as its `order` in place of an `OrderOption`."""
 
     @abstractmethod
     def _order(self, population: Population, step_size: int) -> Order:
-        """`step_size` is the number of samples that all ranks take in one step."""
+        """Make the order itself. `step_size` is the number of samples that all ranks together take in one step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +39,10 @@ class WeightedOrder(Sampling):
     weights: Any
     _: KW_ONLY
     num_samples: int | None = None
+
+    def __repr__(self) -> str:
+        weights = f"<{len(self.weights):,} weights>" if isinstance(self.weights, Sized) else repr(self.weights)
+        return f"{type(self).__name__}({weights}, num_samples={self.num_samples})"
 
     def _order(self, population: Population, step_size: int) -> Order:
         try:
@@ -122,7 +118,10 @@ class BucketedOrder(Sampling):
 
 
 def _integers(population: Population, field: str, members: tuple[str, ...], rule: str) -> Array:
-    """For each sample in use, the field's record, or the first of `members` that it has."""
+    """An integer for each sample in use, read from the index. `rule` is the message if the field has none.
+
+    It is the field's record itself or, if the record is a structure, the first of `members` that it has.
+    """
     storage = population.storage
     records = storage.records(storage.description.field_number(field))
     values = next((records[name] for name in members if name in (records.dtype.names or ())), records)
@@ -151,7 +150,8 @@ class _Weighted(Order):
             total = self._bounds[-1]
             points = (permute(positions, self.length, key) + within) * (total / self.length)
             members = np.searchsorted(self._bounds, np.minimum(points, np.nextafter(total, 0)), "right")
-            # Counting a sample's earlier draws would take the whole epoch. Its position tells them apart too.
+            # Counting a sample's earlier draws would mean computing the whole epoch. Its position in the
+            # epoch also differs for each draw, so that serves as the occurrence.
             return Draw(self.population.draw(members).indices, positions)
 
         return arrangement
@@ -188,6 +188,14 @@ class _Bucketed(Order):
 
 
 class QuasiRandomOrder(Order):
+    """A shuffle that needs only a few blocks of the file at a time.
+
+    The file is cut into runs of consecutive samples, and the runs are shuffled. That sequence is cut into
+    one long piece for each *stream*, and the order takes a sample from each stream in turn. So neighbours
+    in the order come from unrelated places in the file, as in a true shuffle. A rank takes every
+    `world_size`-th position, so if `world_size` divides the number of streams, no other rank reads its streams.
+    """
+
     keeps_to_blocks = True
 
     def __init__(self, population: Population) -> None:
@@ -197,7 +205,7 @@ class QuasiRandomOrder(Order):
 
     def arrange(self, key: int) -> Arrangement:
         starts, subset = self._stream_starts(key), self.population.indices
-        # A subset's members go where the whole dataset's would, which keeps those of one block together.
+        # Sorting a subset by where the whole dataset's shuffle puts each sample keeps those of one block together.
         members = None if subset is None else np.argsort(self._shuffle_runs(subset, key), kind="stable")
 
         def arrangement(positions: Array) -> Draw:
@@ -213,7 +221,7 @@ class QuasiRandomOrder(Order):
         # In a small subset, neighbouring pieces share a run, so they must not go to neighbouring streams.
         owners = permute(np.arange(self._streams), self._streams, derive_key(key, "pieces"))
         lengths, starts = turns + (owners < longer), np.empty(self._streams, np.int64)
-        # Without the rotation, the file's last, short run would always come at the same time.
+        # The file's last run is short and is not shuffled. This rotation makes it come at another time in each epoch.
         starts[owners] = np.cumsum(lengths) - lengths + derive_key(key, "rotation") % max(self.length, 1)
         return starts
 

@@ -18,14 +18,16 @@ from .orders import Arrangement, Draw, Order
 
 #: The position after an epoch's last step.
 FINISHED = -1
-# NumPy gives up the GIL at most calls, so positions are turned into samples many batches at a time.
+# Most NumPy calls release the GIL, which is slow to win back from a busy training loop. So positions are turned
+# into samples for many batches at a time.
 _SAMPLES_AT_ONCE = 1 << 14
-# Padding goes round the order again. Its occurrences lie above all others, so it is augmented afresh.
+# To give all ranks equal steps, an epoch is padded by starting a second lap of its order. The lap's number goes into
+# the occurrence from this bit on, so that a padding sample is augmented differently from its first copy.
 LAP_BITS = 48
 
 
 class RankSlice(NamedTuple):
-    """How one rank takes its batches from an order."""
+    """Which positions of an epoch's order one rank takes, and how it groups them into batches."""
 
     batch_size: int
     rank: int
@@ -38,11 +40,11 @@ class RankSlice(NamedTuple):
         return self.batch_size * self.world_size
 
     def terms(self) -> dict[str, Any]:
-        """What all ranks must agree on."""
+        """The settings that must be the same on all ranks, by name."""
         return {name: value for name, value in self._asdict().items() if name != "rank"}
 
     def positions(self, start: int, stop: int) -> range:
-        """Those of this rank. Padding lies at or beyond `stop`."""
+        """This rank's share of the positions from `start` to `stop`. Those at or beyond `stop` are padding."""
         share, rest = divmod(max(stop - start, 0), self.world_size)
         share += bool(rest) if self.pad else self.rank < rest and not self.drop_last
         share -= share % self.batch_size if self.drop_last else 0
@@ -51,8 +53,8 @@ class RankSlice(NamedTuple):
     def num_steps(self, start: int, stop: int) -> int:
         return -(-len(self.positions(start, stop)) // self.batch_size)
 
-    def shares(self, draws: Iterator[Draw], start: int, stop: int) -> Iterator[RankBatch]:
-        """Each with the position after its step, which is the same on all ranks, even if some lack the last step."""
+    def with_positions(self, draws: Iterator[Draw], start: int, stop: int) -> Iterator[RankBatch]:
+        """Add to each batch the position that its step reaches. All ranks agree on it, even if some stop early."""
         last, size = self._replace(rank=0).num_steps(start, stop), self.step_size
         for step, draw in enumerate(draws, 1):
             yield RankBatch(draw.indices, draw.occurrences, FINISHED if step == last else start + step * size)
@@ -73,29 +75,32 @@ class RemainingBatches(NamedTuple):
     batches: Iterator[RankBatch]
     num_steps: int | None
     largest_batch: int
-    #: For any large number, the index of one of the epoch's samples. It stands in for a damaged one.
+    #: Turns any random number into the index of one of the epoch's samples, to stand in for a damaged sample.
     spare: Callable[[int], int]
-    #: Tells this epoch's order from others, where seed and epoch cannot be trusted to.
+    #: A digest of this epoch's order, if it comes from a user's sampler. The seed and the epoch need not decide such an
+    #: order, so a saved state holds the digest, and resuming compares it.
     check: str = ""
 
 
 class Schedule(Protocol):
-    """A loader's epochs."""
+    """Gives a loader the batches of each epoch, from one of Stoker's orders or from a user's sampler."""
 
     #: A saved state fits only a schedule of the same name.
     name: str
-    #: Whether each rank keeps to blocks of its own.
+    #: Whether each rank reads only its own blocks of the file.
     keeps_to_blocks: bool
 
     def terms(self) -> dict[str, Any]:
-        """What all ranks must agree on."""
+        """The settings that must be the same on all ranks, by name."""
 
-    def num_steps(self, cut: RankSlice) -> int: ...
+    def num_steps(self, rank_slice: RankSlice) -> int: ...
 
-    def route(self, seed: int, epoch: int, start: int, cut: RankSlice) -> RemainingBatches: ...
+    def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice) -> RemainingBatches: ...
 
 
 class OrderSchedule:
+    """The schedule of one of Stoker's own orders."""
+
     def __init__(self, order: Order) -> None:
         self._order, self.name = order, f"{order.name}, of {order.population}"
         self.keeps_to_blocks = order.keeps_to_blocks
@@ -103,19 +108,21 @@ class OrderSchedule:
     def terms(self) -> dict[str, Any]:
         return {"order": self.name}
 
-    def num_steps(self, cut: RankSlice) -> int:
-        return cut.num_steps(0, self._order.length)
+    def num_steps(self, rank_slice: RankSlice) -> int:
+        return rank_slice.num_steps(0, self._order.length)
 
-    def route(self, seed: int, epoch: int, start: int, cut: RankSlice) -> RemainingBatches:
-        return route_through(self._order.arrange(derive_key("order", seed, epoch)), self._order.length, start, cut)
+    def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice) -> RemainingBatches:
+        return remaining_batches(
+            self._order.arrange(derive_key("order", seed, epoch)), self._order.length, start, rank_slice
+        )
 
 
-def route_through(arrangement: Arrangement, length: int, start: int, cut: RankSlice) -> RemainingBatches:
-    draws = _batches(arrangement, length, cut.positions(start, length), cut.batch_size)
+def remaining_batches(arrangement: Arrangement, length: int, start: int, rank_slice: RankSlice) -> RemainingBatches:
+    draws = _batches(arrangement, length, rank_slice.positions(start, length), rank_slice.batch_size)
     return RemainingBatches(
-        batches=cut.shares(draws, start, length),
-        num_steps=cut.num_steps(start, length),
-        largest_batch=min(cut.batch_size, length),
+        batches=rank_slice.with_positions(draws, start, length),
+        num_steps=rank_slice.num_steps(start, length),
+        largest_batch=min(rank_slice.batch_size, length),
         spare=lambda number: int(arrangement(np.array([number % length], np.int64)).indices[0]),
     )
 

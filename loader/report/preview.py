@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,60 +22,62 @@ from ...pipeline.operation import PipelineSpec
 from ...pipeline.planning.chains import Chain
 from ...pipeline.state import State
 from ...pipeline.transforms.normalize import NormalizeImage
-from ..order.orders import OrderOption
-from ..outputs import resolve_outputs
-
-if TYPE_CHECKING:
-    from ..loader import Loader
+from ..order.orders import Population
+from ..outputs import Pipelines
 
 _SIDE = 224
+# A mixed label's second class is named only if it has at least this share.
 _LEAST_SHARE_SHOWN = 0.05
 
 
-def draw_preview(
-    loader: Loader, path: str | os.PathLike[str] | None, count: int, indices: Sequence[int] | None
-) -> Image.Image:
-    """A second loader makes the batch, so this one's epoch, position and statistics stay as they are."""
-    chosen = _chosen(loader, count) if indices is None else checked_indices(indices, len(loader._storage))
+def pick_samples(population: Population, indices: Sequence[int] | None, count: int, seed: Sequence[int]) -> Array:
+    """`indices`, or else `count` samples from all over the dataset, since the first few are often of one class."""
+    if indices is None:
+        size = min(whole_number("count", count, 1), len(population))
+        indices = sorted(population.draw(np.random.default_rng(seed).choice(len(population), size, False)).indices)
+    chosen = checked_indices(indices, len(population.storage))
     if not len(chosen):
         raise UsageError("there are no samples to preview")
-    arguments: dict[str, Any] = loader._arguments
-    pipelines = dict(arguments["pipelines"])
-    chains = resolve_outputs(loader._storage, pipelines, arguments["custom_fields"])
-    for chain in chains:
-        if isinstance(chain.operations[0], BoxDecoder) and chain.leader is not None:
-            pipelines[_labels_of(chain)] = PipelineSpec(chain.source.entry.name, BoxLabelDecoder(chain.leader.name))
-    order = {"order": OrderOption.SEQUENTIAL, "sampler": None, "batch_sampler": None, "rank": 0, "world_size": 1}
-    batching = {"batch_size": len(chosen), "batches_ahead": 0, "as_dict": True, "with_indices": False}
-    twin = loader._like(indices=chosen, pipelines=pipelines, **order, **batching)
-    states = {step.output: step.state for step in twin._plan().last_steps}
+    return chosen
+
+
+def with_box_labels(pipelines: Pipelines, chains: Sequence[Chain]) -> Pipelines:
+    """The pipelines, with an extra output for the labels of each output of boxes."""
+    return dict(pipelines) | {
+        _labels_of(chain): PipelineSpec(chain.source.entry.name, BoxLabelDecoder(chain.leader.name))
+        for chain in chains
+        if isinstance(chain.operations[0], BoxDecoder) and chain.leader is not None
+    }
+
+
+def draw_preview(
+    batches: Iterable[dict[str, Any]],
+    chosen: Array,
+    chains: Sequence[Chain],
+    states: Mapping[str, State],
+    classes: Sequence[str] | None,
+    path: str | os.PathLike[str] | None,
+) -> Image.Image:
+    """Draw the first of `batches`, which holds the `chosen` samples. `states` describes each output's values."""
     views = [chain for chain in chains if isinstance(chain.source.field, ImageField) and _is_image(states[chain.name])]
     if not views:
         outputs = ", ".join(f"{chain.name!r} is {states[chain.name]}" for chain in chains)
         raise UsageError(f"a preview needs an output that is an image, but {outputs or 'there are no outputs'}")
-    twin.set_epoch(loader.next_epoch)
-    batch = {name: _on_host(value) for name, value in next(iter(twin)).items()}
+    batch = {name: _on_host(value) for name, value in next(iter(batches)).items()}
     others = [chain for chain in chains if chain.leader is None and _has_notes(batch[chain.name], states[chain.name])]
     levels = {view.name: _levels(batch[view.name], view, states[view.name]) for view in views}
     tiles = []
     for row, index in enumerate(chosen):
-        notes = [note for chain in others if (note := _note(batch[chain.name][row], chain, loader.classes))]
+        notes = [note for chain in others if (note := _note(batch[chain.name][row], chain, classes))]
         for view in views:
             title = f"{index}, {view.name}" if len(views) > 1 else str(index)
             tile = Tile(levels[view.name][row], "\n".join([f"sample {title}", *notes]))
             followers = [chain for chain in chains if chain.leader is not None and chain.leader.name == view.name]
-            tiles.append(_annotated(tile, followers, batch, row, loader.classes))
+            tiles.append(_annotated(tile, followers, batch, row, classes))
     sheet = draw_sheet(tiles, columns=len(views) if len(views) > 1 else None, side=_SIDE)
     if path is not None:
         save_sheet(sheet, path)
     return sheet
-
-
-def _chosen(loader: Loader, count: int) -> Array:
-    """From all over the dataset, since the first few are often of one class."""
-    population, generator = loader._population, np.random.default_rng([abs(loader.seed), loader.next_epoch])
-    members = generator.choice(len(population), min(whole_number("count", count, 1), len(population)), replace=False)
-    return np.sort(population.draw(members).indices)
 
 
 def _labels_of(boxes: Chain) -> str:
@@ -93,7 +95,7 @@ def _on_host(value: Any) -> Any:
 
 
 def _levels(images: Array, view: Chain, state: State) -> Array:
-    """As uint8 with the channels last. Floats of unknown scale are stretched over the range."""
+    """Images as uint8 with the channels last. Normalising is undone; other floats are scaled to 0 to 255."""
     images = images.transpose(0, 2, 3, 1) if state.layout == "chw" else images
     if images.dtype == np.uint8:
         return images
@@ -107,12 +109,12 @@ def _levels(images: Array, view: Chain, state: State) -> Array:
 
 
 def _has_notes(values: Any, state: State) -> bool:
-    """Whether an output has a text or fixed numbers for each sample. A short sequence could pass for a number."""
+    """Whether an output can go into captions. Sequences cannot, since a short one would look like a single number."""
     return isinstance(values, list) or (isinstance(values, np.ndarray) and not state.is_ragged)
 
 
 def _note(value: Any, chain: Chain, classes: Sequence[str] | None) -> str:
-    """A line about a label, a number or a text. Other outputs have none."""
+    """The caption for a value that is a label, a mixed label, a number or a text. For others it is empty."""
     if isinstance(value, str):
         return " ".join(value.split())
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "biuf":

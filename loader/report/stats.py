@@ -1,7 +1,4 @@
-"""Where an epoch's time goes.
-
-A plan in words.
-"""
+"""What `Loader.stats` and `Loader.explain` report: where an epoch's time goes, and the stages of its plan."""
 
 from __future__ import annotations
 
@@ -61,7 +58,7 @@ class LoaderStats:
 
 
 class Stopwatch:
-    """Only the caller's thread writes to it. It outlives its epoch, so it keeps none of the plan's memory."""
+    """Adds up an epoch's times. It outlives the epoch, so it keeps only names and counters, and not the plan."""
 
     def __init__(self, plan: Plan | None = None) -> None:
         self._started = self._first = self._latest = time.perf_counter()
@@ -70,7 +67,7 @@ class Stopwatch:
         self._names, self._ticks = ["reading"], []
         for number, stage in enumerate(plan.stages if plan else (), 1):
             if isinstance(stage, SampleStage):
-                steps = [placed.step for placed in stage.program.placed]
+                steps = [placed.step for placed in stage.step_table.placed]
                 self._ticks.append(([_label([step]) if step.is_compiled else "" for step in steps], stage.ticks))
             else:
                 steps = [stage.step]
@@ -78,7 +75,7 @@ class Stopwatch:
         self._seconds = [0.0] * len(self._names)
 
     def record(self, asked: float, samples: int, marks: list[float]) -> None:
-        """A batch that was `asked` for then is delivered now. `marks` are the times around its stages."""
+        """Count a batch that was requested at the time `asked` and is delivered now. `marks` are its stages' times."""
         self._latest = time.perf_counter()
         if self._batches:
             self._waited += self._latest - asked
@@ -127,13 +124,20 @@ def _ticks_per_second() -> float:
     return (_clock() - ticks) / (time.perf_counter() - seconds)
 
 
+class PrintedText(str):
+    """Text that has been printed already. A notebook does not show it a second time, as a cell's result."""
+
+    def _ipython_display_(self) -> None:
+        pass
+
+
 def explain_plan(plan: Plan, batch_size: int, num_workers: int, batches_ahead: int) -> str:
     lines = [f"{plan.storage.name}: batches of {batch_size}, {num_workers} workers, {batches_ahead} ahead"]
     stages = [stage for stage in plan.stages if isinstance(stage, BatchStage) or stage.runs]
     for number, stage in enumerate(stages, 1):
         if isinstance(stage, SampleStage):
             how = "without the GIL" if stage.is_compiled else "from Python"
-            scratch = format_size(stage.program.scratch_size)
+            scratch = format_size(stage.step_table.scratch_size)
             lines.append(f"Stage {number}: per sample, {how}; at most {scratch} of scratch a thread")
             for run in stage.runs:
                 lines += [_line(step, 0) for step in run.steps[:-1]]

@@ -1,4 +1,4 @@
-"""A job: one batch's pass through a chain of per-sample steps, as compiled code sees it.
+"""A job is one batch's trip through a list of per-sample steps. These are its records, as compiled code sees them.
 
 Members that hold addresses point at arrays which the Python side keeps alive until the job ends.
 """
@@ -14,15 +14,16 @@ from ...pipeline.simd.span import span_at
 
 Job: TypeAlias = Any
 
+#: One row of a `StepTable`.
 STEP = np.dtype(
     [
-        ("entry", "i8"),
-        ("words", "i8"),
-        ("stream", "i8"),
-        ("input_register", "i8"),  # The batch buffer that the step starts from, or 0 for the last value.
+        ("entry", "i8"),  # The address of the step's machine code.
+        ("words", "i8"),  # The address of the integers that describe its arguments.
+        ("stream", "i8"),  # Combined with a sample's key, it gives the step's own random numbers.
+        ("input_register", "i8"),  # The batch buffer that holds its input, or 0 for the previous step's result.
         ("output_register", "i8"),  # The batch buffer that its result must end up in, or 0.
         ("output_size", "i8"),
-        ("clear_offset", "i8"),  # Scratch to zero first.
+        ("clear_offset", "i8"),  # The part of the scratch memory to fill with zeros before the step runs.
         ("clear_size", "i8"),
     ]
 )
@@ -41,10 +42,10 @@ JOB = np.dtype(
             "num_steps",
             "buffers",  # An address and a sample's size, for each batch buffer.
             "num_buffers",
-            "scratch",  # An address for each worker.
+            "scratch",  # The address of each worker's scratch memory.
             "cancelled",
-            "ticks",  # If not 0: a sum of clock ticks for each step, over every TIMED_EVERY-th sample.
-            # For finding and checking the samples. `segments` is 0 if an earlier job did that.
+            "ticks",  # The address of a sum of clock ticks for each step, or 0 if nothing is timed.
+            # These serve to find the samples and verify their checksums. `segments` is 0 if an earlier job did that.
             "segments",
             "segment_of",
             "row_size",
@@ -54,10 +55,11 @@ JOB = np.dtype(
     ]
 )
 
-#: Reading the clock around every step would slow the smallest images down.
+#: Only one sample in this many is timed, since reading the clock around every step would slow tiny images down.
 TIMED_EVERY = 8
 
-#: How a sample ended. After RAISED come a status and an exception, after REPORTED a code and a value.
+#: How a sample's steps ended, and at which step. For RAISED, `first` and `second` are numba's status and exception.
+#: For REPORTED, they are the code and the value that the step gave to `context.fail`.
 OUTCOME = np.dtype([("kind", "i8"), ("step", "i8"), ("first", "i8"), ("second", "i8")])
 DONE, DAMAGED, RAISED, REPORTED = range(4)
 

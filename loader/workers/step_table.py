@@ -1,4 +1,4 @@
-"""Laying out per-sample steps: which memory each reads and writes, and the table that workers run."""
+"""`StepTable`: a stage's per-sample steps as a table that the workers can run, with the memory that each step uses."""
 
 from __future__ import annotations
 
@@ -27,11 +27,13 @@ class StepRun(NamedTuple):
     """Consecutive per-sample steps of one output."""
 
     steps: Sequence[Step]
-    #: The step before them, if they do not start with the decoder.
+    #: The whole-batch step that gives them their input, or None if they start with the decoder.
     previous: Step | None
 
 
 class PlacedStep(NamedTuple):
+    """A step with the places of its arguments. Its result is copied to `spill` if it would not outlast the call."""
+
     step: Step
     arguments: tuple[Any, ...]
     spill: Operand
@@ -39,9 +41,11 @@ class PlacedStep(NamedTuple):
 
 
 class StepTable:
-    """Run number `n` writes to batch buffer `2n`, and reads from buffer `2n + 1` unless it decodes.
+    """Decides where each step reads and writes, and compiles the steps.
 
-    Everything in between lives in each thread's scratch, and so stays in that thread's cache.
+    Run `n` writes its result to batch buffer `2n`. It reads from buffer `2n + 1`, unless it starts with a decoder.
+
+    Results in between go to the thread's own scratch memory, and so stay in the CPU's cache.
     """
 
     def __init__(self, runs: Sequence[StepRun]) -> None:
@@ -116,7 +120,8 @@ def _arguments(step: Step, buffers: list[Operand]) -> tuple[Any, ...]:
     if step.is_decoder:
         description, record_type = step.source.storage.description, step.source.entry.record_type
         offset, shape = description.record_offset(step.source.number), (description.num_samples, *record_type.shape)
-        # Only this sample's record is in reach, so `metadata` repeats it at every index.
+        # Decoders look up `metadata[index]`, but only this sample's record is in memory. An array that repeats that
+        # record at every index gives the right answer.
         metadata = Operand(register.ROW, offset, shape, record_type.base, readonly=True, repeated=True)
         storage_state = Operand(register.STORAGE_STATE, 0, (1, STATE_COLUMNS), _INT)
         arguments: list[Any] = [indices, step.as_dst(buffers), metadata, storage_state]

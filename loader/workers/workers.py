@@ -1,10 +1,8 @@
-"""Worker threads that never enter the interpreter.
+"""Worker threads, which take samples through a job's steps without ever running Python.
 
-A busy training loop holds the GIL for 5 ms at a time, which is longer than a slice of work takes. So
-each worker makes one call into compiled code and stays there: it claims slices of the oldest posted
-job with an atomic counter, and sleeps on a lock of its own when there are none.
-
-Taking samples through a job's steps, in compiled code.
+A busy training loop holds the GIL for 5 ms at a time, which is longer than a slice of a batch takes. So each
+worker makes one call into compiled code and stays there. It claims slices of the oldest job with an atomic
+counter, and sleeps on a lock of its own when there are none.
 """
 
 from __future__ import annotations
@@ -52,7 +50,7 @@ from .verify import locate, prefetch_row, prefetch_values, state_of, verify
 
 @inline
 def _registers_for(job: Job, scratch: int, sample: int) -> Span:
-    """Point the registers, which start each thread's scratch, at one sample."""
+    """Fill in the addresses that steps need for one sample. These *registers* lie at the start of the scratch."""
     registers = span_at(scratch, FIRST_BUFFER + job.num_buffers, np.int64)
     state, buffers = state_of(job, sample), span_at(job.buffers, 2 * job.num_buffers, np.int64)
     registers[SCRATCH] = registers[OWN] = scratch
@@ -82,7 +80,10 @@ def _end(step: Any, registers: Span) -> None:
 
 @routine
 def _run_steps(job: Job, scratch: int, sample: int, first: int, last: int) -> bool:
-    """If it gets through, the outcome's `step` is the next one to run: `last`, or later after a jump."""
+    """Run the steps from `first` up to `last` on one sample, fill in its outcome, and return whether all succeeded.
+
+    After a success, the outcome's `step` is the next one to run: `last`, or a later one if a branch was skipped.
+    """
     registers, steps = _registers_for(job, scratch, sample), span_at(job.steps, last, STEP)
     outcome, number = outcome_of(job, sample), first
     is_timed = job.ticks != 0 and sample % TIMED_EVERY == 0
@@ -103,14 +104,15 @@ def _run_steps(job: Job, scratch: int, sample: int, first: int, last: int) -> bo
         number += 1
         if registers[ERROR_CODE] == SKIP:
             number += registers[ERROR_VALUE]
-            _end(span_at(job.steps, number, STEP)[number - 1], registers)  # It may be its output's last step.
+            # The last skipped step may be the one that copies its output into the batch buffer.
+            _end(span_at(job.steps, number, STEP)[number - 1], registers)
     outcome.kind, outcome.step = DONE, number
     return True
 
 
 @routine
 def run_slice(job: Job, scratch: int, start: int, stop: int) -> int:
-    """Run all steps on some samples. Returns how many of them did not get through."""
+    """Run all steps on some samples. Returns how many of them failed or need Python."""
     if job.segments:
         for sample in range(start, stop):
             prefetch_row(job, sample)
@@ -147,9 +149,12 @@ def raise_outcome(status: int, exception: int) -> None:
     rethrow(status, exception)
 
 
-# A post holds one job. It and each worker's bed take two cache lines, so that neighbours do not contend.
+# The threads share two tables of integers: a *slot* for each job in progress, and a *state* for each worker. A row
+# takes two cache lines, so that threads which write to neighbouring rows do not slow each other down.
 _WIDTH = 16
+# A slot's columns. The first two count slices.
 _UNCLAIMED, _UNFINISHED, _FAILURES, _TICKET, _JOB, _DONE_LOCK = range(6)
+# A state's columns.
 _ASLEEP, _WAKE_LOCK, _STOP = range(3)
 
 _allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -159,31 +164,32 @@ _unlock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_release_lock", cty
 
 
 class Workers:
-    """`count` threads that serve up to `most_jobs` callers of `run` at once. They end with this object."""
+    """`count` threads that serve up to `most_jobs` callers of `run` at once. They end when this object is collected."""
 
     def __init__(self, count: int, most_jobs: int) -> None:
-        self._posts, self._beds = np.zeros((most_jobs, _WIDTH), np.int64), np.zeros((count, _WIDTH), np.int64)
-        self._posts[:, _DONE_LOCK] = [_held_lock() for _ in range(most_jobs)]
-        self._beds[:, _WAKE_LOCK] = [_held_lock() for _ in range(count)]
-        self._free_posts: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for post in range(most_jobs):
-            self._free_posts.put(post)
-        _load_kernels(self._posts, self._beds)
+        self._slots, self._states = np.zeros((most_jobs, _WIDTH), np.int64), np.zeros((count, _WIDTH), np.int64)
+        self._slots[:, _DONE_LOCK] = [_held_lock() for _ in range(most_jobs)]
+        self._states[:, _WAKE_LOCK] = [_held_lock() for _ in range(count)]
+        self._free_slots: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for slot in range(most_jobs):
+            self._free_slots.put(slot)
+        _load_kernels(self._slots, self._states)
         threads: list[threading.Thread] = []
-        weakref.finalize(self, _stop, threads, self._posts, self._beds, os.getpid())
+        #: Ends the threads. No job may be in progress.
+        self.close = weakref.finalize(self, _stop, threads, self._slots, self._states, os.getpid())
         for number in range(count):
-            arguments = self._posts, self._beds, number
+            arguments = self._slots, self._states, number
             thread = threading.Thread(target=_serve, args=arguments, name=f"stoker-worker-{number}", daemon=True)
             thread.start()
             threads.append(thread)
 
     def run(self, job_address: int, ticket: int) -> int:
-        """Run a job, after those with lower tickets. Returns how many of its samples did not get through."""
-        post = self._free_posts.get()
+        """Run a job, after those with lower tickets. Returns how many of its samples failed or need Python."""
+        slot = self._free_slots.get()
         try:
-            return _post_and_wait(self._posts, self._beds, post, job_address, ticket)
+            return _submit_and_wait(self._slots, self._states, slot, job_address, ticket)
         finally:
-            self._free_posts.put(post)
+            self._free_slots.put(slot)
 
 
 def _held_lock() -> int:
@@ -192,24 +198,24 @@ def _held_lock() -> int:
     return lock
 
 
-def _load_kernels(posts: Array, beds: Array) -> None:
-    """On the caller's thread, where Ctrl-C can interrupt compiling and an error can be seen."""
+def _load_kernels(slots: Array, states: Array) -> None:
+    """Compile the workers' kernels on the caller's thread, where Ctrl-C works and an error is seen."""
     from numba import int64, typeof
 
-    table = typeof(posts)
+    table = typeof(slots)
     _serve.compile((table, table, int64))  # type: ignore[attr-defined]
-    _post_and_wait.compile((table, table, int64, int64, int64))  # type: ignore[attr-defined]
-    _wake_for_good.compile((typeof(beds),))  # type: ignore[attr-defined]
+    _submit_and_wait.compile((table, table, int64, int64, int64))  # type: ignore[attr-defined]
+    _tell_to_stop.compile((typeof(states),))  # type: ignore[attr-defined]
 
 
-def _stop(threads: list[threading.Thread], posts: Array, beds: Array, owner: int) -> None:
+def _stop(threads: list[threading.Thread], slots: Array, states: Array, owner: int) -> None:
     if os.getpid() != owner:  # A forked child has the memory, but not the threads.
         return
-    _wake_for_good(beds)
+    _tell_to_stop(states)
     with contextlib.suppress(RuntimeError):  # The garbage collector can run this on a worker that is starting.
         for thread in threads:
             thread.join()
-        for lock in [*posts[:, _DONE_LOCK].tolist(), *beds[:, _WAKE_LOCK].tolist()]:
+        for lock in [*slots[:, _DONE_LOCK].tolist(), *states[:, _WAKE_LOCK].tolist()]:
             _unlock(lock)
             _free_lock(lock)
 
@@ -220,74 +226,75 @@ def _row(table: Array, number: int) -> Span:
 
 
 @inline
-def _oldest_open_post(posts: Array) -> int:
+def _oldest_open_slot(slots: Array) -> int:
     oldest, lowest = -1, 0
-    for number in range(len(posts)):
-        post = _row(posts, number)
-        if atomic_load(post, _UNCLAIMED) > 0 and (oldest < 0 or atomic_load(post, _TICKET) < lowest):
-            oldest, lowest = number, atomic_load(post, _TICKET)
+    for number in range(len(slots)):
+        slot = _row(slots, number)
+        if atomic_load(slot, _UNCLAIMED) > 0 and (oldest < 0 or atomic_load(slot, _TICKET) < lowest):
+            oldest, lowest = number, atomic_load(slot, _TICKET)
     return oldest
 
 
 @inline
-def _wake(beds: Array, most: int) -> None:
-    for number in range(len(beds)):
-        bed = _row(beds, number)
-        if most > 0 and atomic_swap(bed, _ASLEEP, 0):
-            release_lock(bed[_WAKE_LOCK])
+def _wake(states: Array, most: int) -> None:
+    for number in range(len(states)):
+        state = _row(states, number)
+        if most > 0 and atomic_swap(state, _ASLEEP, 0):
+            release_lock(state[_WAKE_LOCK])
             most -= 1
 
 
 @inline
-def _sleep(posts: Array, bed: Span) -> None:
-    # Lie down first and look again: a job posted in between either is seen here or finds us asleep.
-    atomic_swap(bed, _ASLEEP, 1)
-    has_reason_to_rise = _oldest_open_post(posts) >= 0 or atomic_load(bed, _STOP) != 0
-    if not (has_reason_to_rise and atomic_swap(bed, _ASLEEP, 0)):
-        acquire_lock(bed[_WAKE_LOCK])
+def _sleep(slots: Array, state: Span) -> None:
+    # The worker marks itself as asleep before it looks for work once more. So a job that arrives just now is either
+    # seen here, or its submitter sees the mark and wakes the worker.
+    atomic_swap(state, _ASLEEP, 1)
+    is_needed = _oldest_open_slot(slots) >= 0 or atomic_load(state, _STOP) != 0
+    if not (is_needed and atomic_swap(state, _ASLEEP, 0)):
+        acquire_lock(state[_WAKE_LOCK])
 
 
 @inline
-def _work_on(post: Span, worker: int) -> None:
-    remaining = atomic_add(post, _UNCLAIMED, -1)
+def _work_on(slot: Span, worker: int) -> None:
+    remaining = atomic_add(slot, _UNCLAIMED, -1)
     if remaining <= 0:
         return
-    # Only now is it safe to read the job: it cannot end, nor its post be reused, without this slice.
-    job = job_at(post[_JOB])
+    # The job may be read only after a slice is claimed. Until that slice is done, the job cannot end and be freed.
+    job = job_at(slot[_JOB])
     start = (-(-job.count // job.slice_size) - remaining) * job.slice_size
     if not atomic_load(span_at(job.cancelled, 1, np.int64), 0):
         scratch = span_at(job.scratch, worker + 1, np.int64)[worker]
-        atomic_add(post, _FAILURES, run_slice(job, scratch, start, min(start + job.slice_size, job.count)))
-    if atomic_add(post, _UNFINISHED, -1) == 1:
-        release_lock(post[_DONE_LOCK])
+        atomic_add(slot, _FAILURES, run_slice(job, scratch, start, min(start + job.slice_size, job.count)))
+    if atomic_add(slot, _UNFINISHED, -1) == 1:
+        release_lock(slot[_DONE_LOCK])
 
 
 @kernel
-def _serve(posts: Array, beds: Array, worker: int) -> None:
-    bed = _row(beds, worker)
+def _serve(slots: Array, states: Array, worker: int) -> None:
+    state = _row(states, worker)
     while True:
-        number = _oldest_open_post(posts)
+        number = _oldest_open_slot(slots)
         if number >= 0:
-            _work_on(_row(posts, number), worker)
-        elif atomic_load(bed, _STOP):
+            _work_on(_row(slots, number), worker)
+        elif atomic_load(state, _STOP):
             return
         else:
-            _sleep(posts, bed)
+            _sleep(slots, state)
 
 
 @kernel
-def _post_and_wait(posts: Array, beds: Array, number: int, job_address: int, ticket: int) -> int:
-    post, job = _row(posts, number), job_at(job_address)
+def _submit_and_wait(slots: Array, states: Array, number: int, job_address: int, ticket: int) -> int:
+    slot, job = _row(slots, number), job_at(job_address)
     slices = -(-job.count // job.slice_size)
-    post[_JOB], post[_TICKET], post[_UNFINISHED], post[_FAILURES] = job_address, ticket, slices, 0
-    atomic_swap(post, _UNCLAIMED, slices)
-    _wake(beds, slices)
-    acquire_lock(post[_DONE_LOCK])
-    return int(post[_FAILURES])
+    slot[_JOB], slot[_TICKET], slot[_UNFINISHED], slot[_FAILURES] = job_address, ticket, slices, 0
+    atomic_swap(slot, _UNCLAIMED, slices)
+    _wake(states, slices)
+    acquire_lock(slot[_DONE_LOCK])
+    return int(slot[_FAILURES])
 
 
 @brief_kernel
-def _wake_for_good(beds: Array) -> None:
-    for number in range(len(beds)):
-        atomic_swap(_row(beds, number), _STOP, 1)
-    _wake(beds, len(beds))
+def _tell_to_stop(states: Array) -> None:
+    for number in range(len(states)):
+        atomic_swap(_row(states, number), _STOP, 1)
+    _wake(states, len(states))

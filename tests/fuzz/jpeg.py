@@ -51,7 +51,7 @@ class DecoderTarget:
         ):
             path = write_images(folder / f"{len(self.decoders)}.stoker", sizes, codec="jpeg", mode=mode)
             decoder = RandomResizedCropRGBImageDecoder(size, (least_area, 1), (0.1, 10), interpolation=interpolation)
-            step = Loader(path, pipelines={"image": [decoder, *rest]})._plan().stages[0].program.placed[0].step
+            step = Loader(path, pipelines={"image": [decoder, *rest]})._plan().stages[0].step_table.placed[0].step
             self.decoders.append((step, tuple(np.zeros((1, query.nbytes), np.uint8) for query in step.queries)))
 
     def run(self, rng):

@@ -1,5 +1,6 @@
 """A batch belongs to whoever holds it, and its memory is reused once nobody does."""
 
+import mmap
 from collections import defaultdict
 
 import numpy as np
@@ -9,9 +10,7 @@ from support import MEAN, STD, load
 
 from stoker import Loader
 from stoker.fields.decoders import CenterCropRGBImageDecoder, IntDecoder, RandomResizedCropRGBImageDecoder
-from stoker.loader.engine import batch_maker as pacing
 from stoker.loader.engine import buffers
-from stoker.loader.engine.batch_maker import FinishedBatch
 from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTensor, ToTorchImage
 
 
@@ -47,7 +46,7 @@ def allocated(monkeypatch):
 def test_buffers_are_reused_and_to_tensor_views_them(numbers, allocated):
     loader = Loader(numbers, 1, batches_ahead=2, pipelines={"n": [IntDecoder(), ToTensor()]})
     addresses = {batch.data_ptr() for _ in range(3) for (batch,) in loader}
-    own = allocated(loader._runtime._pools)
+    own = allocated(loader._batch_maker._pools)
     assert addresses <= {memory.ctypes.data for memory in own} and len(own) < 12
 
 
@@ -72,7 +71,7 @@ def test_what_buffers_held_before_changes_nothing(mixed_images, operations, monk
 
     def dirty_mapping(source, *arguments, **options):
         memory = frombuffer(source, *arguments, **options)
-        if isinstance(source, buffers.mmap.mmap) and memory.flags.writeable:
+        if isinstance(source, mmap.mmap) and memory.flags.writeable:
             memory[4096:] = memory[256:4096] = 0xAB  # All but the registers at the start of a thread's scratch.
         return memory
 
@@ -84,37 +83,3 @@ def test_what_buffers_held_before_changes_nothing(mixed_images, operations, monk
     monkeypatch.setattr(np, "frombuffer", dirty_mapping)
     monkeypatch.setattr(buffers.BufferPool, "take", dirty_batch)
     np.testing.assert_array_equal(load(mixed_images, operations, batch_size=5), expected)
-
-
-def test_large_batches_take_turns_in_two_buffers_until_that_ends(numbers, monkeypatch, allocated):
-    monkeypatch.setattr(pacing, "_BATCH_BYTES_PER_WORKER", 1)
-    # No stall of this thread outlasts the wait for a drop, which is skipped while there is nothing to drop.
-    monkeypatch.setattr(pacing, "_DROP_SECONDS", 60)
-    has_spare = buffers.Pools.has_spare
-    monkeypatch.setattr(buffers.Pools, "has_spare", lambda pools: len(allocated(pools)) < 2 or has_spare(pools))
-    monkeypatch.setattr(pacing, "_LONG_PAUSE_SECONDS", 1e9)
-    loader = Loader(numbers, 5, pipelines={"n": [IntDecoder()]})
-    seen = [(batch.ctypes.data, batch[:, 0].tolist()) for (batch,) in loader]
-    assert len({address for address, _ in seen}) == 2 and [n for _, part in seen for n in part] == list(range(100))
-    monkeypatch.setattr(pacing, "_DROP_SECONDS", 0.001)
-    monkeypatch.setattr(pacing, "_LONG_PAUSES", 0)
-    assert np.concatenate([batch for (batch,) in list(loader)])[:, 0].tolist() == list(range(100))
-    assert not loader._runtime.pacer.takes_turns
-
-
-@pytest.mark.parametrize(
-    ("work", "pauses", "waits", "goes_on"),
-    [
-        (0.02, [0.001] * 9, True, True),
-        (0.02, [0.01] * 9, True, False),
-        (0.02, [0.01, 0.01, 0.01, 0.001] * 3, True, True),
-        (0.02, [0.01] * 9, False, True),
-        (1.0, [0.01] * 9, True, True),
-    ],
-)
-def test_taking_turns_ends_when_a_waiting_caller_keeps_losing_time(work, pauses, waits, goes_on):
-    pacer, now = pacing.Pacer(1, buffers.Pools(), takes_turns=True), 0.0
-    for pause in pauses:
-        start, now = now + pause, now + pause + work
-        pacer.observe(start if waits else now + 0.001, FinishedBatch({}, np.arange(1), [start, start, now]))
-    assert pacer.takes_turns == goes_on

@@ -30,7 +30,7 @@ class Imagined(types.SimpleNamespace):
 def batches_of(length, order, batch_size=256, rank=0, world_size=1, start=0, indices=None, epoch=0):
     cut = RankSlice(batch_size, rank, world_size, False, False)
     schedule = make_schedule(Population(Imagined(length), indices), order, None, None, cut)
-    return (share.indices for share in schedule.route(0, epoch, start, cut).batches)
+    return (share.indices for share in schedule.remaining(0, epoch, start, cut).batches)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
-"""Epochs from a torch `Sampler` or `batch_sampler`. Every rank runs it, and takes its share.
+"""Epochs from a user's torch `Sampler` or `batch_sampler`.
 
-Running a user's torch `Sampler` or `batch_sampler` so that every rank, and a resumed run, gets the same.
+Every rank runs the whole sampler, with the same random seeds, and takes its own share of what comes out.
 """
 
 from __future__ import annotations
@@ -21,14 +21,16 @@ from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.memory import Array
 from ...pipeline.jit.draws import derive_key
 from .orders import Draw, count_occurrences, fingerprint
-from .schedule import FINISHED, LAP_BITS, RankSlice, RemainingBatches, route_through
+from .schedule import FINISHED, LAP_BITS, RankSlice, RemainingBatches, remaining_batches
 
-#: The global generators are seeded anew for each so many items, so saved states depend on it.
+# The global generators are seeded anew after this many items. Changing the number would change users' orders.
 ITEMS_AT_ONCE = 1024
+# A sampler that claims to be longer than this is usually endless. It is read in chunks, like one without a length.
+_LONGEST_LISTED = 1 << 27
 
 
 class UserSampler:
-    """Its *items* are indices or, if `is_batched`, arrays of them."""
+    """Runs a user's sampler repeatably, and checks its *items*: indices or, if `is_batched`, arrays of indices."""
 
     def __init__(self, sampler: Any, is_batched: bool, num_samples: int) -> None:
         self._sampler, self.is_batched, self._num_samples = sampler, is_batched, num_samples
@@ -37,7 +39,7 @@ class UserSampler:
             raise UsageError(f"{self._argument} must be iterable, like a torch Sampler; got {sampler!r}")
         self._parts = _parts(sampler)
         self._epochs_seen, self._is_spent = [0] * len(self._parts), False
-        #: The part that splits the data among ranks by itself, if one does.
+        #: The sampler, or one that it wraps, that splits the data among ranks itself, as `DistributedSampler` does.
         self.sharder = next((part for part in self._parts if _replicas(part) > 1), None)
         self.name = f"{self._argument} {type(sampler).__name__}"
         if self.sharder is not None:
@@ -47,7 +49,7 @@ class UserSampler:
         return len(self._sampler)
 
     def length(self) -> float:
-        """Infinite if it has none."""
+        """The number of items in an epoch, or infinity if the sampler has no length."""
         with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
             if isinstance(self._sampler, Sized):
                 return len(self._sampler)
@@ -74,7 +76,7 @@ class UserSampler:
         return np.concatenate(items) if self.is_batched and items else self._checked(items, may_be_empty=True)
 
     def across_ranks(self, occurrences: Array) -> Array:
-        """A sharder may give one sample to several ranks on purpose, as in repeated augmentation."""
+        """Make occurrences differ between ranks, since a sampler may give several ranks the same sample on purpose."""
         if self.sharder is None or type(self.sharder) is DistributedSampler:
             return occurrences
         distinct: Array = occurrences * _replicas(self.sharder) + getattr(self.sharder, "rank", 0)
@@ -83,7 +85,8 @@ class UserSampler:
     def _set_epoch(self, epoch: int) -> None:
         for number, part in enumerate(self._parts):
             seen = self._epochs_seen[number]
-            if hasattr(part, "set_epoch") and getattr(part, "epoch", seen) == seen:  # Or else the caller has set it.
+            # If `epoch` has changed since we last looked, the user calls `set_epoch`, and their choice stands.
+            if hasattr(part, "set_epoch") and getattr(part, "epoch", seen) == seen:
                 part.set_epoch(epoch)
             self._epochs_seen[number] = getattr(part, "epoch", seen)
 
@@ -119,7 +122,7 @@ def _parts(sampler: Any) -> list[Any]:
 
 
 def _is_read_once(sampler: Any) -> bool:
-    """Python's own iterators cannot start again. A user's class with `__next__` may, in its `__iter__`."""
+    """True for a generator or a built-in iterator. A user's iterator class may start afresh in its `__iter__`."""
     return isinstance(sampler, Iterator) and not inspect.isfunction(type(sampler).__iter__)
 
 
@@ -131,7 +134,7 @@ def _replicas(sampler: Any) -> int:
 
 @contextlib.contextmanager
 def _seeded(key: int) -> Iterator[None]:
-    """Torch's samplers draw from the global generator, which differs between ranks and after a restart."""
+    """Seed the global generators within the block. Samplers use them, and they would differ from rank to rank."""
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
     torch.default_generator.manual_seed(key)
     np.random.seed(key >> 32)
@@ -144,12 +147,8 @@ def _seeded(key: int) -> Iterator[None]:
         random.setstate(states[2])
 
 
-# A sampler that claims to be longer is, as a rule, endless. It is read in legs, like one without a length.
-_LONGEST_LISTED = 1 << 27
-
-
 class SamplerSchedule:
-    """Positions count what the sampler yields: indices, or whole batches if `is_batched`."""
+    """The schedule of a user's sampler. A position counts what it yields: indices, or batches if `is_batched`."""
 
     keeps_to_blocks = False
 
@@ -166,53 +165,53 @@ class SamplerSchedule:
         sampler = self._sampler
         return {"order": self.name, "sampler's length": sampler.length(), "sampler's own seed": sampler.own_seeds()}
 
-    def num_steps(self, cut: RankSlice) -> int:
-        return self._in_items(cut).num_steps(0, len(self._sampler))
+    def num_steps(self, rank_slice: RankSlice) -> int:
+        return self._in_items(rank_slice).num_steps(0, len(self._sampler))
 
-    def route(self, seed: int, epoch: int, start: int, cut: RankSlice) -> RemainingBatches:
-        items, cut = self._sampler.start(seed, epoch), self._in_items(cut)
+    def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice) -> RemainingBatches:
+        items, rank_slice = self._sampler.start(seed, epoch), self._in_items(rank_slice)
         if self._sampler.length() <= _LONGEST_LISTED:
-            return self._leg(list(items), start, cut, None)
-        legs = self._legs(itertools.islice(items, start, None), start, cut)
-        first = next(legs)
-        batches = itertools.chain.from_iterable(leg.batches for leg in itertools.chain([first], legs))
+            return self._chunk(list(items), start, rank_slice, None)
+        chunks = self._chunks(itertools.islice(items, start, None), start, rank_slice)
+        first = next(chunks)
+        batches = itertools.chain.from_iterable(chunk.batches for chunk in itertools.chain([first], chunks))
         return first._replace(batches=batches, num_steps=None, check="")
 
-    def _in_items(self, cut: RankSlice) -> RankSlice:
-        return cut._replace(batch_size=1) if self._sampler.is_batched else cut
+    def _in_items(self, rank_slice: RankSlice) -> RankSlice:
+        return rank_slice._replace(batch_size=1) if self._sampler.is_batched else rank_slice
 
-    def _legs(self, items: Iterator[Any], start: int, cut: RankSlice) -> Iterator[RemainingBatches]:
-        size = cut.step_size * max(ITEMS_AT_ONCE // cut.step_size, 1)
+    def _chunks(self, items: Iterator[Any], start: int, rank_slice: RankSlice) -> Iterator[RemainingBatches]:
+        size = rank_slice.step_size * max(ITEMS_AT_ONCE // rank_slice.step_size, 1)
         for offset in itertools.count(start, size):
             some = list(itertools.islice(items, size))
-            leg = self._leg(some, 0, cut, offset)
+            chunk = self._chunk(some, 0, rank_slice, offset)
             shares = [
                 share._replace(reached=offset + (len(some) if share.reached == FINISHED else share.reached))
-                for share in leg.batches
+                for share in chunk.batches
             ]
-            yield leg._replace(batches=iter(shares))
+            yield chunk._replace(batches=iter(shares))
             if len(some) < size:
                 return
 
-    def _leg(self, items: list[Any], start: int, cut: RankSlice, offset: int | None) -> RemainingBatches:
-        """`items` are a whole epoch's or, given their `offset`, some of them."""
+    def _chunk(self, items: list[Any], start: int, rank_slice: RankSlice, offset: int | None) -> RemainingBatches:
+        """Batch `items`: those of a whole epoch if `offset` is None, and otherwise a chunk that starts there."""
         is_batched, indices = self._sampler.is_batched, self._sampler.indices_of(items)
         sizes = np.array([len(batch) for batch in items], np.int64) if is_batched else np.ones(len(items), int)
         if offset is None:
             occurrences = count_occurrences(indices)
-        else:  # Earlier legs are forgotten, but positions tell repeats apart too.
+        else:  # Earlier chunks are not kept, so repeats cannot be counted. Positions in the epoch serve instead.
             within = np.arange(len(indices)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
             occurrences = np.repeat(offset + np.arange(len(items)), sizes) ^ within << 32
         listing = Draw(indices, self._sampler.across_ranks(occurrences))
         if is_batched:
-            route = _route_through_batches(listing, sizes, start, cut)
+            remaining = _remaining_whole_batches(listing, sizes, start, rank_slice)
         else:
-            route = route_through(listing.at, len(indices), start, cut)
-        return route._replace(check=fingerprint(indices) if self._sampler.sharder is None else "")
+            remaining = remaining_batches(listing.at, len(indices), start, rank_slice)
+        return remaining._replace(check=fingerprint(indices) if self._sampler.sharder is None else "")
 
 
-def _route_through_batches(listing: Draw, sizes: Array, start: int, cut: RankSlice) -> RemainingBatches:
-    bounds, positions = [0, *np.cumsum(sizes).tolist()], cut.positions(start, len(sizes))
+def _remaining_whole_batches(listing: Draw, sizes: Array, start: int, rank_slice: RankSlice) -> RemainingBatches:
+    bounds, positions = [0, *np.cumsum(sizes).tolist()], rank_slice.positions(start, len(sizes))
 
     def batches() -> Iterator[Draw]:
         for position in positions:
@@ -221,7 +220,7 @@ def _route_through_batches(listing: Draw, sizes: Array, start: int, cut: RankSli
             yield Draw(draw.indices.copy(), draw.occurrences + (lap << LAP_BITS))
 
     return RemainingBatches(
-        batches=cut.shares(batches(), start, len(sizes)),
+        batches=rank_slice.with_positions(batches(), start, len(sizes)),
         num_steps=len(positions),
         largest_batch=int(sizes.max(initial=0)),
         spare=lambda number: int(listing.indices[number % len(listing.indices)]),
