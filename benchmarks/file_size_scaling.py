@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 
 from . import REPOSITORY
-from .markdown import table
-from .private_memory import private_megabytes
+from .machine import private_megabytes
+from .ratios import table
 
 _OPENINGS = 21
 _MEMORY_PERIOD = 0.25

@@ -12,7 +12,7 @@ from typing import Any
 
 from stoker.dataset_format.common.arguments import format_size, parse_size
 
-from .markdown import table
+from .ratios import table
 from .storage_common import parser_for, train_loader, write_train_file
 
 _EPOCHS = 2

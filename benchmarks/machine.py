@@ -1,4 +1,4 @@
-"""The hardware that a run is recorded with."""
+"""What the system tells about a run: its hardware, and the memory that a contender's processes own."""
 
 from __future__ import annotations
 
@@ -27,3 +27,17 @@ def describe_machine(cores: int) -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "load_at_start": round(os.getloadavg()[0], 2),
     }
+
+
+def private_megabytes() -> float | None:
+    """Anonymous and shared memory of this process group, each page counted once; None without Linux's `/proc`.
+
+    Mapped files are left out, since the kernel can drop their pages.
+    """
+    kilobytes = 0
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):  # A process may end meanwhile.
+            if os.getpgid(int(process.name)) == os.getpgrp():
+                lines = (process / "smaps_rollup").read_text().splitlines()
+                kilobytes += sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon:", "Pss_Shmem:")))
+    return kilobytes * 1024 / 1e6 or None

@@ -25,7 +25,7 @@ from stoker.dataset_format.common.arguments import format_size, parse_size
 from stoker.dataset_format.common.threads import available_cores
 
 from . import REPOSITORY
-from .markdown import table
+from .ratios import table
 from .roster import MAIN_ENVIRONMENT, default_peers_folder, environment_python
 from .s3_server import BUCKET, CLIENT_ENVIRONMENT, find_weed, s3_server, storage_options
 from .storage_common import parser_for, train_loader, write_train_file

@@ -1,9 +1,9 @@
-"""Medians, spreads and ratios of a race's outcomes."""
+"""Medians, spreads and ratios of a race's outcomes, and the Markdown cells and tables that show them."""
 
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .roster import STOKER
@@ -47,3 +47,17 @@ def finished_peers(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
 
 def fastest_peer(outcomes: Mapping[str, Outcome]) -> str | None:
     return max(finished_peers(outcomes), key=lambda name: median_rate(outcomes[name]), default=None)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [columns, ["---"] * len(columns), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+
+
+def rate_cell(outcome: Outcome) -> str:
+    return Spread.of(outcome["rates"]).text(",.0f") if outcome["rates"] else f"{outcome['status']}: {outcome['reason']}"
+
+
+def ratio_cell(outcome: Outcome, baseline: Outcome, style: str = ".2f") -> str:
+    spread = ratio(outcome, baseline)
+    return spread.text(style) if spread else ""

@@ -26,7 +26,7 @@ from stoker.dataset_format.access.opening import open_storage
 from stoker.dataset_format.layout import HEADER, Trailer, pack_header, record_name, row_checksum
 from stoker.fields import IntField
 
-from .markdown import table
+from .ratios import table
 
 _BATCH_SIZE, _STEPS = 256, 8
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .markdown import rate_cell, ratio_cell, table
 from .measurements import MEASUREMENTS
-from .ratios import Outcome, Races, fastest_peer, finished_peers, median_rate, ratio
+from .ratios import Outcome, Races, fastest_peer, finished_peers, median_rate, rate_cell, ratio, ratio_cell, table
 from .roster import CONTENDERS, STOKER
 
 

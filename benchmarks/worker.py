@@ -18,7 +18,7 @@ from typing import Any
 
 from .checks import EpochCheck, WrongOutputError
 from .corpus import Corpus
-from .private_memory import private_megabytes
+from .machine import private_megabytes
 from .roster import CONTENDERS
 from .workload import Epochs, Job, Recipe, UnsupportedError
 from .workloads import all_workloads

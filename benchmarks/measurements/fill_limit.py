@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..bench import Bench
-from ..markdown import table
-from ..ratios import Races, median_rate
+from ..ratios import Races, median_rate, table
 from ..roster import STOKER
 from ..workloads import all_workloads
 

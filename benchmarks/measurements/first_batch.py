@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..bench import Bench
-from ..markdown import table
-from ..ratios import Races, Spread, finished_peers
+from ..ratios import Races, Spread, finished_peers, table
 from ..roster import CONTENDERS, STOKER
 from ..workloads.train import WORKLOAD
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ..bench import Bench
-from ..markdown import table
 from ..process import ContenderError
-from ..ratios import Races, finished_peers
+from ..ratios import Races, finished_peers, table
 from ..roster import CONTENDERS, STOKER
 from ..workloads.train import WORKLOAD
 

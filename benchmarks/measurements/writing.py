@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ..bench import Bench
-from ..markdown import rate_cell, ratio_cell, table
 from ..race import Entrant, race
-from ..ratios import Races
+from ..ratios import Races, rate_cell, ratio_cell, table
 from ..roster import STOKER
 from ..workloads.original import WORKLOAD
 

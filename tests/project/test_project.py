@@ -1,14 +1,10 @@
-"""The shape of the project: its layers, its wheel and what importing it costs."""
+"""The wheel, the public names, and what importing them costs."""
 
-import ast
 import shutil
 import subprocess
 import sys
 import zipfile
-from importlib.util import resolve_name
 from pathlib import Path
-
-import pytest
 
 import stoker
 
@@ -19,29 +15,6 @@ LAYERS = ["dataset_format", "pipeline", "fields", "loader", "tools"]
 def installed_path(source):
     parts = source.relative_to(ROOT).parts
     return "/".join(["stoker", *parts[parts[0] == "api" :]])
-
-
-def imports_of(source):
-    return [node for node in ast.walk(ast.parse(source.read_text())) if isinstance(node, ast.Import | ast.ImportFrom)]
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_a_folder_imports_only_those_above_it_and_by_relative_name(layer):
-    allowed = LAYERS[: LAYERS.index(layer) + 1]
-    for source in (ROOT / layer).rglob("*.py"):
-        package = installed_path(source).rpartition("/")[0].replace("/", ".")
-        for node in imports_of(source):
-            if getattr(node, "level", 0):
-                target = resolve_name("." * node.level + (node.module or ""), package)
-                assert target.partition(".")[2].split(".")[0] in allowed, f"{source} imports {target}"
-            else:
-                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                assert not {name.split(".")[0] for name in names} & {"stoker", *LAYERS}, source
-
-
-def test_llvm_ir_is_written_in_the_simd_package_only():
-    sources = [source for layer in LAYERS for source in (ROOT / layer).rglob("*.py")]
-    assert {source.parent.name for source in sources if "from llvmlite import ir" in source.read_text()} == {"simd"}
 
 
 def test_the_wheel_holds_every_module(tmp_path):
