@@ -178,7 +178,7 @@ class PathFinder:
         self._root = os.path.abspath(table.parent if options.root is None else options.root)
 
     def find(self, written: Any) -> tuple[str, str]:
-        """Return the sample's key and the file's absolute path. Try other spellings of accents, and usual extensions."""
+        """Return the sample's key and the file's absolute path. Try both forms of accents, and usual extensions."""
         if not isinstance(written, str | int) or written == "":
             raise UsageError("it names no image")
         written = str(written)

@@ -80,7 +80,7 @@ class TarReader:
             check_expansion(unpacked, self._packed.tell(), str(self._path))
 
     def _check_end(self, last_header: bytes) -> None:
-        """Check that the archive really ends here. Reading to the end of the file also checks a compressor's checksum."""
+        """Check that the archive really ends here. Reading to the end also checks a compressor's checksum."""
         if last_header != bytes(tarfile.BLOCKSIZE):
             raise ValueError("a header is missing or invalid")
         while block := self._file.read(_BLOCK):
