@@ -1,1 +1,1 @@
-"""Bytes on disk. `docs/format.md` specifies them. Nothing here imports numba or torch."""
+"""The file format, and reading and writing it. `docs/format.md` specifies it. Nothing here imports numba or torch."""

@@ -1,8 +1,6 @@
-"""The JSON description at the end of a file: its schema, and the totals that planning needs.
+"""The JSON description at the end of a file: its fields, classes and metadata, and statistics of its samples.
 
-NumPy types as JSON, without pickling and without anything that only NumPy could read.
-
-Checking the class names and the metadata that a file is to hold beside its samples.
+A loader sizes its buffers from the statistics, so it need not read the index before its first batch.
 """
 
 from __future__ import annotations
@@ -23,6 +21,8 @@ from .shard_sets import METADATA_KEY
 
 T = TypeVar("T")
 
+_SCALAR = re.compile(r"[<|][biufcSUV][0-9]{1,9}")
+
 
 class Range(NamedTuple):
     """The least and the greatest of some integers."""
@@ -42,7 +42,7 @@ class FieldEntry:
     type: str
     parameters: dict[str, Any]
     record_type: np.dtype[Any]
-    #: Over all samples, for each integer member of the record; "" names a record that is one integer.
+    #: The range over all samples of each integer member of the record. The name "" means the record itself.
     ranges: dict[str, Range] = field(default_factory=dict, compare=False)
     #: The range and the sum of the bytes that one sample's values take.
     size_range: Range = field(default=Range(0, 0), compare=False)
@@ -62,6 +62,8 @@ class FieldEntry:
 
 @dataclass(frozen=True)
 class Description:
+    """What a file, or a set of shards, says about its contents."""
+
     fields: tuple[FieldEntry, ...]
     num_samples: int = 0
     classes: list[str] | None = None
@@ -86,7 +88,7 @@ class Description:
         return member_offset(self.row_type, record_name(field_number))
 
     def to_bytes(self) -> bytes:
-        """Refuses what a reader with the same limits would refuse."""
+        """The JSON text. One that is past the limits is refused, since a reader would refuse the file."""
         limits.FIELDS.check(len(self.fields), "the schema has")
         fields = [
             {
@@ -165,10 +167,8 @@ def _expect(value: Any, kind: type[T]) -> T:
     return value
 
 
-_SCALAR = re.compile(r"[<|][biufcSUV][0-9]{1,9}")
-
-
 def type_to_json(dtype: np.dtype[Any]) -> Any:
+    """A NumPy type as plain JSON, which a reader in any language can understand."""
     if dtype.subdtype is not None:
         return {"element": type_to_json(dtype.base), "shape": list(dtype.shape)}
     if dtype.names is not None:

@@ -1,7 +1,8 @@
-"""A dataset's identity. Shards have that of their merge, computed from theirs without reading any sample.
+"""The digest that identifies a dataset. It guards against mistakes, and not against forgery.
 
-The digest is one long number modulo a prime: a hash of the schema, followed by every index row without its
-checksum and offset. It guards against mistakes, not against forgery.
+It is a hash of the schema, followed by every index row without its checksum and offset, read as one long number
+modulo a prime. So a set of shards has the same digest as the file made by merging them, and that digest can be
+computed from the shards' digests without reading samples.
 """
 
 from __future__ import annotations
@@ -18,9 +19,11 @@ _PRIME = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
 
 
 class Digest:
+    """Computes a digest from rows, or from whole files, that are added in order."""
+
     def __init__(self) -> None:
         self._rows = 0
-        self._scale = 1  # What a number is multiplied by when the rows so far are written after it.
+        self._scale = 1  # 256 to the power of the number of bytes in the rows so far.
 
     def add_rows(self, rows: Buffer) -> None:
         self._append(int.from_bytes(rows, "big"), pow(256, len(rows), _PRIME))

@@ -1,4 +1,4 @@
-"""The description of several files as one dataset: the same that their merge would have."""
+"""Describing several shards as one dataset, exactly as the file made by merging them would be described."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .shard import Outline, Shard
 
 
 class Joiner:
-    """Takes files one at a time, since ten thousand copies of a class list would fill the memory."""
+    """Checks that files fit together. It takes one at a time, since thousands of class lists would fill the memory."""
 
     def __init__(self) -> None:
         self.shards: list[Shard] = []

@@ -28,8 +28,8 @@ VALUE_CHECKED_BYTES = 12  # The part of a value's header that its checksum cover
 ALIGNMENT = 16
 KEY_FIELD = 0xFFFFFFFF
 
-# A pointer is this tag over the offset of a value's header within its own sample, so samples move
-# between files as they are. The tag lets a loader find the pointers in records that it does not know.
+# A pointer's low bits are the offset of a value's header within its own sample, so a sample can be copied to another
+# file unchanged. Its high bits are a tag, by which a loader recognises the pointers in a custom field's record.
 POINTER_OFFSET_BITS = 40
 POINTER_OFFSET_MASK = (1 << POINTER_OFFSET_BITS) - 1
 POINTER_TAG = 0x53544B
@@ -66,7 +66,7 @@ def member_offset(record_type: np.dtype[Any], name: str) -> int:
 
 
 def row_checksum(row: Buffer, position: int) -> int:
-    """Starting from the row's position makes a sound row in the wrong place fail too."""
+    """The checksum starts from the row's position, so that an intact row in the wrong place fails too."""
     return zlib.crc32(row[4:], position & 0xFFFFFFFF)
 
 
@@ -81,7 +81,7 @@ def is_beton(head: bytes) -> bool:
 
 
 def check_header(header: bytes, path: str) -> int:
-    """Return the format version of a file that starts with `header`, if this release can read it."""
+    """Return the format version of a file that starts with `header`, if this version of Stoker can read it."""
     if not header:
         raise CorruptDatasetError("the file is empty. Write it again with `write_dataset`", path)
     if is_beton(header):

@@ -37,12 +37,12 @@ class StoredValue(NamedTuple):
 
 
 class StoredSample(NamedTuple):
-    """A sample whose row has been checked. `verify` checks its values."""
+    """A sample whose index row has been checked. Its values are unchecked until `verify` is called."""
 
     description: Description
     path: str
-    position: int
-    row: Array  # Of length one.
+    position: int  # Its index in the dataset.
+    row: Array  # A structured array of length one.
     data: memoryview
 
     def record(self, field_number: int) -> Any:
@@ -57,7 +57,7 @@ class StoredSample(NamedTuple):
         return np.frombuffer(value.data.toreadonly(), np.uint8)
 
     def decode(self, field_number: int, decode: Callable[[Any, Callable[[int], Array]], T]) -> T:
-        """`decode(record, read)` for one field. The damage that it reports gets its file, sample and field."""
+        """Call `decode(record, read)` for one field, and add the file, sample and field to any damage it reports."""
         try:
             return decode(self.record(field_number), self.read)
         except CorruptDatasetError as error:
@@ -87,7 +87,7 @@ class StoredSample(NamedTuple):
                 raise self.damage(f"{what} fails its checksum", value.field_number)
         if headers_checksum != self.row["headers_checksum"][0]:
             if field_numbers is not None:
-                self.verify()  # The damaged header's own checksum tells which field it belongs to.
+                self.verify()  # Checking all values finds the damaged header, so that the error names its field.
             raise self.damage("the values are not those that the index describes")
 
     def damage(self, cause: str, field_number: int | None = None) -> CorruptDatasetError:
@@ -105,7 +105,7 @@ class StoredSample(NamedTuple):
         return StoredValue(field_number, checksum, self.data[offset:start], self.data[start : start + size])
 
     def _field_at(self, offset: int, previous: int | None) -> int | None:
-        """The field that a damaged header claims or, failing that, the field before it."""
+        """The field to blame for a damaged header: the one it names if that exists, or else the previous value's."""
         if offset + VALUE_HEADER.size <= len(self.data):
             claimed: int = VALUE_HEADER.unpack_from(self.data, offset)[1]
             if claimed < len(self.description.fields) or claimed == KEY_FIELD:

@@ -1,6 +1,6 @@
-"""One file's place in a dataset, and the checks of its index rows.
+"""One file of a dataset: reading its outline when it is opened, and checking its index rows when they are used.
 
-Opening one file: constant time, and every offset validated before anything else is read.
+Opening takes the same time for any number of samples, and validates each offset before it is followed.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Shard(NamedTuple):
         return start, start + count * row_size
 
     def check_row(self, row: Buffer, index: int, row_type: np.dtype[Any]) -> Array:
-        """Parse a sample's index row, and check that it lies among the samples."""
+        """Parse a sample's index row, and check that it points between the file's header and its index."""
         parsed = np.frombuffer(row, row_type)
         if row_checksum(row, index - self.first_index) != parsed["checksum"][0]:
             raise CorruptDatasetError("its index row fails its checksum", self.name, index)
@@ -56,7 +56,7 @@ class Shard(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """Where a file's parts are, and what they hold."""
+    """What a file's header, trailer and description say. `membership` is its place in a set of shards, if any."""
 
     version: int
     file_size: int

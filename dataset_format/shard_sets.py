@@ -1,7 +1,7 @@
-"""Shards that were written together, and how a reader tells that they are not all there.
+"""Naming the shards that are written together as a set, and telling whether a set is complete.
 
-Each shard records its number and whether it is the last, which travels with it when it is copied. A marker file
-lies beside the shards while they are written, since some may then be left from an older set of that name.
+Each shard stores its number and whether it is the last, so a missing shard is noticed even after copying. While a set
+is being written, a marker file lies beside it, because some of its shards may still be those of an older set.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ class Membership(NamedTuple):
     set: str  # The output's name without its folder, as the writer was given it.
     number: int
     last: bool
-    input: str = ""  # A fingerprint of what the shard was made from, by which a rerun knows it.
+    input: str = ""  # A fingerprint of the shard's input, so that a rerun can keep a finished shard.
 
 
 def take_membership(metadata: dict[str, Any], path: str) -> Membership | None:
@@ -51,7 +51,7 @@ def shard_path(output: str, number: int) -> str:
 
 
 def shard_number(output: str, path: str) -> int | None:
-    """The number of the shard of `output` that has the name of `path`, if any has."""
+    """The number in the file name of `path`, or None if it is not named like a shard of `output`."""
     pattern = f"{re.escape(shard_stem(split_folder(output)[1]))}([0-9]{{5,}}){re.escape(_SUFFIX)}"
     match = re.fullmatch(pattern, split_folder(path)[1])
     return int(match[1]) if match else None

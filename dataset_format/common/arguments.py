@@ -1,9 +1,4 @@
-"""Checks of users' arguments that name the argument, the rule and the value.
-
-Validation of sample indices that users give.
-
-Byte counts for people.
-"""
+"""Checking and converting users' arguments. Each error names the argument, the rule that it breaks and its value."""
 
 from __future__ import annotations
 

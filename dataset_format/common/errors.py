@@ -28,14 +28,18 @@ class LimitError(StokerError):
     """An input is past one of the stated limits. The message says how to raise it."""
 
 
+class SourceError(StokerError):
+    """The data to convert is damaged, or cannot be read without guessing."""
+
+
 class PipelineError(StokerError):
     """A pipeline cannot work, or one of its operations failed on a batch."""
 
 
 class CorruptDatasetError(StokerError):
-    """A file is cut, damaged or not a Stoker file.
+    """A file is cut short, damaged or not a Stoker file.
 
-    `path`, `sample` and `field` say where, and are None where the damage is not that local.
+    `path`, `sample` and `field` say where the damage is. Each is None if the damage is not confined to one.
     `sample` is an index into the dataset that was opened.
     """
 
@@ -65,7 +69,7 @@ def newer_file_error(place: str, what: str) -> StokerError:
 
 
 def describe_exception(error: BaseException) -> str:
-    """The error's text, with its type unless the text is one of ours and stands alone."""
+    """The error's message, preceded by its type unless it is a `StokerError`, whose messages explain themselves."""
     if isinstance(error, StokerError):
         return str(error)
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -1,6 +1,6 @@
-"""Public names that load on first use, so that the commands start without numba or torch.
+"""Importing late: public names on first use, and optional packages when a feature needs them.
 
-Optional dependencies.
+This lets the commands start without numba or torch.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
-"""The stated limits, which keep a small hostile or broken input from taking all memory or time.
+"""The documented limits, which keep a small malicious or broken input from taking all memory or time.
 
-Environment variables adjust them, since those reach the commands and spawned workers alike.
+They are adjusted by environment variables, because those also reach the commands and spawned worker processes.
 """
 
 from __future__ import annotations
@@ -36,16 +36,16 @@ class Limit(NamedTuple):
             )
 
 
-#: Above the 200 megapixels of the largest camera sensors.
+#: This is above the 200 megapixels of the largest camera sensors.
 IMAGE_PIXELS = Limit("STOKER_MAX_IMAGE_PIXELS", 1 << 28, "pixels")
-#: Room for the two million class names of a face data set.
+#: This is enough for the two million class names of a face recognition dataset.
 SCHEMA_BYTES = Limit("STOKER_MAX_SCHEMA_BYTES", 64 << 20, "bytes")
 SCHEMA_DEPTH = Limit("STOKER_MAX_SCHEMA_DEPTH", 64, "levels of nesting")
 FIELDS = Limit("STOKER_MAX_FIELDS", 4096, "fields")
-#: Photos hardly shrink and text shrinks about tenfold, while deflate's bombs reach a thousandfold.
+#: Photos hardly compress and text compresses about tenfold, while a zip bomb reaches a thousandfold.
 ARCHIVE_EXPANSION = Limit("STOKER_MAX_ARCHIVE_EXPANSION", 200, "times its size")
 
-#: Small things may expand by any ratio, as a blank bitmap does.
+#: Up to this many unpacked bytes any ratio is allowed, because a blank bitmap compresses as well as a zip bomb.
 EXPANSION_ALLOWANCE = 64 << 20
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -66,7 +66,7 @@ def check_expansion(unpacked: int, packed: int, subject: str) -> None:
 
 
 def check_json_depth(text: bytes, subject: str) -> None:
-    """Measure the nesting of UTF-8 JSON without parsing it, since parsers recurse."""
+    """Refuse UTF-8 JSON that is nested too deeply. It is not parsed, because the parser could overflow the stack."""
     structure = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     depth = quotes = 0
     for start in range(0, len(structure), _SCAN_BYTES):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,14 +14,16 @@ from .errors import PipelineError
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 CACHE_LINE = 64
 _HUGE_PAGES_FROM = 4 << 20
+# With this flag Linux grants more address space than it has memory. Python 3.11 has no name for it.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 def reserve(nbytes: int, dense: bool = False) -> Array:
-    """Zeroed, page-aligned bytes that cost memory only where they are touched, and go back to the system.
+    """Zeroed, page-aligned bytes. A page takes memory once it is written, and is freed with the array's last view.
 
-    `dense` says that all of it will be used, so that huge pages save faults and waste nothing.
+    `dense` says that every byte will be used. Large arrays then get huge pages, which cause fewer page faults.
     """
-    options = {"flags": mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0)} if hasattr(mmap, "MAP_PRIVATE") else {}
+    options = {"flags": mmap.MAP_PRIVATE | _NO_RESERVE} if hasattr(mmap, "MAP_PRIVATE") else {}
     try:
         mapping = mmap.mmap(-1, max(nbytes, 1), **options)
     except (OSError, OverflowError) as error:
@@ -32,7 +35,7 @@ def reserve(nbytes: int, dense: bool = False) -> Array:
 
 def bytes_at(address: int, size: int) -> Array:
     """A view of memory that the caller keeps alive."""
-    return np.asarray(_Region({"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}))
+    return np.asarray(MemoryRegion(address, size, readonly=False))
 
 
 def array_address(array: Array) -> int:
@@ -40,6 +43,8 @@ def array_address(array: Array) -> int:
     return address
 
 
-class _Region:
-    def __init__(self, interface: dict[str, Any]) -> None:
-        self.__array_interface__ = interface
+class MemoryRegion:
+    """Bytes at an address, for `np.asarray`. The array and all its views keep this object alive."""
+
+    def __init__(self, address: int, size: int, readonly: bool) -> None:
+        self.__array_interface__ = {"data": (address, readonly), "shape": (size,), "typestr": "|u1", "version": 3}

@@ -1,4 +1,4 @@
-"""The one progress bar."""
+"""The progress bar that writers and commands show."""
 
 from __future__ import annotations
 
@@ -10,6 +10,6 @@ def progress_bar(label: str, total: int | None, enabled: bool = True, unit: str 
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
-        monitor_interval = 0  # tqdm's monitor thread would outlive the bar, and be forked with the workers.
+        monitor_interval = 0  # tqdm's monitor thread would outlive the bar, and make forking workers unsafe.
 
     return Bar(desc=label, total=total, unit=unit, disable=not enabled, miniters=1, dynamic_ncols=True)

@@ -1,9 +1,4 @@
-"""Python waits for a loader's threads at exit, so they must not wait for data that nobody will use.
-
-How many cores this process may really use.
-
-Results that threads share.
-"""
+"""Working with threads: how many cores there are for them, results that they share, and stopping them at exit."""
 
 from __future__ import annotations
 
@@ -12,20 +7,24 @@ import math
 import operator
 import os
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .errors import StokerError, UsageError
+
+T = TypeVar("T")
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def worker_count(requested: int | None) -> int:
-    """The number of workers for a `num_workers` argument: one a core, unless it names a number."""
+    """The number of workers for a `num_workers` argument: one for each core, unless it gives a number."""
     if requested is None:
         return available_cores()
     try:
@@ -57,10 +56,10 @@ def _cgroup_quotas() -> list[float]:
                 groups += [Path(name.lstrip("/")), *Path(name.lstrip("/")).parents]
     quotas = []
     for group in set(groups):
-        with contextlib.suppress(OSError, ValueError):  # "max" is no quota.
+        with contextlib.suppress(OSError, ValueError):  # Without a quota, the file says "max".
             quota, period = (_CGROUP_ROOT / group / "cpu.max").read_text().split()
             quotas.append(int(quota) / int(period))
-        with contextlib.suppress(OSError, ValueError):  # Version 1, where -1 is no quota.
+        with contextlib.suppress(OSError, ValueError):  # Control groups version 1, where -1 means no quota.
             folder = _CGROUP_ROOT / "cpu" / group
             quotas.append(
                 int((folder / "cpu.cfs_quota_us").read_text()) / int((folder / "cpu.cfs_period_us").read_text())
@@ -68,7 +67,25 @@ def _cgroup_quotas() -> list[float]:
     return [quota for quota in quotas if quota > 0]
 
 
-T = TypeVar("T")
+def renew_after_fork(owner: T, renew: Callable[[T], object]) -> None:
+    """Have `renew(owner)` called in each forked child, before any other code of the child runs.
+
+    A child has only the thread that forked, so a lock that another thread held would never be released. `renew`
+    should replace such locks. It must not refer to `owner` itself, which it would keep alive.
+    """
+    key = id(owner), renew
+    _renewals[key] = weakref.ref(owner, partial(_renewals.pop, key))
+
+
+def _renew_all() -> None:
+    for (_, renew), reference in _renewals.copy().items():
+        if (owner := reference()) is not None:
+            renew(owner)
+
+
+_renewals: dict[tuple[int, Callable[[Any], object]], Any] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_all)
 
 
 @dataclass
@@ -79,18 +96,19 @@ class _Entry(Generic[T]):
 
 
 class Memo(Generic[T]):
-    """Keeps the results that were used last. Threads that want the same one wait for the first to compute it.
+    """A cache of the `most` results that were used last. Unlike `functools.lru_cache`, it computes each only once.
 
-    Those that waited also share its error, or each in turn would wait as long for a server that does not answer.
+    Threads that ask for a result while it is being computed wait for it. If the computation fails they all get its
+    error, because otherwise each in turn would wait for a server that does not answer.
     """
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._start_afresh()
+        self.clear()
+        renew_after_fork(self, Memo.clear)
 
     def get(self, key: Hashable, compute: Callable[[], T], keeps: Callable[[T], bool] = lambda _: True) -> T:
-        if self._process != os.getpid():  # A lock that was held at the fork would never be released.
-            self._start_afresh()
+        """The result for `key`. A new one is remembered only if `keeps(result)` is true."""
         lock, entries = self._table
         with lock:
             if (entry := entries.get(key)) is None or entry.error is not None:
@@ -114,15 +132,14 @@ class Memo(Generic[T]):
 
     def clear(self) -> None:
         """Forget all results. A thread that is using or computing one keeps it until it is done."""
-        self._start_afresh()
-
-    def _start_afresh(self) -> None:
         # One attribute, so that no thread pairs the old lock with the new entries.
         self._table = threading.Lock(), OrderedDict[Hashable, _Entry[T]]()
-        self._process = os.getpid()
 
 
 def give_up_at_exit() -> None:
-    """Only on Stoker's own threads: a user's thread or `atexit` handler may still have work to finish."""
+    """Raise an error if Python is exiting, since it would wait for this thread to read data that nobody will use.
+
+    This applies only on Stoker's own threads. A user's thread or `atexit` handler may still have work to finish.
+    """
     if getattr(threading, "_SHUTTING_DOWN", False) and threading.current_thread().name.startswith("stoker-"):
         raise StokerError("Python is exiting")

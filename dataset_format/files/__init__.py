@@ -1,1 +1,1 @@
-"""Local files: naming them, reading and mapping them, and replacing them atomically."""
+"""Local files: naming, reading, mapping and atomically replacing them, and reading tar archives."""

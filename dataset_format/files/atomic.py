@@ -1,7 +1,4 @@
-"""A file that appears whole or not at all.
-
-A file that goes to the disk while it is still being written, so that its last sync has little left to do.
-"""
+"""Writing a file so that it appears whole or not at all, even after a crash or a power cut."""
 
 from __future__ import annotations
 
@@ -20,6 +17,8 @@ from typing import IO, Any
 from ..common.errors import UsageError
 
 _SUFFIX = ".partial"
+# A background sync starts once this many bytes have been written since the last, and the last has finished.
+_SYNC_BYTES = 16 << 20
 
 
 @contextlib.contextmanager
@@ -30,7 +29,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         raise UsageError(f"cannot write {path}: the folder {target.parent} does not exist. Create it first")
     if target.exists() and not target.is_file():
         raise UsageError(f"cannot write {path}: it exists and is not a file. Name a file, such as train.stoker")
-    # A digest, since the target's own name may already be as long as a name can be.
+    # The temporary name holds a hash of the target's name, which may itself be as long as a name can be.
     prefix = f".stoker-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}-"
     _remove_abandoned(target.parent, prefix)
     partial = target.with_name(prefix + secrets.token_hex(4) + _SUFFIX)
@@ -60,7 +59,7 @@ def _remove_abandoned(folder: Path, prefix: str) -> None:
 
 
 def _is_locked_elsewhere(file: IO[bytes]) -> bool:
-    """Take the file's lock if it is free. Windows needs none: it refuses to delete an open file."""
+    """Whether another writer holds the file's lock. If not, take it. Windows needs none: it keeps open files."""
     if sys.platform == "win32":
         return False
     import fcntl
@@ -73,7 +72,7 @@ def _is_locked_elsewhere(file: IO[bytes]) -> bool:
 
 
 def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Not every system or file system can.
+    with contextlib.suppress(OSError):  # Not every system can sync a folder.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -81,12 +80,12 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-#: The least that is worth a sync. A slow disk gets more at a time, since only one is under way at once.
-_SYNC_BYTES = 16 << 20
-
-
 class SyncingFile(io.BufferedWriter):
-    """A new file. Merely starting the kernel's write-back would leave the bytes in a virtual disk's own cache."""
+    """A new file that a background thread syncs to the disk while it is still being written.
+
+    A single sync at the end took a third of a fast conversion. Only starting the kernel's write-back does not help,
+    because the bytes then wait in a virtual disk's own cache.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._unsynced = 0
@@ -101,7 +100,7 @@ class SyncingFile(io.BufferedWriter):
             self._raise_sync_error()
             thread = threading.Thread(target=self._sync_early, args=(self.fileno(),), name="stoker-sync")
             self._unsynced = 0
-            with contextlib.suppress(RuntimeError):  # Where no thread can start, the last sync does it all.
+            with contextlib.suppress(RuntimeError):  # If no thread can start, the final sync does all the work.
                 thread.start()
                 self._thread = thread
         return count
@@ -122,7 +121,7 @@ class SyncingFile(io.BufferedWriter):
     def _sync_early(self, descriptor: int) -> None:
         try:
             os.fsync(descriptor)
-        except OSError as error:  # Linux reports a failure once, so the last sync would pass.
+        except OSError as error:  # Linux reports a failure only once, so the final sync would not report it again.
             self._error = error
 
     def _wait(self) -> None:

@@ -17,7 +17,7 @@ MOST_OPEN_FILES = 64
 
 
 class Descriptor:
-    """An open file. It closes once no thread uses it."""
+    """An open file. It is closed when the last reference to it is dropped, so never while a thread reads it."""
 
     def __init__(self, path: str, is_mapped: bool = False) -> None:
         # Opening a named pipe would wait for a writer.
@@ -30,7 +30,7 @@ class Descriptor:
         weakref.finalize(self, self._file.close).atexit = False
         self.number, self._seek_lock = self._file.fileno(), threading.Lock()
         if not is_mapped and hasattr(os, "posix_fadvise"):
-            with contextlib.suppress(OSError):  # The system would read past each range, into samples not yet wanted.
+            with contextlib.suppress(OSError):  # Turn off the system's read-ahead, which would read unwanted samples.
                 os.posix_fadvise(self.number, 0, 0, os.POSIX_FADV_RANDOM)
 
     def version(self) -> tuple[int, int]:
@@ -77,7 +77,7 @@ class LocalFile:
             buffer, start = buffer[count:], start + count
 
     def check_unchanged(self) -> None:
-        """New rows would be sound in themselves, so no checksum notices a file that was rewritten in place."""
+        """Notice a file that was rewritten in place. Checksums cannot, because its new samples are intact too."""
         self._check(self._descriptor())
 
     def close(self) -> None:

@@ -1,8 +1,11 @@
-"""Mapping many files. Python's own `mmap` keeps a descriptor open for each, and a process has about a thousand."""
+"""Mapping files into memory without keeping them open.
+
+Before Python 3.13, `mmap.mmap` holds a descriptor for each mapping. A process may often have only 1,024 descriptors,
+and a dataset may have ten thousand shards, so this module calls the C library's `mmap` itself.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import mmap
@@ -13,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ..common.memory import Array
+from ..common.memory import Array, MemoryRegion
 
 # Linux allows a process 65,530 mappings by default, and libraries, threads and the allocator need their share.
 _MOST_MAPPINGS = 40_000
@@ -28,35 +31,14 @@ def map_file(descriptor: int, size: int) -> Array:
     """A file's bytes, read-only. The mapping lasts as long as any view of it, and needs no descriptor."""
     if sys.platform == "win32":
         return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
-    return np.asarray(_Mapping(descriptor, size))
-
-
-def allocate(size: int) -> Array:
-    """Memory that returns to the system when it is dropped. The C allocator would keep some for each thread."""
-    if size < 1 << 18 or sys.platform == "win32":
-        return np.empty(size, np.uint8)
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)), np.uint8)
-
-
-def untouched_zeros(size: int) -> Array:
-    """Zeros that take memory a small page at a time. NumPy's huge pages would all be filled by one random batch."""
-    if size < 1 << 22 or sys.platform == "win32":
-        return np.zeros(size, np.uint8)
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_NOHUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
-
-
-class _Mapping:
-    def __init__(self, descriptor: int, size: int) -> None:
-        address = _c_library().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-        if address == ctypes.c_void_p(-1).value:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        _addresses.add(address)
-        # Not at exit, when a worker thread may still be reading.
-        weakref.finalize(self, _unmap, address, size).atexit = False
-        self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "|u1", "version": 3}
+    address = _c_library().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    _addresses.add(address)
+    region = MemoryRegion(address, size, readonly=True)
+    # It is not unmapped when Python exits, because a worker thread may still be reading it.
+    weakref.finalize(region, _unmap, address, size).atexit = False
+    return np.asarray(region)
 
 
 def _unmap(address: int, size: int) -> None:

@@ -1,18 +1,17 @@
 """Reading an epoch's samples before their batches ask for them, within a budget of bytes.
 
-The order is planned a *window* at a time, and the window after the current one is always planned too. Threads run
-its *tasks* in the order of first use. Only the claims of batches refer to a task, so its memory is freed, and its
-share of the budget returned, once its last batch is done or the epoch is abandoned.
+The order is planned a *window* of many batches at a time. A window's samples are sorted into *runs* of neighbours in
+the file, and its runs are grouped into *tasks*, each of which is read into one `Piece` of memory. Threads read the
+tasks in the order in which batches first need them, and the next window is planned as soon as one begins.
 
-Runs of consecutive samples, read into memory.
-
-Turning a stretch of any order into reads: its samples sorted into runs, and the runs by when they are needed.
+Only batches hold references to tasks. So a task's memory is freed, and its share of the budget is returned, when its
+last batch is done or the epoch is abandoned.
 """
 
 from __future__ import annotations
 
 import contextlib
-import os
+import logging
 import threading
 import time
 import weakref
@@ -26,13 +25,22 @@ import numpy as np
 
 from ..common.errors import StokerError
 from ..common.memory import Array
-from ..common.threads import give_up_at_exit
+from ..common.threads import give_up_at_exit, renew_after_fork
 from ..layout import HEADER
 from ..sample import StoredSample
 from .storage import SEGMENT, BatchT, Claim, Resident, Storage
 
-# Rows that ask for more than this are checked first, so that one flipped bit cannot ask for all memory.
+_log = logging.getLogger(__name__)
+
+# Before a read larger than this, the rows' checksums are verified, so that one flipped bit cannot take all memory.
 _LARGEST_UNCHECKED_READ = 32 << 20
+# Drawn batches are small Python objects, but a window of one-sample batches would hold very many.
+_MOST_WINDOW_BATCHES = 1 << 15
+# Batches that are needed now may exceed the budget by the size of this many batches. The alternative, reading each
+# batch apart from its window, would read some samples twice.
+_OVERDRAFT_BATCHES = 16
+# Closing waits no longer than this for reads in progress, since a server may never answer.
+_CLOSING_SECONDS = 2
 
 
 class Runs(NamedTuple):
@@ -43,9 +51,9 @@ class Runs(NamedTuple):
 
 
 class Piece:
-    """The rows and bytes of some runs, one run after another. `rows` is given first, and tells which bytes to read."""
+    """Some runs in memory. It is made from their index rows, which say what bytes to read and `attach`."""
 
-    #: Whether the bytes are sound and mapped from the disk cache, so that keeping the piece costs no memory.
+    #: Whether the bytes are intact and mapped from the disk cache, so that keeping the piece costs no memory.
     is_cached = False
 
     def __init__(self, storage: Storage, runs: Runs, rows: Array) -> None:
@@ -62,7 +70,7 @@ class Piece:
         self.places, self.data_size = _starts(sizes), int(sizes.sum())
 
     def attach(self, data: Array) -> None:
-        """Give the bytes: each run's `start` to `stop` of its file, at its entry of `places`."""
+        """Supply the bytes. For each run, `data` holds its file's bytes `start` to `stop` at the offset in `places`."""
         self._verified[:] = 0
         self.data = data
         self.segments["data"] = data.ctypes.data + self.places
@@ -77,7 +85,7 @@ class Piece:
         return StoredSample(storage.description, shard.name, index, row, data)
 
     def _find_bytes(self, storage: Storage, first_rows: Array) -> None:
-        """Each run's bytes are those of its sound rows. A damaged row is reported when its sample is used."""
+        """Set each run's `start` and `stop`. Damaged rows are ignored here, and reported when their sample is used."""
         segments, rows = self.segments, self.rows.view(storage.description.row_type)
         ends = np.array([storage.shards[number].index_offset for number in self.shard_numbers.tolist()], np.int64)
         limits = np.repeat(ends, segments["count"])
@@ -114,28 +122,32 @@ class RunLimits(NamedTuple):
 
 
 class Window(NamedTuple):
+    """The reads that a stretch of the order needs."""
+
     runs: Runs  # In the order of their first use.
     task_bounds: Array  # Task `t` reads the runs from `task_bounds[t]` to `task_bounds[t + 1]`.
-    run_of: Array  # For each wanted sample.
-    task_of: Array
+    run_of: Array  # For each wanted sample, the number of its run,
+    task_of: Array  # and of its task.
 
 
-def plan_window(storage: Storage, wanted: Array, cut: RunLimits) -> Window:
+def plan_window(storage: Storage, wanted: Array, run_limits: RunLimits) -> Window:
     samples, first_uses, places = np.unique(wanted, return_index=True, return_inverse=True)
-    shards, blocks = storage.shard_numbers(samples), samples // cut.block_length
+    shards, blocks = storage.shard_numbers(samples), samples // run_limits.block_length
     begins_run = np.ones(len(samples), bool)
     begins_run[1:] = (np.diff(shards) != 0) | (np.diff(blocks) != 0)
-    if not cut.whole_blocks:
+    if not run_limits.whole_blocks:
         begins_run[1:] |= np.diff(samples) != 1
     heads = np.flatnonzero(begins_run)
-    if cut.whole_blocks:
-        runs = whole_blocks(storage, samples[heads], cut.block_length)
+    if run_limits.whole_blocks:
+        runs = whole_blocks(storage, samples[heads], run_limits.block_length)
     else:
         runs = Runs(samples[heads], np.diff(heads, append=len(samples)))
     by_use = np.argsort(np.minimum.reduceat(first_uses, heads))
     runs = Runs(runs.firsts[by_use], runs.counts[by_use])
     run_of = np.argsort(by_use)[np.cumsum(begins_run) - 1][places].astype(np.int64, copy=False)
-    groups = (np.cumsum(runs.counts) - 1) // cut.block_length if cut.groups_runs else np.arange(len(heads))
+    groups = (
+        (np.cumsum(runs.counts) - 1) // run_limits.block_length if run_limits.groups_runs else np.arange(len(heads))
+    )
     _, task_heads, task_of_run = np.unique(groups, return_index=True, return_inverse=True)
     return Window(runs, np.append(task_heads, len(heads)), run_of, task_of_run[run_of])
 
@@ -148,7 +160,7 @@ def whole_blocks(storage: Storage, indices: Array, block_length: int) -> Runs:
 
 
 def longest_dense_block(wanted: Array, num_samples: int, longest: int) -> int:
-    """The longest blocks, halving from `longest`, that hold at most a quarter more than the wanted samples."""
+    """Halve the block length, from `longest`, until reading whole blocks adds at most 25% to the wanted samples."""
     samples, length = np.unique(wanted), longest
     while length > 1:
         blocks = np.unique(samples // length)
@@ -158,42 +170,38 @@ def longest_dense_block(wanted: Array, num_samples: int, longest: int) -> int:
     return length
 
 
-# Drawn batches are small Python objects, but a window of one-sample batches would hold very many.
-_MOST_WINDOW_BATCHES = 1 << 15
-# Batches in flight may exceed a budget that is too small for them. Reading them alone would read some samples twice.
-_OVERDRAFT_BATCHES = 16
-# Closing waits no longer than this for reads in progress, since a server may never answer.
-_CLOSING_SECONDS = 2
-
-
-class Quote(NamedTuple):
-    """What some runs will take of the budget, and the call that reads them."""
+class PendingRead(NamedTuple):
+    """A read that is ready to start: the bytes of the budget that it will take, and the call that performs it."""
 
     size: int
     read: Callable[[], Piece]
 
 
 class ReadAheadLimits(NamedTuple):
-    cut: RunLimits
-    quote: Callable[[Runs], Quote]
+    """How a storage wants its reads planned and run. `budget` is in bytes, and `window_length` in samples."""
+
+    run_limits: RunLimits
+    prepare: Callable[[Runs], PendingRead]
     threads: int
     window_length: int
     budget: float
 
 
-class Task:
+class ReadTask:
+    """Runs that are read together. Their segments go into the window's `table`, from row `first_run` on."""
+
     def __init__(self, runs: Runs, table: Array, first_run: int) -> None:
         self.runs, self.table, self.first_run = runs, table, first_run
         self.lock = threading.Lock()
-        self.quote: Quote | None = None
+        self.pending: PendingRead | None = None
         self.piece: Piece | None = None
         self.error: Exception | None = None
 
 
-class Held:
+class HeldBatch:
     """One batch's samples in memory, which Python code can also reach by index."""
 
-    def __init__(self, indices: Array, run_of: Array, task_of: Array, tasks: dict[int, Task]) -> None:
+    def __init__(self, indices: Array, run_of: Array, task_of: Array, tasks: dict[int, ReadTask]) -> None:
         self.indices, self.run_of, self._task_of, self.tasks = indices, run_of, task_of, tasks
 
     def sample(self, storage: Storage, index: int) -> StoredSample | None:
@@ -220,14 +228,18 @@ def stop_reading(storage: Storage) -> None:
 
 
 class ReadAhead:
-    """One pass. `held` lists the batches that are in use."""
+    """Reads ahead for one pass over the batches. It enters each batch in `held` for as long as that is in use."""
 
-    def __init__(self, storage: Storage, policy: ReadAheadLimits, held: weakref.WeakValueDictionary[int, Held]) -> None:
+    def __init__(
+        self, storage: Storage, policy: ReadAheadLimits, held: weakref.WeakValueDictionary[int, HeldBatch]
+    ) -> None:
         self._storage, self._policy, self._held = storage, policy, held
-        self._queue: deque[weakref.ref[Task]] = deque()
-        self._lock = threading.RLock()  # The garbage collector may return a task's share while it is held.
+        self._queue: deque[weakref.ref[ReadTask]] = deque()
+        self._tasks = weakref.WeakSet[ReadTask]()
+        self._lock = threading.RLock()  # The garbage collector may call `_release` on a thread that holds it.
         self._used = self._num_threads = 0
-        self._is_abandoned, self._process = False, os.getpid()
+        self._is_abandoned = False
+        renew_after_fork(self, ReadAhead._forget_threads)
 
     def claims(self, batches: Iterator[BatchT]) -> Iterator[tuple[BatchT, Claim]]:
         try:
@@ -248,21 +260,23 @@ class ReadAhead:
         drawn = draw_window(batches, self._policy.window_length)
         if not drawn:
             return deque()
-        window = plan_window(self._storage, np.concatenate([batch.indices for batch in drawn]), self._policy.cut)
+        window = plan_window(self._storage, np.concatenate([batch.indices for batch in drawn]), self._policy.run_limits)
         (firsts, counts), bounds = window.runs, window.task_bounds.tolist()
         table = np.zeros(len(firsts), SEGMENT)
-        tasks = [Task(Runs(firsts[a:b], counts[a:b]), table, a) for a, b in pairwise(bounds)]
+        tasks = [ReadTask(Runs(firsts[a:b], counts[a:b]), table, a) for a, b in pairwise(bounds)]
+        _log.debug("%s: planned %d batches as %d reads", self._storage.name, len(drawn), len(tasks))
+        self._tasks.update(tasks)
         self._queue.extend(map(weakref.ref, tasks))
         claims: deque[tuple[BatchT, Claim]] = deque()
         start = 0
         for batch in drawn:
             own, start = slice(start, start + len(batch.indices)), start + len(batch.indices)
             needed = {number: tasks[number] for number in sorted(set(window.task_of[own].tolist()))}
-            held = Held(batch.indices, window.run_of[own], window.task_of[own], needed)
+            held = HeldBatch(batch.indices, window.run_of[own], window.task_of[own], needed)
             claims.append((batch, partial(self._acquire, held, table)))
         return claims
 
-    def _acquire(self, held: Held, table: Array) -> Resident:
+    def _acquire(self, held: HeldBatch, table: Array) -> Resident:
         self._storage.check_open()
         for task in held.tasks.values():
             if task.piece is not None:
@@ -272,26 +286,26 @@ class ReadAhead:
                 raise StokerError("the epoch was abandoned")
             self._start_threads()
             overdraft = _OVERDRAFT_BATCHES * len(held.indices) * self._storage.sample_size
-            if not self._run(task, overdraft):  # Its window is far larger than planned, so the batch is read alone.
+            if not self._run(task, overdraft):  # The window's samples are far larger than the mean. Read only these.
                 return self._storage.acquire(held.indices)
             if task.error is not None:
                 raise task.error
         self._held[id(held)] = held
         return Resident(table, held.run_of, held)
 
-    def _run(self, task: Task, overdraft: int = 0) -> bool:
+    def _run(self, task: ReadTask, overdraft: int = 0) -> bool:
         """Run a task unless that was done. False means that the budget has no room for it."""
         with task.lock:
             if task.piece is not None or task.error is not None:
                 return True
             try:
-                task.quote = task.quote or self._policy.quote(task.runs)
+                task.pending = task.pending or self._policy.prepare(task.runs)
                 with self._lock:
-                    if self._used + task.quote.size > self._policy.budget + overdraft:
+                    if self._used + task.pending.size > self._policy.budget + overdraft:
                         return False
-                    self._used += task.quote.size
-                weakref.finalize(task, self._release, task.quote.size).atexit = False
-                piece = task.quote.read()
+                    self._used += task.pending.size
+                weakref.finalize(task, self._release, task.pending.size).atexit = False
+                piece = task.pending.read()
                 task.table[task.first_run : task.first_run + len(piece.segments)] = piece.segments
                 task.piece = piece
             except Exception as error:
@@ -299,12 +313,17 @@ class ReadAhead:
             return True
 
     def _release(self, size: int) -> None:
-        if os.getpid() == self._process:  # In a forked child, the lock may belong to a thread that is not there.
-            with self._lock:
-                self._used -= size
+        with self._lock:
+            self._used -= size
+
+    def _forget_threads(self) -> None:
+        """A forked child has none of the reader threads, so it reads their unfinished tasks again itself."""
+        self._lock, self._num_threads = threading.RLock(), 0
+        for task in self._tasks:
+            task.lock = threading.Lock()
 
     def _start_threads(self) -> None:
-        """Threads end when there is no work or no room, so nothing needs to stop them."""
+        """Top up the reader threads. Each ends by itself when the queue is empty or the budget is used up."""
         with self._lock:
             is_nearly_full = self._num_threads == 0 and self._used > 0.95 * self._policy.budget
             count = 0 if is_nearly_full else min(self._policy.threads - self._num_threads, len(self._queue))
@@ -328,6 +347,7 @@ class ReadAhead:
 
 
 def draw_window(batches: Iterator[BatchT], length: int) -> list[BatchT]:
+    """Take batches until another of the same size would bring them past `length` samples. Takes at least one."""
     drawn, count = [], 0
     for batch in batches:
         drawn.append(batch)

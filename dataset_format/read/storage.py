@@ -1,12 +1,11 @@
-"""What readers need of a dataset, wherever its bytes are.
+"""`Storage`, the interface through which loaders and datasets get samples, and its version for mapped local files.
 
-Local files, mapped whole. The system decides which of their pages stay in memory.
-
-The shape of the quasi-random order, which caches size their blocks by. Saved states depend on these numbers.
+The sizes of blocks and of the quasi-random order's runs are defined here too, because storages read in those units.
 """
 
 from __future__ import annotations
 
+import logging
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -16,15 +15,16 @@ from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from ..common.errors import UsageError
-from ..common.memory import Array
+from ..common.memory import Array, reserve
 from ..description import Description
 from ..files.local_file import LocalFile
-from ..files.mapping import untouched_zeros
 from ..layout import HEADER, Buffer, record_name
 from ..sample import StoredSample
 from ..shard import Shard
 
-#: Consecutive samples of one file whose rows and bytes are in memory.
+_log = logging.getLogger(__name__)
+
+#: A segment tells compiled code where the rows and bytes of some consecutive samples of one file lie in memory.
 SEGMENT = np.dtype(
     [
         ("first_index", "<i8"),  # The first sample's index in the dataset,
@@ -34,9 +34,17 @@ SEGMENT = np.dtype(
         ("data", "<i8"),  # The address of the file's bytes `start` to `stop`.
         ("start", "<i8"),
         ("stop", "<i8"),
-        ("verified", "<i8"),  # The address of one bit a sample, zero until its values have been checked.
+        ("verified", "<i8"),  # The address of one bit for each sample, which is set once its values have been checked.
     ]
 )
+
+# The quasi-random order follows from these numbers, so saved loader states depend on them. The number of streams is
+# three times a power of two, so that the usual numbers of ranks divide it.
+_FEWEST_STREAMS, _MOST_STREAMS = 384, 3072
+_SAMPLES_PER_STREAM = 256
+# With fewer runs, the mix of classes in a batch would hardly change during an epoch, and more of the runs would be
+# split between two streams, and so be read twice.
+_RUNS_PER_STREAM = 16
 
 
 class Resident(NamedTuple):
@@ -47,7 +55,7 @@ class Resident(NamedTuple):
     owner: object
 
 
-#: Brings one batch's samples into memory. It may block, and keeps memory in use until it is dropped.
+#: A call that brings one batch's samples into memory. It may block. Their memory stays in use until it is dropped.
 Claim: TypeAlias = Callable[[], Resident]
 
 
@@ -60,9 +68,9 @@ BatchT = TypeVar("BatchT", bound=HasIndices)
 
 
 def block_length(description: Description, most_bytes: int = 4 << 20) -> int:
-    """The most samples, as a power of two, that take `most_bytes` on average. Shards give what their merge does.
+    """The number of samples in a block: the largest power of two whose mean size is within `most_bytes`.
 
-    The quasi-random order follows this, so saved states depend on it.
+    It is the same for a set of shards as for their merge. The quasi-random order uses it, so saved states depend on it.
     """
     total = sum(entry.total_size for entry in description.fields)
     sample_size = max(total, 0) // max(description.num_samples, 1) + description.row_type.itemsize
@@ -71,6 +79,26 @@ def block_length(description: Description, most_bytes: int = 4 << 20) -> int:
 
 def power_of_two_within(number: int) -> int:
     return 1 << max(number.bit_length() - 1, 0)
+
+
+class Interleaving(NamedTuple):
+    """The shape of the quasi-random order, which takes one sample from each of its streams in turn.
+
+    A stream goes through runs of consecutive samples.
+    `run_length` is a power of two, and runs start at its multiples. A run is a whole block, unless the
+    dataset is too small to be mixed well from runs that long.
+    """
+
+    streams: int
+    run_length: int
+
+
+def interleaving(description: Description) -> Interleaving:
+    streams = _FEWEST_STREAMS
+    while streams < _MOST_STREAMS and 2 * streams * _SAMPLES_PER_STREAM <= description.num_samples:
+        streams *= 2
+    longest = max(description.num_samples // (streams * _RUNS_PER_STREAM), 1)
+    return Interleaving(streams, min(power_of_two_within(longest), block_length(description)))
 
 
 class Storage(ABC):
@@ -83,7 +111,7 @@ class Storage(ABC):
         self._firsts = [shard.first_index for shard in shards]
         #: Each shard's first index, and then the dataset's length.
         self.shard_bounds = np.array([*self._firsts, description.num_samples], np.int64)
-        #: The bytes of all samples and their rows, and of a mean one.
+        #: The bytes of all samples with their index rows, and the mean for one sample.
         self.size = sum(shard.index_offset for shard in shards) + len(self) * description.row_type.itemsize
         self.sample_size = max(self.size // max(len(self), 1), 1)
         self.is_closed = False
@@ -97,6 +125,7 @@ class Storage(ABC):
         Nothing is unmapped by force. A view, a `StoredSample` or a `Resident` keeps its own memory valid, and that
         memory is released when the last of them is dropped. Subclasses extend this method.
         """
+        _log.debug("closing %s", self.name)
         self.is_closed = True
         vars(self).pop("_checked_rows", None)
 
@@ -113,7 +142,7 @@ class Storage(ABC):
         """Bytes of one file, unchecked."""
 
     def read_ahead(self, batches: Iterator[BatchT], own_share: bool = False) -> Iterator[tuple[BatchT, Claim]]:
-        """Pair each batch with what acquires it. A storage that reads ahead draws from `batches` early.
+        """Pair each batch with the call that acquires it. A storage that reads ahead draws from `batches` early.
 
         `own_share` says that other nodes read the rest of the dataset, so that little else should be fetched.
         """
@@ -163,14 +192,14 @@ class Storage(ABC):
 
 
 class MappedStorage(Storage):
-    """Each file is one segment. A mapping lasts as long as any view of it."""
+    """Local files, each mapped whole as one segment. The system decides which of their pages stay in memory."""
 
     def __init__(self, name: str, description: Description, shards: list[Shard], files: Sequence[LocalFile]) -> None:
         super().__init__(name, description, shards)
         self._bytes = [file.map() for file in files]
         files[0].close()  # A mapping needs no descriptor.
         # Each file's bits start at a whole byte.
-        self._verified = untouched_zeros(len(self) // 8 + len(shards))
+        self._verified = reserve(len(self) // 8 + len(shards))
         self._segments = np.array([self._segment(number) for number in range(len(shards))], SEGMENT)
 
     def acquire(self, indices: Array) -> Resident:
@@ -193,29 +222,3 @@ class MappedStorage(Storage):
         verified = self._verified.ctypes.data + shard.first_index // 8 + number
         rows, data = base + shard.index_offset, base + HEADER.size
         return shard.first_index, 0, shard.num_samples, rows, data, HEADER.size, shard.index_offset, verified
-
-
-# Three times a power of two, so that the usual numbers of ranks divide them.
-_FEWEST_STREAMS, _MOST_STREAMS = 384, 3072
-_SAMPLES_PER_STREAM = 256
-# With fewer, a batch's mix of classes would hardly change, and the runs that two streams share would add up.
-_RUNS_PER_STREAM = 16
-
-
-class Interleaving(NamedTuple):
-    """The order takes one sample from each stream in turn. A stream goes through runs of consecutive samples.
-
-    `run_length` is a power of two, and runs start at its multiples. A run is a whole block, unless the
-    dataset is too small to be mixed well from runs that long.
-    """
-
-    streams: int
-    run_length: int
-
-
-def interleaving(description: Description) -> Interleaving:
-    streams = _FEWEST_STREAMS
-    while streams < _MOST_STREAMS and 2 * streams * _SAMPLES_PER_STREAM <= description.num_samples:
-        streams *= 2
-    longest = max(description.num_samples // (streams * _RUNS_PER_STREAM), 1)
-    return Interleaving(streams, min(1 << longest.bit_length() - 1, block_length(description)))

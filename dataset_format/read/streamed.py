@@ -1,4 +1,7 @@
-"""Storage that reads what each batch needs, ahead of it, and maps none of the dataset's files."""
+"""Storages that map no file, and instead read each batch's samples into memory shortly before they are needed.
+
+`DiskStorage` serves `os_cache=False`. The remote storage builds on `StreamedStorage` too.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +14,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..common.memory import Array
+from ..common.memory import Array, reserve
 from ..description import Description
 from ..files.local_file import LocalFile
-from ..files.mapping import allocate
 from ..layout import Buffer
 from ..sample import StoredSample
 from ..shard import Shard
-from .read_ahead import Held, Piece, Quote, ReadAhead, ReadAheadLimits, RunLimits, Runs, stop_reading
+from .read_ahead import HeldBatch, PendingRead, Piece, ReadAhead, ReadAheadLimits, RunLimits, Runs, stop_reading
 from .storage import SEGMENT, BatchT, Claim, Resident, Storage, block_length, power_of_two_within
 
 DEFAULT_MEMORY = 1 << 30
-# Large enough that the cost of a request is small beside that of its bytes.
+# At this size, the fixed cost of a read is small beside the time that its bytes take.
 _BLOCK_BYTES = 8 << 20
 # Planning a window holds up the training loop, for about a tenth of a second at this length.
 _LONGEST_WINDOW = 1 << 19
@@ -31,15 +33,25 @@ _DISK_THREADS = 4
 _SCAN_LENGTH = 64
 
 
+def allocate(size: int) -> Array:
+    """A buffer to read into. A large one is reserved from the system, since `malloc` would keep some for each thread.
+
+    Reading into small ones is six times as fast with `malloc`, which reuses pages.
+    """
+    return np.empty(size, np.uint8) if size < 256 << 10 else reserve(size, dense=True)
+
+
 class _Indices(NamedTuple):
     indices: Array
 
 
 class StreamedStorage(Storage):
+    """Reads ahead into at most `memory` bytes, in requests of at most about `block_bytes`."""
+
     def __init__(self, name: str, description: Description, shards: list[Shard], memory: int, block_bytes: int) -> None:
         super().__init__(name, description, shards)
         self._memory = memory
-        self._held: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
+        self._held: weakref.WeakValueDictionary[int, HeldBatch] = weakref.WeakValueDictionary()
         self.block_length = block_length(description, block_bytes)
 
     def close(self) -> None:
@@ -48,7 +60,7 @@ class StreamedStorage(Storage):
 
     @abstractmethod
     def exact_policy(self) -> ReadAheadLimits:
-        """How to read into memory just the samples that are wanted."""
+        """How to read exactly the wanted samples into memory, as opposed to whole blocks."""
 
     def read_ahead(self, batches: Iterator[BatchT], own_share: bool = False) -> Iterator[tuple[BatchT, Claim]]:
         return ReadAhead(self, self.exact_policy(), self._held).claims(batches)
@@ -78,15 +90,16 @@ class StreamedStorage(Storage):
             del resident
 
     def window_length(self, budget: int) -> int:
-        """Two windows are in memory where one ends, and the samples of either may be larger than the mean."""
+        """Samples in a window. It gets a third of the budget: two windows overlap, and sample sizes vary."""
         return max(1, min(budget // (3 * (self.sample_size + _PLAN_BYTES_PER_SAMPLE)), _LONGEST_WINDOW))
 
-    def exact_cut(self, threads: int, groups_runs: bool) -> RunLimits:
-        """Tasks are small enough that those in progress leave most of the budget to the others."""
+    def exact_run_limits(self, threads: int, groups_runs: bool) -> RunLimits:
+        """Keep tasks short enough that those being read take at most one window's share of the budget."""
         longest = power_of_two_within(self.window_length(self._memory) // threads)
         return RunLimits(min(self.block_length, longest), groups_runs=groups_runs)
 
     def _unannounced_sample(self, index: int) -> StoredSample:
+        """Read a sample that no batch in progress holds."""
         return super().sample(index)
 
 
@@ -109,10 +122,12 @@ class DiskStorage(StreamedStorage):
         self._files[0].close()
 
     def exact_policy(self) -> ReadAheadLimits:
-        cut = self.exact_cut(_DISK_THREADS, groups_runs=True)
-        return ReadAheadLimits(cut, self._quote, _DISK_THREADS, self.window_length(self._memory), self._memory)
+        run_limits = self.exact_run_limits(_DISK_THREADS, groups_runs=True)
+        return ReadAheadLimits(
+            run_limits, self._prepare_read, _DISK_THREADS, self.window_length(self._memory), self._memory
+        )
 
-    def _quote(self, runs: Runs) -> Quote:
+    def _prepare_read(self, runs: Runs) -> PendingRead:
         row_size, numbers = self.description.row_type.itemsize, self.shard_numbers(runs.firsts).tolist()
         rows, place = np.empty(int(runs.counts.sum()) * row_size, np.uint8), 0
         for number, first, count in zip(numbers, runs.firsts.tolist(), runs.counts.tolist(), strict=True):
@@ -120,7 +135,9 @@ class DiskStorage(StreamedStorage):
             self._files[number].read_into(rows.data[place : place + stop - start], start)
             place += stop - start
         piece = Piece(self, runs, rows)
-        return Quote(piece.data_size + len(rows) + _PLAN_BYTES_PER_SAMPLE * len(numbers), partial(self._fill, piece))
+        return PendingRead(
+            piece.data_size + len(rows) + _PLAN_BYTES_PER_SAMPLE * len(numbers), partial(self._fill, piece)
+        )
 
     def _fill(self, piece: Piece) -> Piece:
         data, numbers = allocate(piece.data_size), piece.shard_numbers.tolist()

@@ -20,8 +20,8 @@ from ..common.threads import Memo, ranks_on_node
 from ..description import Description
 from ..layout import Buffer
 from ..read.read_ahead import (
+    PendingRead,
     Piece,
-    Quote,
     ReadAhead,
     ReadAheadLimits,
     RunLimits,
@@ -108,10 +108,10 @@ class RemoteStorage(StreamedStorage):
         return watch.guard(claims)
 
     def exact_policy(self) -> ReadAheadLimits:
-        cut = self.exact_cut(MOST_REQUESTS, groups_runs=False)
+        cut = self.exact_run_limits(MOST_REQUESTS, groups_runs=False)
         # Each run gets its own task object, which takes more memory than a tiny sample, so their number is capped.
         length = min(self.window_length(self._memory), 1 << 16)
-        return ReadAheadLimits(cut, self._quote_run, self._threads_for(cut.block_length), length, self._memory)
+        return ReadAheadLimits(cut, self._prepare_run, self._threads_for(cut.block_length), length, self._memory)
 
     def _choose_length(self, wanted: Array, own_share: bool) -> int:
         """How many samples a block should have, given the first indices of the order. 0 means to fetch no blocks."""
@@ -123,23 +123,23 @@ class RemoteStorage(StreamedStorage):
     def _block_policy(self, length: int) -> ReadAheadLimits:
         window_length = min(self.window_length(self._share), length * _MOST_BLOCKS // 2)
         cut = RunLimits(length, whole_blocks=True)
-        return ReadAheadLimits(cut, self._quote_block, self._threads_for(length), window_length, self._share)
+        return ReadAheadLimits(cut, self._prepare_block, self._threads_for(length), window_length, self._share)
 
     def _threads_for(self, length: int) -> int:
         return max(2, min(self._bytes_in_flight // (length * self.sample_size), MOST_REQUESTS))
 
-    def _quote_block(self, run: Runs) -> Quote:
+    def _prepare_block(self, run: Runs) -> PendingRead:
         size = 0 if self._fits else int(run.counts[0]) * self.sample_size
         if self._cache.is_failing:  # The block will be held in memory, so scale its size to that smaller budget.
             size = int(run.counts[0]) * self.sample_size * self._share // self._memory
-        return Quote(size, partial(self._block, run))
+        return PendingRead(size, partial(self._block, run))
 
     def _block(self, run: Runs) -> Piece:
         return self._blocks.get(_key(run), partial(self._fetcher.block, self, run), keeps=lambda piece: piece.is_cached)
 
-    def _quote_run(self, run: Runs) -> Quote:
+    def _prepare_run(self, run: Runs) -> PendingRead:
         piece = self._fetcher.locate(self, run)
-        return Quote(piece.data_size + len(piece.rows), partial(self._filled, piece))
+        return PendingRead(piece.data_size + len(piece.rows), partial(self._filled, piece))
 
     def _filled(self, piece: Piece) -> Piece:
         self._fetcher.fill(self, piece)

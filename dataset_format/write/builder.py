@@ -1,4 +1,4 @@
-"""Laying chunks out as a file, in one pass and in bounded memory."""
+"""Writing chunks of encoded samples as one file, in one pass and in bounded memory."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from ..digest import Digest
 from ..layout import HEADER, Trailer, pack_header, record_name, row_checksum
 from .encoder import Chunk
 
-#: Rows are finished this many bytes at a time, since a few cost nearly as much as a thousand.
+# Rows are collected up to this many bytes and then processed together, since NumPy's cost is mostly for each call.
 _WAITING_BYTES = 64 << 10
 
 
 class FileBuilder:
-    """Writes to `file` strictly forwards. The index waits in `spool` until the samples end."""
+    """Writes `file` from start to end. The index rows wait in the temporary file `spool` until the last sample."""
 
     def __init__(self, file: IO[bytes], spool: IO[bytes], schema: Description) -> None:
         self._file, self._spool, self._row_type = file, spool, schema.row_type
@@ -75,6 +75,7 @@ class FileBuilder:
 
 
 def _widened(entry: FieldEntry, records: Array, sizes: Array, are_first: bool) -> FieldEntry:
+    """The entry with its ranges and totals extended to cover these samples."""
     members = {name: records[name] for name in records.dtype.names} if records.dtype.names else {"": records}
     ranges = {
         name: _range_of(values).union(entry.ranges.get(name))

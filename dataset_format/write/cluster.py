@@ -1,8 +1,7 @@
-"""Writing a set of shards on a Ray cluster, one shard a task.
+"""Writing a set of shards on a Ray cluster, with one Ray task for each shard.
 
-A shard appears whole or not at all, and its bytes depend only on its input, so a task may run twice.
-
-Cutting a source into the inputs of shards. The cuts never depend on the cluster, so a rerun makes the same.
+A shard appears whole or not at all, and its bytes depend only on its input, so it is safe to run a task twice. The
+source is cut into those inputs in the same way on any cluster, so a rerun can keep the shards that are finished.
 """
 
 from __future__ import annotations
@@ -27,12 +26,15 @@ from ..files.locations import is_url, public_name
 from ..layout import ROW_PREFIX
 from ..shard_sets import Membership, marker_path, shard_number, shard_path, split_folder
 from .output import ShardSet, build_file, refuse_if_all_skipped
-from .processes import new_progress_slot
 from .tasks import Item, TaskEncoder, TaskSizer
 
 DEFAULT_SHARD_SIZE = 256 << 20
 _RETRIES = 3
 _ITEMS_PER_CHUNK = 16
+# This many samples are encoded to estimate the mean size.
+_PROBES = 16
+# Unless the user chose a shard size, a small dataset is cut into this many shards, so that several workers share it.
+_FEWEST_DEFAULT_SHARDS = 8
 
 
 class Part(NamedTuple):
@@ -67,30 +69,30 @@ class ShardJob:
             raise StokerError(f"a worker cannot see the folder of {public_name(self.output)}. {advice}")
         items, fingerprint = part.read(part.input)
         made_from = hashlib.sha256(self.schema.to_bytes() + fingerprint.encode()).hexdigest()
-        for field in self.work.encoder.fields.values():
-            field.prepare_to_write()
+        self.work.encoder.prepare()
         wanted = Membership(split_folder(self.output)[1], number, is_last, made_from)
         if self.resumes and shards.membership(path) == wanted and self._still_agrees(shards, path, items):
             return Written(len(items), [])
         skipped = []
         with build_file(path, self.schema, shards.store) as builder:
             for start in range(0, len(items), _ITEMS_PER_CHUNK):
-                result = self.work(items[start : start + _ITEMS_PER_CHUNK], new_progress_slot())
+                result = self.work(items[start : start + _ITEMS_PER_CHUNK])
                 builder.append(result.chunk)
                 skipped += result.skipped
             shards.seal(builder, self.schema, number, is_last, made_from)
         return Written(len(items), skipped)
 
     def _still_agrees(self, shards: ShardSet, path: str, items: list[Item]) -> bool:
-        """Encode the first sample again, since a fingerprint sees neither a field's options nor a dataset's files.
+        """Whether a finished shard's first sample is encoded to the same bytes today.
 
+        The fingerprint is not enough, since it covers neither a field's options nor the files that a dataset reads.
         A shard that left samples out is written again, so that they are reported.
         """
         with contextlib.suppress(CorruptDatasetError):
             file, outline = open_file(shards.store, path)
             if outline.description.num_samples != len(items):
                 return False
-            fresh = bytes(self.work(items[:1], new_progress_slot()).chunk.rows)
+            fresh = bytes(self.work(items[:1]).chunk.rows)
             stored = file.read(outline.index_offset, outline.index_offset + len(fresh))
             # Leave out the row's checksum and offset, which only the builder fills in.
             return fresh[4:8] == stored[4:8] and fresh[ROW_PREFIX.itemsize :] == stored[ROW_PREFIX.itemsize :]
@@ -140,7 +142,7 @@ def write_parts(ray: Any, job: ShardJob, parts: Iterable[Part], bar: Any) -> tup
         first = next(parts, Part(_no_items, None))
         for number, (part, following) in enumerate(pairwise(chain([first], parts, [None]))):
             running[task.remote(shared_job, number, following is None, part)] = number
-            collect(2 * max(int(ray.cluster_resources().get("CPU", 1)), 1))  # Enough waiting for it to scale up.
+            collect(2 * max(int(ray.cluster_resources().get("CPU", 1)), 1))  # Queued tasks make a cluster scale up.
         collect(0)
     finally:
         for unfinished in running:
@@ -174,7 +176,7 @@ def _no_items(_: None) -> tuple[list[Item], str]:
 
 
 def _is_unfinished(shards: ShardSet) -> bool:
-    """Only then are shards kept. A whole set is replaced whole, since its source may have changed in any way."""
+    """Whether to keep finished shards. A complete set is always rewritten, since its source may have changed."""
     if shards.store.exists(marker_path(shards.output)):
         return True
     paths = shards_of(shards.store, shards.output)
@@ -182,20 +184,14 @@ def _is_unfinished(shards: ShardSet) -> bool:
     return last is not None and not (last.last and shard_number(shards.output, paths[-1]) == len(paths) - 1)
 
 
-_PROBES = 16
-# So that a small dataset still spreads over some workers, unless the user chose a size.
-_FEWEST_DEFAULT_SHARDS = 8
-
-
 def indexed_parts(work: TaskEncoder, order: Any, keys: Sequence[str] | None, size: int | None) -> Iterator[Part]:
-    """Shards of equal length, which a few samples' sizes decide."""
+    """Shards with equal numbers of samples. The number is estimated by encoding a few samples."""
     if not len(order):
         return
-    for field in work.encoder.fields.values():
-        field.prepare_to_write()
+    work.encoder.prepare()
     places = np.unique(np.linspace(0, len(order) - 1, _PROBES).astype(np.int64))
     probes = [Item(int(order[place]), None) for place in places]
-    chunk = TaskEncoder(work.encoder, True, work.dataset)(probes, new_progress_slot()).chunk
+    chunk = TaskEncoder(work.encoder, True, work.dataset)(probes).chunk
     sample_size = max((len(chunk.data) + len(chunk.rows)) // max(len(chunk.field_sizes), 1), 1)
     length = max((size or DEFAULT_SHARD_SIZE) // sample_size, 1)
     if size is None:
@@ -221,14 +217,14 @@ def stream_parts(samples: Iterable[Any], size: int | None) -> Iterator[Part]:
 
 
 def ray_dataset_parts(dataset: Any, columns: list[str], key_column: str | None, size: int | None) -> Iterator[Part]:
-    """Shards of whole blocks, which go from worker to worker."""
+    """Shards made of whole Ray blocks, which pass between workers and never through this process."""
     blocks: list[Any] = []
     first = count = used = 0
     for bundle in _bundles_in_order(dataset):
         for block, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
             blocks.append(block)
             count, used = count + metadata.num_rows, used + metadata.size_bytes
-            # Half, since the block that crosses the line is added whole.
+            # The limit is half the size, because the block that passes it is still added whole.
             if count and used >= (size or DEFAULT_SHARD_SIZE) // 2:
                 yield Part(_block_items, (blocks, first, columns, key_column))
                 blocks, first, count, used = [], first + count, 0, 0

@@ -1,8 +1,6 @@
-"""Turning one sample's values into a row and bytes, through the fields' `encode`.
+"""Encoding samples: each field's `encode` fills its record and stores its values, which then get their checksums.
 
-Encoded samples on their way into a file. They hold no offset into any file.
-
-The values of one sample, while its fields are encoded.
+An encoded sample holds no offset into any file, so it can be made in any process and written anywhere.
 """
 
 from __future__ import annotations
@@ -32,9 +30,17 @@ from ..layout import (
 )
 from ..sample import StoredSample
 
+Malloc: TypeAlias = Callable[[int], tuple[int, Array]]
+#: `zlib.crc32`, or a faster function with the same results.
+Crc32: TypeAlias = Callable[[Any, int], int]
+
+_CHECKED_HEADER = struct.Struct("<QI")
+
 
 class EncodedSample(NamedTuple):
-    row: Buffer  # Its checksum and offset are the builder's to fill.
+    """A sample's index row, and its bytes as pieces to write end to end."""
+
+    row: Buffer  # The builder fills in its checksum and offset.
     pieces: list[Buffer]
     field_sizes: list[int]
     has_key: bool
@@ -57,7 +63,7 @@ class Chunk(NamedTuple):
 
     rows: Buffer
     data: Buffer
-    field_sizes: Array  # One row a sample, one column a field.
+    field_sizes: Array  # The bytes of values, with a row for each sample and a column for each field.
     keyed: Array  # Whether each sample has a key.
 
     @classmethod
@@ -73,7 +79,7 @@ class Chunk(NamedTuple):
         )
 
     def split(self, room: int, description: Description, least: int) -> tuple[Chunk, Chunk]:
-        """The first samples, whose rows and bytes fit in `room` but which are at least `least`, and the others."""
+        """Split off as many samples as fit in `room` bytes with their rows, but no fewer than `least`."""
         row_size = description.row_type.itemsize
         sizes = np.frombuffer(self.rows, description.row_type)["size"].astype(np.int64)
         count = max(int(np.searchsorted(np.cumsum(sizes + row_size), room, "right")), least)
@@ -85,14 +91,8 @@ class Chunk(NamedTuple):
         )
 
 
-#: `zlib.crc32`, or a faster equal.
-Crc32: TypeAlias = Callable[[Any, int], int]
-
-_CHECKED_HEADER = struct.Struct("<QI")
-
-
 class Arena:
-    """It is the `malloc` that fields are given."""
+    """Collects one sample's values while its fields are encoded. It is the `malloc` that `Field.encode` is given."""
 
     def __init__(self) -> None:
         self.field_number = 0
@@ -108,7 +108,7 @@ class Arena:
         return self.adopt(data), data
 
     def adopt(self, data: Array, crc32: Crc32 = zlib.crc32) -> int:
-        """The pointer to a flat array of bytes, which is not copied. Nothing may change it once the sample is done."""
+        """Store a flat array of bytes without copying it, and return its pointer. The array must not change later."""
         pointer, size = POINTER_TAG << POINTER_OFFSET_BITS | self.size, len(data)
         self._values.append((self.field_number, data, crc32))
         self.size += VALUE_HEADER.size + align(size)
@@ -125,9 +125,6 @@ class Arena:
             headers_checksum = zlib.crc32(header, headers_checksum)
             pieces += [header, data.data, bytes(-data.size % ALIGNMENT)]
         return pieces, headers_checksum
-
-
-Malloc: TypeAlias = Callable[[int], tuple[int, Array]]
 
 
 class WritableField(Protocol):
@@ -155,7 +152,7 @@ class SampleEncoder:
         if not isinstance(fields, Mapping) or not fields:
             raise UsageError(f"fields must map names to fields, such as {{'label': IntField()}}; got {fields!r}")
         self.schema = Description(tuple(_schema_entry(name, field) for name, field in fields.items()))
-        # A field may depend on its neighbours, as boxes do on whether their image is shrunk.
+        # A field may depend on the others. For example, boxes must know whether their image is shrunk.
         self.fields = {
             name: field._beside(fields.values()) if hasattr(field, "_beside") else field
             for name, field in fields.items()
@@ -163,8 +160,13 @@ class SampleEncoder:
         self._record_names = [record_name(number) for number in range(len(fields))]
         self.schema.to_bytes()  # A schema past a limit is refused now, and not after the last sample.
 
+    def prepare(self) -> None:
+        """Let the fields load what they need, once, before worker processes are forked."""
+        for field in self.fields.values():
+            field.prepare_to_write()
+
     def encode(self, index: int, sample: Any, progress: Any) -> EncodedSample:
-        """`progress[1]` follows the field in hand, so that the parent can name it if this process dies."""
+        """`progress[1]` is set to each field's number in turn, so that the parent can name it if this process dies."""
         key, sample = sample if isinstance(sample, Keyed) else (None, sample)
         try:
             values, text = self._in_field_order(sample), None if key is None else _key_bytes(key)

@@ -51,7 +51,7 @@ def merge_datasets(
     """
     output = location_text(output)
     size = None if shard_size is None else parse_size("shard_size", shard_size)
-    # For a URL the size would be that of the disk cache, which running jobs share, and would evict their blocks.
+    # For a URL, `cache_size` would limit the disk cache, and so evict the blocks of running jobs that share it.
     memory = None if is_url(anchored(sources)[0]) else _READ_AHEAD_BYTES
     storage = open_storage(sources, os_cache=False, cache_size=memory, storage_options=storage_options)
     if size is not None:

@@ -1,9 +1,10 @@
-"""Where a builder's bytes go: one file or object, or a set of shards."""
+"""Writing encoded samples to their destination: one file or object, or a set of shards."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import logging
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,8 +21,10 @@ from ..shard_sets import METADATA_KEY, Membership, marker_path, shard_number, sh
 from .builder import FileBuilder
 from .encoder import Chunk
 
+_log = logging.getLogger(__name__)
+
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
-# More than the totals of one field, or of one member of its record, add to a description.
+# An upper bound on the bytes that the statistics of one field, or of one member of its record, add to a description.
 _TOTALS_BYTES = 96
 
 
@@ -57,16 +60,17 @@ def write_chunks(
 
 @contextlib.contextmanager
 def build_file(path: str, schema: Description, store: Store | None = None) -> Iterator[FileBuilder]:
-    """A builder whose file takes the name `path` when the block ends well. Call `finish` within it."""
+    """A builder whose file takes the name `path` if the `with` block ends without an error. Call `finish` within it."""
     with _explaining_failure(path), (store or LocalStore()).create(path) as file:
         # The index is spooled beside the output, since the system's temporary folder is often memory.
         folder = None if is_url(path) else os.path.dirname(file.name)
         with tempfile.TemporaryFile(dir=folder) as spool:
             yield FileBuilder(file, spool, schema)
+    _log.debug("wrote %s", public_name(path))
 
 
 class ShardSet:
-    """The shards of one output. From `begin` until `finish`, none of them opens."""
+    """The shards of one output. From `begin` until `finish`, a marker file makes readers refuse them all."""
 
     def __init__(self, store: Store, output: str) -> None:
         self.store, self.output = store, output
@@ -80,7 +84,7 @@ class ShardSet:
         builder.finish(schema.classes, {**schema.metadata, METADATA_KEY: membership._asdict()})
 
     def membership(self, path: str) -> Membership | None:
-        """What a file says of its place in this set, if it is sound and of this set."""
+        """What a file says of its place in this set, if it is intact and belongs to this set."""
         with contextlib.suppress(CorruptDatasetError):
             found = open_file(self.store, path)[1].membership if self.store.exists(path) else None
             if found is not None and found.set == split_folder(self.output)[1]:
@@ -99,7 +103,8 @@ class ShardSet:
 def _write_shards(shards: ShardSet, schema: Description, chunks: Iterator[Chunk], shard_size: int) -> list[str]:
     store, output = shards.store, shards.output
     replaces = bool(shards_of(store, output))
-    # An older set stays whole until the new one is. Object stores cannot rename, so there it cannot.
+    # New shards are written under hidden names, so that an older set stays usable until the new one is complete.
+    # Object stores cannot rename, so there the old shards are overwritten one by one.
     is_staged = replaces and not is_url(output)
     if not is_staged:
         shards.begin()
@@ -142,7 +147,7 @@ def _fill(
 
 
 def _overhead(schema: Description, output: str) -> int:
-    """At least the bytes of a shard that are neither samples nor rows."""
+    """An upper bound on the bytes of a shard's header, description and trailer."""
     bare = tuple(replace(entry, ranges={}, size_range=Range(0, 0), total_size=0) for entry in schema.fields)
     text = replace(schema, fields=bare, num_samples=0, digest="0" * 64).to_bytes()
     members = sum(1 + len(entry.record_type.names or ()) for entry in bare)

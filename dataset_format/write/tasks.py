@@ -1,6 +1,6 @@
-"""The writer's units of work: runs of samples, sized by how long the last ones took.
+"""Cutting a writer's samples into tasks, and encoding the tasks on this machine's processes.
 
-Encoding a writer's samples on this machine's processes, into chunks in the samples' order.
+A task is a run of samples. Its length follows from how long the previous tasks took and how many bytes they made.
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from ..common.errors import BadSampleError, StokerError, describe_exception
 from .encoder import Chunk, EncodedSample, Keyed, SampleEncoder
 from .output import refuse_if_all_skipped
-from .processes import NO_ROOM, ROOM_BYTES, WorkerDiedError, ordered_map
+from .processes import NO_SLOT, WorkerDiedError, ordered_map
 
-# Long enough to hide the cost of a message, short enough for a lively bar and little memory.
+# A task is long enough to hide the cost of sending it, and short enough to keep the progress bar moving.
 _TARGET_SECONDS = 0.1
-_TARGET_BYTES = ROOM_BYTES // 4
+_TARGET_BYTES = 2 << 20
 _MOST_SAMPLES = 2048
 
 
@@ -32,17 +32,19 @@ class Item(NamedTuple):
 
 
 class Encoded(NamedTuple):
+    """The result of one task."""
+
     chunk: Chunk
     skipped: list[BadSampleError]
     seconds: float
-    #: The first bytes of the chunk's data, which lie in the task's room instead.
-    bytes_in_room: int = 0
+    #: How many of the chunk's first bytes the worker left in its slot. `chunk.data` holds only those after them.
+    bytes_in_slot: int = 0
 
-    def with_room(self, room: memoryview) -> Encoded:
-        """The result with all of its data, which lasts as long as the room."""
-        if not self.bytes_in_room:
+    def with_slot(self, slot: memoryview) -> Encoded:
+        """The result with all of its data, which is valid until the slot is reused."""
+        if not self.bytes_in_slot:
             return self
-        first, rest = room[: self.bytes_in_room], self.chunk.data
+        first, rest = slot[: self.bytes_in_slot], self.chunk.data
         return Encoded(self.chunk._replace(data=b"".join((first, rest)) if rest else first), self.skipped, self.seconds)
 
     @property
@@ -59,8 +61,9 @@ class TaskEncoder:
     dataset: Any = None
     pickled: bool = False
 
-    def __call__(self, items: list[Item], progress: Any, room: memoryview = NO_ROOM) -> Encoded:
-        start, samples, skipped, filler = time.perf_counter(), [], [], _RoomFiller(room)
+    def __call__(self, items: list[Item], progress: Any = None, slot: memoryview = NO_SLOT) -> Encoded:
+        progress = progress or [-1, -1]
+        start, samples, skipped, filler = time.perf_counter(), [], [], _SlotFiller(slot)
         for item in items:
             progress[0], progress[1] = item.number, -1
             try:
@@ -68,7 +71,7 @@ class TaskEncoder:
             except BadSampleError as error:
                 if not self.skip_bad or isinstance(error.__cause__, MemoryError):
                     raise
-                skipped.append(BadSampleError(*error.args))  # Without the frames, which hold the sample.
+                skipped.append(BadSampleError(*error.args))  # A copy, since the traceback would keep the sample alive.
         return Encoded(Chunk.join(samples, self.encoder.schema), skipped, time.perf_counter() - start, filler.used)
 
     def _fetch(self, item: Item) -> Any:
@@ -82,26 +85,26 @@ class TaskEncoder:
         return sample if item.key is None else Keyed(item.key, sample)
 
 
-class _RoomFiller:
-    """Moves the samples' bytes into a room while they are still in the cache, until one does not fit."""
+class _SlotFiller:
+    """Copies each sample's bytes to a slot while they are still in the CPU's cache, until a sample does not fit."""
 
-    def __init__(self, room: memoryview) -> None:
-        self._room, self.used = room, 0
+    def __init__(self, slot: memoryview) -> None:
+        self._slot, self.used = slot, 0
 
     def take(self, sample: EncodedSample) -> EncodedSample:
-        """The sample, without its pieces if the room took them."""
-        if self.used + sum(map(len, sample.pieces)) >= len(self._room):
-            self._room = NO_ROOM  # A smaller sample must not overtake this one.
+        """The sample, without its pieces if the slot took them."""
+        if self.used + sum(map(len, sample.pieces)) >= len(self._slot):
+            self._slot = NO_SLOT  # Later samples stay out too, even if they fit, to keep the order.
             return sample
         for piece in sample.pieces:
             start, self.used = self.used, self.used + len(piece)
-            self._room[start : self.used] = piece
+            self._slot[start : self.used] = piece
         sample.pieces.clear()
         return sample
 
 
 class TaskSizer:
-    """Cuts a source into tasks. The cuts never show in the file."""
+    """Cuts a source into tasks. Where it cuts has no effect on the bytes of the file."""
 
     def __init__(self, most: int | None = None) -> None:
         self._most = most or _MOST_SAMPLES
@@ -160,14 +163,16 @@ def encode_chunks(
     skipped: list[BadSampleError],
     advance: Callable[[int], object],
 ) -> Generator[Chunk, None, None]:
-    """A chunk's data lasts until the next is asked for. Bad samples go to `skipped`, and `advance` counts all."""
-    for field in work.encoder.fields.values():
-        field.prepare_to_write()
+    """Yield the encoded samples in order. A chunk's data is valid only until the next chunk is asked for.
+
+    Bad samples are appended to `skipped`. `advance` is told how many samples each task had, bad ones included.
+    """
+    work.encoder.prepare()
     num_items = 0
     try:
         with contextlib.closing(ordered_map(work, tasks, num_workers)) as results:
-            for sent, room in results:
-                result = sent.with_room(room)
+            for sent, slot in results:
+                result = sent.with_slot(slot)
                 num_items += result.num_items
                 sizer.observe(result)
                 yield result.chunk

@@ -1,27 +1,26 @@
-"""`DatasetWriter`: samples in, one file out.
-
-Samples from WebDataset shards through the `webdataset` package, for `DatasetWriter.from_webdataset`.
-"""
+"""`DatasetWriter`, which writes samples from a dataset, an iterable, WebDataset shards or Ray to a Stoker file."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import tarfile
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..access.stores import store_for
-from ..common.arguments import checked_indices, parse_size
+from ..common.arguments import checked_indices, format_size, parse_size
 from ..common.errors import BadSampleError, StokerError, UsageError, describe_exception
 from ..common.lazy import import_extra
 from ..common.progress import progress_bar
 from ..common.threads import worker_count
 from ..description import Description, checked_classes, checked_metadata, classes_of
 from ..files.locations import location_text, public_name
+from ..files.tar_format import TarReader
 from ..shard_sets import split_folder
 from .cluster import (
     Part,
@@ -86,6 +85,11 @@ class DatasetWriter:
         self.skipped: list[BadSampleError] = []
         #: The files of the last write.
         self.paths: list[str] = []
+
+    def __repr__(self) -> str:
+        shards = "" if self._shard_size is None else f", in shards of {format_size(self._shard_size)}"
+        fields = ", ".join(f"{name}={field!r}" for name, field in self._encoder.fields.items())
+        return f"<DatasetWriter {public_name(self._path)}{shards}: {fields}>"
 
     def from_indexed_dataset(
         self,
@@ -183,7 +187,7 @@ class DatasetWriter:
     def _begin(self, classes: list[str] | None) -> Description:
         self.skipped, self.paths = [], []
         schema = replace(self._encoder.schema, classes=classes, metadata=self._metadata)
-        schema.to_bytes()  # One that is past the limits is refused now, not after hours.
+        schema.to_bytes()  # A description past the limits is refused now, and not after hours of writing.
         return schema
 
     def _progress_bar(self, total: int | None) -> Any:
@@ -208,22 +212,13 @@ def _samples(package: Any, shards: list[str], pipeline: Callable[[Any], Iterable
     for shard in shards:
         try:
             for path in filter(os.path.isfile, package.shardlists.expand_urls(shard)):
-                _check_whole(path)
-            # Left to itself it would shuffle the shards of a brace pattern, and keep only this rank's share.
+                # The package takes a damaged header for the shard's end, and would lose the rest in silence.
+                with contextlib.closing(TarReader(Path(path))) as members:
+                    deque(members, maxlen=0)
+            # By default the package would shuffle the shards of a brace pattern, and keep only this rank's share.
             dataset = package.WebDataset(
                 shard, shardshuffle=False, nodesplitter=None, workersplitter=None, empty_check=False
             )
             yield from pipeline(dataset)
         except Exception as error:
             raise StokerError(f"in the shard {shard}: {describe_exception(error)}") from error
-
-
-def _check_whole(path: str) -> None:
-    """`tarfile`, and so the package, takes a cut or damaged header for the end, and loses the rest in silence."""
-    with tarfile.open(path) as opened:
-        archive: Any = opened
-        while archive.next() is not None:
-            archive.members.clear()
-        archive.fileobj.seek(archive.offset)
-        if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise StokerError(f"{path} is cut short or damaged at byte {archive.offset:,}. Copy or download it again")

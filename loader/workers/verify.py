@@ -1,6 +1,7 @@
-"""Checking fetched samples as they arrive, while they can still be fetched again. The workers then skip them.
+"""Finding a batch's samples in memory and verifying their checksums, in compiled code.
 
-Finding a batch's samples in their segments, and checking them. `StoredSample` does the same in Python.
+The workers do this before a sample's first step. The remote storage does it through `check_segments` as soon as samples
+arrive, while a damaged one can still be fetched again. `StoredSample` makes the same checks in Python.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span, cast, span_at
 from .job import JOB, Job, job_at
 
-# Enough for a tiny image whole, or for the head of a larger value; the CPU's own prefetcher takes over.
+# This covers a tiny image, or the start of a larger value, after which the CPU's own prefetcher takes over.
 _PREFETCH_BYTES = 4096
 
 
@@ -90,7 +91,7 @@ def verify(job: Job, sample: int) -> bool:
         span_at(job.wanted_fields, job.num_fields, np.uint8),
     )
     offset = headers_checksum = 0
-    while offset < len(data):  # Both are multiples of a header's size.
+    while offset < len(data):  # Both are multiples of 16, so a whole header lies at `offset`.
         start, size = offset + VALUE_HEADER_SIZE, i64(load_word(data, offset))
         if not 0 <= size <= len(data) - start:
             return False
@@ -103,7 +104,7 @@ def verify(job: Job, sample: int) -> bool:
         offset = start + size + -size % ALIGNMENT
     if headers_checksum != span_at(state[ROW], 1, ROW_PREFIX)[0]["headers_checksum"]:
         return False
-    verified[0] |= bit  # A race can lose a neighbour's bit, which only has that sample checked again.
+    verified[0] |= bit  # A race can lose another sample's bit, but that sample is then only checked again.
     return True
 
 

@@ -12,7 +12,7 @@ import torch
 from support import encode, load, picture, write
 
 from stoker import Dataset, DatasetWriter, StokerError
-from stoker.dataset_format.write.processes import ROOM_BYTES, ordered_map
+from stoker.dataset_format.write.processes import SLOT_BYTES, ordered_map
 from stoker.fields import BytesField, ImageField, IntField
 from stoker.fields.decoders import BytesDecoder
 
@@ -195,7 +195,7 @@ def test_a_room_keeps_its_bytes_while_its_result_waits_for_an_earlier_one():
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_samples_that_outgrow_a_tasks_room_keep_their_order(tmp_path, workers):
-    sizes = [9] * 200 + [ROOM_BYTES // 2, 9, ROOM_BYTES // 2, 9, ROOM_BYTES + 1, 9] + [9] * 50
+    sizes = [9] * 200 + [SLOT_BYTES // 2, 9, SLOT_BYTES // 2, 9, SLOT_BYTES + 1, 9] + [9] * 50
     blobs = [bytes([number]) * size for number, size in enumerate(sizes)]
     writer(tmp_path / "a", {"blob": BytesField()}, num_workers=workers).from_indexed_dataset(blobs)
     assert [blob.tobytes() for (blob,) in Dataset(tmp_path / "a")] == blobs
@@ -214,3 +214,8 @@ def test_a_field_that_wraps_malloc_stores_a_jpeg_in_the_same_bytes(tmp_path):
 def test_many_small_samples_with_many_fields_cross_between_processes(tmp_path):
     fields, samples = {str(number): IntField() for number in range(40)}, [(index,) * 40 for index in range(1500)]
     assert list(Dataset(write(tmp_path / "a", fields, samples, num_workers=2))) == samples
+
+
+def test_a_writer_shows_its_output_without_credentials_and_its_fields():
+    text = repr(writer("s3://me:secret@bucket/a.stoker", {"n": IntField()}, shard_size="1GB"))
+    assert text.startswith("<DatasetWriter s3://bucket/a.stoker, in shards of 1.0 GB: n=") and "IntField" in text

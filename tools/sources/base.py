@@ -12,14 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...dataset_format.common.errors import StokerError
+from ...dataset_format.common.errors import SourceError as SourceError
 from ...dataset_format.write.encoder import Keyed
 from ...fields.base import Field
 from ...fields.image.field import ImageField
-
-
-class SourceError(StokerError):
-    """A source is damaged, or cannot be read without guessing."""
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.progress import progress_bar
+from ...dataset_format.files.tar_format import TarReader
 from .base import Source, SourceOptions
 from .folder import ImageFolder, scan_masks
 from .spool import Spool
-from .tar_format import TarReader
 from .tree import HEAD_SIZE, OTHER_FILES, ArchiveTree, clean_name
 from .webdataset import WebDatasetShards, is_shard
 

@@ -16,12 +16,12 @@ import numpy as np
 
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.limits import FIELDS
+from ...dataset_format.files.tar_format import TarReader
 from ...dataset_format.write.encoder import Keyed
 from . import columns
 from .base import SourceError, SourceOptions, StreamSource, Unreadable
 from .classes import TableLabels
 from .names import IMAGE_EXTENSIONS, is_hidden_folder, is_system_file
-from .tar_format import TarReader
 from .tree import clean_name
 
 #: The first samples decide the fields. Reading them stops at this count or at this many bytes.

@@ -18,8 +18,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...dataset_format.common.limits import EXPANSION_ALLOWANCE, check_expansion
-from .base import SourceError
+from ..common.errors import SourceError
+from ..common.limits import EXPANSION_ALLOWANCE, check_expansion
 
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError, ValueError, RecursionError)
