@@ -1,0 +1,102 @@
+"""Packing and unpacking groups: eight signed numbers of one bit width, which take as many bytes as that width.
+
+Groups are handled in pairs, as the 16 lanes of an int16 vector. The two widths of a pair share one byte, with the first
+group's in the low four bits. A width is 0 to 10, or 12: at those widths every number lies within two neighbouring
+bytes, so one byte shuffle can put it in its lane.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...pipeline.jit.kernels import inline
+from ...pipeline.simd.access import load, store
+from ...pipeline.simd.lanewise import reinterpret
+from ...pipeline.simd.packed import aligned_constant, bit_length, join, multiply_high, shuffle_bytes
+from ...pipeline.simd.scalars import i64
+from ...pipeline.simd.shuffles import lane, piece
+from ...pipeline.simd.span import Span, cast, span_at, span_of
+from ...pipeline.simd.vector import Vector, splat
+
+#: The numbers in a pair of groups.
+PAIR = 16
+#: `unpack_pair` loads up to this many bytes before a pair's start and after its end, and `pack_pair` stores after it.
+MARGIN = 16
+#: The most bytes that `unpack_pair` advances by, whatever the byte of widths holds.
+LONGEST_PAIR = 30
+
+_RECIPE_SIZE = 128
+
+
+def _recipes() -> bytes:
+    """For each byte of widths, the three vectors that unpack such a pair.
+
+    The first picks the two bytes that hold each number. Multiplying by the second shifts the number to the top of its
+    lane, and the high half of a product with the third shifts it down again, with its sign. AVX2 has no shift of
+    16-bit lanes by different amounts, which is why these are multiplications.
+    """
+    is_second = np.arange(PAIR) >= 8
+    widths = np.arange(256)[:, None] >> 4 * is_second & 15
+    first_byte, first_bit = np.divmod(np.arange(PAIR) % 8 * widths, 8)
+    first_byte += is_second * (16 - widths)  # The second group is at the end of its 16 bytes.
+    picks = np.minimum(first_byte, 15) | np.minimum(first_byte + 1, 15) << 8
+    up, down = 1 << np.maximum(16 - widths - first_bit, 0), 1 << widths
+    return np.hstack([picks, up, down, 0 * down]).astype("<u2").tobytes()
+
+
+_recipes_address = aligned_constant(_recipes())
+_PAIR_SIZES = np.array([(widths & 15) + (widths >> 4) for widths in range(256)], np.uint8)
+
+
+@inline
+def unpack_pair(data: Span, at: int, widths: int) -> tuple[Vector, int]:
+    """The numbers of the pair that starts at byte `at`, and where it ends. Any byte of widths is safe."""
+    recipe, end = span_at(_recipes_address() + widths * _RECIPE_SIZE, _RECIPE_SIZE, np.uint8), at + pair_size(widths)
+    picked = shuffle_bytes(join(load(data, at, 16), load(data, end - 16, 16)), load(recipe, 0, 32))
+    factors = cast(recipe, np.int16)
+    return multiply_high(reinterpret(picked, np.int16) * load(factors, 16, 16), load(factors, 32, 16)), end
+
+
+@inline
+def pair_size(widths: int) -> int:
+    return i64(span_of(_PAIR_SIZES)[widths])
+
+
+@inline
+def pair_widths(numbers: Vector) -> int:
+    """The smallest widths that hold these numbers, which must lie in -2048..2047."""
+    # This maps 0, -1, 1, -2, ... to 0, 1, 2, 3, ..., whose bit lengths are the widths that the numbers need.
+    folded = reinterpret(numbers << 1 ^ numbers >> 15, np.int64)
+    return _width(lane(folded, 0) | lane(folded, 1)) | _width(lane(folded, 2) | lane(folded, 3)) << 4
+
+
+@inline
+def _width(four: int) -> int:
+    two = four | four >> 32
+    width = bit_length((two | two >> 16) & 0xFFFF)
+    return i64(width + (width == 11))
+
+
+@inline
+def pack_pair(numbers: Vector, widths: int, out: Span, at: int) -> int:
+    """Write a pair from byte `at` on, and return where it ends."""
+    at = _pack_group(piece(numbers, 0, 8), widths & 15, out, at)
+    return _pack_group(piece(numbers, 8, 8), widths >> 4, out, at)
+
+
+@inline
+def _pack_group(numbers: Vector, width: int, out: Span, at: int) -> int:
+    """Neighbouring lanes are merged twice, which leaves two words of four numbers each."""
+    twos = reinterpret(numbers & (1 << width) - 1, np.uint32)
+    fours = reinterpret(twos & 0xFFFF | twos >> 16 << width, np.int64)
+    fours = fours & 0xFFFFFFFF | fours >> 32 << 2 * width
+    first, second, whole_bytes = lane(fours, 0), lane(fours, 1), width >> 1
+    # With an odd width the first word ends in the middle of a byte, so the second store repeats those four bits.
+    _store_word(out, at, first)
+    _store_word(out, at + whole_bytes, first >> 8 * whole_bytes | second << 4 * (width & 1))
+    return at + width
+
+
+@inline
+def _store_word(out: Span, at: int, word: int) -> None:
+    store(out, at, reinterpret(splat(word, np.int64, 1), np.uint8))
