@@ -135,6 +135,8 @@ class RGBImageField(ImageField):
         mode: "RGB", "L" or "RGBA".
     """
 
+    type_name = "image"
+
     def __init__(
         self,
         write_mode: str = "raw",
@@ -148,7 +150,7 @@ class RGBImageField(ImageField):
         self.write_mode = one_of("write_mode", write_mode, WRITE_MODES)
         self.smart_threshold = None if smart_threshold is None else real_number("smart_threshold", smart_threshold, 0)
         self.jpeg_quality = int(real_number("jpeg_quality", jpeg_quality, 1, 100))
-        self.proportion = probability("compress_probability", compress_probability)
+        self.compress_probability = self.proportion = probability("compress_probability", compress_probability)
         if mode == "RGBA" and write_mode != "raw":
             raise UsageError("JPEG has no alpha channel. Use write_mode='raw' with mode='RGBA'")
         super().__init__("raw" if write_mode == "raw" else "jpeg", mode, max_resolution, self.jpeg_quality)
