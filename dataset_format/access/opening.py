@@ -13,16 +13,18 @@ from typing import Any, TypeAlias
 
 from ..common.arguments import parse_size
 from ..common.errors import CorruptDatasetError, UsageError
-from ..files.locations import is_pattern, is_url, location_text, natural_order, public_name
+from ..files.locations import is_pattern, is_signed, is_url, location_text, natural_order, public_name
 from ..files.mapping import can_map
 from ..joining import Joiner
+from ..layout import TRAILER
 from ..read.storage import MappedStorage, Storage
 from ..read.streamed import DEFAULT_MEMORY, DiskStorage
 from ..remote.calls import RemoteError
 from ..remote.disk_cache import DiskCache
 from ..remote.fetcher import SegmentCheck
-from ..remote.objects import MOST_REQUESTS, RemoteFile, RemoteStore
+from ..remote.objects import RemoteFile, RemoteStore
 from ..remote.remote_storage import RemoteStorage
+from ..remote.rules import MOST_REQUESTS
 from ..shard import Outline, read_outline
 from ..shard_sets import Membership, check_complete, is_marker, marker_path, split_folder, unfinished_error
 from .stores import File, Store, shards_of, store_for
@@ -95,7 +97,9 @@ def _fetch_outline(file: RemoteFile) -> Outline:
     def read(start: int, stop: int) -> bytes:
         return tail[start - tail_start : stop - tail_start] if start >= tail_start else file.read(start, stop)
 
-    return read_outline(read, file.size, file.name)
+    outline = read_outline(read, file.size, file.name)
+    file.trailer = tail[-TRAILER.size :]
+    return outline
 
 
 def _names(source: DatasetSource) -> list[str]:
@@ -122,8 +126,8 @@ def _open_files(store: Store, names: list[str]) -> tuple[Joiner, list[Any]]:
     for (location, is_implied), (file, outline) in zip(found, opened, strict=True):
         if outline.membership is not None:
             output = split_folder(location)[0] + outline.membership.set
-            if output not in sets and public_name(location) == location and _is_marked(store, output):
-                raise unfinished_error(output)
+            if output not in sets and not is_signed(location) and _is_marked(store, output):
+                raise unfinished_error(public_name(output))
             sets.setdefault(output, []).append(outline.membership)
             if is_implied:
                 must_be_whole.add(output)
@@ -139,7 +143,7 @@ def _is_marked(store: Store, output: str) -> bool:
     try:
         return store.exists(marker_path(output))
     except RemoteError as error:
-        if issubclass(error.kind, PermissionError):  # S3 says this of a missing object to users who may not list.
+        if issubclass(error.kind, PermissionError):  # Stores say this of a missing object to users who may not list.
             return False
         raise
 
@@ -147,17 +151,17 @@ def _is_marked(store: Store, output: str) -> bool:
 def _expand(store: Store, name: str) -> list[tuple[str, bool]]:
     """The files that a name stands for, each with whether a search found it (True) or the user named it (False)."""
     if is_pattern(name) and (is_url(name) or not store.exists(name)):
-        found = sorted(store.glob(name), key=natural_order)
+        found = sorted(store.glob(name, expects_matches=True), key=natural_order)
         # If a conversion has written no shard yet, its marker file is the only sign of it.
         for marker in [*filter(is_marker, found), *store.glob(marker_path(name))]:
             raise unfinished_error(public_name(marker.removesuffix(marker_path(""))))
         if not found:
             raise UsageError(f"no file matches {public_name(name)}")
         return [(location, True) for location in found]
-    if public_name(name) != name or store.exists(name):  # A signed URL gives no access to other objects.
+    if is_signed(name) or store.exists(name):
         return [(name, False)]
-    if store.exists(marker_path(name)):
-        raise unfinished_error(name)
+    if _is_marked(store, name):
+        raise unfinished_error(public_name(name))
     shards = [] if name.startswith(("http://", "https://")) else shards_of(store, name)
     if not shards and not is_url(name):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)

@@ -40,7 +40,7 @@ class LocalStore:
     def exists(self, path: str) -> bool:
         return os.path.exists(path)
 
-    def glob(self, pattern: str) -> list[str]:
+    def glob(self, pattern: str, expects_matches: bool = False) -> list[str]:
         return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
 
     def create(self, path: str) -> AbstractContextManager[IO[bytes]]:

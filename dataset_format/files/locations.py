@@ -10,7 +10,9 @@ from ..common.errors import UsageError
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:_-]+://")
 # The `user:password@` of a URL. The password may hold slashes, because secret keys often do and users do not escape
 # them. A colon is not taken to start a password if it starts a port number or the `::` of a chained URL.
-_CREDENTIALS = re.compile(r"(?<=://)([^/\s]*|[^/\s:@\[]+:(?!\d+/|:)[^@\s]*)@")
+# Azure and Oracle write a bucket in that place, as in `abfss://container@account...`, which is part of the name.
+_NOT_A_BUCKET = "".join(rf"(?!(?<=\b{protocol}://)[\w$.-]+@)" for protocol in ("abfs", "abfss", "az", "oci"))
+_CREDENTIALS = re.compile(rf"(?<=://){_NOT_A_BUCKET}([^/\s]*|[^/\s:@\[]+:(?!\d+/|:)[^@\s]*)@")
 _QUERY = re.compile(r"\?([^\s=?]*=\S*)")
 
 
@@ -38,6 +40,11 @@ def credentials_in(url: str) -> list[str]:
     """The passwords and query values of a URL. A user name without a password counts, since it may be a token."""
     passwords = [login.partition(":")[2] or login for login in _CREDENTIALS.findall(url)]
     return passwords + [pair.partition("=")[2] for query in _QUERY.findall(url) for pair in query.split("&")]
+
+
+def is_signed(location: str) -> bool:
+    """Whether a URL has a query. That is usually a signature, which gives access to no other object."""
+    return is_url(location) and _QUERY.search(location) is not None
 
 
 def is_pattern(location: str) -> bool:

@@ -7,7 +7,6 @@ import logging
 import os
 import random
 import re
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -32,8 +31,7 @@ _EXIT_CHECK_SECONDS = 0.5
 _BYTES_PER_TIME_LIMIT = 16 << 20
 # Options and environment variables with such names hold values that errors must not show.
 _SECRET_NAME = re.compile("key|secret|token|pass|auth|credential|signature|connection_string|username|headers", re.I)
-# Errors that another attempt would only repeat.
-_LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError, ImportError, TypeError)
+_CLOUD_PREFIXES = ("AWS_", "AZURE_", "FSSPEC_", "HF_")
 
 _running_call = threading.local()
 
@@ -43,6 +41,17 @@ class RemoteError(StokerError):
 
     #: The type of the file system's own error.
     kind: type[BaseException] = Exception
+
+
+class RangeIgnoredError(OSError):
+    """A server answered a request for a range with the whole object."""
+
+
+# Errors that another attempt would only repeat.
+_LASTING_ERRORS = (
+    *(FileNotFoundError, PermissionError, IsADirectoryError, EOFError, RangeIgnoredError),
+    *(NotImplementedError, ImportError, TypeError),
+)
 
 
 class Caller:
@@ -74,10 +83,10 @@ class Caller:
             _log.debug("Attempt %d to %s %s failed: %s", attempt, action, public_name(url), self._redact(error, url))
             time.sleep(min(_FIRST_PAUSE_SECONDS * 3 ** (attempt - 1), _LONGEST_PAUSE_SECONDS) * self._random.random())
         # The original error is not chained to ours, because its text and that of its causes may hold credentials.
-        cause = "it does not exist" if isinstance(error, FileNotFoundError) else self._redact(error, url)
+        cause = self._redact(error, url)
         if attempt > 1:
             cause += f" ({attempt} attempts; STOKER_REMOTE_ATTEMPTS and STOKER_REMOTE_TIMEOUT set the limits)"
-        failure = RemoteError(f"cannot {action} {public_name(url)}: {cause}. Check the URL and storage_options")
+        failure = RemoteError(f"cannot {action} {public_name(url)}: {_explain(error, cause, action)}")
         failure.kind = type(error)
         raise failure
 
@@ -87,24 +96,36 @@ class Caller:
             raise UsageError(f"{public_name(url)} was closed. Make a new Loader or Dataset to read it again")
 
     def _redact(self, error: BaseException, url: str) -> str:
-        cloud = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "AZURE_", "FSSPEC_"))}
+        cloud = {name: value for name, value in os.environ.items() if name.startswith(_CLOUD_PREFIXES)}
         text = without_credentials(describe_exception(error))
         for secret in sorted({*credentials_in(url), *_secrets(self._options), *_secrets(cloud)}, key=len, reverse=True):
             text = text.replace(secret, "***") if len(secret) > 3 else text
         return text
 
 
-def is_s3fs(system: Any) -> bool:
-    """Whether this is s3fs itself. A subclass does not count, because it may read objects differently."""
-    return type(system) is getattr(sys.modules.get("s3fs"), "S3FileSystem", None)
+def seconds_left() -> float:
+    """How long the current call has until it is given up. Use this only inside `Caller.call`."""
+    return max(float(_running_call.deadline) - time.monotonic(), 0)
 
 
-def cancellation(system: Any) -> dict[str, float]:
-    """Keyword arguments that make s3fs cancel a request a second after the current call's time limit.
-
-    Without them, s3fs would keep retrying an abandoned request for minutes. Use this only inside `Caller.call`.
-    """
-    return {"timeout": max(_running_call.deadline - time.monotonic(), 0) + 1} if is_s3fs(system) else {}
+def _explain(error: BaseException, cause: str, action: str) -> str:
+    """The cause of a failure and its cure. `cause` is the error's own text, without credentials."""
+    match error:
+        case FileNotFoundError():
+            return "it does not exist. Check the URL and storage_options"
+        case RangeIgnoredError():
+            return (
+                "the server ignores range requests and sends the whole file, as `python -m http.server` does. "
+                "Download the file and open the copy, or use a server that supports the Range header"
+            )
+        case PermissionError() if action in ("open", "list"):
+            listing = "Without the right to list a folder, shards open only as a list of their URLs"
+            return f"{cause}. Check the URL and the credentials in storage_options. {listing}"
+        case NotImplementedError() if action == "write":
+            return f"{cause}. Write a local file, and upload that with the store's own tools"
+        case ImportError():  # fsspec's message names the package to install.
+            return cause
+    return f"{cause}. Check the URL and storage_options"
 
 
 def _secrets(value: Any, is_secret: bool = False) -> Iterator[str]:

@@ -59,7 +59,8 @@ class DiskCache:
         if size > self.size or self.is_failing:
             return None
         partial, entry = self._path(key, f"{secrets.token_hex(4)}.part"), None
-        discard = weakref.finalize(self, _remove, partial)  # Runs at exit too, when this thread may be cut off.
+        # This also runs at exit, when the thread may be cut off, but not at the exit of a forked child.
+        discard = weakref.finalize(self, _remove_own, partial, os.getpid())
         try:
             with self._reserve(partial, size) as file:
                 with contextlib.suppress(AttributeError, OSError):
@@ -157,6 +158,11 @@ class DiskCache:
 def _remove(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()
+
+
+def _remove_own(path: Path, process: int) -> None:
+    if os.getpid() == process:
+        _remove(path)
 
 
 def _set_lock(file: IO[bytes], is_wanted: bool) -> bool:

@@ -110,7 +110,7 @@ class Fetcher:
         first, count = int(run.firsts[0]), int(run.counts[0])
         number = storage.shard_number(first)
         file, shard = self._files[number], storage.shards[number]
-        key = f"{file.name} {file.version} {storage.description.digest} {first - shard.first_index} {count}"
+        key = f"{file.name} {file.size} {file.version} {storage.description.digest} {first - shard.first_index} {count}"
         if (cached := self._cached(storage, run, self._cache.get(key))) is not None:
             return cached
         with self._cache.fetching(key):  # Another process may have fetched it while this one waited.

@@ -5,34 +5,29 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import secrets
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import IO, Any, Self, TypeVar, cast
 
 from ..common.errors import StokerError, UsageError
 from ..common.lazy import import_extra
 from ..files.locations import public_name
 from ..layout import Buffer
-from ..shard_sets import split_folder
-from .calls import Caller, RemoteError, cancellation, is_s3fs
+from .calls import Caller, RangeIgnoredError, RemoteError
+from .rules import Info, StoreRules, fixed_folder, rules_for
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
-#: The most requests that one dataset has in progress at once.
-MOST_REQUESTS = 32
 # The size of an upload's parts. S3 accepts 10,000 parts, so this allows an object of 670 GB.
 _PART_BYTES = 64 << 20
 # A listing may name a hundred thousand objects, so it gets the time limit of a transfer of this size.
 _LISTING_BYTES = 64 << 20
-# A download is written to its file in pieces between these sizes. Each write releases the GIL, which a busy training
-# loop then keeps for 5 ms. For longer writes Linux uses huge pages, which are slower to fill on a virtual machine.
-_SHORTEST_WRITE, _LONGEST_WRITE = 1 << 19, 1 << 20
-# The keys under which file systems report an object's version, best first.
-_VERSION_NAMES = "ETag etag generation md5Hash blob_id mtime LastModified last_modified created"
+
+# Every client with an event loop that was used here, by its `id`. See `_disown_clients`.
+_asynchronous_clients: dict[int, Any] = {}
 
 
 class RemoteStore:
@@ -44,20 +39,19 @@ class RemoteStore:
         self._options = dict(storage_options or {})
         self._caller = Caller(self._options)
         self.attempts = self._caller.attempts
-        self._systems: dict[tuple[int, str], Any] = {}
+        self._folders: dict[tuple[int, str], tuple[StoreRules, str]] = {}
         # What `exists` and `glob` learned of objects, which saves a request when they are opened next.
-        self._listed: dict[str, dict[str, Any]] = {}
+        self._listed: dict[str, Info] = {}
 
     def open(self, url: str) -> RemoteFile:
         listed = self._listed.pop(url, None)
         return RemoteFile(self, url, listed or self.info(url))
 
-    def info(self, url: str, retries: bool = True) -> dict[str, Any]:
-        def look(system: Any, path: str) -> dict[str, Any]:
-            system.invalidate_cache(path)
-            return dict(system.info(path, **cancellation(system)))
+    def info(self, url: str, retries: bool = True) -> Info:
+        return self.call("open", url, lambda rules, path: rules.info(path), retries=retries)
 
-        return self.call("open", url, look, retries=retries)
+    def version(self, url: str, info: Info) -> str:
+        return self._locate(url)[0].version(info)
 
     def exists(self, url: str) -> bool:
         try:
@@ -68,116 +62,158 @@ class RemoteStore:
                 return False
             raise
 
-    def glob(self, pattern: str) -> list[str]:
-        def search(system: Any, path: str) -> dict[str, dict[str, Any]]:
-            system.invalidate_cache()
-            # Matches come without the start of the URL (the protocol, and often a login and a host), so it is put back.
-            start = pattern[: pattern.rindex(path)] if path in pattern else pattern.partition("://")[0] + "://"
-            found = system.glob(path, detail=True)
-            return {start + name: info for name, info in found.items() if info["type"] == "file"}
+    def glob(self, pattern: str, expects_matches: bool = False) -> list[str]:
+        """With `expects_matches`, finding nothing costs another request, to rule out that the listing failed."""
 
-        found = self.call("list", pattern, search, _LISTING_BYTES)
-        self._listed |= {url: info for url, info in found.items() if "ETag" in info}
-        return list(found)
+        def search(rules: StoreRules, path: str) -> list[str]:
+            # A path lacks parts of its URL, such as the protocol, host or account. Matches take them from the pattern.
+            before, _, after = pattern.rpartition(path.removeprefix(fixed_folder(path)))
+            found = {before + name + after: info for name, info in rules.glob(path, expects_matches).items()}
+            if rules.listing_gives_info:
+                self._listed.update(found)
+            return list(found)
+
+        return self.call("list", pattern, search, _LISTING_BYTES)
 
     def remove(self, url: str) -> None:
+        def remove_if_present(rules: StoreRules, path: str) -> None:
+            with contextlib.suppress(FileNotFoundError):  # An attempt whose reply was lost may have removed it.
+                rules.system.rm_file(path)
+
         if self.exists(url):
-            self.call("remove", url, lambda system, path: system.rm_file(path))
+            self.call("remove", url, remove_if_present)
+            self._listed.pop(url, None)
 
     @contextlib.contextmanager
     def create(self, url: str) -> Iterator[IO[bytes]]:
         """Upload an object. It appears under its name only if the `with` block ends without an error."""
         self._listed.pop(url, None)
-        system, path = self._locate(url)
-        # Object stores, which are the asynchronous file systems, hide an upload until it is committed. On other
-        # file systems it is written under a temporary name and then renamed.
-        folder, name = split_folder(path)
-        target = path if system.async_impl else f"{folder}.{name}.{secrets.token_hex(4)}.partial"
-        file = self.call("write", url, lambda *_: system.open(target, "wb", _PART_BYTES, autocommit=target != path))
-        upload = _Upload(self, url, file)
+        plan = self.call("write", url, lambda rules, path: rules.start_upload(path, _PART_BYTES))
+        upload = _Upload(self, url, plan.file)
         try:
             yield cast(IO[bytes], upload)
-            upload.step(file.close)
-            upload.step(file.commit if target == path else partial(system.mv, target, path))
+            for step in plan.finish:  # Some clients send or copy the whole object only now.
+                upload.step(step, upload.size)
         except BaseException:
-            for step in [file.discard] if target == path else [file.close, partial(system.rm_file, target)]:
+            for step in plan.abandon:
                 with contextlib.suppress(StokerError):
                     upload.step(step)
-            if target == path:
-                file.closed = True  # Otherwise the file's finalizer would upload what it has buffered.
             raise
+        _log.debug("Uploaded %d bytes to %s", upload.size, public_name(url))
 
     def close(self) -> None:
         """Abandon the requests in progress. Connections stay open, since fsspec shares them within the process."""
         self._caller.is_closed = True
 
-    def call(self, action: str, url: str, function: Callable[[Any, str], T], size: int = 0, retries: bool = True) -> T:
-        """Call `function(file system, path)` through `Caller.call`, which explains the other arguments."""
-        system, path = self._locate(url)
-        return self._caller.call(action, url, lambda: function(system, path), size, retries)
+    def call(
+        self, action: str, url: str, function: Callable[[StoreRules, str], T], size: int = 0, retries: bool = True
+    ) -> T:
+        """Call `function(the store's rules, path)` through `Caller.call`, which explains the other arguments."""
+        rules, path = self._locate(url)
 
-    def _locate(self, url: str) -> tuple[Any, str]:
-        """The file system of a URL, and the path within it."""
+        def attempt() -> T:
+            try:
+                return function(rules, path)
+            except Exception as error:
+                raise rules.standard_error(error) from None
+
+        return self._caller.call(action, url, attempt, size, retries)
+
+    def _locate(self, url: str) -> tuple[StoreRules, str]:
+        """The client for a URL, and the path that it knows the object by."""
         # Shards in one folder share a client and its connections. A forked process needs a client of its own.
         folder, _, name = url.rpartition("/")
-        if (known := self._systems.get((os.getpid(), folder))) is not None:
+        if (known := self._folders.get((os.getpid(), folder))) is not None:
             return known[0], known[1] + name
-        system, path = self._connect(url)
+        rules, path = self._connect(url)
         if path.endswith(name):
-            self._systems[os.getpid(), folder] = system, path.removesuffix(name)
-        return system, path
+            self._folders[os.getpid(), folder] = rules, path.removesuffix(name)
+        return rules, path
 
-    def _connect(self, url: str) -> tuple[Any, str]:
-        purpose, options = f"Opening {public_name(url)}", dict(self._options)
+    def _connect(self, url: str) -> tuple[StoreRules, str]:
+        purpose, protocol = f"Opening {public_name(url)}", url.partition(":")[0]
         fsspec = import_extra("fsspec", "remote", purpose)
-        if url.startswith(("s3://", "s3a://")):
+        if protocol in ("s3", "s3a"):
             import_extra("s3fs", "remote", purpose)
-            configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {}) | options.get("config_kwargs", {})
-            options["config_kwargs"] = {"max_pool_connections": 2 * MOST_REQUESTS} | configured
-        system, path = self._caller.call("open", url, lambda: fsspec.core.url_to_fs(url, **options), retries=False)
-        return system, path
+
+        def connect() -> tuple[StoreRules, str]:
+            system_class = fsspec.get_filesystem_class(protocol)
+            rules = rules_for(system_class)
+            # The user's options may also be in fsspec's configuration, or nested under the protocol's name.
+            given = fsspec.config.apply_config(system_class, self._options.get(protocol, {}) | self._options)
+            system, path = fsspec.core.url_to_fs(url, **self._options | rules.added_options(given))
+            for client in (system, getattr(system, "fs", None)):  # A chained URL wraps one client in another.
+                if getattr(type(client), "async_impl", False):
+                    _asynchronous_clients[id(client)] = client
+            return rules(system), path
+
+        # Importing a client library can be slow, and is no request, so it gets a longer time limit.
+        return self._caller.call("open", url, connect, _LISTING_BYTES, retries=False)
 
 
 class RemoteFile:
     """One version of an object: the one that was there when it was opened."""
 
-    def __init__(self, store: RemoteStore, url: str, info: dict[str, Any]) -> None:
+    def __init__(self, store: RemoteStore, url: str, info: Info) -> None:
         self._store, self._url, self.name = store, url, public_name(url)
-        if info["type"] != "file" or info.get("size") is None:
-            raise UsageError(f"{self.name} is not an object of a known size. To open shards, name a glob of them")
-        self.size, self.version, self.attempts = int(info["size"]), _version(info), store.attempts
-        _log.debug("Opened %s, of size and version %s", self.name, self.version)
+        if info["type"] != "file":
+            raise UsageError(f"{self.name} is a folder. To open shards, name a glob: {self.name.rstrip('/')}/*.stoker")
+        if info.get("size") is None:
+            raise UsageError(f"the server does not tell the size of {self.name}. Download the file and open the copy")
+        self.size, self.version, self.attempts = int(info["size"]), store.version(url, info), store.attempts
+        #: The file's last bytes, set once they are validated. They hold a checksum that depends on every sample, so
+        #: they stand in for the version where the store gives none.
+        self.trailer = b""
+        _log.debug("Opened %s: %d bytes, version %r", self.name, self.size, self.version)
 
     def read(self, start: int, stop: int) -> bytes:
-        def fetch(system: Any, path: str) -> bytes:
-            data: bytes = system.cat_file(path, start=start, end=stop, **cancellation(system))
-            _check_length(len(data), stop - start)
-            return data
-
-        return self._request(fetch, stop - start) if start < stop else b""
+        with self._noticing_changes():
+            return self._read(start, stop) if start < stop else b""
 
     def copy(self, start: int, stop: int, target: IO[bytes]) -> None:
         """Write a range to a local file, from that file's current position. Any `OSError` concerns the local file."""
         if start < stop:
-            with Download(start, stop, target) as download:
-                self._request(download.attempt, stop - start)
+            with Download(start, stop, target) as download, self._noticing_changes():
+                self._store.call("read", self._url, download.attempt, stop - start)
 
     def check_unchanged(self, retries: bool = True) -> None:
-        if _version(self._store.info(self._url, retries)) != self.version:
-            raise StokerError(
-                f"{self.name} changed while it was in use. Open it again, or write new data to a new name"
-            )
+        if self.version or not self.trailer:
+            self._check_info(retries)
+            return
+        with self._noticing_changes():
+            # A reply may be damaged in transit, so one that differs is asked for again.
+            trailers = (self._read(self.size - len(self.trailer), self.size, retries) for _ in range(self.attempts))
+            if self.trailer not in trailers:
+                raise self._changed_error()
 
     def close(self) -> None:
         """Stop the requests for this object and for all others that its store has opened."""
         self._store.close()
 
-    def _request(self, fetch: Callable[[Any, str], T], size: int) -> T:
+    def _read(self, start: int, stop: int, retries: bool = True) -> bytes:
+        def fetch(rules: StoreRules, path: str) -> bytes:
+            data = rules.read(path, start, stop)
+            _check_length(len(data), stop - start)
+            return data
+
+        return self._store.call("read", self._url, fetch, stop - start, retries)
+
+    def _check_info(self, retries: bool) -> None:
+        info = self._store.info(self._url, retries)
+        if (info.get("size"), self._store.version(self._url, info)) != (self.size, self.version):
+            raise self._changed_error()
+
+    def _changed_error(self) -> StokerError:
+        return StokerError(f"{self.name} changed while it was in use. Open it again, or write new data to a new name")
+
+    @contextlib.contextmanager
+    def _noticing_changes(self) -> Iterator[None]:
+        """If a read fails because the object was replaced, say by a shorter one, that is the more useful error."""
         try:
-            return self._store.call("read", self._url, fetch, size)
-        except RemoteError:  # If the object was replaced, that is the more useful error.
+            yield
+        except RemoteError:
             with contextlib.suppress(RemoteError):
-                self.check_unchanged(retries=False)
+                self._check_info(retries=False)
             raise
 
 
@@ -204,20 +240,20 @@ class Download:
         if self._file_error is not None:
             raise self._file_error
 
-    def attempt(self, system: Any, path: str) -> None:
+    def attempt(self, rules: StoreRules, path: str) -> None:
         with self._lock:
             number = self._attempts = self._attempts + 1
         size, received = self._stop - self._start, 0
 
         def write(part: Buffer) -> None:
             nonlocal received
-            if received + len(part) > size:  # A server that ignores ranges would send the whole object.
-                raise OSError(f"more than {size:,} bytes came for a range of that many")
+            if received + len(part) > size:
+                raise RangeIgnoredError(f"more than {size:,} bytes came for a range of that many")
             self._write(number, received, part)
             received += len(part)
 
         try:
-            _copy_range(system, path, self._start, self._stop, write)
+            rules.copy(path, self._start, self._stop, write)
             _check_length(received, size)
         except OSError as error:
             if error is not self._file_error:
@@ -241,52 +277,36 @@ class _Upload:
 
     def __init__(self, store: RemoteStore, url: str, file: Any) -> None:
         self._store, self._url, self._file = store, url, file
+        self.size = 0
 
     def write(self, data: bytes) -> None:
         self.step(lambda: self._file.write(data), len(data))
+        self.size += len(data)
 
     def step(self, function: Callable[[], object], size: int = 0) -> None:
         """Run one operation, once. A second call could write its data twice, so retries are left to the client."""
         self._store.call("write", self._url, lambda *_: function(), _PART_BYTES + size, retries=False)
 
 
-def _copy_range(system: Any, path: str, start: int, stop: int, write: Callable[[Buffer], None]) -> None:
-    """Call `write` with each piece of a range in turn, possibly on another thread.
-
-    `cat_file` joins a whole reply in newly allocated memory. From S3 the reply is streamed instead, which takes 1.2
-    CPU seconds a gigabyte and not 1.75 (16 MiB ranges from a local server, median of six runs).
-    """
-    if is_s3fs(system):
-        from fsspec.asyn import sync
-
-        bucket, key, version = system.split_path(path)
-        request = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}", **system.req_kw}
-        request |= {"VersionId": version} if version else {}
-        reply = system.call_s3("get_object", **request, **cancellation(system))
-        sync(system.loop, _copy_body, reply["Body"], write, **cancellation(system))
-    else:
-        data = memoryview(system.cat_file(path, start=start, end=stop))
-        for place in range(0, len(data), _LONGEST_WRITE):
-            write(data[place : place + _LONGEST_WRITE])
-
-
-async def _copy_body(body: Any, write: Callable[[Buffer], None]) -> None:
-    """Write on the event loop's thread, as s3fs does. Passing each piece to another thread costs a fifth more."""
-    with contextlib.closing(body):
-        chunks, size = [], 0
-        while chunk := await body.read(_LONGEST_WRITE):
-            chunks.append(chunk)
-            if (size := size + len(chunk)) >= _SHORTEST_WRITE:
-                write(b"".join(chunks))
-                chunks, size = [], 0
-        write(b"".join(chunks))
-
-
 def _check_length(received: int, wanted: int) -> None:
     if received != wanted:
-        raise OSError(f"{received:,} bytes came for a range of {wanted:,}")
+        kind = RangeIgnoredError if received > wanted else OSError
+        raise kind(f"{received:,} bytes came for a range of {wanted:,}")
 
 
-def _version(info: dict[str, Any]) -> str:
-    stamp = next((str(info[name]).strip('"') for name in _VERSION_NAMES.split() if info.get(name)), "")
-    return f"{info.get('size')} {stamp}"
+def _disown_clients() -> None:
+    """In a forked child, keep the parent's clients from being used or cleaned up.
+
+    Their event loop still looks as if it were running, though its thread is gone. A client's finalizer would wait
+    for it (adlfs for ever), and then take the sockets out of the `epoll` set that the child shares with the parent,
+    whose next requests would stall. So the clients are kept alive, and their loop reports that it is closed.
+    """
+    for client in _asynchronous_clients.values():
+        with contextlib.suppress(AttributeError):  # A loop that is written in C cannot be altered.
+            client._loop.is_running, client._loop.is_closed = lambda: False, lambda: True
+    if (asyn := sys.modules.get("fsspec.asyn")) is not None and hasattr(asyn, "reset_lock"):
+        asyn.reset_lock()  # Another thread may have held the lock under which fsspec starts its loop.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_clients)

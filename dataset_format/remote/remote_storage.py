@@ -37,7 +37,8 @@ from ..shard import Shard
 from .calls import RemoteError
 from .disk_cache import DiskCache
 from .fetcher import Fetcher, SegmentCheck
-from .objects import MOST_REQUESTS, RemoteFile
+from .objects import RemoteFile
+from .rules import MOST_REQUESTS
 
 _log = logging.getLogger(__name__)
 

@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import pytest
 
 from stoker.dataset_format.remote.objects import Download
+from stoker.dataset_format.remote.rules import StoreRules
 
 DATA = bytes(range(256)) * 10_000
 
 
 def system_that(reply):
-    return SimpleNamespace(cat_file=lambda path, start, end: reply(DATA[start:end]))
+    return StoreRules(SimpleNamespace(cat_file=lambda path, start, end: reply(DATA[start:end])))
 
 
 SOUND = system_that(lambda data: data)
