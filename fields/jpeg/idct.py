@@ -12,7 +12,7 @@ import numpy as np
 
 from ...dataset_format.common.errors import CorruptDatasetError
 from ...pipeline.imaging.arena import OVERHEAD, take
-from ...pipeline.imaging.bands import Layer
+from ...pipeline.imaging.bands import BAND_ROWS, Layer
 from ...pipeline.imaging.filters import ALL, CONTRAST, Axis, sample_range, samples_to_keep
 from ...pipeline.imaging.resize import Geometry
 from ...pipeline.jit.kernels import inline, routine
@@ -70,9 +70,9 @@ def make_planes(header: Any, geometry: Geometry, transposed: bool, wants_colour:
     # An MCU gives `wide` × `tall` luma samples and `side` × `side` chroma samples. Subsampled chroma has half the
     # resolution already, so it keeps twice as many samples of each block as luma does.
     wide, tall, side = kept * across, kept * down, min(kept * max(across, down), ALL)
-    luma_stride, chroma_stride = (right - left) * wide * LANES, (right - left) * side * 2 * LANES
-    chroma_offset = DISCARD_BYTES + luma_stride * -(-(bottom - top) * tall // LANES)
-    pixels = take(arena, chroma_offset + has_chroma * chroma_stride * -(-(bottom - top) * side // LANES), np.uint8)
+    luma_stride, chroma_stride = (right - left) * wide * BAND_ROWS, (right - left) * side * 2 * BAND_ROWS
+    chroma_offset = DISCARD_BYTES + luma_stride * -(-(bottom - top) * tall // BAND_ROWS)
+    pixels = take(arena, chroma_offset + has_chroma * chroma_stride * -(-(bottom - top) * side // BAND_ROWS), np.uint8)
     luma = Layer(pixels[DISCARD_BYTES:chroma_offset], True, luma_stride, 1, left * wide, top * tall, 1, 1, kept)
     chroma = Layer(pixels[chroma_offset:], True, chroma_stride, 2, left * side, top * side, across, down, side)
     mcus = (left, right, top, bottom) if transposed else (top, bottom, left, right)
@@ -101,12 +101,16 @@ def set_target(target: Any, planes: Planes, grid: Grid, row: int, column: int, b
     if is_luma:
         shift = planes.sampling_x - 1
         y, x = y * (grid.luma_blocks >> shift) + (block >> shift), (x << shift) + (block & shift)
-        start, stride, step = DISCARD_BYTES, planes.luma.stride, LANES
+        start, stride, step = DISCARD_BYTES, planes.luma.stride, BAND_ROWS
     else:
-        start, stride, step = planes.chroma_offset + (block - grid.luma_blocks) * LANES, planes.chroma.stride, 2 * LANES
+        start, stride, step = (
+            planes.chroma_offset + (block - grid.luma_blocks) * BAND_ROWS,
+            planes.chroma.stride,
+            2 * BAND_ROWS,
+        )
     if planes.transposed:
         y, x = x, y
-    target.offset, target.step = start + kept * y // LANES * stride + kept * x * step + kept * y % LANES, step
+    target.offset, target.step = start + kept * y // BAND_ROWS * stride + kept * x * step + kept * y % BAND_ROWS, step
 
 
 @inline

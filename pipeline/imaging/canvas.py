@@ -1,4 +1,8 @@
-"""The last pass over an output row: colour conversion, rounding, normalisation, layout and type."""
+"""The last steps for each output row: colour conversion, rounding, layout, normalisation and type.
+
+A row is first rounded to a *line* of bytes in the canvas's layout, and then converted to the canvas's type. Because of
+that rounding, a fused pipeline gives exactly what its operations would give one by one.
+"""
 
 from __future__ import annotations
 
@@ -6,21 +10,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..jit.kernels import inline
+from ..jit.kernels import inline, routine
 from ..simd.access import load, store
-from ..simd.lanewise import maximum, minimum, rint
+from ..simd.fixed_point import add_saturating, multiply_fraction
+from ..simd.lanewise import convert, maximum, minimum
 from ..simd.shuffles import interleave
-from ..simd.span import Span, cast, copy
-from ..simd.target import LANES
+from ..simd.span import Span, cast
 from ..simd.vector import Vector
-from .formats import can_stream, item_size, put, put_streaming
+from .arena import take
+from .filters import STRIP
+from .formats import PERIOD, item_size, write_levels
+from .passes import FRACTION_BITS, Taps, resize_down
 
-#: What the planes of a resized row hold: the canvas's own channels, one gray plane for all of them, or Y, Cb and Cr.
-AS_THEY_ARE, GRAY, YCBCR = range(3)
+# Adds back the 128 that the passes subtracted, and a half for rounding.
+_OFFSET = (128 << FRACTION_BITS) + (1 << FRACTION_BITS - 1)
+# JPEG's factors from Cb and Cr to RGB, in units of 2**-15. Red and blue also take Cr and Cb once in full.
+_RED_CR, _GREEN_CB, _GREEN_CR, _BLUE_CB = (round(factor * 2**15) for factor in (0.402, -0.344136, -0.714136, 0.772))
 
 
 class Canvas(NamedTuple):
-    """An output image. Each channel is written as `level * gain + bias`."""
+    """An output image. In a float format, each channel is written as `level * gain + bias`."""
 
     out: Span  # Bytes.
     height: int
@@ -33,86 +42,82 @@ class Canvas(NamedTuple):
     bias: Span
 
 
+class Target(NamedTuple):
+    """The rectangle of a canvas that a resize fills. A line has a part for each plane of the canvas."""
+
+    out: Span  # Bytes.
+    start: int  # The offset of the first row that is written.
+    row_step: int  # Negative if the image is flipped vertically.
+    plane_step: int
+    parts: int
+    length: int  # Elements in each part.
+    number_format: int
+    streaming: bool
+    factors: Span  # For each part, what `write_levels` takes.
+
+
 @inline
-def write_row(canvas: Canvas, y: int, x: int, count: int, planes: Span, stride: int, colour: int, line: Span) -> None:
-    """Write `count` pixels from (y, x) on. `planes` holds a row of each plane, `stride` floats apart."""
-    if canvas.channels == 3 and colour == YCBCR:  # The commonest case gets a loop of its own, without the test.
-        _finish_rgb(canvas, planes, stride, YCBCR, line)
-    elif canvas.channels == 3:
-        _finish_rgb(canvas, planes, stride, colour, line)
-    elif canvas.channels == 4:
-        _finish_rgba(canvas, planes, stride, colour, line)
-    else:
-        for at in range(0, stride, LANES):
-            store(line, at, _level(load(planes, at, LANES)) * canvas.gain[0] + canvas.bias[0])
-    parts, length = (canvas.channels, count) if canvas.planar else (1, count * canvas.channels)
+def make_target(canvas: Canvas, top: int, left: int, height: int, width: int, flipped: bool, arena: Span) -> Target:
+    parts = canvas.channels if canvas.planar else 1
+    interleaved = canvas.channels // parts
+    factors = take(arena, 4 * 2 * PERIOD * parts, np.float32)
     for part in range(parts):
-        pixel = (part * canvas.height + y) * canvas.width + x
-        _write_line(canvas, pixel if canvas.planar else pixel * canvas.channels, line[part * stride :], length)
+        for channel in range(interleaved):
+            for at in range(2 * PERIOD * part + channel, 2 * PERIOD * part + PERIOD, interleaved):
+                factors[at], factors[at + PERIOD] = canvas.gain[part + channel], canvas.bias[part + channel]
+    pixel = interleaved * item_size(canvas.number_format)
+    row = canvas.width * pixel
+    start, step = (top + flipped * (height - 1)) * row + left * pixel, -row if flipped else row
+    plane, length = canvas.height * row, width * interleaved
+    return Target(canvas.out, start, step, plane, parts, length, canvas.number_format, canvas.streaming, factors)
 
 
 @inline
-def _level(values: Vector) -> Vector:
-    """Clip and round to a whole level, so that a fused pipeline gives exactly what its operations give one by one."""
-    return rint(minimum(maximum(values, 0.0), 255.0))
+def write_line(target: Target, n: int, line: Span, stride: int) -> None:
+    """Write row `n` from a line whose parts are `stride` apart."""
+    for part in range(target.parts):
+        levels, factors = line[part * stride : part * stride + target.length], target.factors[2 * PERIOD * part :]
+        out = target.out[target.start + n * target.row_step + part * target.plane_step :]
+        write_levels(levels, out, factors, target.number_format, target.streaming)
 
 
 @inline
-def _rgb_levels(planes: Span, at: int, stride: int, colour: int) -> tuple[Vector, Vector, Vector]:
-    step = 0 if colour == GRAY else stride
-    first, second, third = load(planes, at, LANES), load(planes, at + step, LANES), load(planes, at + 2 * step, LANES)
-    if colour == YCBCR:
-        blue, red = second - 128.0, third - 128.0
-        first, second, third = first + red * 1.402, first - blue * 0.344136 - red * 0.714136, first + blue * 1.772
-    return _level(first), _level(second), _level(third)
+def _levels(values: Vector) -> Vector:
+    """Convert fixed-point values, to which `_OFFSET` has been added, to bytes."""
+    return convert(minimum(maximum(values >> FRACTION_BITS, 0), 255), np.uint8)
 
 
 @inline
-def _finish_rgb(canvas: Canvas, planes: Span, stride: int, colour: int, line: Span) -> None:
-    gain, bias = (canvas.gain[0], canvas.gain[1], canvas.gain[2]), (canvas.bias[0], canvas.bias[1], canvas.bias[2])
-    for at in range(0, stride, LANES):
-        red, green, blue = _rgb_levels(planes, at, stride, colour)
-        vectors = red * gain[0] + bias[0], green * gain[1] + bias[1], blue * gain[2] + bias[2]
-        start, step = at, stride
-        if not canvas.planar:
-            vectors, start, step = interleave(vectors), 3 * at, LANES
-        store(line, start, vectors[0])
-        store(line, start + step, vectors[1])
-        store(line, start + 2 * step, vectors[2])
+def round_channel(taps: Taps, stride: int, line: Span) -> None:
+    """Resize one channel vertically, into `stride` bytes of a line."""
+    for strip in range(stride // STRIP):
+        store(line, strip * STRIP, _levels(resize_down(taps, strip) + _OFFSET))
+
+
+@routine
+def round_colours(taps: tuple[Taps, Taps, Taps], is_ycbcr: bool, planar: bool, stride: int, line: Span) -> None:
+    """Resize three channels vertically, into a line of RGB that is `stride` pixels long."""
+    for strip in range(stride // STRIP):
+        first = resize_down(taps[0], strip) + _OFFSET
+        second, third = resize_down(taps[1], strip), resize_down(taps[2], strip)
+        if is_ycbcr:
+            red = add_saturating(first, third + multiply_fraction(third, _RED_CR))
+            green = add_saturating(first, multiply_fraction(second, _GREEN_CB) + multiply_fraction(third, _GREEN_CR))
+            blue = add_saturating(first, second + multiply_fraction(second, _BLUE_CB))
+        else:
+            red, green, blue = first, second + _OFFSET, third + _OFFSET
+        levels, start, step = (_levels(red), _levels(green), _levels(blue)), strip * STRIP, stride
+        if not planar:
+            levels, start, step = interleave(levels), 3 * start, STRIP
+        store(line, start, levels[0])
+        store(line, start + step, levels[1])
+        store(line, start + 2 * step, levels[2])
 
 
 @inline
-def _finish_rgba(canvas: Canvas, planes: Span, stride: int, colour: int, line: Span) -> None:
-    gain, bias = canvas.gain, canvas.bias
-    for at in range(0, stride, LANES):
-        red, green, blue = _rgb_levels(planes, at, stride, colour)
-        alpha = _level(load(planes, at + 3 * stride, LANES)) if colour == AS_THEY_ARE else red * 0.0 + 255.0
-        vectors = (
-            red * gain[0] + bias[0],
-            green * gain[1] + bias[1],
-            blue * gain[2] + bias[2],
-            alpha * gain[3] + bias[3],
-        )
-        start, step = at, stride
-        if not canvas.planar:
-            vectors, start, step = interleave(vectors), 4 * at, LANES
-        store(line, start, vectors[0])
-        store(line, start + step, vectors[1])
-        store(line, start + 2 * step, vectors[2])
-        store(line, start + 3 * step, vectors[3])
-
-
-@inline
-def _write_line(canvas: Canvas, offset: int, line: Span, length: int) -> None:
-    size = item_size(canvas.number_format)
-    out, whole = canvas.out[offset * size : (offset + length) * size], length & -LANES
-    if canvas.streaming and can_stream(out):
-        for at in range(0, length, LANES):
-            put_streaming(out, at, load(line, at, LANES), canvas.number_format)
-        return
-    for at in range(0, whole, LANES):
-        put(out, at, load(line, at, LANES), canvas.number_format)
-    if whole < length:
-        rest = cast(line[whole:], np.uint8)
-        put(rest, 0, load(line, whole, LANES), canvas.number_format)
-        copy(rest[: (length - whole) * size], out[whole * size :])
+def interleave_four(planes: Span, stride: int, line: Span) -> None:
+    for x in range(0, stride, 16):
+        pixels = convert(load(planes, x, 16), np.uint32)
+        for channel in range(1, 4):
+            pixels = pixels | convert(load(planes, channel * stride + x, 16), np.uint32) << 8 * channel
+        store(cast(line, np.uint32), x, pixels)

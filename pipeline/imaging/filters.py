@@ -16,7 +16,7 @@ import numpy as np
 from ...dataset_format.common.memory import Array
 from ..jit.kernels import inline, routine
 from ..simd.access import load, store
-from ..simd.lanewise import absolute, convert, floor, maximum, minimum, select
+from ..simd.lanewise import absolute, convert, floor, maximum, minimum, rint, select
 from ..simd.scalars import i64
 from ..simd.span import Span, cast, clear, span_of
 from ..simd.target import LANES
@@ -24,6 +24,14 @@ from ..simd.vector import Vector, ramp, splat
 from .arena import round_up, take
 
 NEAREST, BILINEAR, BICUBIC = range(3)
+
+#: A weight of one, in fixed point.
+ONE = 1 << 14
+#: Filters are padded to a multiple of this many outputs, which the vertical pass computes together.
+STRIP = 32
+#: In fixed point, each weight and each product is rounded. With more taps than this, the errors could add up to a tenth
+#: of a level, so longer filters keep their weights as floats.
+MOST_FIXED_TAPS = 64
 
 #: The number of samples on each side of a block that is not reduced.
 ALL = 8
@@ -50,11 +58,15 @@ class Axis(NamedTuple):
 
 
 class Filter(NamedTuple):
-    """Output `n` is the sum over `t < taps` of sample `first[n] + t` times `weights[t * stride + n]`.
+    """Output `n` is the sum over `t < taps` of sample `start + first[n] + t` times `weights[t * stride + n]`.
 
-    Every output has the same number of taps, so that the loops over them are predictable.
+    Every output has the same number of taps, so that the loops over them are predictable. Each weight is an int32 that
+    holds the same int16 twice, because x86 can copy 32 bits from memory to all lanes of a vector without a shuffle, but
+    not 16. While a filter is being made, and if it has more than `MOST_FIXED_TAPS`, they are float32 instead.
     """
 
+    start: int
+    count: int  # The number of samples from `start` on that the filter may read.
     first: Span
     weights: Span
     taps: int
@@ -77,9 +89,15 @@ def mirrored(axis: Axis, extent: int) -> Axis:
 @inline
 def sample_range(axis: Axis, subsampling: int, extent: int) -> tuple[int, int]:
     """The start and stop of the samples that `axis` reads from a subsampled plane of an image `extent` pixels long."""
-    if subsampling == 1:
-        return axis.low, axis.high
-    return max(axis.low - 1 >> 1, 0), min((axis.high >> 1) + 1, extent + 1 >> 1)
+    if subsampling == 2:  # Interpolation reaches the neighbouring samples.
+        return max(axis.low - 1 >> 1, 0), min((axis.high >> 1) + 1, extent + 1 >> 1)
+    return axis.low // subsampling, (axis.high + subsampling - 1) // subsampling
+
+
+@inline
+def is_unscaled(axis: Axis) -> bool:
+    """Whether each output is one source pixel, whatever the interpolation."""
+    return axis.scale == 1 and axis.start == int(axis.start)
 
 
 def most_taps(scale: float) -> int:
@@ -88,42 +106,77 @@ def most_taps(scale: float) -> int:
 
 
 @routine
-def make_filter(axis: Axis, subsampling: int, extent: int, interpolation: int, reverse: bool, arena: Span) -> Filter:
-    """The filter for one plane. `first` counts from the start of its `sample_range`.
+def make_filter(
+    axis: Axis, extent: int, subsampling: int, smooth: bool, kept: int, interpolation: int, reverse: bool, arena: Span
+) -> Filter:
+    """Return the filter for one axis of a layer, in an image that is `extent` pixels long.
 
-    For a plane at half resolution, the weights also do libjpeg's upsampling, in which a pixel is 3/4
-    of its own sample and 1/4 of the next nearest. So the plane is never enlarged before it is resized.
+    The weights of a subsampled layer include libjpeg's upsampling, so the layer is never enlarged first. If `smooth`, a
+    pixel at half resolution is 3/4 of its own sample and 1/4 of the next nearest. Otherwise it is its own sample.
     """
+    method, reach = NEAREST if is_unscaled(axis) else interpolation, int(smooth and subsampling == 2)
+    floats = _float_filter(axis, extent, subsampling, reach, method, reverse, arena)
+    if kept < ALL:
+        floats = _reduced_filter(floats, kept, arena)
+    # Each of the two axes undoes half of a reduced layer's loss of contrast.
+    return _normalised(floats, ONE * (CONTRAST**-0.5 if kept < ALL else 1.0))
+
+
+@inline
+def _float_filter(
+    axis: Axis, extent: int, subsampling: int, reach: int, interpolation: int, reverse: bool, arena: Span
+) -> Filter:
+    """The weights before they are normalised. A sample contributes to its own pixels and to `reach` on either side."""
     low, high = sample_range(axis, subsampling, extent)
     stretch = 1.0 if interpolation == NEAREST else max(axis.scale, 1.0)
     support = stretch * (0.5 if interpolation == NEAREST else 1.0 if interpolation == BILINEAR else 2.0)
-    pixel_taps = math.ceil(2 * support)
-    taps, stride = min(pixel_taps if subsampling == 1 else pixel_taps // 2 + 2, high - low), round_up(axis.size, LANES)
+    taps = min((math.ceil(2 * support) + 2 * reach + subsampling - 2) // subsampling + 1, high - low)
+    stride = round_up(axis.size, STRIP)
     first, weights = take(arena, 4 * stride, np.int32), take(arena, 4 * taps * stride, np.float32)
-    # Coordinates count from `low`, which keeps them precise in float32.
+    # Coordinates count from sample `low`, which keeps them precise in float32.
     origin = low * subsampling
+    last_pixel = (extent + subsampling - 1) // subsampling * subsampling - 1 - origin
     for n in range(0, stride, LANES):
         outputs = minimum(ramp(np.float32, LANES) + n, axis.size - 1)
         centres = ((axis.size - 1) - outputs if reverse else outputs) * axis.scale
         centres += axis.start - origin + 0.5 * axis.scale
         window = _Window(centres, 1 / stretch, float(axis.low - origin), float(axis.high - origin), interpolation)
-        start = floor(centres + (0.5 - support))
-        if subsampling == 2:
-            start = floor((start - 1.0) * 0.5)
+        start = floor((floor(centres + (0.5 - support)) + (0.5 - reach)) * (1 / subsampling))
         start = minimum(maximum(start, 0.0), high - low - taps)
         store(first, n, convert(start, np.int32))
-        total = splat(0, np.float32, LANES)
         for tap in range(taps):
-            if subsampling == 1:
-                weight = _pixel_weight(window, start + tap)
-            else:
-                weight = _sample_weight(window, start + tap, -low, (extent - 1 >> 1) - low)
+            weight = splat(0, np.float32, LANES)
+            for offset in range(-reach, subsampling + reach):
+                # At the edge of the image, a sample also takes the share of its missing neighbour.
+                pixels = minimum(maximum((start + tap) * subsampling + offset, -origin), last_pixel)
+                weight += _pixel_weight(window, pixels) * (3.0 if 0 <= offset < subsampling else 1.0)
             store(weights, tap * stride + n, weight)
-            total += weight
-        inverse = 1.0 / maximum(total, 1e-20)
+    return Filter(low, high - low, first, weights, taps, stride)
+
+
+@inline
+def _normalised(floats: Filter, total: float) -> Filter:
+    """Convert the weights in place, scaled so that each output's add up to `total`.
+
+    It is their running sum that is rounded, so the errors do not accumulate and a flat area keeps its level.
+    """
+    start, count, first, weights, taps, stride = floats
+    pairs = cast(weights, np.int32)
+    for n in range(0, stride, LANES):
+        whole = running = splat(0, np.float32, LANES)
         for tap in range(taps):
-            store(weights, tap * stride + n, load(weights, tap * stride + n, LANES) * inverse)
-    return Filter(first, weights, taps, stride)
+            whole += load(weights, tap * stride + n, LANES)
+        factor, before = total / maximum(whole, 1e-20), splat(0, np.int32, LANES)
+        for tap in range(taps):
+            weight = load(weights, tap * stride + n, LANES) * factor
+            if taps > MOST_FIXED_TAPS:
+                store(weights, tap * stride + n, weight)
+                continue
+            running += weight
+            rounded = convert(rint(running), np.int32)
+            store(pairs, tap * stride + n, (rounded - before & 0xFFFF) | rounded - before << 16)
+            before = rounded
+    return Filter(start, count, first, pairs, taps, stride)
 
 
 class _Window(NamedTuple):
@@ -152,18 +205,6 @@ def _pixel_weight(window: _Window, pixels: Vector) -> Vector:
     return select((pixels >= window.low) & (pixels < window.high), weight, 0.0)
 
 
-@inline
-def _sample_weight(window: _Window, samples: Vector, first_sample: int, last_sample: int) -> Vector:
-    """The weight of each half-resolution sample: the sum of its shares in the four pixels that it contributes to.
-
-    At the edge of the image, a sample also takes the share of its missing neighbour.
-    """
-    even, odd = _pixel_weight(window, samples * 2.0), _pixel_weight(window, samples * 2.0 + 1.0)
-    before = select(samples == first_sample, even, _pixel_weight(window, samples * 2.0 - 1.0))
-    after = select(samples == last_sample, odd, _pixel_weight(window, samples * 2.0 + 2.0))
-    return (even + odd) * 3.0 + before + after
-
-
 def _expansion(kept: int) -> Array:
     """The matrix that interpolates a block's eight full-resolution samples from its `kept` reduced ones."""
     frequencies = np.arange(kept)[:, None] * np.pi
@@ -185,26 +226,20 @@ def samples_to_keep(down: Axis, across: Axis, interpolation: int) -> int:
     return 2 if spare >= 4 else 4 if spare >= 2 else ALL
 
 
-@inline
-def reduced_range(low: int, high: int, kept: int) -> tuple[int, int]:
-    """The start and stop of the reduced samples that cover the full-resolution samples from `low` up to `high`."""
-    return (low >> 3) * kept, (high + 7 >> 3) * kept
-
-
 @routine
-def reduced_filter(full: Filter, low: int, high: int, kept: int, arena: Span) -> Filter:
-    """Rewrite `full`, which reads the samples from `low` up to `high`, as a filter over their `reduced_range`."""
-    start, stop = reduced_range(low, high, kept)
+def _reduced_filter(full: Filter, kept: int, arena: Span) -> Filter:
+    """Rewrite `full` as a filter over the reduced samples of the blocks that it reads."""
+    start, stop = (full.start >> 3) * kept, (full.start + full.count + 7 >> 3) * kept
     taps, stride = min(((full.taps + 6 >> 3) + 1) * kept, stop - start), full.stride
     first, weights = take(arena, 4 * stride, np.int32), take(arena, 4 * taps * stride, np.float32)
     shares = span_of(_FROM_FOUR) if kept == 4 else span_of(_FROM_TWO)
     clear(cast(weights, np.uint8))
     for n in range(stride):
-        position = (low & 7) + i64(full.first[n])
+        position = (full.start & 7) + i64(full.first[n])
         first[n] = min((position >> 3) * kept, stop - start - taps)
         for tap in range(full.taps):
             weight, block = full.weights[tap * stride + n], (position >> 3) * kept - first[n]
             for sample in range(kept):
                 weights[(block + sample) * stride + n] += weight * shares[sample * ALL + (position & 7)]
             position += 1
-    return Filter(first, weights, taps, stride)
+    return Filter(start, stop - start, first, weights, taps, stride)

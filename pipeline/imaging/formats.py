@@ -1,4 +1,4 @@
-"""The number formats that kernels can write, and how a vector of float32 is stored in each."""
+"""The number formats that kernels can write, and how levels and vectors of float32 are stored in each."""
 
 from __future__ import annotations
 
@@ -7,15 +7,20 @@ from typing import Any
 import numpy as np
 
 from ..interop.dtypes import dtype_name
-from ..jit.kernels import inline
-from ..simd.access import store, stream
+from ..jit.kernels import inline, routine
+from ..simd.access import load, store, stream
 from ..simd.lanewise import convert, minimum, native_half_bits, reinterpret, select
-from ..simd.span import Span, address_of, cast
+from ..simd.span import Span, address_of, cast, copy, stack_span
 from ..simd.target import HAS_HALF_FLOATS
 from ..simd.vector import Vector
 
 UINT8, FLOAT16, BFLOAT16, FLOAT32 = range(4)
 
+#: `write_levels` takes this many gains, and then as many biases, and repeats them. One to four channels divide it.
+PERIOD = 48
+
+_STEP = 16
+_STEP_BYTES = 4 * _STEP
 _FORMATS = {"uint8": UINT8, "float16": FLOAT16, "bfloat16": BFLOAT16, "float32": FLOAT32}
 
 
@@ -53,6 +58,32 @@ def put_streaming(out: Span, offset: int, values: Vector, number_format: int) ->
         stream(cast(out, np.float32), offset, values)
     else:
         stream(cast(out, np.uint16), offset, _half_bits(values) if number_format == FLOAT16 else _bfloat_bits(values))
+
+
+@routine
+def write_levels(levels: Span, out: Span, factors: Span, number_format: int, streaming: bool) -> None:
+    """Write bytes to the start of `out` as `level * gain + bias`, or unchanged if the format is UINT8."""
+    if number_format == UINT8:
+        copy(levels, out)
+        return
+    size, whole, phase = item_size(number_format), len(levels) & -_STEP, 0
+    streams = streaming and can_stream(out[: len(levels) * size])
+    for at in range(0, whole, _STEP):
+        if streams:
+            put_streaming(out, at, _scaled(levels[at:], factors[phase:]), number_format)
+        else:
+            put(out, at, _scaled(levels[at:], factors[phase:]), number_format)
+        phase = phase + _STEP if phase + _STEP < PERIOD else 0
+    if whole < len(levels):
+        rest = stack_span(_STEP_BYTES)
+        copy(levels[whole:], rest)
+        put(rest, 0, _scaled(rest, factors[phase:]), number_format)
+        copy(rest[: (len(levels) - whole) * size], out[whole * size :])
+
+
+@inline
+def _scaled(levels: Span, factors: Span) -> Vector:
+    return convert(load(levels, 0, _STEP), np.float32) * load(factors, 0, _STEP) + load(factors, PERIOD, _STEP)
 
 
 @inline

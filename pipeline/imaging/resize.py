@@ -1,23 +1,41 @@
 """The antialiased resize.
 
-Each band of source rows is resized horizontally into a ring buffer of rows. Each output row is then a weighted sum of
-rows in that buffer. Only a few rows exist at a time, so the work stays in cache for an image of any size.
+Each band of source rows (bands.py) is resized horizontally into a small buffer of rows. Each output row is a weighted
+sum of rows in that buffer (passes.py), and is written as soon as they are there (canvas.py). Only a few rows exist at
+a time, so the work stays in cache for an image of any size.
+
+`resize` takes an image that is in memory. A decoder can instead produce each band when it is needed:
+
+    resizer = start_resize(main, chroma, has_chroma, geometry, canvas, arena)
+    while True:
+        plane, row = write_rows(resizer)
+        if plane == FINISHED:
+            break
+        add_band(resizer, plane, decode_band(plane, row))
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..jit.kernels import inline, routine
 from ..simd.access import end_streaming, load, store
+from ..simd.byte_tiles import TILE, transpose_bytes
 from ..simd.span import Span
-from ..simd.target import LANES
-from .arena import OVERHEAD, round_up, take
-from .bands import TILE_BYTES, Layer, load_band, resize_band
-from .canvas import AS_THEY_ARE, GRAY, YCBCR, Canvas, write_row
-from .filters import ALL, Axis, Filter, make_filter, most_taps, reduced_filter, reduced_range, sample_range
+from .arena import OVERHEAD, take
+from .bands import BAND_ROWS, Layer, rows_to_band
+from .canvas import Canvas, Target, interleave_four, make_target, round_channel, round_colours, write_line
+from .filters import ALL, STRIP, Axis, Filter, is_unscaled, make_filter, most_taps
+from .formats import PERIOD
+from .passes import Taps, resize_across, shortened, widen
+
+#: What `write_rows` asks for.
+MAIN, CHROMA, FINISHED = range(3)
+
+# The entries of a plane's `progress`: the first source row of its next band, and the number of rows in its buffer.
+_NEXT_BAND, _HELD = range(2)
 
 
 class Geometry(NamedTuple):
@@ -32,27 +50,42 @@ class Geometry(NamedTuple):
     left: int
 
 
-class _Ring(NamedTuple):
-    """A ring buffer of a layer's horizontally resized rows. Source row `first_band + n` is in slot `n & mask`."""
+class _Plane(NamedTuple):
+    """A layer's filters, and its latest horizontally resized rows."""
 
-    layer: Layer
+    channels: int
+    skipped: int  # Samples in each row of the layer, counting all channels, before those that are read.
     across: Filter
     down: Filter
-    left: int
+    rows: Span  # For each channel and each strip, `capacity` rows and two spare ones.
+    capacity: int
+    progress: Span
+
+
+class Resizer(NamedTuple):
+    """A resize in progress. Without chroma, both planes are the main one."""
+
+    planes: tuple[_Plane, _Plane]
+    has_chroma: bool
+    target: Target
+    channels: int
+    height: int
     width: int
-    top: int
-    first_band: int
-    rows: Span
-    row_stride: int
-    mask: int
+    written: Span  # One number: the output rows so far.
+    columns: Span
+    lines: Span
+    picks: Span  # Only if pixels are copied and not resized: for each byte of a line, its column's place in a band.
 
 
 def scratch_size(source_side: int, out_height: int, out_width: int, most_scale: float) -> int:
     """The arena bytes that `resize` needs for sources up to `source_side` wide that shrink by up to `most_scale`."""
-    taps, width, height = most_taps(most_scale), out_width + LANES, out_height + LANES
+    taps, width, height = most_taps(most_scale), out_width + STRIP, out_height + STRIP
+    # Each of these is for one channel, of at most four. There are as many pairs of filters if layers are reduced.
     filters = 4 * (taps + 1) * (width + height)
-    rings = 2 * (taps + LANES) * 4 * width
-    return 4 * (filters + rings + 4 * (source_side + LANES) * LANES + 8 * width) + TILE_BYTES + 20 * OVERHEAD
+    rows = 2 * (2 * taps + BAND_ROWS + 2) * width
+    bands = 3 * BAND_ROWS * source_side
+    lines = (BAND_ROWS + 8) * width
+    return 4 * (filters + rows + bands + lines + 8 * PERIOD) + 32 * OVERHEAD
 
 
 @inline
@@ -64,81 +97,156 @@ def rows_layer(pixels: Span, width: int, channels: int) -> Layer:
 @routine
 def resize(main: Layer, chroma: Layer, has_chroma: bool, geometry: Geometry, canvas: Canvas, arena: Span) -> None:
     """Resize an image onto the canvas. `main` holds all channels or, with `has_chroma`, only the luma."""
-    main_ring = _make_ring(main, geometry, arena)
-    chroma_ring = _make_ring(chroma, geometry, arena) if has_chroma else main_ring
-    colour = YCBCR if has_chroma else AS_THEY_ARE if main.channels == canvas.channels else GRAY
-    stride, down = main_ring.across.stride, geometry.down
-    most_columns = max(main_ring.width * main.channels, chroma_ring.width * chroma_ring.layer.channels)
-    columns = take(arena, 4 * LANES * round_up(most_columns, 4 * LANES), np.float32)
-    tile = take(arena, TILE_BYTES, np.uint8)
-    planes, line = take(arena, 4 * 4 * stride, np.float32), take(arena, 4 * 4 * stride, np.float32)
-    main_rows, chroma_rows = main_ring.first_band, chroma_ring.first_band
-    for n in range(down.size):
-        main_rows = _resize_row(main_ring, n, main_rows, columns, tile, planes)
-        if has_chroma:
-            chroma_rows = _resize_row(chroma_ring, n, chroma_rows, columns, tile, planes[stride:])
-        y = geometry.top + (down.size - 1 - n if down.reversed else n)
-        write_row(canvas, y, geometry.left, geometry.across.size, planes, stride, colour, line)
-    if canvas.streaming:
+    resizer = start_resize(main, chroma, has_chroma, geometry, canvas, arena)
+    transposed = take(arena, len(resizer.columns), np.uint8)
+    while True:
+        number, row = write_rows(resizer)
+        if number == FINISHED:
+            return
+        layer, plane = (main, chroma)[number], resizer.planes[number]
+        if layer.in_bands:
+            band = layer.data[(row - layer.top) // BAND_ROWS * layer.stride + plane.skipped * BAND_ROWS :]
+        else:
+            rows, band = layer.data[(row - layer.top) * layer.stride + plane.skipped :], transposed
+            rows_to_band(rows, layer.stride, plane.across.count * plane.channels, band)
+        _add_columns(resizer, number, band)
+
+
+@routine
+def start_resize(
+    main: Layer, chroma: Layer, has_chroma: bool, geometry: Geometry, canvas: Canvas, arena: Span
+) -> Resizer:
+    """Prepare what `resize` does. The layers' `data` and `stride` are not used."""
+    first = _make_plane(main, geometry, arena)
+    second = _make_plane(chroma, geometry, arena) if has_chroma else first
+    height, width, channels, stride = geometry.down.size, geometry.across.size, canvas.channels, first.across.stride
+    target = make_target(canvas, geometry.top, geometry.left, height, width, geometry.down.reversed, arena)
+    written = take(arena, 8, np.int64)
+    written[0] = 0
+    most_columns = max(first.across.count * first.channels, second.across.count * second.channels)
+    columns = take(arena, 2 * BAND_ROWS * most_columns, np.int16)
+    lines = take(arena, BAND_ROWS * channels * stride, np.uint8)
+    is_whole = main.channels == channels and main.subsampling_x == main.subsampling_y == 1
+    copies = is_whole and is_unscaled(geometry.down) and is_unscaled(geometry.across)
+    picks = take(arena, 8 * channels * stride * copies, np.int64)
+    channel_step, pixel_step = (stride, 1) if canvas.planar else (1, channels)
+    for channel in range(channels * copies):
+        for x in range(stride):
+            picks[channel * channel_step + x * pixel_step] = first.across.first[x] + channel * BAND_ROWS
+    return Resizer((first, second), has_chroma, target, channels, height, width, written, columns, lines, picks)
+
+
+@routine
+def _make_plane(layer: Layer, geometry: Geometry, arena: Span) -> _Plane:
+    # libjpeg interpolates only between samples that are at most two pixels apart. Otherwise it repeats them.
+    smooth, kept, method = max(layer.subsampling_x, layer.subsampling_y) <= 2, layer.kept, geometry.interpolation
+    x, y = geometry.across, geometry.down
+    across = make_filter(x, geometry.width, layer.subsampling_x, smooth, kept, method, x.reversed, arena)
+    down = make_filter(y, geometry.height, layer.subsampling_y, smooth, kept, method, False, arena)
+    for n in range(across.stride):  # The horizontal pass wants places in a band, not column numbers.
+        across.first[n] *= layer.channels * BAND_ROWS
+    progress, capacity = take(arena, 16, np.int64), 2 * down.taps + BAND_ROWS
+    progress[_NEXT_BAND] = down.start - (down.start - layer.top) % BAND_ROWS * layer.in_bands
+    progress[_HELD] = 0
+    rows = take(arena, 2 * layer.channels * across.stride * (capacity + 2), np.int16)
+    return _Plane(layer.channels, (across.start - layer.left) * layer.channels, across, down, rows, capacity, progress)
+
+
+@inline
+def add_band(resizer: Resizer, number: int, band: Span) -> None:
+    """Take the band that `write_rows` asked for, which starts at the layer's `left`. Its memory is then free."""
+    _add_columns(resizer, number, band[resizer.planes[number].skipped * BAND_ROWS :])
+
+
+@routine
+def _add_columns(resizer: Resizer, number: int, band: Span) -> None:
+    """Like `add_band`, for a band that starts at the first column that is read."""
+    plane = resizer.planes[number]
+    plane.progress[_NEXT_BAND] += BAND_ROWS
+    if len(resizer.picks):
+        _copy_band(resizer, band)
+        return
+    held, strip_size = plane.progress[_HELD], (plane.capacity + 2) * STRIP
+    if held + BAND_ROWS > plane.capacity:
+        # The next output row reaches into the new band, so it needs fewer of the older rows than it has taps.
+        needed = plane.down.taps - 1
+        for y in range(needed):
+            for at in range(y * STRIP, len(plane.rows), strip_size):
+                store(plane.rows, at, load(plane.rows, at + (held - needed) * STRIP, STRIP))
+        held = needed
+    plane.progress[_HELD] = held + BAND_ROWS
+    step = plane.channels * BAND_ROWS
+    widen(band[: plane.across.count * step], resizer.columns)
+    for channel in range(plane.channels):
+        columns, rows = resizer.columns[channel * BAND_ROWS :], plane.rows[channel * strip_size + held * STRIP :]
+        resize_across(columns, step, plane.across, resizer.width, rows, plane.channels * strip_size)
+
+
+@inline
+def _copy_band(resizer: Resizer, band: Span) -> None:
+    """Write a band's rows to the canvas as they are. Picking its columns in order does any flip or change of layout."""
+    plane, size = resizer.planes[MAIN], len(resizer.picks)
+    for at in range(0, size, TILE):
+        transpose_bytes(band, resizer.picks[at:], resizer.lines[at:], size)
+    # The output row that the band's first row would be.
+    first = plane.progress[_NEXT_BAND] - BAND_ROWS - plane.down.start - plane.down.first[0]
+    for n in range(resizer.written[0], min(first + BAND_ROWS, resizer.height)):
+        write_line(resizer.target, n, resizer.lines[(n - first) * size :], plane.across.stride)
+        resizer.written[0] = n + 1
+
+
+@routine
+def write_rows(resizer: Resizer) -> tuple[int, int]:
+    """Write every output row whose source rows have been added.
+
+    Returns MAIN or CHROMA and the first row of the band that is needed next from that layer, or else FINISHED.
+    """
+    (main, chroma), target, stride = resizer.planes, resizer.target, resizer.planes[MAIN].across.stride
+    for n in range(resizer.written[0], resizer.height):
+        lacks_main = _first_row(main, n) + main.down.taps > 0
+        if lacks_main or _first_row(chroma, n) + chroma.down.taps > 0:
+            resizer.written[0] = n
+            return (MAIN, main.progress[_NEXT_BAND]) if lacks_main else (CHROMA, chroma.progress[_NEXT_BAND])
+        line = resizer.lines
+        if resizer.channels >= 3:
+            # The second and third channel are Cb and Cr, or green and blue, or the one gray channel again.
+            second, third = (0, 1) if resizer.has_chroma else (1, 2) if main.channels > 1 else (0, 0)
+            taps = _taps(main, 0, n), _taps(chroma, second, n), _taps(chroma, third, n)
+            round_colours(taps, resizer.has_chroma, target.parts > 1 or resizer.channels == 4, stride, line)
+        if resizer.channels != 3:
+            line = _last_channel(resizer, n)
+        write_line(target, n, line, stride)
+    if target.streaming:
         end_streaming()
+    return FINISHED, 0
 
 
 @inline
-def _make_ring(layer: Layer, geometry: Geometry, arena: Span) -> _Ring:
-    x, y, interpolation = geometry.across, geometry.down, geometry.interpolation
-    across = make_filter(x, layer.subsampling_x, geometry.width, interpolation, x.reversed, arena)
-    down = make_filter(y, layer.subsampling_y, geometry.height, interpolation, False, arena)
-    left, right = sample_range(x, layer.subsampling_x, geometry.width)
-    top, bottom = sample_range(y, layer.subsampling_y, geometry.height)
-    if layer.kept < ALL:
-        across = reduced_filter(across, left, right, layer.kept, arena)
-        down = reduced_filter(down, top, bottom, layer.kept, arena)
-        (left, right), top = reduced_range(left, right, layer.kept), reduced_range(top, bottom, layer.kept)[0]
-    first_band = top - (top - layer.top) % LANES if layer.in_bands else top
-    places = 2 * LANES
-    while places < down.taps + LANES:
-        places *= 2
-    row_stride = layer.channels * across.stride
-    rows = take(arena, 4 * places * row_stride, np.float32)
-    return _Ring(layer, across, down, left, right - left, top, first_band, rows, row_stride, places - 1)
+def _first_row(plane: _Plane, n: int) -> int:
+    """The first source row that output row `n` reads, counted from the plane's next band."""
+    return int(plane.down.start + plane.down.first[n] - plane.progress[_NEXT_BAND])
 
 
 @inline
-def _resize_row(ring: _Ring, n: int, next_band: int, columns: Span, tile: Span, out: Span) -> int:
-    """Write output row `n` of a layer, after resizing the bands that it needs. Returns the next band's row."""
-    first = ring.top + ring.down.first[n]
-    while next_band < first + ring.down.taps:
-        load_band(ring.layer, next_band, ring.left, ring.width, columns, tile)
-        rows = ring.rows[(next_band - ring.first_band & ring.mask) * ring.row_stride :]
-        resize_band(columns, ring.layer.channels, ring.across, rows, ring.row_stride, tile)
-        next_band += LANES
-    if ring.down.taps == 2:
-        _add_rows(ring, n, first, 0, 2, out)
-    elif ring.down.taps == 3:
-        _add_rows(ring, n, first, 0, 3, out)
+def _taps(plane: _Plane, channel: int, n: int) -> Taps:
+    down, strip_size = plane.down, (plane.capacity + 2) * STRIP
+    rows = plane.rows[channel * strip_size :]
+    first = rows[(plane.progress[_HELD] + _first_row(plane, n)) * STRIP :]
+    taps = Taps(first, plane.channels * strip_size, down.weights[n:], down.stride, down.taps)
+    return shortened(taps, plane.across.stride // STRIP, rows[plane.capacity * STRIP :])
+
+
+@routine
+def _last_channel(resizer: Resizer, n: int) -> Span:
+    """Add gray or alpha to the line for row `n`, and return the line in the canvas's layout."""
+    main, last, line = resizer.planes[MAIN], resizer.channels - 1, resizer.lines
+    stride = main.across.stride
+    if main.channels == resizer.channels:
+        round_channel(_taps(main, last, n), stride, line[last * stride :])
     else:
-        for tap in range(0, ring.down.taps, 4):
-            _add_rows(ring, n, first, tap, 4, out)
-    return next_band
-
-
-@inline
-def _add_rows(ring: _Ring, n: int, first: int, tap: int, count: int, out: Span) -> None:
-    """Add `count` taps (two to four) to output row `n`. Callers pass a constant, so its tests are compiled away."""
-    (a, weight_a), (b, weight_b) = _tap(ring, n, first, tap), _tap(ring, n, first, tap + 1)
-    (c, weight_c), (d, weight_d) = _tap(ring, n, first, tap + 2), _tap(ring, n, first, tap + 3)
-    for x in range(0, ring.row_stride, LANES):
-        total = load(a, x, LANES) * weight_a + load(b, x, LANES) * weight_b
-        if count > 2:
-            total += load(c, x, LANES) * weight_c
-        if count > 3:
-            total += load(d, x, LANES) * weight_d
-        store(out, x, total + load(out, x, LANES) if tap else total)
-
-
-@inline
-def _tap(ring: _Ring, n: int, first: int, tap: int) -> tuple[Span, Any]:
-    """Return the row and the weight of one tap. Past the last tap, it returns the last row with a weight of zero."""
-    last = min(tap, ring.down.taps - 1)
-    row = ring.rows[(first + last - ring.first_band & ring.mask) * ring.row_stride :]
-    return row, ring.down.weights[last * ring.down.stride + n] if tap == last else np.float32(0)
+        for x in range(stride):
+            line[last * stride + x] = 255
+    if resizer.target.parts == resizer.channels:
+        return line
+    interleave_four(line, stride, line[4 * stride :])
+    return line[4 * stride :]
