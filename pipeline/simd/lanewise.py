@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from .emit import I8, I32, call_llvm, element_type, lane_list, primitive
+from .emit import I8, I32, I64, call_llvm, element_type, lane_list, primitive
 from .target import FEATURES, HAS_ROUNDING
 from .vector import VectorType, broadcast, common_vector, compare
 
@@ -163,3 +163,16 @@ def _packed(builder: Any, four: list[Any]) -> list[Any]:
     mixed = builder.bitcast(call_llvm(builder, "llvm.x86.avx2.packuswb", levels, pairs), words)
     ordered = builder.bitcast(builder.shuffle_vector(mixed, mixed, lane_list([0, 4, 1, 5, 2, 6, 3, 7])), levels)
     return [builder.shuffle_vector(ordered, ordered, lane_list(range(at, at + 8))) for at in range(0, 32, 8)]
+
+
+@primitive
+def sum_lanes(vector: Any) -> Any:
+    """The sum of a vector of uint8, as an int64."""
+    if vector.dtype != types.uint8:
+        return None
+
+    def emit(context: Any, builder: Any, value: Any) -> Any:
+        words = builder.zext(value, ir.VectorType(I32, vector.lanes))
+        return builder.zext(call_llvm(builder, f"llvm.vector.reduce.add.v{vector.lanes}i32", I32, [words]), I64)
+
+    return types.int64, emit
