@@ -1,5 +1,6 @@
 """The operations that follow a decoder."""
 
+from .pipeline.branching import RandomApply, RandomChoice
 from .pipeline.transforms.affine import RandomAffine, RandomRotation
 from .pipeline.transforms.colour import (
     ColorJitter,
@@ -15,7 +16,6 @@ from .pipeline.transforms.colour import (
     RandomSolarize,
 )
 from .pipeline.transforms.compiled_transform import compiled_transform
-from .pipeline.transforms.containers import RandomApply, RandomChoice
 from .pipeline.transforms.crop import CenterCrop, Pad, RandomCrop, RandomTranslate, RandomVerticalFlip
 from .pipeline.transforms.erasing import Cutout, RandomErasing
 from .pipeline.transforms.ffcv_mixup import ImageMixup, LabelMixup, MixupToOneHot
@@ -28,8 +28,7 @@ from .pipeline.transforms.poison import Poison, ReplaceLabel
 from .pipeline.transforms.policies import AutoAugment, RandAugment, TrivialAugmentWide
 from .pipeline.transforms.python_transform import PythonTransform
 from .pipeline.transforms.resize import RandomResizedCrop, Resize
-from .pipeline.transforms.tensors import Squeeze, ToTensor, ToTorchImage, View
-from .pipeline.transforms.to_device import ToDevice
+from .pipeline.transforms.tensors import Squeeze, ToDevice, ToTensor, ToTorchImage, View
 
 __all__ = [
     "AutoAugment",

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import base64
+import inspect
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
 from ..dataset_format.common.memory import Array
 from ..dataset_format.write.encoder import Malloc
-
-if TYPE_CHECKING:
-    from ..pipeline.operation import Operation
+from ..pipeline.operation import Operation, constructor_repr
 
 Read: TypeAlias = Callable[[int], Array]
 
 CUSTOM_TYPE = "custom"
+#: Each type name that files use, with the built-in class that declared it first.
+BUILTIN_FIELDS: dict[str, type[BuiltinField]] = {}
+#: The members of a field that decide how its values are read.
+_READING = ("metadata_type", "get_decoder_class", "decode", "from_binary", "to_binary")
 
 
 class Field(ABC):
@@ -26,6 +29,8 @@ class Field(ABC):
 
     A file names a user's class but never imports it: give it to the reader in `custom_fields`.
     """
+
+    __repr__ = constructor_repr
 
     @property
     @abstractmethod
@@ -35,7 +40,7 @@ class Field(ABC):
     @staticmethod
     @abstractmethod
     def from_binary(binary: Array) -> Field:
-        """The field again, from the bytes of `to_binary` as a uint8 array."""
+        """Rebuild the field from the bytes of `to_binary`, given as a uint8 array."""
 
     @abstractmethod
     def to_binary(self) -> Any:
@@ -62,22 +67,36 @@ class Field(ABC):
         return [self.get_decoder_class()()]
 
     def prepare_to_write(self) -> None:  # noqa: B027 - optional.
-        """Called once before the writer's workers start, to load what they would each load otherwise."""
+        """Called once before the writer's workers start, to load what each of them would otherwise load itself."""
 
     def schema_entry(self) -> tuple[str, dict[str, Any]]:
-        # The type name and the parameters that the file stores. It is the writer's, and no part of the public API.
+        # The type name and the parameters that the file stores. The writer calls this; it is not public.
         binary = self.to_binary()
         data = bytes(binary or b"") if isinstance(binary, bytes | bytearray | None) else np.asarray(binary).tobytes()
         return CUSTOM_TYPE, {"class": type(self).__qualname__, "binary": base64.b64encode(data).decode()}
 
 
 class BuiltinField(Field):
-    """A field that any reader knows by `type_name`. Its parameters are JSON, as docs/format.md lists them."""
+    """A field that every reader knows by its `type_name`. Its parameters are JSON, as docs/format.md lists them.
+
+    Each built-in class sets `type_name` in its own body, which registers it. Users' subclasses inherit the name.
+    """
 
     type_name: ClassVar[str]
+    #: The nearest class that sets `type_name`.
+    _builtin_class: ClassVar[type[BuiltinField]]
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "type_name" in vars(cls):
+            cls._builtin_class = cls
+            BUILTIN_FIELDS.setdefault(cls.type_name, cls)
 
     def parameters(self) -> dict[str, Any]:
-        """What a reader needs to know. Options that only affect writing are left out, so that such files merge."""
+        """What a reader needs to know.
+
+        Options that only affect writing are left out, so that files that differ in them can be merged.
+        """
         return {}
 
     @classmethod
@@ -86,18 +105,19 @@ class BuiltinField(Field):
 
     @classmethod
     def from_binary(cls, binary: Array) -> Field:
-        own: Any = next(kind for kind in cls.__mro__ if kind.__module__.startswith("stoker."))
-        field: Field = own.from_parameters(json.loads(bytes(binary).rstrip(b"\0")))
-        field.__class__ = cls  # Not made directly, since a user's subclass may take other arguments.
+        # A user's subclass may take other arguments, so the built-in class is constructed and then changed into it.
+        field = cls._builtin_class.from_parameters(json.loads(bytes(binary).rstrip(b"\0")))
+        field.__class__ = cls
         return field
 
     def to_binary(self) -> Any:
         return np.frombuffer(json.dumps(self.parameters()).encode(), np.uint8)
 
     def schema_entry(self) -> tuple[str, dict[str, Any]]:
-        """A user's subclass stays a built-in type, unless it changes how the field is read."""
-        own_classes = [kind for kind in type(self).__mro__ if not kind.__module__.startswith("stoker.")]
-        reading = {"metadata_type", "get_decoder_class", "decode", "from_binary", "to_binary"}
-        if any(reading & vars(kind).keys() for kind in own_classes):
+        """A user's subclass is stored as the built-in type, unless it changes how the field is read."""
+        own, builtin = (
+            [inspect.getattr_static(kind, name) for name in _READING] for kind in (type(self), self._builtin_class)
+        )
+        if own != builtin:
             return super().schema_entry()
         return self.type_name, self.parameters()

@@ -1,33 +1,48 @@
-"""What Stoker's own decoders share."""
+"""The base of Stoker's own decoders, and that of the decoders of masks and boxes, which follow an image."""
 
 from __future__ import annotations
 
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
 
 from ..dataset_format.common.errors import CorruptDatasetError, PipelineError
+from ..dataset_format.common.memory import Array, array_address
 from ..dataset_format.description import FieldEntry
+from ..dataset_format.layout import member_offset
 from ..pipeline.builtin import BuiltinOperation
-from .base import Field
+from ..pipeline.jit.kernels import inline
+from ..pipeline.memory import ROW
+from ..pipeline.moves import Move, move_table
+from ..pipeline.planning.following import Follower
+from ..pipeline.simd.span import span_at
+from .base import BUILTIN_FIELDS, Field
+from .image.record import IMAGE_RECORD
+
+#: Stands in for the offset of an image's size where no image is followed.
+_NO_IMAGE = -1
 
 
 class BuiltinDecoder(BuiltinOperation):
     is_decoder = True
     per_sample = True
 
-    #: The fields that it can decode.
-    _field_types: ClassVar[tuple[type[Field], ...]]
+    #: The `type_name` of each field that it can decode. Fields import their decoders, so decoders do not import fields.
+    _field_types: ClassVar[tuple[str, ...]]
 
     def accept_field(self, field: Field) -> None:
-        if not isinstance(field, self._field_types):
+        kinds = tuple(BUILTIN_FIELDS[name] for name in self._field_types)
+        if not isinstance(field, kinds):
             raise PipelineError(
-                f"it decodes {' or '.join(kind.__name__ for kind in self._field_types)}, but the field is "
+                f"it decodes {' or '.join(kind.__name__ for kind in kinds)}, but the field is "
                 f"{type(field).__name__}. Use {field.get_decoder_class().__name__}"
             )
         super().accept_field(field)
         self._check_size(self._entry.size_range.high, self._source.storage.size)
 
     def _check_size(self, size: int, most: int) -> None:
-        """Sizes in the description decide how much memory a batch takes, before any sample is read."""
+        """Refuse an impossible size in the file's description. Memory is allocated by it before any sample is read."""
         if not 0 <= size <= most:
             cause = f"its description gives a value {size:,} bytes, where {most:,} is the most. Write the file again"
             raise CorruptDatasetError(cause, self._source.storage.name, field=self._entry.name)
@@ -35,3 +50,33 @@ class BuiltinDecoder(BuiltinOperation):
     @property
     def _entry(self) -> FieldEntry:
         return self._source.entry
+
+
+class FollowingDecoder(BuiltinDecoder, Follower):
+    """A decoder whose kernel repeats the geometric steps of an image on its own values."""
+
+    with_context = True
+    _sees_bytes = True
+
+    def _following_settings(self, moves: Sequence[Move]) -> dict[str, Any]:
+        """The settings from which the kernel finds the moves, and the stored size of the image that they start from."""
+        self._table = move_table(moves, self._stream)  # The kernel has only its address, so it is kept here.
+        offset = _NO_IMAGE
+        if self._followed is not None:
+            source = self._followed.source
+            offset = source.storage.description.record_offset(source.number) + member_offset(IMAGE_RECORD, "height")
+        return {"moves": array_address(self._table), "num_moves": len(moves), "image_size_offset": offset}
+
+    def _describe(self) -> str:
+        return type(self).__name__ + ("" if self._followed is None else f", following {self._followed.output!r}")
+
+
+@inline
+def image_size_of(settings: Any, storage_state: Array, sample: int) -> tuple[int, int]:
+    """The stored height and width of the image that is followed, or zeros if none is."""
+    if settings.image_size_offset == _NO_IMAGE:
+        return 0, 0
+    size = span_at(storage_state[sample, ROW] + settings.image_size_offset, 2, np.uint32)
+    if not (0 < size[0] < 2**31 and 0 < size[1] < 2**31):
+        raise CorruptDatasetError("the image's record does not fit the file's description")
+    return size[0], size[1]

@@ -1,4 +1,4 @@
-"""From a schema entry to a `Field`. Nothing that a file names is ever imported."""
+"""Builds the `Field` that a file's description names. No name in a file ever causes an import."""
 
 from __future__ import annotations
 
@@ -9,27 +9,7 @@ import numpy as np
 
 from ..dataset_format.common.errors import CorruptDatasetError, StokerError, UsageError, describe_exception
 from ..dataset_format.read.storage import Storage
-from .array.bytes_fields import BytesField, JSONField, TextField
-from .array.field import NDArrayField, TorchTensorField
-from .base import CUSTOM_TYPE, BuiltinField, Field
-from .box.field import BoxField
-from .image.field import ImageField
-from .mask.field import MaskField
-from .scalar_fields import FloatField, IntField
-
-_TYPES = (
-    BoxField,
-    BytesField,
-    FloatField,
-    ImageField,
-    IntField,
-    JSONField,
-    MaskField,
-    NDArrayField,
-    TextField,
-    TorchTensorField,
-)
-BUILTIN_FIELDS: dict[str, type[BuiltinField]] = {kind.type_name: kind for kind in _TYPES}
+from .base import BUILTIN_FIELDS, CUSTOM_TYPE, Field
 
 
 def load_field(storage: Storage, number: int, custom_fields: Mapping[str, type[Field]] | None = None) -> Field:

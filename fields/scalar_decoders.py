@@ -1,4 +1,4 @@
-"""Decoders of fields whose record is the value itself."""
+"""The decoders of `IntField` and `FloatField`."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from ..pipeline.jit.kernels import kernel
 from ..pipeline.simd.span import span_of
 from ..pipeline.state import Allocation, AllocationQuery, State
 from .builtin_decoder import BuiltinDecoder
-from .scalar_fields import FloatField, IntField, ScalarField
 
 
 class ScalarDecoder(BuiltinDecoder):
+    _field_types: ClassVar[tuple[str, ...]] = ("int", "float")
     _shape: ClassVar[tuple[int, ...]] = (1,)
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
@@ -25,22 +25,21 @@ class ScalarDecoder(BuiltinDecoder):
         return decode_scalars
 
 
-class IntDecoder(ScalarDecoder):
+class IntDecoder(ScalarDecoder, builtin="IntDecoder"):
     """Decodes an `IntField` to int64 of shape (B, 1). `Squeeze()` makes that (B,)."""
 
-    _field_types = (IntField,)
+    _field_types = ("int",)
 
 
-class FloatDecoder(ScalarDecoder):
+class FloatDecoder(ScalarDecoder, builtin="FloatDecoder"):
     """Decodes a `FloatField` to float64 of shape (B, 1). `Squeeze()` makes that (B,)."""
 
-    _field_types = (FloatField,)
+    _field_types = ("float",)
 
 
-class FlatScalarDecoder(ScalarDecoder):
-    """The decoder of an unlisted scalar field: shape (B,), as torch's losses want it."""
+class FlatScalarDecoder(ScalarDecoder, builtin="FlatScalarDecoder"):
+    """Decodes a number field that has no pipeline of its own. It gives the shape (B,), which torch's losses expect."""
 
-    _field_types = (ScalarField,)
     _shape = ()
 
     def _describe(self) -> str:

@@ -1,19 +1,17 @@
-"""Fields whose record is the value itself."""
+"""`IntField` and `FloatField`. A number is small enough to be stored as the record itself."""
 
 from __future__ import annotations
 
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ..dataset_format.common.errors import UsageError
 from ..dataset_format.common.memory import Array
 from ..dataset_format.write.encoder import Malloc
+from ..pipeline.operation import Operation
 from .base import BuiltinField, Read
-
-if TYPE_CHECKING:
-    from ..pipeline.operation import Operation
 
 
 class ScalarField(BuiltinField):

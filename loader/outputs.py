@@ -22,7 +22,9 @@ Pipelines: TypeAlias = Mapping[str, Sequence[Any] | PipelineSpec | None]
 def resolve_outputs(
     storage: Storage, pipelines: Pipelines, custom_fields: Mapping[str, type[Field]] | None
 ) -> list[Chain]:
-    """The file's fields in order, less those dropped, then the extra outputs."""
+    """A chain for each of the file's fields that is not set to None, in the file's order, and then for each
+    extra output.
+    """
     names = storage.description.field_names
     if not isinstance(pipelines, Mapping):
         raise PipelineError(f"pipelines must be a dict from field names ({_listed(names)}) to lists of operations")
@@ -48,6 +50,7 @@ def resolve_outputs(
 
 
 def _operations(name: str, spec: PipelineSpec, source: StoredField) -> list[Operation]:
+    """The output's operations, with the field's own decoder or default pipeline where the user gave none."""
     operations = _given_operations(f"{source.storage.name}, field {name!r}", spec)
     if not operations:
         return [*source.field.default_operations(), *[ToTensor()] * getattr(source.field, "_has_tensor_form", True)]
@@ -75,7 +78,10 @@ def _given_operations(place: str, spec: PipelineSpec) -> list[Operation]:
 
 
 def _add_forks(storage: Storage, chains: dict[str, Chain], waiting: dict[str, PipelineSpec]) -> None:
-    """Add the outputs whose source is an operation, each once the output that holds it is there."""
+    """Add the outputs whose source is an operation.
+
+    One may start from another, so they are added as their sources appear.
+    """
     while waiting:
         places = {name: _places_of(spec.source, chains) for name, spec in waiting.items()}
         name = max(places, key=lambda name: bool(places[name]))
@@ -109,6 +115,7 @@ def _places_of(wanted: Any, chains: dict[str, Chain]) -> list[tuple[Chain, int]]
 
 
 def _leader(chain: Chain, chains: dict[str, Chain]) -> Chain | None:
+    """For a mask or boxes, the image output that they follow."""
     decoder = chain.operations[0]
     if not isinstance(decoder, Follower) or decoder.follow is False:
         return None

@@ -1,4 +1,4 @@
-"""What an operation is written with."""
+"""The classes and helpers with which users write their own operations."""
 
 from __future__ import annotations
 

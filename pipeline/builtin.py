@@ -1,12 +1,17 @@
-"""What the planner knows about Stoker's own operations, beyond the public protocol."""
+"""The base of Stoker's own operations.
+
+They follow the public protocol of `Operation`. `BuiltinOperation` adds what lets the planner reorder them, fuse
+them into one step, and repeat their geometry on masks and boxes.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, ClassVar, TypeGuard
 
 import numpy as np
 
@@ -15,77 +20,136 @@ from ..dataset_format.common.memory import Array
 from ..dataset_format.sample import StoredSample
 from .moves import Move
 from .operation import Operation
-from .state import State
 
 _BYTE = np.dtype(np.uint8)
+#: The functions that built-in operations have generated, by their `id`.
+_BUILTIN_CODE: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakValueDictionary()
 
 
 class Role(Enum):
-    """What an operation does, as far as reordering goes."""
+    """What kind of work an operation does, which decides whether the planner may move another one ahead of it."""
 
-    OPAQUE = auto()
-    WRAPPER = auto()  # Changes only the kind of object that holds the data.
+    OPAQUE = auto()  # Nothing is moved past it.
+    WRAPPER = auto()  # Only turns an array into a tensor.
     LAYOUT = auto()  # Moves an image's channels first.
     PIXELS = auto()  # Has the same effect on arrays and tensors, before or after a change of layout.
 
 
 @dataclass(frozen=True)
 class Finish:
-    """What an image decoder does to its pixels as it writes them, in this order."""
+    """The work of later operations that an image decoder does as it writes its pixels, in this order."""
 
     flip_probability: float | None = None
     flip_stream: int = 0
+    #: Each channel becomes `level * gain + bias`.
     gain: Array | None = None
     bias: Array | None = None
     dtype: Any = _BYTE
+    #: Whether the channels come first.
     planar: bool = False
 
 
 class BuiltinOperation(Operation):
-    """Each plan works on its own copy of these, so they may keep what `declare_state_and_memory` learns."""
+    """An operation of Stoker's own. Each plan works on a copy, which may keep what it learns of its input.
+
+    A concrete class declares itself with `class Pad(..., builtin="Pad")`. The keyword fixes its `stream_name`, and
+    says that the class's attributes and hooks describe the code that it has now. They are not trusted for a
+    user's subclass that replaces that code.
+    """
 
     fills_dst = True
+    uses_global_random = False
     _role = Role.OPAQUE
-    #: This operation's random stream; see `draws`.
+    #: The random stream of this copy, which the planner sets. `jit.draws` explains streams.
     _stream = 0
-    #: The decoders of all outputs that read this field.
+    #: The decoders of all outputs that read the same field as this operation.
     _views: Sequence[Operation] = ()
-    #: False if `dst` is scratch that a later step reads, and so should stay in the cache. Known to `settings`.
+    #: Whether `dst` is the final batch. If not, a later step reads it, so it should stay in the CPU's cache.
+    #: The planner sets this just before it calls `settings`.
     _writes_batch = True
+    #: What `settings` returns, for a class that works it out in `declare_state_and_memory`.
+    _settings: dict[str, Any] | Array | None = None
 
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        """A refused argument is reported with its operation, since a pipeline builds many in one statement."""
+    #: The nearest class that has the `builtin` keyword, and the methods of the protocol as it defined them.
+    _builtin_class: ClassVar[type] = Operation
+    _builtin_methods: ClassVar[dict[str, Any]] = {"generate_code": Operation.generate_code}
+
+    def __init_subclass__(cls, builtin: str | None = None, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        if "__init__" not in vars(cls) or not cls.__module__.startswith("stoker."):
-            return
-        initialise = cls.__init__
+        if "__init__" in vars(cls):
+            cls.__init__ = _naming_errors(cls.__init__)  # type: ignore[method-assign]
+        if builtin is not None:
+            cls.generate_code = _recording_code(cls.generate_code)  # type: ignore[method-assign]
+            methods = ("declare_state_and_memory", "generate_code", "settings")
+            cls.stream_name, cls._builtin_class = builtin, cls
+            cls._builtin_methods = {name: getattr(cls, name) for name in methods}
 
-        @functools.wraps(initialise)
-        def named(self: BuiltinOperation, *arguments: Any, **keywords: Any) -> None:
-            try:
-                initialise(self, *arguments, **keywords)
-            except UsageError as error:
-                if not str(error).startswith(name := type(self).__name__):
-                    error.args = (f"{name}: {error}",)
-                raise
+    def settings(self) -> dict[str, Any] | Array | None:
+        return self._settings
 
-        cls.__init__ = named  # type: ignore[method-assign,assignment]
+    def _is_overridden(self, name: str) -> bool:
+        """Whether a user's subclass, and not the built-in class, defines the attribute."""
+        definer = next((kind for kind in type(self).__mro__ if name in vars(kind)), Operation)
+        return definer not in self._builtin_class.__mro__
 
     def _move(self) -> Move | None:
-        """What it does to an image's geometry, for masks and boxes to replay. Asked after declaring."""
+        """What it does to an image's geometry, which masks and boxes repeat. It is called after declaring."""
         return None
 
     def _extend_finish(self, finish: Finish) -> Finish | None:
-        """`finish` with this operation added, if a decoder could do its work."""
+        """`finish` with this operation's work added, or None if an image decoder cannot do that work."""
         return None
 
-    def _absorb(self, following: BuiltinOperation, state: State) -> bool:
-        """Take over the next operation, which would give `state`, if possible."""
+    def _absorb(self, following: BuiltinOperation) -> bool:
+        """Take over the work of the next operation if possible, and return whether it was."""
         return False
 
     def _prepare_sample(self, sample: StoredSample) -> Array:
-        """Bytes for a decoder that reported `NEEDS_PYTHON`. They may depend on the sample and the field only."""
+        """Decode in Python a sample for which the decoder's function reported `NEEDS_PYTHON`.
+
+        The result is shared by all decoders of the field, so it must not depend on this one's settings.
+        """
         raise NotImplementedError
 
     def _describe(self) -> str:
+        """The step's name in `Loader.explain` and in errors."""
         return type(self).__name__
+
+
+def is_unmodified(operation: Operation) -> TypeGuard[BuiltinOperation]:
+    """Whether this is a built-in operation in which no method of the protocol has been replaced."""
+    return isinstance(operation, BuiltinOperation) and all(
+        getattr(getattr(operation, name), "__func__", None) is method
+        for name, method in operation._builtin_methods.items()
+    )
+
+
+def is_builtin_code(function: Any) -> bool:
+    """Whether a built-in `generate_code` returned this. If so, it is compiled already or meant to run as Python."""
+    return id(function) in _BUILTIN_CODE
+
+
+def _recording_code(generate_code: Callable[..., Any]) -> Any:
+    """Record what `generate_code` returns, since a subclass's override may pass it on unchanged."""
+
+    @functools.wraps(generate_code)
+    def generate(self: BuiltinOperation) -> Callable[..., Any]:
+        function: Callable[..., Any] = generate_code(self)
+        return _BUILTIN_CODE.setdefault(id(function), function)
+
+    return generate
+
+
+def _naming_errors(initialise: Callable[..., None]) -> Any:
+    """Add the class's name to an error about an argument, since one statement often builds many operations."""
+
+    @functools.wraps(initialise)
+    def named(self: BuiltinOperation, *arguments: Any, **keywords: Any) -> None:
+        try:
+            initialise(self, *arguments, **keywords)
+        except UsageError as error:
+            if not str(error).startswith(name := type(self).__name__):
+                error.args = (f"{name}: {error}",)
+            raise
+
+    return named

@@ -1,7 +1,4 @@
-"""`Context`: the last argument of an operation that sets `with_context`.
-
-Settings of any length. A record's type would follow its arrays' shapes, and so compile once for each.
-"""
+"""`Context`, the last argument of an operation that sets `with_context`, and the forms that its settings take."""
 
 from __future__ import annotations
 
@@ -18,14 +15,14 @@ from .jit.draws import integer, normal, uniform
 from .jit.kernels import inline
 from .simd.span import Span, cast, span_of
 
-#: The code by which a decoder asks for `prepare_sample` to run, and then to be called again.
+#: A decoder reports this error code to have `_prepare_sample` run in Python. It is then called again.
 NEEDS_PYTHON = -1
-#: The code by which a per-sample step has the chain jump over the next `value` steps.
+#: A per-sample step reports this error code to make its sample skip the next `value` steps.
 SKIP = -2
 
 
 class Context(NamedTuple):
-    """Randomness, settings and error reports for the samples in hand. It works compiled and in Python.
+    """Randomness, settings and error reports for the samples of one call. It works compiled and in Python.
 
     `sample` is a position in the batch that the operation was given. A draw depends only on the seed,
     the epoch, the sample, the operation and the draw's number: give each decision its own number.
@@ -57,6 +54,7 @@ class Context(NamedTuple):
 
 
 def _compile_method(name: str) -> None:
+    """Let compiled code call a method of `Context`. numba knows a named tuple's members, but not its methods."""
     method = getattr(Context, name)
 
     def choose(self: Any, *arguments: Any) -> Any:
@@ -80,7 +78,11 @@ def as_settings(settings: Any) -> Array | None:
 
 
 def pack(*parts: Array) -> Array:
-    """Arrays as one array of bytes: each one's offset and size, then their contents."""
+    """Join arrays into one array of bytes: first each one's offset and size, then their contents.
+
+    Use it for settings whose length varies. A record's type includes the shapes of its arrays, so a kernel that
+    took a record would be compiled again for each length.
+    """
     header, contents, offset = [], [], 16 * len(parts)
     for part in parts:
         header += [offset, part.nbytes]
@@ -91,7 +93,7 @@ def pack(*parts: Array) -> Array:
 
 @inline
 def unpack(settings: Array, number: int, dtype: Any) -> Span:
-    """One of the arrays that `pack` was given, flat."""
+    """The array at position `number` among those that `pack` was given, flattened."""
     packed = span_of(settings)
     header = cast(packed, np.int64)
     return cast(packed[header[2 * number] : header[2 * number] + header[2 * number + 1]], dtype)

@@ -1,8 +1,9 @@
 """How decoders reach stored values: `memory_read`, `memcpy`, and the `storage_state` behind them.
 
-`storage_state` has a row for each sample in hand. A stored pointer is relative to its own sample,
-which is enough when there is one row. For a decoder that sees a whole batch, the loader replaces
-each pointer's tag with its sample's row number plus one.
+`storage_state` has a row for each sample of a call, with that sample's addresses in memory. A stored pointer
+holds a fixed tag in its high bits and an offset within its own sample in the rest. That is enough for a per-sample
+decoder, which gets one row. For a decoder that sees a whole batch, the loader replaces each pointer's tag with the
+number of its sample's row, plus one.
 """
 
 from __future__ import annotations
@@ -22,18 +23,17 @@ from .simd.arrays import readonly_array
 from .simd.scalars import i64
 from .simd.span import Span, address_of, copy, span_at
 
-# The columns of `storage_state`: addresses and sizes of the sample's values, of its index row, and
-# of what `Operation.prepare_sample` gave.
-DATA, DATA_SIZE, ROW, PREPARED, PREPARED_SIZE = range(5)
-STATE_COLUMNS = 5
+# The columns of `storage_state`: the address and the size of the sample's values, the address of its row in the
+# file's index, and the address and the size of what `BuiltinOperation._prepare_sample` returned. The last is the
+# address of the bits that say which parts of the sample's large values have been checked, or 0.
+DATA, DATA_SIZE, ROW, PREPARED, PREPARED_SIZE, PART_FLAGS = range(6)
+STATE_COLUMNS = 6
 
 
 @inline
 def value_span(pointer: int, storage_state: Array) -> Span:
-    tag, offset = (
-        i64(np.uint64(pointer) >> np.uint64(POINTER_OFFSET_BITS)),
-        i64(pointer) & POINTER_OFFSET_MASK,
-    )
+    """The bytes behind a pointer, after checking that they lie within the pointer's sample."""
+    tag, offset = i64(np.uint64(pointer) >> np.uint64(POINTER_OFFSET_BITS)), i64(pointer) & POINTER_OFFSET_MASK
     if tag == POINTER_TAG and len(storage_state) > 1:
         raise ValueError(
             "a pointer stored inside a value can only be followed by a decoder that sets per_sample = True"
@@ -50,7 +50,7 @@ def value_span(pointer: int, storage_state: Array) -> Span:
 
 @inline
 def prepared_span(storage_state: Array, sample: int) -> Span:
-    """What `prepare_sample` gave for this sample; empty if it has not run."""
+    """What `_prepare_sample` returned for this sample. It is empty if that method has not run."""
     return span_at(storage_state[sample, PREPARED], storage_state[sample, PREPARED_SIZE], np.uint8)
 
 

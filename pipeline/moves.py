@@ -1,7 +1,7 @@
-"""`Move`: a geometric step as plain numbers.
+"""`Move`: one geometric step, such as a crop or a flip, described by plain numbers.
 
-An image's kernel and the decoders of its masks and boxes all work from the same move and the same
-random key, through the same functions, so they cannot disagree.
+The kernel that moves an image, and the decoders of its masks and boxes, all compute their geometry from the same
+move and the same random key, with the same functions. So they cannot disagree.
 """
 
 from __future__ import annotations
@@ -14,13 +14,13 @@ import numpy as np
 from ..dataset_format.common.memory import Array
 
 (
-    # These resize a box of the image and place it on the output; see `imaging.frames`.
+    # The kinds of move. These resize a box of the image and place it on the output; see `imaging.frames`.
     WHOLE,
     CENTRE,
     RANDOM,
     LETTERBOX,
     SHORTER_SIDE,
-    # And these do not; see `imaging.moving`.
+    # These shift, flip or warp the image, or decide whether later moves happen; see `imaging.moving`.
     SHIFT,
     FLIP_ACROSS,
     FLIP_DOWN,
@@ -35,13 +35,14 @@ Pair = tuple[float, float]
 
 
 class Move(NamedTuple):
-    """Pairs are ranges to draw from, unless noted."""
+    """A step's kind and its parameters. Unless noted, a pair is a range (low, high) from which a value is drawn."""
 
     kind: int
     #: The size of the output.
     height: int = 0
     width: int = 0
-    #: Flips and gates act if draw 0 is in this range. A gate that stays shut skips the next `skip` moves.
+    #: A flip happens if the sample's first draw is in this range. If a gate's is not, the next `skip` moves are
+    #: skipped.
     chance: Pair = (0.0, 0.0)
     skip: int = 0
     #: RANDOM: a share of the area. CENTRE: a share of the shorter side. AFFINE: a factor.
@@ -55,14 +56,17 @@ class Move(NamedTuple):
     angle: Pair = (0.0, 0.0)
     shear_x: Pair = (0.0, 0.0)
     shear_y: Pair = (0.0, 0.0)
-    #: (x, y), and a shift that is not rounded to whole pixels.
+    #: The point (x, y) that a warp turns about, and a fixed shift (x, y) that is not rounded to whole pixels.
     centre: Pair = (0.0, 0.0)
     offset: Pair = (0.0, 0.0)
     #: The operation's random stream.
     stream: int = 0
 
     def settings(self) -> dict[str, Any]:
-        """With the same types for any values, so that nothing is compiled again."""
+        """The move as an operation's settings.
+
+        Their types are the same for any values, so a change compiles nothing.
+        """
         return {name: np.array(value, MOVE[name].base) for name, value in self._asdict().items()}
 
 
@@ -76,5 +80,8 @@ MOVE = np.dtype([(name, _member_type(name)) for name in Move._fields])
 
 
 def move_table(moves: Sequence[Move], stream: int) -> Array:
-    """Records for an operation of the given stream: its key XOR a record's `stream` is that move's key."""
+    """The moves as an array of records, for the decoder of a mask or boxes whose own stream is `stream`.
+
+    That decoder gets the random key of a move as its own key XOR the record's `stream`.
+    """
     return np.array([tuple(move._replace(stream=move.stream ^ stream)) for move in moves], MOVE)

@@ -1,19 +1,39 @@
-"""`Operation`: one step of a field's pipeline.
-
-`PipelineSpec`: where an output comes from.
-"""
+"""The protocol that every decoder and transform follows (`Operation`), and `PipelineSpec`, which lists them."""
 
 from __future__ import annotations
 
+import inspect
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from ..dataset_format.common.memory import Array
 from ..dataset_format.description import FieldEntry
 from ..dataset_format.read.storage import Storage
 from .state import Allocation, State
+
+#: A repr describes a larger array by its shape, without its values.
+_MOST_SHOWN = 16
+
+
+@reprlib.recursive_repr()
+def constructor_repr(thing: Any) -> str:
+    """A repr that reads like a call of the constructor, with the values that the object has now.
+
+    An argument is shown if the object keeps it in an attribute of the same name. Fields use this too.
+    """
+    names = [name for name in inspect.signature(type(thing).__init__).parameters if hasattr(thing, name)]
+    return f"{type(thing).__name__}({', '.join(f'{name}={_shown(getattr(thing, name))}' for name in names)})"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return repr(value.tolist()) if value.size <= _MOST_SHOWN else f"<{value.dtype} array of shape {value.shape}>"
+    return str(value) if isinstance(value, np.dtype) else str(getattr(value, "__name__", "")) or repr(value)
 
 
 class StoredField(NamedTuple):
@@ -35,10 +55,13 @@ class Operation(ABC):
     storage_state)`. A transform whose function has `f.with_indices = True` also gets the samples'
     indices, and with `with_context` a `Context` comes last. `f` returns the batch: `dst`, its input
     (which it may change in place) or a new array. `dst` arrives zeroed and cut to the batch's length.
+
+    An operation's random draws depend on its `stream_name`, which by default is the name of its class. To
+    rename a class and keep its draws, write `class New(Operation, stream_name="Old")`.
     """
 
     #: Whether samples are treated independently. Then `f` may be given any slice of a batch, on any
-    #: worker, in one chain with its neighbours. Otherwise it sees whole batches.
+    #: worker thread, right after the operation before it. Otherwise it sees whole batches.
     per_sample = False
     #: Whether `f` takes a `Context` as its last argument.
     with_context = False
@@ -48,6 +71,13 @@ class Operation(ABC):
     is_decoder = False
     #: Whether every pixel stays in its place, so that masks and boxes can follow an image past this operation.
     keeps_geometry = False
+    #: Whether compiled `f` may draw from `np.random` or `random`. Both are then seeded before each call, which takes
+    #: some microseconds. Set it to False if `f` draws nothing, or only through its `Context`.
+    uses_global_random = True
+    #: Whether `f`, once compiled, is kept on disk for later runs.
+    cache_code = False
+    #: The name from which the operation's random draws are derived. A subclass does not inherit it.
+    stream_name: ClassVar[str]
 
     #: The field that the pipeline starts from.
     field: Any = None
@@ -56,13 +86,23 @@ class Operation(ABC):
 
     _source: StoredField
     _metadata: Array | None = None
-    #: Whether `f` sees each sample of its batch and `dst` as a flat row of bytes, whatever their types.
+    #: Whether `f` gets each sample, and its `dst`, as a flat row of bytes. One compiled function then serves any dtype.
     _sees_bytes = False
+    #: False for a decoder that ignores its `metadata` argument, which takes time to build for a whole batch.
+    _reads_metadata = True
+    #: Whether this decoder checks the parts that it reads of large values, so that the loader need not check them all.
+    _checks_parts: ClassVar[bool] = False
     #: What a user is told when `f` does not compile.
     _python_advice = (
         "To run it as Python, declare its state with jit_mode=False, or call Compiler.set_enabled(False) "
         "to debug every operation that way"
     )
+
+    __repr__ = constructor_repr
+
+    def __init_subclass__(cls, stream_name: str | None = None, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        cls.stream_name = stream_name or vars(cls).get("stream_name", cls.__name__)
 
     @abstractmethod
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
@@ -78,6 +118,14 @@ class Operation(ABC):
         An array stays an array. A dict of numbers and arrays becomes a record: `settings["name"]`.
         """
         return None
+
+    def measure_batch(self, batch_indices: Array, metadata: Array, storage_state: Array) -> int:
+        """The length that a variable-length decoder's `dst` must have for one batch.
+
+        It is the length of the free axis (-1) or, if the declared state `is_packed`, the number of rows.
+        The arguments are those that the decoder's function gets next. This method runs as Python.
+        """
+        raise NotImplementedError
 
     def describe_error(self, code: int, value: int) -> str:
         """The message for `context.fail(sample, code, value)`."""
@@ -101,7 +149,7 @@ class Operation(ABC):
         self.metadata, self.memory_read = metadata, memory_read
 
 
-@dataclass
+@dataclass(repr=False)
 class PipelineSpec:
     """A pipeline that names its field, so that one field can feed several outputs.
 
@@ -114,3 +162,5 @@ class PipelineSpec:
     source: str | Operation
     decoder: Operation | None = None
     transforms: Sequence[Operation] | None = None
+
+    __repr__ = constructor_repr

@@ -21,7 +21,7 @@ class State:
     #: Whether the operation that declares this state is compiled. If not, it runs as Python.
     jit_mode: bool
     device: torch.device
-    #: Without the batch axis. A first extent of -1 differs from batch to batch.
+    #: The shape of one sample, without the batch axis. A first axis of -1 has another length in each batch.
     shape: tuple[int, ...]
     #: A NumPy or torch dtype. Compiled code sees float16 and bfloat16 as their bits, in uint16.
     dtype: Any
@@ -30,7 +30,7 @@ class State:
     is_tensor: bool = False
     #: The order of an image's axes.
     layout: Literal["hwc", "chw"] = "hwc"
-    #: Whether the batch's first axis counts the steps of all its sequences, and not its samples.
+    #: Whether the samples' sequences are joined end to end, so that a batch has a row for each of their elements.
     is_packed: bool = False
 
     @property
@@ -71,7 +71,10 @@ class AllocationQuery:
 
 @dataclass(frozen=True)
 class SharedQuery(AllocationQuery):
-    """Scratch that all per-sample steps of a stage with the same key have in common. It starts as zeros."""
+    """Scratch memory that is shared by the per-sample steps of one stage that ask with the same key.
+
+    It starts as zeros.
+    """
 
     key: object = None
 

@@ -1,9 +1,9 @@
-"""Decoders that, like FFCV's, take any field whose records suit them. Users' fields borrow them.
+"""The decoders under FFCV's names, which users can borrow and extend as they do FFCV's.
 
-Image decoders that users can extend as they extend FFCV's.
+Like FFCV's, the decoders of numbers, bytes and arrays take any field whose records suit them.
 
-As they stand, these are Stoker's. A subclass that replaces a part of one gets FFCV's plain method
-for the rest: decode the whole image, then crop and resize it. That is correct, and much slower.
+The image decoders are Stoker's own until a subclass replaces a part of one. That subclass gets FFCV's method for
+the rest: decode the whole image, then crop and resize it. The result is correct, but much slower.
 """
 
 from __future__ import annotations
@@ -20,14 +20,12 @@ from ..dataset_format.common.arguments import image_size
 from ..dataset_format.common.errors import PipelineError
 from ..dataset_format.common.memory import Array
 from ..fields.array import decoders as array_decoders
-from ..fields.array import decoders as bytes_decoders
 from ..fields.array.field import NDArrayField
 from ..fields.base import Field
 from ..fields.image import decoders
 from ..fields.image.decoders import ImageDecoder
 from ..fields.image.record import RAW
 from ..fields.scalar_decoders import ScalarDecoder
-from ..fields.scalar_fields import ScalarField
 from ..pipeline.builtin import BuiltinOperation
 from ..pipeline.compiler import Compiler
 from ..pipeline.memory import memcpy, memory_read
@@ -50,11 +48,19 @@ __all__ = [
 ]
 
 
-class BasicDecoder(ScalarDecoder):
+_ENCODED_MODE, _RAW_MODE = 0, 1
+IMAGE_MODES = {"jpg": _ENCODED_MODE, "raw": _RAW_MODE}
+#: An image's record as FFCV's decoders know it.
+FFCV_IMAGE_RECORD = np.dtype([("mode", "u1"), ("width", "u4"), ("height", "u4"), ("data_ptr", "u8")], align=True)
+
+#: A subclass that defines any of these was written for FFCV's way of decoding images.
+_REPLACEABLE = {"declare_state_and_memory", "generate_code", "get_crop_generator"}
+
+
+class BasicDecoder(ScalarDecoder, builtin="BasicDecoder"):
     """Decodes a field whose record is one number, to shape (B, 1). A subclass sets `dtype`."""
 
     dtype: ClassVar[Any]
-    _field_types = (ScalarField,)
 
     def accept_field(self, field: Field) -> None:
         if np.dtype(field.metadata_type).kind in "biufc" and not isinstance(field, NDArrayField):
@@ -67,19 +73,19 @@ class BasicDecoder(ScalarDecoder):
         return replace(previous_state, shape=(1,), dtype=dtype), AllocationQuery((1,), dtype)
 
 
-class IntDecoder(BasicDecoder):
+class IntDecoder(BasicDecoder, builtin="IntDecoder"):
     """Decodes to int64 of shape (B, 1)."""
 
     dtype = np.dtype(np.int64)
 
 
-class FloatDecoder(BasicDecoder):
+class FloatDecoder(BasicDecoder, builtin="FloatDecoder"):
     """Decodes to float64 of shape (B, 1)."""
 
     dtype = np.dtype(np.float64)
 
 
-class BytesDecoder(bytes_decoders.BytesDecoder):
+class BytesDecoder(array_decoders.BytesDecoder, builtin="BytesDecoder"):
     """Decodes a field whose record has `ptr` and `size`, to rows padded with zeros."""
 
     def accept_field(self, field: Field) -> None:
@@ -89,7 +95,7 @@ class BytesDecoder(bytes_decoders.BytesDecoder):
             super().accept_field(field)
 
 
-class NDArrayDecoder(array_decoders.NDArrayDecoder):
+class NDArrayDecoder(array_decoders.NDArrayDecoder, builtin="NDArrayDecoder"):
     """Decodes a field that has `dtype` and `shape`, and whose record is a pointer."""
 
     def accept_field(self, field: Any) -> None:
@@ -103,24 +109,15 @@ class NDArrayDecoder(array_decoders.NDArrayDecoder):
             return super().declare_state_and_memory(previous_state)
         stand_in = copy.copy(self)
         stand_in.field = NDArrayField(self.field.dtype, self.field.shape)
-        declared = array_decoders.NDArrayDecoder.declare_state_and_memory(stand_in, previous_state)
-        self._sees_bytes = stand_in._sees_bytes
-        return declared
-
-
-_ENCODED_MODE, _RAW_MODE = 0, 1
-IMAGE_MODES = {"jpg": _ENCODED_MODE, "raw": _RAW_MODE}
-#: An image's record as FFCV's decoders know it.
-FFCV_IMAGE_RECORD = np.dtype([("mode", "u1"), ("width", "u4"), ("height", "u4"), ("data_ptr", "u8")], align=True)
-
-_REPLACEABLE = {"declare_state_and_memory", "generate_code", "get_crop_generator"}
+        return array_decoders.NDArrayDecoder.declare_state_and_memory(stand_in, previous_state)
 
 
 class _Extensible(ImageDecoder):
+    """An image decoder that changes to FFCV's way of decoding when a subclass replaces a part of it."""
+
     @property
     def _is_extended(self) -> bool:
-        users = (kind for kind in type(self).__mro__ if not kind.__module__.startswith("stoker."))
-        return any(_REPLACEABLE & vars(kind).keys() for kind in users)
+        return any(map(self._is_overridden, _REPLACEABLE))
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         if not self._is_extended:
@@ -143,11 +140,11 @@ class _Extensible(ImageDecoder):
         return _cropping_decoder(self) if hasattr(self, "get_crop_generator") else _decode_whole
 
 
-class SimpleRGBImageDecoder(_Extensible, decoders.SimpleRGBImageDecoder):
+class SimpleRGBImageDecoder(_Extensible, decoders.SimpleRGBImageDecoder, builtin="SimpleRGBImageDecoder"):
     """`stoker.fields.decoders.SimpleRGBImageDecoder`."""
 
 
-class ResizedCropRGBImageDecoder(SimpleRGBImageDecoder):
+class ResizedCropRGBImageDecoder(SimpleRGBImageDecoder, builtin="ResizedCropRGBImageDecoder"):
     """The base for a decoder that chooses its own crop. A subclass may set `scale` and `ratio`."""
 
     def __init__(self, output_size: Any) -> None:
@@ -162,7 +159,9 @@ class ResizedCropRGBImageDecoder(SimpleRGBImageDecoder):
         return Move(WHOLE, *image_size("output_size", self.output_size))
 
 
-class RandomResizedCropRGBImageDecoder(_Extensible, decoders.RandomResizedCropRGBImageDecoder):
+class RandomResizedCropRGBImageDecoder(
+    _Extensible, decoders.RandomResizedCropRGBImageDecoder, builtin="RandomResizedCropRGBImageDecoder"
+):
     """`stoker.fields.decoders.RandomResizedCropRGBImageDecoder`."""
 
     @property
@@ -170,7 +169,7 @@ class RandomResizedCropRGBImageDecoder(_Extensible, decoders.RandomResizedCropRG
         return get_random_crop
 
 
-class CenterCropRGBImageDecoder(_Extensible, decoders.CenterCropRGBImageDecoder):
+class CenterCropRGBImageDecoder(_Extensible, decoders.CenterCropRGBImageDecoder, builtin="CenterCropRGBImageDecoder"):
     """`stoker.fields.decoders.CenterCropRGBImageDecoder`."""
 
     @property
@@ -217,18 +216,21 @@ def ffcv_image_records(records: Array) -> Array:
 
 
 def for_image_field(decoder: Operation) -> Operation:
-    """The decoder or, if it was written for FFCV's records, one that gives it those."""
+    """The decoder itself or, if it was written for FFCV's image records, an adapter that gives it those."""
     if isinstance(decoder, BuiltinOperation):
         is_for_ffcv = isinstance(decoder, _Extensible) and decoder._is_extended
     else:
         is_for_ffcv = not (decoder.per_sample or decoder.with_context)
     if not is_for_ffcv:
         return decoder
-    adapter: Operation = type(type(decoder).__name__, (_RecordAdapter,), {})(decoder)  # Errors go by this name.
+    # The adapter's class takes the decoder's names, so that errors and random draws are those of the decoder.
+    adapter: Operation = type(type(decoder).__name__, (_RecordAdapter,), {}, stream_name=decoder.stream_name)(decoder)
     return adapter
 
 
 class _RecordAdapter(Operation):
+    """Runs a decoder that was written for FFCV, after converting the batch's image records to FFCV's form."""
+
     is_decoder = True
 
     def __init__(self, decoder: Operation) -> None:
@@ -249,7 +251,7 @@ class _RecordAdapter(Operation):
         decode = Compiler.compile(self._decoder.generate_code())
 
         def decode_images(indices: Array, dst: Any, metadata: Array, storage_state: Array) -> Any:
-            records = np.empty(len(metadata), FFCV_IMAGE_RECORD)  # Only the batch's pages are touched.
+            records = np.empty(len(metadata), FFCV_IMAGE_RECORD)  # Only the batch's part takes memory.
             for index in indices:
                 record, stored = records[index], metadata[index]
                 record["mode"] = _RAW_MODE if stored["codec"] == RAW else _ENCODED_MODE

@@ -1,4 +1,4 @@
-"""The small things in `ffcv.utils`, `ffcv.libffcv` and `ffcv.fields.base`."""
+"""The helper functions of `ffcv.utils` and `ffcv.libffcv`, and the constant of `ffcv.fields.base`."""
 
 from __future__ import annotations
 

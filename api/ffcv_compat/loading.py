@@ -1,4 +1,4 @@
-"""`ffcv.loader.Loader`."""
+"""`ffcv.loader.Loader`: Stoker's loader with FFCV's defaults and attributes."""
 
 from __future__ import annotations
 
@@ -141,7 +141,7 @@ class Loader(loader.Loader):
         return super().__iter__()
 
     def _follow_traversal_order(self) -> None:
-        """Take up what the caller has done to `traversal_order`, if they have ever touched it."""
+        """Apply any change that the caller has made to `traversal_order` since the last call."""
         order = vars(self).get("traversal_order")
         if order is None or (self._sampler is not None and self._sampler.order is order):
             return
@@ -158,7 +158,7 @@ class Loader(loader.Loader):
         return super()._rank_slice()
 
     def _rank_slice(self) -> RankSlice:
-        """A user's order gives this rank's share already."""
+        """A user's order lists only this rank's samples, so it is not divided among the ranks again."""
         return (
             self._own_rank_slice() if self._sampler is None else self._own_rank_slice()._replace(rank=0, world_size=1)
         )
@@ -171,7 +171,7 @@ class Loader(loader.Loader):
 
 
 def _specs(fields: Mapping[str, Field], pipelines: Any) -> dict[str, Any]:
-    """Each output with its decoder named, as FFCV would choose it. What is wrong is left for Stoker to explain."""
+    """A spec for each output, with the decoder that FFCV would choose. Mistakes pass through, for Stoker to report."""
     if not isinstance(pipelines, Mapping):
         raise UsageError(f"pipelines must be a dict from field names to lists of operations, not {pipelines!r}")
     specs = {}
@@ -194,6 +194,7 @@ def _with_decoder(spec: PipelineSpec, field: Field) -> PipelineSpec:
 
 
 def _with_fitting_decoders(fields: Mapping[str, Field], specs: dict[str, Any]) -> dict[str, Any]:
+    """The specs, with an adapter around each image decoder that was written for FFCV's records."""
     given = {name: spec for name, spec in specs.items() if isinstance(spec, PipelineSpec)}
     fitted: dict[int, Any] = {
         id(spec.decoder): for_image_field(spec.decoder)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from ..dataset_format.common.errors import StokerError
 
-#: Where names are looked up, in order: what differs from Stoker's own comes first.
+#: The modules in which names are looked up, in order. Those with FFCV's variants of Stoker's classes come first.
 _HOMES = (
     ".loading",
     ".reading",
@@ -39,7 +39,7 @@ _TRANSFORMS = {
     "replace_label": "ReplaceLabel",
     "translate": "RandomTranslate",
 }
-#: Parents come before their children. `name=other` finds a name under another.
+#: The names in each of FFCV's modules, with parents before their children. `name=other` gives Stoker's `other`.
 _NAMES = {
     "": "DatasetWriter Loader",
     "fields": "BytesField Field FloatField IntField JSONField NDArrayField RGBImageField TorchTensorField",
@@ -75,7 +75,7 @@ _NAMES = {
     "utils": "align_to_page chunks decode_null_terminated_string is_power_of_2 s_print",
     "writer": "DatasetWriter",
 }
-#: Parts of FFCV's engine and file format. They import, since code names them in annotations, and refuse to be used.
+#: Parts of FFCV's engine and file format. They can be imported, since annotations name them, but not used.
 _INTERNALS = {
     "memory_allocator": "MemoryAllocator",
     "memory_managers": "MemoryContext MemoryManager OSCacheManager ProcessCacheManager",
@@ -128,6 +128,8 @@ def _find(names: str, homes: list[ModuleType]) -> dict[str, Any]:
 
 
 def _refusing(name: str) -> type:
+    """A class of the given name that raises an error when it is called."""
+
     def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
         raise StokerError(
             f"{name} is part of FFCV's engine, which Stoker replaces. Read samples with Loader or stoker.Dataset"

@@ -1,14 +1,11 @@
-"""`ffcv.reader.Reader`.
-
-`ffcv.traversal_order`.
-"""
+"""FFCV's `Reader`, which describes a dataset, and the classes of `ffcv.traversal_order`."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -26,9 +23,6 @@ from .decoders import ffcv_image_records
 from .helpers import ARG_TYPE
 
 __all__ = ["QuasiRandom", "Random", "Reader", "Sequential", "TraversalOrder"]
-
-if TYPE_CHECKING:
-    from .loading import Loader
 
 
 class Reader:
@@ -73,7 +67,7 @@ class Reader:
 
 
 class _Padding:
-    """Stands in for a field's class. FFCV always gives `from_binary` 1024 bytes."""
+    """Wraps a user's field class so that `from_binary` gets 1024 bytes, as it always does in FFCV."""
 
     def __init__(self, kind: type[Field]) -> None:
         self._kind = kind
@@ -85,7 +79,7 @@ class _Padding:
 class TraversalOrder(ABC):
     """An order of a user's own. Give its class as a loader's `order`, or assign one to `loader.traversal_order`."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Any) -> None:
         self.loader, self.indices, self.seed = loader, loader.indices, loader.seed
         self.distributed, self.sampler = loader.distributed, None
 
@@ -95,6 +89,8 @@ class TraversalOrder(ABC):
 
 
 class StockOrder(TraversalOrder):
+    """The base of the orders that FFCV provides. Each gives the sequence of one of Stoker's `OrderOption`s."""
+
     _option: ClassVar[Any]
 
     def sample_order(self, epoch: int) -> Array:

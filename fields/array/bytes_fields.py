@@ -1,14 +1,9 @@
-"""`TextField`.
-
-`BytesField`.
-
-`JSONField`.
-"""
+"""The fields whose values are stored as bytes of any length: `BytesField`, `JSONField` and `TextField`."""
 
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +11,9 @@ from ...dataset_format.common.errors import CorruptDatasetError, UsageError
 from ...dataset_format.common.memory import Array
 from ...dataset_format.write.encoder import Malloc
 from ...pipeline.interop.dtypes import is_tensor, to_array
+from ...pipeline.operation import Operation
 from ..base import BuiltinField, Read
-
-if TYPE_CHECKING:
-    from ...pipeline.operation import Operation
+from .elements import parse_text
 
 BYTES_RECORD = np.dtype([("ptr", "<u8"), ("size", "<u8")])
 
@@ -42,7 +36,7 @@ class BytesField(BuiltinField):
         return self._view(record, read).copy()
 
     def _view(self, record: Any, read: Read) -> Array:
-        """The stored bytes, in place."""
+        """The stored bytes, without copying them."""
         data = read(record["ptr"])
         if len(data) != record["size"]:
             raise CorruptDatasetError("the value's size is not that in its record")
@@ -136,10 +130,3 @@ class TextField(BytesField):
         from .sequence_decoders import TextDecoder
 
         return TextDecoder
-
-
-def parse_text(data: Array) -> str:
-    try:
-        return str(data.data, "utf-8")
-    except UnicodeDecodeError as error:
-        raise CorruptDatasetError(f"the value is not UTF-8 ({error.reason}, at byte {error.start})") from None

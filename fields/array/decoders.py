@@ -1,7 +1,4 @@
-"""`BytesDecoder`.
-
-`NDArrayDecoder`.
-"""
+"""`NDArrayDecoder` and `BytesDecoder`, which give every batch the same shape."""
 
 from __future__ import annotations
 
@@ -19,14 +16,13 @@ from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import cast, clear, copy, span_of
 from ...pipeline.state import Allocation, AllocationQuery, State
 from ..builtin_decoder import BuiltinDecoder
-from .bytes_fields import BytesField
-from .field import NDArrayField
 
 
-class NDArrayDecoder(BuiltinDecoder):
+class NDArrayDecoder(BuiltinDecoder, builtin="NDArrayDecoder"):
     """Decodes an `NDArrayField` or a `TorchTensorField` of fixed shape."""
 
-    _field_types = (NDArrayField,)
+    _field_types = ("array",)
+    _sees_bytes = True
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         field = self.field
@@ -37,8 +33,6 @@ class NDArrayDecoder(BuiltinDecoder):
             )
         if len(self._source.storage):
             self._check_size(field._row_size, self._entry.size_range.high)
-        # One kernel then serves every dtype. A subclass's own code expects typed arrays.
-        self._sees_bytes = type(self).generate_code is NDArrayDecoder.generate_code
         return replace(previous_state, shape=field.shape, dtype=field.dtype), AllocationQuery(field.shape, field.dtype)
 
     def generate_code(self) -> Callable[..., Any]:
@@ -57,14 +51,14 @@ def decode_arrays(indices: Array, dst: Array, metadata: Array, storage_state: Ar
     return dst
 
 
-class BytesDecoder(BuiltinDecoder):
+class BytesDecoder(BuiltinDecoder, builtin="BytesDecoder"):
     """Decodes a `BytesField` to uint8 rows, padded with zeros to the dataset's longest value.
 
     `PaddedDecoder` pads only to the batch's longest. For the true lengths, add an output:
     `"lengths": PipelineSpec("data", LengthDecoder())`.
     """
 
-    _field_types = (BytesField,)
+    _field_types = ("bytes",)
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         shape, dtype = (self._entry.range_of("size").high,), np.dtype(np.uint8)

@@ -1,142 +1,34 @@
-"""`NDArrayField` and `TorchTensorField`.
-
-The element types of array fields, and checking a user's values against them.
-"""
+"""`NDArrayField` and `TorchTensorField`."""
 
 from __future__ import annotations
 
 import math
 import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from ...dataset_format.common.arguments import whole_number
-from ...dataset_format.common.errors import CorruptDatasetError, StokerError, UsageError
+from ...dataset_format.common.errors import CorruptDatasetError, UsageError
 from ...dataset_format.common.memory import Array
-from ...dataset_format.description import type_from_json, type_to_json
 from ...dataset_format.layout import POINTER_OFFSET_MASK
 from ...dataset_format.write.encoder import Malloc
-from ...pipeline.interop.dtypes import (
-    BIT_TYPES,
-    array_dtype,
-    describe_type,
-    dtype_name,
-    is_same_type,
-    is_tensor,
-    to_array,
-    to_tensor,
-)
+from ...pipeline.interop.dtypes import array_dtype, describe_type, to_tensor
+from ...pipeline.operation import Operation
 from ..base import BuiltinField, Read
-
-if TYPE_CHECKING:
-    from ...pipeline.operation import Operation
-
-_PORTABLE = {
-    "bool",
-    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
-    *("float16", "float32", "float64", "complex64", "complex128"),
-    *BIT_TYPES,
-}
-_LONG = {np.dtype(kind).name for kind in (np.longdouble, np.clongdouble)} - _PORTABLE
-_LONG_MANTISSA = int(np.finfo(np.longdouble).nmant)
-_X87_MANTISSA, _X87_BYTES = 63, 10
-
-
-def element_type(dtype: Any) -> Any:
-    """A little-endian NumPy dtype, or the name of a type that NumPy lacks."""
-    if dtype is None:
-        raise UsageError("dtype must be given, such as np.float32 or torch.bfloat16")
-    name = dtype_name(dtype)
-    if name in BIT_TYPES:
-        return name
-    element = array_dtype(dtype).newbyteorder("<")
-    if element.hasobject or not element.itemsize or not (element.names or name in _PORTABLE | _LONG):
-        raise UsageError(f"an array holds numbers or bools, not {element}. Use TextField, BytesField or JSONField")
-    return element if element.names else np.dtype(element.str).newbyteorder("=")
-
-
-def has_torch_type(element: Any) -> bool:
-    return dtype_name(element) in _PORTABLE
-
-
-def element_parameters(element: Any) -> dict[str, Any]:
-    if array_dtype(element).names:
-        return {"dtype": type_to_json(element)}
-    name = dtype_name(element)
-    # One name, "float128", stands for different numbers on x86 and on Arm.
-    return {"dtype": name, "mantissa_bits": _LONG_MANTISSA} if name in _LONG else {"dtype": name}
-
-
-def element_from_parameters(parameters: dict[str, Any]) -> Any:
-    stored = parameters["dtype"]
-    if parameters.get("mantissa_bits", _LONG_MANTISSA) != _LONG_MANTISSA:
-        raise StokerError(
-            f"the file holds {stored!r} with {parameters['mantissa_bits']!r} bits of mantissa, but this machine's "
-            f"long double has {_LONG_MANTISSA}. Write it again as float64"
-        )
-    if isinstance(stored, dict):
-        return type_from_json(stored)
-    if stored not in _PORTABLE | _LONG:
-        raise ValueError(f"{stored!r} is not an element type")
-    return stored
-
-
-def as_elements(value: Any, element: Any) -> Array:
-    """`value` as an array of the type that holds `element`, in either byte order. No number is changed silently."""
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise UsageError("a masked array would lose its mask. Use value.filled(...), or store the mask as a field")
-    if not hasattr(value, "dtype"):
-        return _from_numbers(value, element)
-    array = to_array(value.cpu() if is_tensor(value) else value)
-    found = value.dtype if is_tensor(value) else array.dtype
-    if not is_same_type(found, element):
-        fix = "value.to(dtype)" if is_tensor(value) or isinstance(element, str) else "value.astype(dtype)"
-        raise UsageError(
-            f"expected dtype {describe_type(element)}, but got {describe_type(found)}. "
-            f"Convert it with {fix}, or change the field's dtype"
-        )
-    return array.view(BIT_TYPES[element]) if isinstance(element, str) else array
-
-
-def clear_padding(array: Array) -> None:
-    """An x87 number leaves six bytes undefined, which would make equal inputs give different files."""
-    if array.dtype.char in "gG" and _LONG_MANTISSA == _X87_MANTISSA:
-        array.reshape(-1).view(np.uint8).reshape(-1, np.dtype(np.longdouble).itemsize)[:, _X87_BYTES:] = 0
-
-
-def _from_numbers(value: Any, element: Any) -> Array:
-    """Python's numbers have no width, so any that fit are accepted, and floats are rounded."""
-    held = array_dtype(element)
-    try:
-        given = np.array(value, held) if held.names else np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"expected an array, a tensor or evenly nested lists of numbers: {error}") from None
-    if held.names:
-        return given
-    if given.dtype.kind not in ("biufc" if held.kind == "c" else "biuf"):
-        raise UsageError(f"expected {dtype_name(element)} numbers, but got {type(value).__name__} {value!r:.60}")
-    if isinstance(element, str):
-        import torch
-
-        return to_array(torch.from_numpy(given.astype(np.float64)).to(getattr(torch, element)))
-    if given.dtype.kind == "f" and held.kind in "iu":
-        given = np.array(value, object)  # NumPy would round a mix of huge and small integers to floats.
-    try:
-        with np.errstate(all="ignore"):
-            array = given.astype(held)
-    except (OverflowError, ValueError) as error:
-        raise UsageError(f"a value does not fit in {held} ({error}). Change the field's dtype") from None
-    changed = np.isfinite(array) != np.isfinite(given) if held.kind in "fc" else array != given
-    if np.any(changed):
-        raise UsageError(f"{given[changed].flat[0]} does not fit in {held}. Change the field's dtype")
-    return array
-
+from .elements import (
+    as_elements,
+    clear_padding,
+    element_from_parameters,
+    element_parameters,
+    element_type,
+    has_torch_type,
+)
 
 _FIXED_RECORD = np.dtype("<u8")
 _FREE_RECORD = np.dtype([("ptr", "<u8"), ("length", "<u8")])
-_MOST_AXES = 31  # With the batch axis, NumPy 1's limit.
+_MOST_AXES = 31  # NumPy 1 allows 32 axes, and a batch needs one of them.
 
 
 class NDArrayField(BuiltinField):
@@ -153,7 +45,7 @@ class NDArrayField(BuiltinField):
     def __init__(self, dtype: Any, shape: Sequence[int | None] | int) -> None:
         self.dtype, self.shape = element_type(dtype), _checked_shape(shape)
         self._held = array_dtype(self.dtype)
-        #: The shape and the size in bytes of one step along the free axis or, if there is none, of a sample.
+        # A row is one element along the free axis or, if there is no free axis, the whole array.
         self._row_shape = tuple(extent for extent in self.shape if extent is not None)
         self._row_size = math.prod(self._row_shape) * self._held.itemsize
         if math.prod(extent or 1 for extent in self.shape) * self._held.itemsize > POINTER_OFFSET_MASK:
@@ -187,7 +79,7 @@ class NDArrayField(BuiltinField):
 
     def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
         array = self._as_array(value)
-        if self._is_ragged and array.shape == (0,):  # An empty list cannot show its other axes.
+        if self._is_ragged and array.shape == (0,):  # An empty list has one axis, whatever the field's shape.
             array = array.reshape(0, *self._row_shape)
         if array.ndim != len(self.shape) or array.shape[self._is_ragged :] != self._row_shape:
             may_vary = not self._is_ragged and array.ndim == len(self.shape) and array.shape[1:] == self.shape[1:]
@@ -207,7 +99,7 @@ class NDArrayField(BuiltinField):
         return to_tensor(array, self.dtype) if isinstance(self.dtype, str) else array
 
     def _view(self, record: Any, read: Read) -> Array:
-        """The stored array, in place."""
+        """The stored array, without copying it."""
         pointer, length = (record["ptr"], int(record["length"])) if self._is_ragged else (record, 1)
         data = read(pointer)
         if len(data) != length * self._row_size:
@@ -219,9 +111,6 @@ class NDArrayField(BuiltinField):
         from .sequence_decoders import PaddedDecoder
 
         return PaddedDecoder if self._is_ragged else NDArrayDecoder
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({describe_type(self.dtype)}, {self.shape})"
 
 
 class TorchTensorField(NDArrayField):

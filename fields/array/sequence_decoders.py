@@ -1,22 +1,23 @@
-"""Decoders whose output's shape depends on the batch, so that one long sample enlarges only its own.
+"""The decoders of sequences: arrays with a free first axis, and bytes and text, which count as sequences of uint8.
 
-What the decoders of values with a free first axis share. Bytes and text count as sequences of uint8.
-
-`LengthDecoder` and `RandomWindowDecoder`, which give a fixed shape from sequences of any length.
+`LengthDecoder` and `RandomWindowDecoder` give every batch the same shape. The others size each batch by its own
+samples, so that one long sample enlarges only the batch that holds it.
 """
 
 from __future__ import annotations
 
 import itertools
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ...dataset_format.common.arguments import one_of, whole_number
 from ...dataset_format.common.errors import CorruptDatasetError, PipelineError, UsageError
 from ...dataset_format.common.memory import Array
+from ...dataset_format.layout import align
 from ...pipeline.context import Context
 from ...pipeline.interop.dtypes import describe_type
 from ...pipeline.jit.draws import derive_key, integer
@@ -24,21 +25,23 @@ from ...pipeline.jit.kernels import brief_kernel, inline, kernel
 from ...pipeline.memory import ROW, value_span
 from ...pipeline.simd.span import Span, cast, copy, span_at, span_of
 from ...pipeline.state import Allocation, AllocationQuery, State
-from ..base import Field
+from ..base import BUILTIN_FIELDS, Field
 from ..builtin_decoder import BuiltinDecoder
-from .bytes_fields import BytesField, TextField, parse_text
-from .field import NDArrayField, as_elements
+from .elements import as_elements, parse_text
 
-_BYTES = NDArrayField(np.uint8, (None,))
+#: Stands in for `max_length=None`.
 _LONGEST = 1 << 62
+#: A copy of fewer bytes than this keeps the GIL, since getting the GIL back from a busy thread would take longer.
+_BRIEF_COPY = 1 << 20
 
 
 class SequenceDecoder(BuiltinDecoder):
-    _field_types = (NDArrayField, BytesField)
+    _field_types: ClassVar[tuple[str, ...]] = ("array", "bytes")
 
     def accept_field(self, field: Field) -> None:
         super().accept_field(field)
-        self._array = field if isinstance(field, NDArrayField) else _BYTES
+        array_field: Any = BUILTIN_FIELDS["array"]
+        self._array = field if isinstance(field, array_field) else array_field(np.uint8, (None,))
         if not self._array._is_ragged:
             raise PipelineError(
                 f"it needs a free first axis, but the field has the fixed shape {self._array.shape}. Use NDArrayDecoder"
@@ -50,7 +53,7 @@ class SequenceDecoder(BuiltinDecoder):
         return {"record_offset": offset, "row_size": self._array._row_size}
 
     def _padding(self, value: Any) -> Array:
-        """The bytes of one element."""
+        """The bytes of one element with the given value."""
         dtype = self._array.dtype
         if isinstance(value, int) and value == 0 and not isinstance(dtype, str):
             return np.zeros(dtype.itemsize, np.uint8)
@@ -67,32 +70,7 @@ def length_limit(max_length: int | None) -> int:
     return _LONGEST if max_length is None else min(whole_number("max_length", max_length, 1), _LONGEST)
 
 
-@inline
-def sequence_span(storage_state: Array, sample: int, record_offset: int, row_size: int) -> Span:
-    """One sample's bytes, if they are as many as its record says.
-
-    Reading the record from the index row lets one kernel serve arrays, bytes and text, in slices and whole batches.
-    """
-    record = span_at(storage_state[sample, ROW] + record_offset, 2, np.int64)
-    data = value_span(record[0], storage_state[sample : sample + 1])
-    if len(data) % row_size or len(data) // row_size != record[1]:
-        raise CorruptDatasetError("the value's size does not fit the length in its record")
-    return data
-
-
-@inline
-def fill(target: Span, element: Span) -> None:
-    """Repeat `element` over `target`, whose length is a multiple of it."""
-    done = len(element)
-    if done <= len(target):
-        copy(element, target)
-    while done < len(target):
-        count = min(done, len(target) - done)
-        copy(target[:count], target[done:])
-        done += count
-
-
-class LengthDecoder(SequenceDecoder):
+class LengthDecoder(SequenceDecoder, builtin="LengthDecoder"):
     """Gives each sample's length along its free axis, or in bytes, as int64 of shape (B,).
 
     Args:
@@ -115,7 +93,7 @@ class LengthDecoder(SequenceDecoder):
         return decode_lengths
 
 
-class RandomWindowDecoder(SequenceDecoder):
+class RandomWindowDecoder(SequenceDecoder, builtin="RandomWindowDecoder"):
     """Gives `length` consecutive steps of each sequence, from a random start. A shorter one is padded at its end.
 
     Outputs that use the same window length start at the same step wherever their sequences are equally
@@ -138,11 +116,168 @@ class RandomWindowDecoder(SequenceDecoder):
         return replace(previous_state, shape=shape, dtype=dtype), AllocationQuery(shape, dtype)
 
     def settings(self) -> dict[str, Any]:
+        # XOR with this turns the decoder's own key into one that all windows of the sample share.
         to_shared = 0 if self.independent else self._stream ^ derive_key("window")
         return {**self._layout(), "to_shared_stream": np.uint64(to_shared), "padding": self._padding(self.pad_value)}
 
     def generate_code(self) -> Callable[..., Any]:
         return decode_windows
+
+
+class RaggedDecoder(SequenceDecoder):
+    """The base of the decoders whose batches differ in shape. Their functions run as Python, and call kernels."""
+
+    per_sample = False
+    _reads_metadata = False
+
+    def __init__(self, max_length: int | None = None) -> None:
+        length_limit(max_length)
+        self.max_length = max_length
+
+    def accept_field(self, field: Field) -> None:
+        super().accept_field(field)
+        self._limit, self._where = length_limit(self.max_length), tuple(self._layout().values())
+
+    def generate_code(self) -> Callable[..., Any]:
+        return self._decode
+
+    @abstractmethod
+    def _decode(self, indices: Array, dst: Array, metadata: None, storage_state: Array) -> Any: ...
+
+    def _lengths(self, indices: Array, storage_state: Array) -> Array:
+        lengths = np.full(len(indices), -1, np.int64)
+        try:
+            _measure(storage_state, self._where, self._limit, lengths)
+        except CorruptDatasetError as error:  # The damaged sample is the first whose length was not filled in.
+            raise CorruptDatasetError(error.cause, sample=int(indices[np.argmax(lengths < 0)])) from None
+        return lengths
+
+    def _join(self, storage_state: Array, lengths: Array, batch: Array) -> Array:
+        """Copy the sequences into `batch`, end to end."""
+        return self._place(storage_state, lengths.cumsum() - lengths, lengths, np.zeros(1, np.uint8), batch)
+
+    def _place(self, storage_state: Array, starts: Array, lengths: Array, padding: Array, batch: Array) -> Array:
+        """Copy the sequences to the rows of `batch` at `starts`, and pad the rows between them."""
+        place = _place_briefly if batch.nbytes < _BRIEF_COPY else _place_sequences
+        place(storage_state, self._where, starts, lengths, padding, batch.reshape(-1).view(np.uint8))
+        return batch
+
+
+class PaddedDecoder(RaggedDecoder, builtin="PaddedDecoder"):
+    """Pads sequences to the longest in their batch: shape (B, longest, ...). `LengthDecoder` gives the lengths.
+
+    Args:
+        pad_value: The number to pad with.
+        max_length: Longer sequences lose their ends.
+        multiple_of: The padded length is rounded up to a multiple of this, so that a model meets fewer shapes.
+        side: Where the padding goes: "right" or "left".
+    """
+
+    def __init__(
+        self, pad_value: Any = 0, *, max_length: int | None = None, multiple_of: int = 1, side: str = "right"
+    ) -> None:
+        super().__init__(max_length)
+        self.pad_value, self.multiple_of = pad_value, whole_number("multiple_of", multiple_of, 1)
+        self.side = one_of("side", side, ("right", "left"))
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        self._element = self._padding(self.pad_value)
+        shape, dtype = (-1, *self._array._row_shape), self._array.dtype
+        return replace(previous_state, shape=shape, dtype=dtype), AllocationQuery(shape, dtype)
+
+    def measure_batch(self, batch_indices: Array, metadata: Array, storage_state: Array) -> int:
+        return align(int(self._lengths(batch_indices, storage_state).max()), self.multiple_of)
+
+    def _decode(self, indices: Array, dst: Array, metadata: None, storage_state: Array) -> Any:
+        lengths, width = self._lengths(indices, storage_state), dst.shape[1]
+        starts = np.arange(len(lengths)) * width + (width - lengths if self.side == "left" else 0)
+        return self._place(storage_state, starts, lengths, self._element, dst)
+
+
+class PackedDecoder(RaggedDecoder, builtin="PackedDecoder"):
+    """Joins a batch's sequences end to end: shape (total length, ...). `OffsetsDecoder` says where each starts.
+
+    Args:
+        max_length: Longer sequences lose their ends.
+    """
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        shape, dtype = self._array._row_shape, self._array.dtype
+        return replace(previous_state, shape=shape, dtype=dtype, is_packed=True), AllocationQuery(shape, dtype)
+
+    def measure_batch(self, batch_indices: Array, metadata: Array, storage_state: Array) -> int:
+        return int(self._lengths(batch_indices, storage_state).sum())
+
+    def _decode(self, indices: Array, dst: Array, metadata: None, storage_state: Array) -> Any:
+        return self._join(storage_state, self._lengths(indices, storage_state), dst)
+
+
+class OffsetsDecoder(RaggedDecoder, builtin="OffsetsDecoder"):
+    """Gives int64 of shape (B + 1,): sample `i` of a packed batch is `values[offsets[i] : offsets[i + 1]]`.
+
+    Args:
+        max_length: Give the same value as to the `PackedDecoder`.
+    """
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        dtype = np.dtype(np.int64)
+        return replace(previous_state, shape=(), dtype=dtype, is_packed=True), AllocationQuery((), dtype)
+
+    def measure_batch(self, batch_indices: Array, metadata: Array, storage_state: Array) -> int:
+        return len(batch_indices) + 1
+
+    def _decode(self, indices: Array, dst: Array, metadata: None, storage_state: Array) -> Any:
+        dst[0], dst[1:] = 0, self._lengths(indices, storage_state).cumsum()
+        return dst
+
+
+class TextDecoder(RaggedDecoder, builtin="TextDecoder"):
+    """Decodes a `TextField` to a list of strings."""
+
+    _field_types = ("text",)
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        return replace(previous_state, jit_mode=False, shape=(-1,), dtype=np.dtype(object)), None
+
+    def _decode(self, indices: Array, dst: Array, metadata: None, storage_state: Array) -> Any:
+        lengths = self._lengths(indices, storage_state)
+        data = self._join(storage_state, lengths, np.empty(lengths.sum(), np.uint8))
+        texts: list[str] = []
+        try:
+            for start, stop in itertools.pairwise([0, *lengths.cumsum().tolist()]):
+                texts.append(parse_text(data[start:stop]))
+        except CorruptDatasetError as error:
+            raise CorruptDatasetError(error.cause, sample=int(indices[len(texts)])) from None
+        return texts
+
+
+@inline
+def sequence_span(storage_state: Array, sample: int, record_offset: int, row_size: int) -> Span:
+    """One sample's bytes, after checking their number against the length in its record.
+
+    The record is read from the sample's index row and not from `metadata`, whose type differs between fields.
+    One compiled kernel therefore serves arrays, bytes and text.
+    """
+    record = span_at(storage_state[sample, ROW] + record_offset, 2, np.int64)
+    data = value_span(record[0], storage_state[sample : sample + 1])
+    if len(data) % row_size or len(data) // row_size != record[1]:
+        raise CorruptDatasetError("the value's size does not fit the length in its record")
+    return data
+
+
+@inline
+def fill(target: Span, element: Span) -> None:
+    """Repeat `element` over `target`, whose length is a multiple of it."""
+    done = len(element)
+    if done <= len(target):
+        copy(element, target)
+    while done < len(target):
+        count = min(done, len(target) - done)
+        copy(target[:count], target[done:])
+        done += count
 
 
 @kernel
@@ -166,137 +301,6 @@ def decode_windows(indices: Array, dst: Array, metadata: Array, storage_state: A
         copy(data[start : start + size], window)
         fill(window[size:], span_of(layout.padding))
     return dst
-
-
-#: A copy of fewer bytes takes less time than winning the GIL back from a busy thread.
-_BRIEF_COPY = 1 << 20
-
-
-class RaggedDecoder(SequenceDecoder):
-    """Its function is `f(storage_state, allocate)`, where `allocate(shape)` gives memory for the batch.
-
-    A `CorruptDatasetError` from it has, as its `sample`, a position in the batch.
-    """
-
-    per_sample = False
-
-    def __init__(self, max_length: int | None = None) -> None:
-        length_limit(max_length)
-        self.max_length = max_length
-
-    def generate_code(self) -> Callable[..., Any]:
-        self._limit, self._where = length_limit(self.max_length), tuple(self._layout().values())
-        return self._decode
-
-    def _decode(self, storage_state: Array, allocate: Callable[[tuple[int, ...]], Array]) -> Any:
-        raise NotImplementedError
-
-    def _lengths(self, storage_state: Array) -> Array:
-        lengths = np.full(len(storage_state), -1, np.int64)
-        try:
-            _measure(storage_state, self._where, self._limit, lengths)
-        except CorruptDatasetError as error:
-            raise CorruptDatasetError(error.cause, sample=int(np.argmax(lengths < 0))) from None
-        return lengths
-
-    def _offsets(self, storage_state: Array) -> Array:
-        offsets = np.zeros(len(storage_state) + 1, np.int64)
-        np.cumsum(self._lengths(storage_state), out=offsets[1:])
-        return offsets
-
-    def _place(self, storage_state: Array, starts: Array, lengths: Array, padding: Array, batch: Array) -> Array:
-        """Copy the sequences to the rows of `batch` at `starts`, and pad the rows between them."""
-        place = _place_briefly if batch.nbytes < _BRIEF_COPY else _place_sequences
-        place(storage_state, self._where, starts, lengths, padding, batch.reshape(-1).view(np.uint8))
-        return batch
-
-
-class PaddedDecoder(RaggedDecoder):
-    """Pads sequences to the longest in their batch: shape (B, longest, ...). `LengthDecoder` gives the lengths.
-
-    Args:
-        pad_value: The number to pad with.
-        max_length: Longer sequences lose their ends.
-        multiple_of: The padded length is rounded up to a multiple of this, so that a model meets fewer shapes.
-        side: Where the padding goes: "right" or "left".
-    """
-
-    def __init__(
-        self, pad_value: Any = 0, *, max_length: int | None = None, multiple_of: int = 1, side: str = "right"
-    ) -> None:
-        super().__init__(max_length)
-        self.pad_value, self.multiple_of = pad_value, whole_number("multiple_of", multiple_of, 1)
-        self.side = one_of("side", side, ("right", "left"))
-
-    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        self._element = self._padding(self.pad_value)
-        shape, dtype = (-1, *self._array._row_shape), self._array.dtype
-        return replace(previous_state, shape=shape, dtype=dtype), AllocationQuery(shape, dtype)
-
-    def _decode(self, storage_state: Array, allocate: Callable[[tuple[int, ...]], Array]) -> Any:
-        lengths = self._lengths(storage_state)
-        width = -(-int(lengths.max()) // self.multiple_of) * self.multiple_of
-        starts = np.arange(len(lengths)) * width + (width - lengths if self.side == "left" else 0)
-        batch = allocate((len(lengths), width, *self._array._row_shape))
-        return self._place(storage_state, starts, lengths, self._element, batch)
-
-
-class PackedDecoder(RaggedDecoder):
-    """Joins a batch's sequences end to end: shape (total length, ...). `OffsetsDecoder` says where each starts.
-
-    Args:
-        max_length: Longer sequences lose their ends.
-    """
-
-    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        shape, dtype = self._array._row_shape, self._array.dtype
-        return replace(previous_state, shape=shape, dtype=dtype, is_packed=True), AllocationQuery(shape, dtype)
-
-    def _decode(self, storage_state: Array, allocate: Callable[[tuple[int, ...]], Array]) -> Any:
-        offsets = self._offsets(storage_state)
-        batch = allocate((int(offsets[-1]), *self._array._row_shape))
-        return self._place(storage_state, offsets[:-1], np.diff(offsets), np.zeros(1, np.uint8), batch)
-
-
-class OffsetsDecoder(RaggedDecoder):
-    """Gives int64 of shape (B + 1,): sample `i` of a packed batch is `values[offsets[i] : offsets[i + 1]]`.
-
-    Args:
-        max_length: That of the `PackedDecoder`.
-    """
-
-    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        dtype = np.dtype(np.int64)
-        return replace(previous_state, shape=(), dtype=dtype, is_packed=True), AllocationQuery((), dtype)
-
-    def _decode(self, storage_state: Array, allocate: Callable[[tuple[int, ...]], Array]) -> Any:
-        batch = allocate((len(storage_state) + 1,))
-        batch[:] = self._offsets(storage_state)
-        return batch
-
-
-class TextDecoder(RaggedDecoder):
-    """Decodes a `TextField` to a list of strings."""
-
-    _field_types = (TextField,)  # type: ignore[assignment]
-
-    def __init__(self) -> None:
-        super().__init__()
-
-    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        return replace(previous_state, jit_mode=False, shape=(-1,), dtype=np.dtype(object)), None
-
-    def _decode(self, storage_state: Array, allocate: Callable[[tuple[int, ...]], Array]) -> Any:
-        offsets = self._offsets(storage_state)
-        data = np.empty(offsets[-1], np.uint8)
-        self._place(storage_state, offsets[:-1], np.diff(offsets), np.zeros(1, np.uint8), data)
-        texts: list[str] = []
-        try:
-            for start, stop in itertools.pairwise(offsets.tolist()):
-                texts.append(parse_text(data[start:stop]))
-        except CorruptDatasetError as error:
-            raise CorruptDatasetError(error.cause, sample=len(texts)) from None
-        return texts
 
 
 @brief_kernel

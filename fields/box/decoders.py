@@ -1,4 +1,8 @@
-"""The decoders of `BoxField`. All give N places a sample, the most boxes that any has, and a box keeps its place."""
+"""The decoders of `BoxField`.
+
+Each gives N entries for a sample, where N is the most boxes that any sample in the file has. A box has the same
+position among them in all three decoders, even after it has left the image.
+"""
 
 from __future__ import annotations
 
@@ -21,17 +25,17 @@ from ...pipeline.memory import value_span
 from ...pipeline.moves import AFFINE, CONSTANT, FLIP_ACROSS, FLIP_DOWN, GATE, MOVE, PADDING_MODES, SHIFT
 from ...pipeline.simd.span import Span, cast, clear, span_at, span_of
 from ...pipeline.state import Allocation, AllocationQuery, State
-from ..following_decoder import FollowingDecoder, image_size_of
-from .field import BOX, BoxField
+from ..builtin_decoder import FollowingDecoder, image_size_of
+from .record import BOX
 
 _CORNERS, _LABELS, _VALID = range(3)
 _BOX_BYTES = BOX.itemsize
-# What rounding may leave of a box that only touches the edge.
+#: A box that only touches the image's edge can keep this width through rounding. It counts as empty.
 _SLIVER = 1e-6
 
 
 class _BoxPartDecoder(FollowingDecoder):
-    _field_types = (BoxField,)
+    _field_types = ("boxes",)
     _part: ClassVar[int]
 
     def __init__(self, follow: str | bool = True, *, min_size: float = 1.0) -> None:
@@ -39,7 +43,7 @@ class _BoxPartDecoder(FollowingDecoder):
         self.min_size = real_number("min_size", min_size, 0)
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        self._moves = [] if self._route is None else self._route.moves
+        self._moves = [] if self._followed is None else self._followed.moves
         for mode in {move.padding_mode for move in self._moves} - {CONSTANT}:
             raise PipelineError(
                 f"boxes cannot follow padding_mode={PADDING_MODES[mode]!r}, which repeats objects. Use 'constant'"
@@ -54,10 +58,10 @@ class _BoxPartDecoder(FollowingDecoder):
         return decode_boxes
 
     def settings(self) -> dict[str, Any]:
-        return {**self._route_settings(self._moves), "part": self._part, "min_size": float(self.min_size)}
+        return {**self._following_settings(self._moves), "part": self._part, "min_size": float(self.min_size)}
 
 
-class BoxDecoder(_BoxPartDecoder):
+class BoxDecoder(_BoxPartDecoder, builtin="BoxDecoder"):
     """Gives (left, top, right, bottom) in the pixels of the image as it comes out, as float32 of shape (B, N, 4).
 
     Boxes are clipped to the image after each step. Spare places, and boxes that left the image, are zeros.
@@ -72,7 +76,7 @@ class BoxDecoder(_BoxPartDecoder):
         super().__init__(follow)
 
 
-class BoxLabelDecoder(_BoxPartDecoder):
+class BoxLabelDecoder(_BoxPartDecoder, builtin="BoxLabelDecoder"):
     """Gives each box's label, or -1 where `BoxValidDecoder` gives False, as int64 of shape (B, N).
 
     Args:
@@ -83,7 +87,7 @@ class BoxLabelDecoder(_BoxPartDecoder):
     _part = _LABELS
 
 
-class BoxValidDecoder(_BoxPartDecoder):
+class BoxValidDecoder(_BoxPartDecoder, builtin="BoxValidDecoder"):
     """Tells which places hold a box that is still in the image, as bool of shape (B, N).
 
     Args:
@@ -107,16 +111,12 @@ def decode_boxes(indices: Array, dst: Any, metadata: Array, storage_state: Array
         clear(corners)
         for n in range(len(boxes)):
             box = boxes[n]
-            corners[4 * n], corners[4 * n + 1], corners[4 * n + 2], corners[4 * n + 3] = (
-                box.left,
-                box.top,
-                box.right,
-                box.bottom,
-            )
+            corners[4 * n], corners[4 * n + 1] = box.left, box.top
+            corners[4 * n + 2], corners[4 * n + 3] = box.right, box.bottom
         height, width = image_size_of(settings, storage_state, sample)
         if height:
             across, down = width / (record.width or width), height / (record.height or height)
-            _carry(corners[: 4 * len(boxes)], Matrix(across, 0.0, 0.0, 0.0, down, 0.0), height, width)
+            _map_boxes(corners[: 4 * len(boxes)], Matrix(across, 0.0, 0.0, 0.0, down, 0.0), height, width)
             _replay(corners[: 4 * len(boxes)], height, width, settings, context.keys[sample])
         _deliver(corners, boxes, height > 0, settings, span_of(out[sample]))
     return out  # type: ignore[no-any-return]
@@ -124,6 +124,7 @@ def decode_boxes(indices: Array, dst: Any, metadata: Array, storage_state: Array
 
 @inline
 def _replay(corners: Span, height: int, width: int, settings: Any, own_key: Key) -> None:
+    """Apply each of the image's moves to the boxes."""
     moves, number = span_at(settings.moves, settings.num_moves, MOVE), 0
     while number < len(moves):
         move = moves[number]
@@ -131,13 +132,14 @@ def _replay(corners: Span, height: int, width: int, settings: Any, own_key: Key)
         if move.kind == GATE:
             number += 0 if is_taken(move, key) else move.skip
             continue
-        matrix = _forward(move, height, width, key)
+        matrix = _matrix_of_move(move, height, width, key)
         height, width = move.height or height, move.width or width
-        _carry(corners, matrix, height, width)
+        _map_boxes(corners, matrix, height, width)
 
 
 @inline
-def _forward(move: Any, height: int, width: int, key: Key) -> Matrix:
+def _matrix_of_move(move: Any, height: int, width: int, key: Key) -> Matrix:
+    """The matrix that takes a point of the image before the move to its place after the move."""
     if move.kind == AFFINE:
         return inverted(matrix_of(move, key))
     scale_x, scale_y, x, y = 1.0, 1.0, 0.0, 0.0
@@ -155,8 +157,11 @@ def _forward(move: Any, height: int, width: int, key: Key) -> Matrix:
 
 
 @inline
-def _carry(corners: Span, matrix: Matrix, height: int, width: int) -> None:
-    """Each box becomes the clipped box around its image. An empty one stays empty, or a turn would give it an area."""
+def _map_boxes(corners: Span, matrix: Matrix, height: int, width: int) -> None:
+    """Replace each box with the upright box around its mapped corners, clipped to the image.
+
+    An empty box stays empty. Without that rule, a rotation would give it an area again.
+    """
     for at in range(0, len(corners), 4):
         box = corners[at : at + 4]
         half_width, half_height = (box[2] - box[0]) / 2, (box[3] - box[1]) / 2
@@ -171,6 +176,7 @@ def _carry(corners: Span, matrix: Matrix, height: int, width: int) -> None:
 
 @inline
 def _deliver(corners: Span, boxes: Span, is_following: bool, settings: Any, out: Span) -> None:
+    """Write the corners, the labels or the validity of the boxes, as the decoder asks."""
     if settings.part == _CORNERS:
         for n in range(len(corners)):
             cast(out, np.float32)[n] = corners[n]

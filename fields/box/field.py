@@ -1,10 +1,10 @@
-"""`BoxField`."""
+"""`BoxField`: bounding boxes with labels."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,20 +13,14 @@ from ...dataset_format.common.errors import CorruptDatasetError, UsageError
 from ...dataset_format.common.memory import Array
 from ...dataset_format.write.encoder import Malloc
 from ...pipeline.interop.dtypes import is_tensor, to_array
+from ...pipeline.operation import Operation
 from ..base import BuiltinField, Read
 from ..image.field import ImageField
-
-if TYPE_CHECKING:
-    from ...pipeline.operation import Operation
-
-#: Corners are measured on a canvas of `height` by `width`, which is stretched over the image. So 1 by 1 means
-#: fractions. 0 by 0 means the stored image's own pixels.
-BOXES_RECORD = np.dtype([("data_ptr", "<u8"), ("count", "<u4"), ("height", "<u4"), ("width", "<u4")])
-BOX = np.dtype([("left", "<f4"), ("top", "<f4"), ("right", "<f4"), ("bottom", "<f4"), ("label", "<i4")])
+from .record import BOX, BOXES_RECORD
 
 _FORMATS = ("xyxy", "xywh", "cxcywh")
 _CORNERS = ("left", "top", "right", "bottom")
-# Annotations often reach a little past the image. Pixels that are taken for fractions reach much further.
+# Fractions a little above 1 are common in annotations. Much larger ones are pixels that were given as fractions.
 _LARGEST_FRACTION = 2.0
 
 
@@ -94,7 +88,7 @@ class BoxField(BuiltinField):
         return BoxDecoder
 
     def _beside(self, fields: Iterable[Any]) -> BoxField:
-        """For the writer: this field, as it must be among the others."""
+        """The writer calls this to get a copy of the field that knows whether the sample's image may be shrunk."""
         field = copy.copy(self)
         field._needs_canvas = any(isinstance(other, ImageField) and other.max_resolution for other in fields)
         return field

@@ -1,7 +1,4 @@
-"""The decoders of `ImageField`.
-
-What the decoders of `ImageField` share. Each is defined by its `Move`.
-"""
+"""The decoders of `ImageField`. They share one kernel, and each describes its crop and size to it as a `Move`."""
 
 from __future__ import annotations
 
@@ -18,34 +15,33 @@ from ...dataset_format.common.limits import IMAGE_PIXELS
 from ...dataset_format.common.memory import Array, array_address
 from ...dataset_format.description import Range
 from ...dataset_format.sample import StoredSample
-from ...pipeline.builtin import BuiltinOperation, Finish
+from ...pipeline.builtin import BuiltinOperation, Finish, is_unmodified
 from ...pipeline.imaging.formats import UINT8, format_of
 from ...pipeline.imaging.options import Fill, fill_levels, interpolation_code, packed_fill
 from ...pipeline.imaging.painting import fill_row
 from ...pipeline.imaging.resize import scratch_size
 from ...pipeline.moves import CENTRE, LETTERBOX, RANDOM, SHORTER_SIDE, WHOLE, Move
-from ...pipeline.planning.chains import is_unmodified
 from ...pipeline.state import Allocation, AllocationQuery, SharedQuery, State
 from ..builtin_decoder import BuiltinDecoder
 from ..jpeg.idct import planes_size
 from ..jpeg.workspace import WORKSPACE_SIZE
-from .field import ImageField
 from .kernel import NOTE_SIZE, decode_images
 from .record import INDEXED_JPEG
 
-# Views share one decoding of the whole JPEG if their crops add up to this share of it, on average.
+#: Several outputs of one field decode the whole JPEG once, and share it, if their crops add up to more than this
+#: share of its area on average. Below that, decoding each crop on its own is less work.
 _SHARE_FROM = 1.0
 _LONGEST_JPEG_SIDE = 65535
 
 
 class ImageDecoder(BuiltinDecoder):
-    """Crops, resizes, and does the work of the operations that it absorbs, in one pass."""
+    """Decodes, crops and resizes in one pass, which also does the work of the operations that are fused into it."""
 
     with_context = True
     interpolation: Any = "bilinear"
     fill: Fill = 0
 
-    _field_types = (ImageField,)
+    _field_types = ("image",)
     _sees_bytes = True
     _finish = Finish()
     _absorbed: tuple[str, ...] = ()
@@ -87,11 +83,11 @@ class ImageDecoder(BuiltinDecoder):
             "bias": bias,
             "number_format": format_of(finish.dtype),
             "planar": finish.planar,
-            # A batch of floats is larger than any cache.
+            # A batch of floats is larger than the CPU's caches, so it is written past them.
             "streaming": self._writes_batch and format_of(finish.dtype) != UINT8,
         }
 
-    def _absorb(self, following: BuiltinOperation, state: State) -> bool:
+    def _absorb(self, following: BuiltinOperation) -> bool:
         finish = following._extend_finish(self._finish)
         if finish is not None:
             self._finish, self._absorbed = finish, (*self._absorbed, following._describe())
@@ -105,7 +101,7 @@ class ImageDecoder(BuiltinDecoder):
         return " + ".join((type(self).__name__, *self._absorbed)) + ", on shared planes" * self._shares
 
     def _sides(self, member: str) -> Range:
-        """The file's heights or widths, cut to what a record can hold."""
+        """The range of the file's heights or widths, limited to the values that a valid image can have."""
         return Range(*(min(max(side, 1), 2**31 - 1) for side in self._entry.range_of(member)))
 
     @property
@@ -115,11 +111,13 @@ class ImageDecoder(BuiltinDecoder):
 
     @property
     def _shares(self) -> bool:
+        """Whether this decoder shares one decoding of each JPEG with the other outputs of its field."""
         views = [view for view in self._views if isinstance(view, ImageDecoder) and _can_share(view)]
         is_worth_it = len(views) > 1 and sum(map(_mean_area, views)) > _SHARE_FROM
         return is_worth_it and self._may_hold_jpegs and _can_share(self)
 
     def _finished_fill(self) -> Array:
+        """The border's colour as it must appear in the output, after any normalisation that was fused in."""
         levels = np.frombuffer(
             packed_fill(self.fill, self.field.channels).to_bytes(self.field.channels, "little"), np.uint8
         )
@@ -129,10 +127,11 @@ class ImageDecoder(BuiltinDecoder):
         return (levels.astype(np.float64) * gain + bias).astype(np.float32)
 
     def _scratch_size(self) -> int:
-        """Enough for the largest image. A thread touches only what the image in hand needs."""
+        """The bytes of scratch for the largest image. A thread touches only the part that its current image needs."""
         move, tallest, widest = self._move(), self._sides("height").high, self._sides("width").high
         planes = planes_size(min(tallest, _LONGEST_JPEG_SIDE), min(widest, _LONGEST_JPEG_SIDE))
-        rounding = 2 if move.kind in (LETTERBOX, SHORTER_SIDE) else 1  # Of a side that comes to a pixel or two.
+        # These moves round a side to whole pixels, which can double its scale if it is only a pixel or two long.
+        rounding = 2 if move.kind in (LETTERBOX, SHORTER_SIDE) else 1
         most_scale = rounding * max(tallest / move.height, widest / move.width)
         resizing = scratch_size(widest, move.height, move.width, most_scale)
         return int(NOTE_SIZE + WORKSPACE_SIZE + planes * self._may_hold_jpegs + resizing)
@@ -143,12 +142,15 @@ def _can_share(decoder: ImageDecoder) -> bool:
 
 
 def _mean_area(decoder: ImageDecoder) -> float:
-    """Roughly. Few boxes above four fifths fit a photo that is not square, so they are drawn again."""
+    """An estimate of a crop's mean share of the image.
+
+    Shares above 0.8 rarely fit a photo, and are then drawn again.
+    """
     low, high = getattr(decoder, "scale", (1.0, 1.0))
     return float(min(low, 0.8) + min(high, 0.8)) / 2
 
 
-class SimpleRGBImageDecoder(ImageDecoder):
+class SimpleRGBImageDecoder(ImageDecoder, builtin="SimpleRGBImageDecoder"):
     """Decodes images that all have one size, as uint8 of shape (B, H, W, C)."""
 
     def _move(self) -> Move:
@@ -162,9 +164,9 @@ class SimpleRGBImageDecoder(ImageDecoder):
             )
         return Move(WHOLE, heights.high, widths.high)
 
-    def _absorb(self, following: BuiltinOperation, state: State) -> bool:
-        # Pixels need no resize, and the plain operations are faster on them than a pass through one.
-        return self._may_hold_jpegs and super()._absorb(following, state)
+    def _absorb(self, following: BuiltinOperation) -> bool:
+        # Raw pixels are only copied. Fusing would send them through the resize, which is slower than separate steps.
+        return self._may_hold_jpegs and super()._absorb(following)
 
 
 class ResizingDecoder(ImageDecoder):
@@ -179,7 +181,7 @@ class ResizingDecoder(ImageDecoder):
         return image_size("output_size", self.output_size)
 
 
-class CenterCropRGBImageDecoder(ResizingDecoder):
+class CenterCropRGBImageDecoder(ResizingDecoder, builtin="CenterCropRGBImageDecoder"):
     """Decodes a central square and resizes it, as uint8 of shape (B, H, W, C).
 
     Args:
@@ -200,7 +202,7 @@ class CenterCropRGBImageDecoder(ResizingDecoder):
         return Move(CENTRE, *self._output_size(), scale=(self.ratio, self.ratio))
 
 
-class RandomResizedCropRGBImageDecoder(ResizingDecoder):
+class RandomResizedCropRGBImageDecoder(ResizingDecoder, builtin="RandomResizedCropRGBImageDecoder"):
     """Decodes a random box, drawn as torchvision draws it, and resizes it, as uint8 of shape (B, H, W, C).
 
     Args:
@@ -226,7 +228,7 @@ class RandomResizedCropRGBImageDecoder(ResizingDecoder):
         return Move(RANDOM, *self._output_size(), scale=scale, ratio=ratio)
 
 
-class ResizeRGBImageDecoder(ResizingDecoder):
+class ResizeRGBImageDecoder(ResizingDecoder, builtin="ResizeRGBImageDecoder"):
     """Decodes the whole image at one size, as uint8 of shape (B, H, W, C).
 
     Args:
@@ -252,7 +254,7 @@ class ResizeRGBImageDecoder(ResizingDecoder):
         return Move(LETTERBOX if self.letterbox else WHOLE, *self._output_size())
 
 
-class ResizeCenterCropRGBImageDecoder(ResizingDecoder):
+class ResizeCenterCropRGBImageDecoder(ResizingDecoder, builtin="ResizeCenterCropRGBImageDecoder"):
     """Gives what torchvision's `Resize(resize_size)` and `CenterCrop(output_size)` do, as uint8 of shape (B, H, W, C).
 
     Args:

@@ -1,9 +1,4 @@
-"""`CudaArrayView`.
-
-The conversions that `stoker.interop` offers.
-
-Filling an array or a tensor that the caller owns.
-"""
+"""The conversions that `stoker.interop` offers, and `copy_into`, which fills a caller's array or tensor."""
 
 from __future__ import annotations
 

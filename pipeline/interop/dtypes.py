@@ -1,4 +1,4 @@
-"""Types and arrays between NumPy and torch."""
+"""Names of dtypes, and views of arrays and tensors, across NumPy and torch. torch is imported only when needed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ...dataset_format.common.memory import Array
 if TYPE_CHECKING:
     import torch
 
-#: Float types that NumPy lacks, and the integers that hold their bits in an array.
+#: The float types that NumPy lacks, each with the integer type that holds its bits in an array.
 BIT_TYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype(np.uint16),
     **{f"float8_{kind}": np.dtype(np.uint8) for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},

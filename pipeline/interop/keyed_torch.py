@@ -1,7 +1,7 @@
-"""Keyed randomness for torch code that was written for torch's global generator.
+"""Makes torch code that draws from the global generator follow the loader's seed.
 
-Seeding the global generator would race with the other workers, and with the training loop's own
-draws. A function mode belongs to one thread, so it can hand each call a private generator instead.
+Seeding the global generator would race with the other worker threads, and with the training loop's own draws.
+A `TorchFunctionMode` acts on one thread only, so it can pass a private generator to each random function instead.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _TAKE_GENERATOR = {
     *(getattr(torch, name) for name in f"{_FUNCTIONS} {_DISTRIBUTIONS}".split()),
     *(getattr(torch.Tensor, name) for name in _METHODS.split()),
 }
-#: These take no generator in most releases of torch. Each is an empty tensor, and a method that does.
+#: These take no generator in most releases of torch, so each is replaced by an empty tensor and a method that fills it.
 _FILLED_BY = {torch.rand_like: "uniform_", torch.randn_like: "normal_", torch.randint_like: "random_"}
 
 

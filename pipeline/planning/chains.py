@@ -1,6 +1,7 @@
-"""`Chain`: what a user asked for one output, and the order and random streams of its operations.
+"""`Chain`: the operations that a user gave for one output.
 
-Which object stands for an operation at each place where it is used.
+This file also decides the order in which they run, the random stream of each, and which object runs at each place
+where one operation is used several times.
 """
 
 from __future__ import annotations
@@ -11,22 +12,28 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from ..branching import Branching, Fork
-from ..builtin import BuiltinOperation, Role
+from ..builtin import BuiltinOperation, Role, is_unmodified
 from ..jit.draws import derive_key
 from ..operation import Operation, StoredField
+from ..transforms.module_wrapper import ModuleWrapper
 
-#: For each role, those that it may move ahead of.
+#: An operation of each of these roles may be moved ahead of operations of the roles listed for it.
 _OVERTAKES = {Role.PIXELS: {Role.WRAPPER, Role.LAYOUT}, Role.LAYOUT: {Role.WRAPPER}}
+#: For each user's operation, by its `id`, the place where the object itself runs. The values are weak, so that
+#: once a loader is gone, the next loader may run the object itself.
+_FIRST_PLACES: weakref.WeakValueDictionary[int, _Instance] = weakref.WeakValueDictionary()
 
 
 class Chain(NamedTuple):
-    """A decoder, then transforms."""
+    """One output of a loader: its name, its stored field, and its operations, of which the first is the decoder."""
 
     name: str
     source: StoredField
     operations: Sequence[Operation]
-    #: The image whose geometry a mask or boxes follow.
+    #: For a mask or boxes, the image output whose geometry they follow.
     leader: Chain | None = None
     #: The decoders of all outputs that read this field.
     views: Sequence[Operation] = ()
@@ -42,11 +49,15 @@ class OperationUse(NamedTuple):
 
 
 def uses_of(chain: Chain) -> list[OperationUse]:
-    """An operation's stream ignores operations of other classes, so adding one changes no draws."""
+    """The chain's operations in the order in which they run, each with its random stream.
+
+    A stream depends on the output's name, the operation's `stream_name`, and how often that name came before. So
+    adding an operation of another kind leaves the draws of the others as they were.
+    """
     seen: Counter[str] = Counter()
 
     def use_of(operation: Operation, output: str) -> OperationUse:
-        kind = type(operation).__name__
+        kind = operation.stream_name
         stream = derive_key(output, kind, seen[kind])
         seen[kind] += 1
         if not isinstance(operation, Branching):
@@ -57,34 +68,22 @@ def uses_of(chain: Chain) -> list[OperationUse]:
         )
 
     def runner(position: int) -> str:
+        """The output that runs the operation. Before a fork, that is the fork's owner."""
         return next((later.owner for later in chain.operations[position:] if isinstance(later, Fork)), chain.name)
 
     return _reordered([use_of(operation, runner(position)) for position, operation in enumerate(chain.operations)])
 
 
 def as_operation(given: Any) -> Any:
-    """A bare torch module in its wrapper, and anything else as it is."""
-    import torch
-
-    if isinstance(given, Operation) or not isinstance(given, torch.nn.Module):
-        return given
-    from ..transforms.module_wrapper import ModuleWrapper
-
-    return ModuleWrapper(given)
-
-
-def is_own(function: Any) -> bool:
-    """Our operations hand over either a kernel or a function that is meant to run as Python."""
-    return str(getattr(function, "__module__", "")).startswith("stoker.")
-
-
-def is_unmodified(operation: Operation) -> bool:
-    """False for a user's subclass that replaces what our operation does."""
-    return all(map(is_own, (operation.generate_code, operation.declare_state_and_memory, operation.settings)))
+    """Wrap a torch module in `ModuleWrapper`, and return anything else as it is."""
+    return ModuleWrapper(given) if isinstance(given, torch.nn.Module) and not isinstance(given, Operation) else given
 
 
 def _reordered(uses: list[OperationUse]) -> list[OperationUse]:
-    """Move work on pixels ahead of the views that would hide it from fusion and from the workers."""
+    """Move operations on pixels ahead of `ToTensor` and `ToTorchImage`.
+
+    Those two see whole batches, so anything after them could neither be fused with the decoder nor share its pass.
+    """
     ordered: list[OperationUse] = []
     for use in uses:
         place, overtakes = len(ordered), _OVERTAKES.get(_role(use), set())
@@ -99,14 +98,14 @@ def _role(use: OperationUse) -> Role:
     if isinstance(operation, Branching):
         are_pixels = all(_role(child) == Role.PIXELS for _, children in use.branches for child in children)
         return Role.PIXELS if are_pixels else Role.OPAQUE
-    return operation._role if isinstance(operation, BuiltinOperation) and is_unmodified(operation) else Role.OPAQUE
+    return operation._role if is_unmodified(operation) else Role.OPAQUE
 
 
 class Instances:
-    """One loader's operations.
+    """Chooses the object that runs at each place where one loader uses an operation.
 
-    An operation learns its field and its input's shape as it is planned, so no two places may share one.
-    A user's transform still runs as itself at its first place, since it may count or record as it runs.
+    An operation learns its field and its input's shape while it is planned, so two places cannot share an object.
+    A user's transform still runs as itself at its first place, since the user may read what it counts or records.
     """
 
     def __init__(self) -> None:
@@ -122,7 +121,7 @@ class Instances:
 
 
 class _Instance:
-    """It keeps one instance for all epochs, since generated code is kept too, and may read from `self`."""
+    """The object for one place of a user's operation. It lasts for all epochs, since generated code may refer to it."""
 
     def __init__(self, original: Operation, is_decoder: bool) -> None:
         self._original, self._attributes = original, dict(vars(original))
@@ -136,7 +135,3 @@ class _Instance:
         vars(self._instance).update(changed)
         self._attributes = now
         return self._instance
-
-
-#: By the id of the original, which the place keeps alive. The end of a loader frees its operations for the next.
-_FIRST_PLACES: weakref.WeakValueDictionary[int, _Instance] = weakref.WeakValueDictionary()

@@ -1,4 +1,7 @@
-"""The first half of planning: bind each operation, learn its state and memory, fuse, and lay out branches."""
+"""The first half of planning: learn the state and the memory of each operation of an output.
+
+On the way, neighbours are fused where possible, and random choices are turned into flat lists of steps.
+"""
 
 from __future__ import annotations
 
@@ -9,25 +12,28 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ...dataset_format.common.errors import CorruptDatasetError, PipelineError, describe_exception
 from ..branching import Branching
-from ..builtin import BuiltinOperation
+from ..builtin import BuiltinOperation, is_unmodified
 from ..memory import memory_read
 from ..moves import GATE, Move
 from ..operation import Operation
 from ..state import Allocation, AllocationQuery, State
-from .chains import Chain, Instances, OperationUse, is_unmodified, uses_of
+from .chains import Chain, Instances, OperationUse, uses_of
 from .following import FollowedImage, Follower, check_replayable, moves_of
 
 
 class Declared(NamedTuple):
+    """An operation that has declared its state and memory, but has not generated its code yet."""
+
     operation: Operation
     stream: int
     before: State
     after: State
     allocation: Allocation
-    #: What it does to the image's geometry, with the operations that it absorbed.
+    #: What it does to the image's geometry, including what the operations fused into it do.
     moves: tuple[Move, ...]
 
     @property
@@ -36,14 +42,13 @@ class Declared(NamedTuple):
 
 
 def declare(chain: Chain, instances: Instances) -> list[Declared]:
-    import torch
-
     state = State(jit_mode=True, device=torch.device("cpu"), shape=(), dtype=np.dtype(np.uint8))
     return _declare_all(chain, instances, uses_of(chain), state, starts_chain=True)
 
 
 @contextlib.contextmanager
-def blaming(chain: Chain, operation: Operation) -> Iterator[None]:
+def locating_errors(chain: Chain, operation: Operation) -> Iterator[None]:
+    """Turn any error in the block into a `PipelineError` that names the file, the output and the operation."""
     try:
         yield
     except CorruptDatasetError:
@@ -65,12 +70,12 @@ def _declare_all(
             may_fuse = False
             continue
         is_decoder = starts_chain and not done
-        route = _route(chain, instances, use.operation) if is_decoder else None
-        with blaming(chain, use.operation):
-            operation = _bound(instances.of(use, is_decoder), use.stream, chain, route)
+        followed = _followed_image(chain, instances, use.operation) if is_decoder else None
+        with locating_errors(chain, use.operation):
+            operation = _bound(instances.of(use, is_decoder), use.stream, chain, followed)
             after, allocation = _declared(operation, state)
             declared = Declared(operation, use.stream, state, after, allocation, moves_of(operation, use.stream))
-            if may_fuse and _absorbs(done[-1].operation, operation, after):
+            if may_fuse and _absorbs(done[-1].operation, operation):
                 last = done.pop()
                 after, allocation = _declared(last.operation, last.before)
                 declared = last._replace(after=after, allocation=allocation, moves=last.moves + declared.moves)
@@ -80,6 +85,7 @@ def _declare_all(
 
 
 def _declare_branches(chain: Chain, instances: Instances, use: OperationUse, state: State) -> list[Declared]:
+    """For each branch, a gate followed by the branch's operations."""
     done, low = [], 0.0
     for number, (probability, uses) in enumerate(use.branches, 1):
         children = _declare_all(chain, instances, uses, state)
@@ -96,36 +102,36 @@ def _declare_branches(chain: Chain, instances: Instances, use: OperationUse, sta
     return done
 
 
-def _route(chain: Chain, instances: Instances, decoder: Operation) -> FollowedImage | None:
+def _followed_image(chain: Chain, instances: Instances, decoder: Operation) -> FollowedImage | None:
     if chain.leader is None:
         return None
-    with blaming(chain, decoder):
+    with locating_errors(chain, decoder):
         check_replayable(chain.leader.name, uses_of(chain.leader))
     moves = [move for declared in declare(chain.leader, instances) for move in declared.moves]
     return FollowedImage(chain.leader.name, chain.leader.source, moves)
 
 
-def _absorbs(earlier: Operation, later: Operation, state: State) -> bool:
-    if not (isinstance(earlier, BuiltinOperation) and isinstance(later, BuiltinOperation)):
-        return False
-    return is_unmodified(earlier) and is_unmodified(later) and earlier._absorb(later, state)
+def _absorbs(earlier: Operation, later: Operation) -> bool:
+    return is_unmodified(earlier) and is_unmodified(later) and earlier._absorb(later)
 
 
-def _bound(operation: Operation, stream: int, chain: Chain, route: FollowedImage | None) -> Operation:
-    """The operation, knowing its field."""
+def _bound(operation: Operation, stream: int, chain: Chain, followed: FollowedImage | None) -> Operation:
+    """Tell the operation about its field and its place in the pipeline, and return it."""
     source = chain.source
     if isinstance(operation, BuiltinOperation):
         operation._stream, operation._views = stream, chain.views
     if isinstance(operation, Follower):
-        operation._route = route
+        operation._followed = followed
     operation._source, operation.memory_read = source, memory_read
     operation.accept_field(source.field)
+    # The records of all samples take a read of the whole index, so only an operation that asks gets them.
     if type(operation).accept_globals is not Operation.accept_globals:
         operation.accept_globals(source.storage.records(source.number), memory_read)
     return operation
 
 
 def _declared(operation: Operation, previous: State) -> tuple[State, Allocation]:
+    """Call `declare_state_and_memory`, and check what it returns."""
     declared = operation.declare_state_and_memory(replace(previous))
     if not (isinstance(declared, tuple) and len(declared) == 2 and isinstance(declared[0], State)):
         raise PipelineError(f"declare_state_and_memory must return (State, AllocationQuery or None), not {declared!r}")

@@ -1,4 +1,4 @@
-"""How masks and boxes follow an image: their decoders replay its moves, with its random keys."""
+"""How masks and boxes follow an image: their decoders repeat its geometric steps, with its random keys."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from ...dataset_format.common.errors import PipelineError, UsageError
 from ..branching import Branching
-from ..builtin import BuiltinOperation
+from ..builtin import BuiltinOperation, is_unmodified
 from ..moves import Move
 from ..operation import Operation, StoredField
-from .chains import OperationUse, is_unmodified
+from .chains import OperationUse
 
 
 class FollowedImage(NamedTuple):
-    """All that happens to the geometry of an image output."""
+    """An image output that a decoder follows: its name, its stored field, and all its geometric steps."""
 
     output: str
     source: StoredField
@@ -22,11 +22,12 @@ class FollowedImage(NamedTuple):
 
 
 class Follower(BuiltinOperation):
-    """A decoder whose values are measured on an image."""
+    """A decoder whose values, such as masks or boxes, refer to places in an image."""
 
-    #: The name of an image output; True for the only one, if there is any; False for none.
+    #: The name of the image output to follow. True means the loader's only image, if it has one, and False means none.
     follow: str | bool = True
-    _route: FollowedImage | None = None
+    #: What `follow` refers to, which the planner sets.
+    _followed: FollowedImage | None = None
 
     def _set_follow(self, follow: Any) -> None:
         if not isinstance(follow, str | bool):
@@ -35,11 +36,12 @@ class Follower(BuiltinOperation):
 
 
 def moves_of(operation: Operation, stream: int) -> tuple[Move, ...]:
-    move = operation._move() if isinstance(operation, BuiltinOperation) and is_unmodified(operation) else None
+    move = operation._move() if is_unmodified(operation) else None
     return () if move is None else (move._replace(stream=stream),)
 
 
 def check_replayable(output: str, uses: Sequence[OperationUse]) -> None:
+    """Refuse an image's pipeline if one of its operations may move pixels without describing how."""
     for use in uses:
         operation = use.operation
         if isinstance(operation, Branching):
@@ -54,14 +56,13 @@ def check_replayable(output: str, uses: Sequence[OperationUse]) -> None:
 
 
 def _has_move(operation: Operation) -> bool:
-    if not (isinstance(operation, BuiltinOperation) and is_unmodified(operation)):
-        return False
-    return type(operation)._move is not BuiltinOperation._move
+    return is_unmodified(operation) and type(operation)._move is not BuiltinOperation._move
 
 
 def _keeps_geometry(operation: Operation) -> bool:
-    """Our word for an operation does not cover a subclass that replaces its code."""
-    if not operation.keeps_geometry or is_unmodified(operation) or "keeps_geometry" in vars(operation):
-        return operation.keeps_geometry
-    promiser = next(kind for kind in type(operation).__mro__ if "keeps_geometry" in vars(kind))
-    return not promiser.__module__.startswith("stoker.")
+    """A subclass that replaces a built-in operation's code must set `keeps_geometry` itself."""
+    if isinstance(operation, BuiltinOperation) and not is_unmodified(operation):
+        return operation.keeps_geometry and (
+            "keeps_geometry" in vars(operation) or operation._is_overridden("keeps_geometry")
+        )
+    return operation.keeps_geometry

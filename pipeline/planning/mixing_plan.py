@@ -1,4 +1,4 @@
-"""Planning `MixUp` and `CutMix`: one entry in the images' pipeline becomes a step there and one for the labels."""
+"""Planning `MixUp` and `CutMix`. Users list them for the images only, so the planner adds a step for the labels."""
 
 from __future__ import annotations
 
@@ -9,15 +9,16 @@ from ...dataset_format.common.errors import PipelineError
 from ..branching import Branching, Fork
 from ..operation import Operation
 from ..transforms.mixing import MixedLabels, Mixing
+from ..transforms.tensors import ToDevice
 from .chains import Chain
 from .step import Step
 
 
-class MixingChoice(Mixing):
-    """A `RandomChoice` or a `RandomApply` of mixings: it chooses once for each batch."""
+class MixingChoice(Mixing, builtin="MixingChoice"):
+    """Stands in for a `RandomChoice` or a `RandomApply` of `MixUp` and `CutMix`. It chooses once for each batch."""
 
     def __init__(self, options: Sequence[tuple[float, Mixing]]) -> None:
-        targets = {option._target() for _, option in options}
+        targets = {option._label_options() for _, option in options}
         if len(targets) > 1:
             found = " and ".join(sorted(str(tuple(target)) for target in targets))
             raise PipelineError(f"its mixings must agree on labels, num_classes and label_smoothing, but have {found}")
@@ -32,7 +33,7 @@ class MixingChoice(Mixing):
 
 
 def plan_with_mixing(chains: Sequence[Chain], plan: Callable[[Chain], list[Step]]) -> list[list[Step]]:
-    """`plan` for each chain. Labels are planned after their images, since a box's area depends on their size."""
+    """Call `plan` on each chain. Mixed labels come last, since `CutMix`'s weights depend on the images' size."""
     chains = [chain._replace(operations=[_paired(chain, step) for step in chain.operations]) for chain in chains]
     mixed_with = _images_of_labels(chains)
     planned = {chain.name: plan(chain) for chain in chains if chain.name not in mixed_with}
@@ -47,6 +48,7 @@ def _error(chain: Chain, name: str, message: str) -> PipelineError:
 
 
 def _paired(chain: Chain, operation: Operation) -> Operation:
+    """If the operation mixes images, a version of it that knows that its labels will be mixed too."""
     try:
         options = _options(operation)
         if not options:
@@ -59,7 +61,7 @@ def _paired(chain: Chain, operation: Operation) -> Operation:
 
 
 def _options(operation: Operation) -> list[tuple[float, Mixing]]:
-    """The mixings that an operation chooses among, with their probabilities. Empty, if it is of another kind."""
+    """The mixings that an operation chooses among, with their probabilities. It is empty for other operations."""
     if not isinstance(operation, Branching):
         return [(1.0, operation)] if isinstance(operation, Mixing) else []
     branches = [(branch.probability, list(map(_options, branch.operations))) for branch in operation._branches()]
@@ -71,7 +73,10 @@ def _options(operation: Operation) -> list[tuple[float, Mixing]]:
 
 
 def _mixings(chain: Chain) -> list[Mixing]:
-    """Empty for an output that only starts from a copy of mixed images, since their labels suit it as they are."""
+    """The mixings for which this output needs mixed labels.
+
+    An output that only starts from a copy of mixed images has none, since their labels already suit it.
+    """
     forks = [n for n, step in enumerate(chain.operations) if isinstance(step, Fork) and step.branch == chain.name]
     mixes = any(isinstance(step, Mixing) for step in chain.operations[max(forks, default=0) :])
     return [step for step in chain.operations if isinstance(step, Mixing) and mixes]
@@ -82,7 +87,7 @@ def _images_of_labels(chains: Sequence[Chain]) -> dict[str, str]:
     names, mixed_with = [chain.name for chain in chains], dict[str, str]()
     mixings = [(chain, step) for chain in chains for step in _mixings(chain)]
     for chain, mixing in mixings:
-        labels = mixing._target().labels
+        labels = mixing._label_options().labels
         if labels not in names:
             message = f"labels={labels!r} must name an output of the loader: one of {', '.join(map(repr, names))}"
         elif any(other.name == labels for other, _ in mixings):
@@ -104,9 +109,10 @@ def _images_of_labels(chains: Sequence[Chain]) -> dict[str, str]:
 
 
 def _with_mixed_labels(chain: Chain, image_steps: Sequence[Step]) -> Chain:
-    """Labels are mixed last, but before they leave for a device. What comes before a fork is not theirs alone."""
-    from ..transforms.to_device import ToDevice
+    """The labels' chain with the steps that mix them.
 
+    Those go at the end, but before `ToDevice`. They never go before a fork, where another output would get them too.
+    """
     added = [MixedLabels(step.operation) for step in image_steps if isinstance(step.operation, Mixing)]
     operations = list(chain.operations)
     start = max((n for n, operation in enumerate(operations) if isinstance(operation, Fork)), default=0)

@@ -1,4 +1,4 @@
-"""From a list of operations to the steps that will run."""
+"""`Planner`: turns an output's operations into the steps that will run, and compiles users' functions."""
 
 from __future__ import annotations
 
@@ -8,16 +8,27 @@ from typing import Any
 
 from ...dataset_format.common.errors import PipelineError
 from ..branching import Branching
-from ..builtin import BuiltinOperation
+from ..builtin import BuiltinOperation, is_builtin_code
 from ..compiler import Compiler
 from ..context import as_settings
 from ..interop.dtypes import dtype_name
 from ..operation import Operation
 from ..state import State
 from .chains import Chain as Chain
-from .chains import Instances, is_own
-from .declaring import Declared, blaming, declare
+from .chains import Instances
+from .declaring import Declared, declare, locating_errors
 from .step import Step
+
+#: The attributes of an operation that say how its function is called.
+_DESCRIBE_THE_FUNCTION = (
+    "per_sample",
+    "with_context",
+    "fills_dst",
+    "uses_global_random",
+    "_sees_bytes",
+    "_checks_parts",
+    "_reads_metadata",
+)
 
 
 class Planner:
@@ -29,14 +40,14 @@ class Planner:
 
     def plan(self, chain: Chain) -> list[Step]:
         declarations, functions = declare(chain, self._instances), []
-        # Code comes first: a subclass that brings its own may turn out to need whole batches.
+        # All code is generated first, because that can change `per_sample` in a subclass of a built-in operation.
         for declared in declarations:
-            with blaming(chain, declared.operation):
+            with locating_errors(chain, declared.operation):
                 functions.append(self._generate(declared))
         steps: list[Step] = []
         for declared, (function, with_indices) in zip(declarations, functions, strict=True):
             operation, later = declared.operation, declarations[len(steps) + 1 :]
-            with blaming(chain, operation):
+            with locating_errors(chain, operation):
                 if isinstance(operation, Branching):
                     _check_branch(later[: operation._skip], declared.before)
                 if isinstance(operation, BuiltinOperation):
@@ -61,21 +72,26 @@ class Planner:
         return steps
 
     def _generate(self, declared: Declared) -> tuple[Any, bool]:
+        """The operation's function, compiled if it should be, and whether it takes the samples' indices."""
         operation, after = declared.operation, declared.after
         key = declared.stream, f"{declared.before} to {after}"
-        if self._recompile or key not in self._generated or _is_builtin(operation, self._generated[key][0]):
+        if self._recompile or key not in self._generated:
             function = operation.generate_code()
             if not callable(function):
                 raise PipelineError(f"generate_code must return a function, not {function!r}")
-            is_python = not after.jit_mode or _is_builtin(operation, function)
-            compiled = function if is_python else Compiler.compile(function)
-            self._generated[key] = compiled, bool(getattr(function, "with_indices", False))
-        if isinstance(operation, BuiltinOperation) and not is_own(operation.generate_code):
-            _follow_public_protocol(operation, self._generated[key][0])
+            with_indices = bool(getattr(function, "with_indices", False))
+            if isinstance(operation, BuiltinOperation) and is_builtin_code(function):
+                return function, with_indices  # It is not kept, since it may refer to this epoch's settings.
+            self._generated[key] = Compiler.compile(function) if after.jit_mode else function, with_indices
+        if isinstance(operation, BuiltinOperation):
+            # A user's subclass has brought its own function, which the inherited attributes do not describe.
+            for name in itertools.filterfalse(operation._is_overridden, _DESCRIBE_THE_FUNCTION):
+                setattr(operation, name, getattr(Operation, name))
         return self._generated[key]
 
 
 def _check_branch(children: Sequence[Declared], before: State) -> None:
+    """Refuse a branch that some samples could not skip."""
     for child in children:
         if not child.per_sample or child.operation.is_decoder:
             raise PipelineError(
@@ -88,14 +104,3 @@ def _check_branch(children: Sequence[Declared], before: State) -> None:
             f"a branch turns {before} into {after}, so samples that skip it would not fit the same batch. "
             "Change shapes and types outside it"
         )
-
-
-def _is_builtin(operation: Operation, function: Any) -> bool:
-    return isinstance(operation, BuiltinOperation) and is_own(function)
-
-
-def _follow_public_protocol(operation: Operation, function: Any) -> None:
-    """What our operations declare holds for their own code, and not for a subclass's replacement."""
-    for name in () if is_own(function) else ("per_sample", "with_context", "fills_dst", "_sees_bytes"):
-        if next(kind for kind in type(operation).__mro__ if name in vars(kind)).__module__.startswith("stoker."):
-            setattr(operation, name, getattr(Operation, name))

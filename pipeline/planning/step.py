@@ -1,4 +1,4 @@
-"""`Step`: an operation as planned, and the wording of its failures."""
+"""`Step`: an operation as it was planned, with the checks of its results and the wording of its errors."""
 
 from __future__ import annotations
 
@@ -23,11 +23,14 @@ _TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def _is_library(path: str) -> bool:
+    """Whether a source file is numba's or Stoker's, and so not the place of a user's mistake."""
     return "numba" in path or Path(path).resolve().is_relative_to(Path(__file__).resolve().parents[1])
 
 
 @dataclass(frozen=True)
 class Step:
+    """One operation of the output named `output`, ready to run. `state` describes its result."""
+
     output: str
     source: StoredField
     operation: Operation
@@ -79,7 +82,7 @@ class Step:
         return array
 
     def as_declared(self, batch: Any) -> Any:
-        """The array of a compiled function, as the type and the kind of object that its state names."""
+        """The array that a compiled function returned, with the declared dtype, and as a tensor if so declared."""
         if is_tensor(batch):
             return batch
         if batch.dtype == self.state.storage_dtype:
@@ -87,7 +90,9 @@ class Step:
         return to_tensor(batch, self.state.dtype) if self.state.is_tensor else batch
 
     def failure(self, error: BaseException | str, sample: int | None = None, batch: Array | None = None) -> StokerError:
-        """The error to raise for an exception or a message, at one sample or in a batch of indices."""
+        """The error to raise for an exception or a message. It names the `sample`, or else the indices in `batch`."""
+        if isinstance(error, CorruptDatasetError) and sample is None and not error.path:
+            sample = error.sample
         name = self.source.storage.name if sample is None else self.source.storage.path_of(sample)
         if isinstance(error, CorruptDatasetError):
             return error if error.path else CorruptDatasetError(error.cause, name, sample, self.source.entry.name)
@@ -101,6 +106,7 @@ class Step:
         return failure
 
     def compile_failure(self, error: Exception) -> StokerError:
+        """The error to raise when numba cannot compile the function. It names the user's line."""
         text = _TERMINAL_STYLE.sub("", str(error))
         reason = next((line for line in text.splitlines() if line.strip() and not line.startswith("Failed in")), "")
         lines = [found for found in _SOURCE_LINE.findall(text) if not _is_library(found[0])]

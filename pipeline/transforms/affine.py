@@ -1,4 +1,4 @@
-"""`RandomRotation` and `RandomAffine`."""
+"""`RandomRotation` and `RandomAffine`, which warp an image by a matrix."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class _Warp(GeometricTransform):
         return Move(AFFINE, height, width, angle=clockwise, centre=self.center or (width / 2, height / 2))
 
 
-class RandomRotation(_Warp):
+class RandomRotation(_Warp, builtin="RandomRotation"):
     """Turns each image anticlockwise by a random angle.
 
     Args:
@@ -87,7 +87,7 @@ class RandomRotation(_Warp):
         return move._replace(height=out_height, width=out_width, offset=offset)
 
 
-class RandomAffine(_Warp):
+class RandomAffine(_Warp, builtin="RandomAffine"):
     """Shears, turns clockwise, scales and shifts each image at random.
 
     Args:
@@ -137,6 +137,7 @@ def _pair(name: str, value: Any, least: float | None = None, most: float | None 
 
 
 def _angles(name: str, value: Any) -> Pair:
+    """A range of angles, from a pair or from one number `x`, which means (-x, x)."""
     if isinstance(value, numbers.Number):
         most = real_number(name, value, 0)
         return -most, most

@@ -1,8 +1,5 @@
-"""Running a user's function once on a made-up sample, to learn the shape and the type of its results.
-
-What a transform may assume about the data before it.
-
-What the geometric transforms share. Each is defined by its `Move`, which is also what masks and boxes replay.
+"""What the transforms share: checks of their input, the base of those that change an image's geometry, and the
+helpers for trying a user's function on made-up data to learn the shape and the dtype of its results.
 """
 
 from __future__ import annotations
@@ -25,11 +22,17 @@ from ..state import Allocation, AllocationQuery, State
 
 
 def image_shape(state: State) -> tuple[int, int, int]:
-    """(height, width, channels), in either layout."""
+    """The (height, width, channels) of an image in either layout. Data that is not an image is refused."""
     if len(state.shape) != 3 or state.is_ragged:
         raise PipelineError(f"it works on images, with three axes, but is given {state}")
     first, second, third = state.shape
     return (first, second, third) if state.layout == "hwc" else (second, third, first)
+
+
+def pixel_layout(state: State) -> tuple[int, int]:
+    """For kernels that see an image as bytes: its number of planes, and the bytes of one pixel in a plane."""
+    channels, item_size = image_shape(state)[2], state.storage_dtype.itemsize
+    return (1, channels * item_size) if state.layout == "hwc" else (channels, item_size)
 
 
 def require_cpu(state: State) -> None:
@@ -46,6 +49,7 @@ def require_fixed_shape(state: State) -> None:
 
 
 def require_bytes(state: State, channels: tuple[int, ...] = (1, 3)) -> None:
+    """Refuse all but uint8 images on the CPU, with their channels last and one of the given numbers of them."""
     require_cpu(state)
     found = image_shape(state)[2]
     if dtype_name(state.dtype) != "uint8":
@@ -61,6 +65,8 @@ def require_bytes(state: State, channels: tuple[int, ...] = (1, 3)) -> None:
 
 
 class GeometricTransform(BuiltinOperation):
+    """A transform that is defined by a `Move`. Its kernel reads the move, and masks and boxes repeat it."""
+
     per_sample = True
     with_context = True
     _role = Role.PIXELS
@@ -68,7 +74,7 @@ class GeometricTransform(BuiltinOperation):
 
     @abstractmethod
     def _move_for(self, height: int, width: int) -> Move:
-        """For images of this size."""
+        """The move for images of the given size."""
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         require_cpu(previous_state)
@@ -82,7 +88,7 @@ class GeometricTransform(BuiltinOperation):
 
     def settings(self) -> dict[str, Any]:
         source = {"source_height": self._height, "source_width": self._width, "channels": self._channels}
-        # A record that began with the move would be a subtype of MOVE, about which numba warns.
+        # The move comes last. numba takes a record that starts with its members for a subtype of MOVE, and warns.
         return {**source, **self._move().settings()}
 
     def _move(self) -> Move:
@@ -90,7 +96,10 @@ class GeometricTransform(BuiltinOperation):
 
 
 def trial_batch(state: State, count: int) -> Array:
-    """Zeros, which suit any index or label; but 8-bit images get detail, since some transforms divide by it."""
+    """A made-up batch of zeros, which are valid as any index or label.
+
+    Images of uint8 get noise instead, since some transforms divide by an image's range or deviation.
+    """
     shape, dtype = (count, *state.shape), array_dtype(state.dtype)
     if dtype == np.uint8 and len(state.shape) == 3:
         return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
@@ -99,7 +108,10 @@ def trial_batch(state: State, count: int) -> Array:
 
 @contextlib.contextmanager
 def leaving_no_draws() -> Iterator[list[str]]:
-    """Undo draws from the global generators. The list names those that were drawn from, once the block has ended."""
+    """Restore the global random generators after the block.
+
+    Once the block has ended, the list that this yields names the generators that were drawn from.
+    """
     import torch
 
     python, numpy, tensor = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()

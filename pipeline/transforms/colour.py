@@ -1,8 +1,6 @@
 """The colour transforms. They take uint8 images, gray or RGB, and give what torchvision gives on PIL images.
 
-What the colour transforms share: one kernel, which runs any sequence of them as one step.
-
-FFCV's colour transforms: each is one of `ColorJitter`'s changes, made with a probability.
+Each describes itself as a list of changes. Neighbours in a pipeline are fused, and one kernel makes all their changes.
 """
 
 from __future__ import annotations
@@ -40,8 +38,13 @@ from ..simd.span import span_of
 from ..state import Allocation, AllocationQuery, State
 from .base import image_shape, require_bytes
 
+Jitter: TypeAlias = float | Sequence[float] | None
+
+#: Factors are limited to this. It is far beyond any use, and a level times it is still finite in float32.
+_LARGEST_FACTOR = 1e30
+#: `ColorJitter` makes the most changes of any one transform.
 _MOST_CHANGES = 4
-#: One transform. `stream` turns the step's key into that transform's own.
+#: One transform of a fused step, as the kernel reads it. The step's key XOR `stream` is that transform's own key.
 _TRANSFORM = np.dtype(
     [
         ("stream", np.uint64),
@@ -61,7 +64,7 @@ class Change(NamedTuple):
 
 
 class PixelTransform(BuiltinOperation):
-    """Changes gray or RGB images in place, with a `Picture`'s scratch as its `dst`."""
+    """The base of transforms that change gray or RGB images in place. Their `dst` is only scratch memory."""
 
     per_sample = True
     with_context = True
@@ -74,7 +77,7 @@ class PixelTransform(BuiltinOperation):
 
 
 class Adjusting(PixelTransform):
-    """With probability `p`, makes its changes in a random order."""
+    """The base of the colour transforms. With probability `p`, one makes all its changes, in a random order."""
 
     keeps_geometry = True
     p = 1.0
@@ -83,7 +86,7 @@ class Adjusting(PixelTransform):
 
     @abstractmethod
     def _changes(self) -> list[Change]:
-        """Checks the arguments, since they may be set again between epochs."""
+        """The changes to make. This also checks the settings, since users may assign new ones between epochs."""
 
     def generate_code(self) -> Callable[..., Any]:
         return adjust_images
@@ -96,7 +99,7 @@ class Adjusting(PixelTransform):
             rows.append((transform._stream ^ self._stream, probability("p", transform.p), len(changes), padded))
         return np.array(rows, _TRANSFORM)
 
-    def _absorb(self, following: BuiltinOperation, state: State) -> bool:
+    def _absorb(self, following: BuiltinOperation) -> bool:
         if isinstance(following, Adjusting):
             self._absorbed = (*self._absorbed, following)
         return isinstance(following, Adjusting)
@@ -105,36 +108,7 @@ class Adjusting(PixelTransform):
         return " + ".join(type(transform).__name__ for transform in (self, *self._absorbed))
 
 
-@kernel
-def adjust_images(images: Array, dst: Array, context: Context) -> Array:
-    transforms = span_of(context.settings)
-    for sample in range(len(images)):
-        picture = open_picture(span_of(images[sample]), images.shape[2], images.shape[3], span_of(dst[sample]))
-        pending = False
-        for number in range(len(transforms)):
-            transform = transforms[number]
-            key, changes = context.keys[sample] ^ transform.stream, span_of(transform.changes)
-            if uniform(key, 0) >= transform.probability:
-                continue
-            waiting = 0x3210  # The numbers of the changes to come, in four bits each.
-            for left in range(transform.count, 0, -1):
-                place = 4 * integer(key, _MOST_CHANGES + left, 0, left)
-                chosen = waiting >> place & 15
-                waiting = waiting >> place + 4 << place | waiting & (1 << place) - 1
-                kind, low, high = changes[3 * chosen], changes[3 * chosen + 1], changes[3 * chosen + 2]
-                pending = adjust(picture, pending, int(kind), low + (high - low) * uniform(key, 1 + chosen))
-        if pending:
-            apply_tables(picture.tables, picture.pixels)
-    return images
-
-
-Jitter: TypeAlias = float | Sequence[float] | None
-
-#: Far beyond any use, and small enough that levels times a factor stay finite in float32.
-_LARGEST_FACTOR = 1e30
-
-
-class ColorJitter(Adjusting):
+class ColorJitter(Adjusting, builtin="ColorJitter"):
     """Changes brightness, contrast, saturation and hue by random amounts, in a random order.
 
     Args:
@@ -160,6 +134,7 @@ class ColorJitter(Adjusting):
 
 
 def _jitter(kind: int, name: str, value: Any) -> list[Change]:
+    """The change for one argument of `ColorJitter`, or none if that argument leaves images as they are."""
     centre, least, most = (0, -0.5, 0.5) if kind == HUE else (1, 0, None)
     if value is None or isinstance(value, numbers.Number):
         reach = real_number(name, value or 0, 0, most)
@@ -175,14 +150,14 @@ def _jitter(kind: int, name: str, value: Any) -> list[Change]:
 
 
 class Occasional(Adjusting):
-    """One fixed change, made with probability `p`."""
+    """The base of the transforms that make one change, with probability `p`."""
 
     def __init__(self, p: float = 0.5) -> None:
         self.p = probability("p", p)
         self._changes()
 
 
-class RandomGrayscale(Occasional):
+class RandomGrayscale(Occasional, builtin="RandomGrayscale"):
     """Turns each image gray with probability `p`. It keeps its number of channels."""
 
     def __init__(self, p: float = 0.1) -> None:
@@ -192,7 +167,7 @@ class RandomGrayscale(Occasional):
         return [Change(SATURATION)]
 
 
-class RandomSolarize(Occasional):
+class RandomSolarize(Occasional, builtin="RandomSolarize"):
     """With probability `p`, inverts the levels of at least `threshold`, which runs from 0 to 256."""
 
     def __init__(self, threshold: float, p: float = 0.5) -> None:
@@ -209,7 +184,7 @@ class RandomSolarize(Occasional):
         return [Change(SOLARIZE, threshold, threshold)]
 
 
-class RandomPosterize(Occasional):
+class RandomPosterize(Occasional, builtin="RandomPosterize"):
     """With probability `p`, keeps only the highest `bits` of each level, from 0 to 8."""
 
     def __init__(self, bits: int, p: float = 0.5) -> None:
@@ -221,28 +196,28 @@ class RandomPosterize(Occasional):
         return [Change(POSTERIZE, bits, bits)]
 
 
-class RandomInvert(Occasional):
+class RandomInvert(Occasional, builtin="RandomInvert"):
     """Turns each image into its negative with probability `p`."""
 
     def _changes(self) -> list[Change]:
         return [Change(SOLARIZE)]
 
 
-class RandomAutocontrast(Occasional):
+class RandomAutocontrast(Occasional, builtin="RandomAutocontrast"):
     """With probability `p`, stretches each channel so that its levels run from 0 to 255."""
 
     def _changes(self) -> list[Change]:
         return [Change(AUTOCONTRAST)]
 
 
-class RandomEqualize(Occasional):
+class RandomEqualize(Occasional, builtin="RandomEqualize"):
     """With probability `p`, flattens the histogram of each channel."""
 
     def _changes(self) -> list[Change]:
         return [Change(EQUALIZE)]
 
 
-class RandomAdjustSharpness(Occasional):
+class RandomAdjustSharpness(Occasional, builtin="RandomAdjustSharpness"):
     """With probability `p`, changes the sharpness: a factor of 0 blurs, 1 changes nothing, and 2 sharpens."""
 
     def __init__(self, sharpness_factor: float, p: float = 0.5) -> None:
@@ -255,6 +230,8 @@ class RandomAdjustSharpness(Occasional):
 
 
 class _RandomFactor(Occasional):
+    """The base of FFCV's colour transforms, each of which makes one of `ColorJitter`'s changes."""
+
     _kind: ClassVar[int]
 
     def __init__(self, magnitude: float, p: float = 0.5) -> None:
@@ -265,19 +242,44 @@ class _RandomFactor(Occasional):
         return _jitter(self._kind, "magnitude", real_number("magnitude", self.magnitude, 0))
 
 
-class RandomBrightness(_RandomFactor):
+class RandomBrightness(_RandomFactor, builtin="RandomBrightness"):
     """With probability `p`, scales the brightness by a factor from `max(0, 1 - magnitude)` to `1 + magnitude`."""
 
     _kind = BRIGHTNESS
 
 
-class RandomContrast(_RandomFactor):
+class RandomContrast(_RandomFactor, builtin="RandomContrast"):
     """With probability `p`, scales the contrast by a factor from `max(0, 1 - magnitude)` to `1 + magnitude`."""
 
     _kind = CONTRAST
 
 
-class RandomSaturation(_RandomFactor):
+class RandomSaturation(_RandomFactor, builtin="RandomSaturation"):
     """With probability `p`, scales the saturation by a factor from `max(0, 1 - magnitude)` to `1 + magnitude`."""
 
     _kind = SATURATION
+
+
+@kernel
+def adjust_images(images: Array, dst: Array, context: Context) -> Array:
+    transforms = span_of(context.settings)
+    for sample in range(len(images)):
+        picture = open_picture(span_of(images[sample]), images.shape[2], images.shape[3], span_of(dst[sample]))
+        pending = False  # Whether look-up tables hold changes that have not been applied to the pixels yet.
+        for number in range(len(transforms)):
+            transform = transforms[number]
+            key, changes = context.keys[sample] ^ transform.stream, span_of(transform.changes)
+            if uniform(key, 0) >= transform.probability:
+                continue
+            # The changes are shuffled by drawing them one at a time from `waiting`, which lists their numbers
+            # in four bits each, so that no array is needed.
+            waiting = 0x3210
+            for left in range(transform.count, 0, -1):
+                place = 4 * integer(key, _MOST_CHANGES + left, 0, left)
+                chosen = waiting >> place & 15
+                waiting = waiting >> place + 4 << place | waiting & (1 << place) - 1
+                kind, low, high = changes[3 * chosen], changes[3 * chosen + 1], changes[3 * chosen + 2]
+                pending = adjust(picture, pending, int(kind), low + (high - low) * uniform(key, 1 + chosen))
+        if pending:
+            apply_tables(picture.tables, picture.pixels)
+    return images

@@ -1,4 +1,4 @@
-"""`compiled_transform`."""
+"""`compiled_transform`: a decorator that turns a function of one sample into a compiled operation."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ from .base import leaving_no_draws, require_cpu, require_fixed_shape, trial_batc
 
 
 class CompiledTransform(Operation):
-    """What `compiled_transform` makes. Calling it gives a copy that passes those arguments after the sample."""
+    """The operation that `compiled_transform` makes.
+
+    Calling it with arguments gives a copy that passes them to the function.
+    """
 
     per_sample = True
     fills_dst = True
@@ -39,8 +42,12 @@ class CompiledTransform(Operation):
         configured._arguments()
         return configured
 
+    def __repr__(self) -> str:
+        given = [*map(repr, self._given[0]), *(f"{name}={value!r}" for name, value in self._given[1].items())]
+        return f"{type(self).__name__}({', '.join(given)})"
+
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """A decorated function cannot be pickled by its name, which now belongs to the operation."""
+        """Pickle finds a function by its name, but a decorated function's name refers to the operation instead."""
         named = getattr(sys.modules.get(self._function.__module__), self._function.__qualname__, None)
         if named is self:
             return str(self._function.__qualname__)
@@ -78,7 +85,7 @@ class CompiledTransform(Operation):
         def map_samples(batch: Array, dst: Array) -> Array:
             for sample in range(len(batch)):
                 result = function(batch[sample], *arguments)
-                if np.shape(result) != dst.shape[1:]:  # Assigning would broadcast it.
+                if np.shape(result) != dst.shape[1:]:  # Assigning would silently broadcast a smaller result.
                     raise PipelineError("it must return the same shape for every sample")
                 dst[sample] = result
             return dst
@@ -117,7 +124,7 @@ def compiled_transform(function: Callable[..., Any] | None = None, /, *, keeps_g
     plain = getattr(function, "py_func", function)
     if not inspect.isfunction(plain):
         raise UsageError(f"compiled_transform takes a plain function, not {function!r}. Use PythonTransform for it")
-    # Errors, `explain` and random streams all know an operation by its class's name.
+    # The class is named after the function, since errors, `explain` and the random stream all use the class's name.
     kind = type(plain.__name__, (CompiledTransform,), {"__doc__": plain.__doc__, "__module__": plain.__module__})
     return kind(plain, keeps_geometry)
 

@@ -1,4 +1,4 @@
-"""The transforms that move whole pixels, of any type and layout: crops, padding, translation and the vertical flip."""
+"""The transforms that copy rows of pixels, of any dtype and layout: crops, padding, shifts and the vertical flip."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ..jit.kernels import kernel
 from ..moves import FLIP_DOWN, PADDING_MODES, SHIFT, Move
 from ..simd.span import copy, span_at, span_of
 from ..state import Allocation, State
-from .base import GeometricTransform
+from .base import GeometricTransform, pixel_layout
 
 
 class _RowTransform(GeometricTransform):
@@ -33,8 +33,7 @@ class _RowTransform(GeometricTransform):
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         state, allocation = super().declare_state_and_memory(previous_state)
-        self._planes = 1 if state.layout == "hwc" else self._channels
-        self._pixel_size = state.storage_dtype.itemsize * self._channels // self._planes
+        self._planes, self._pixel_size = pixel_layout(state)
         self._fill_row = fill_row(np.array(fill_values(self.fill)), state)
         return state, allocation
 
@@ -46,10 +45,11 @@ class _RowTransform(GeometricTransform):
         return {**super().settings(), **rows}
 
     def _shift(self, size: tuple[int, int], down: tuple[int, int], right: tuple[int, int]) -> Move:
+        """A move to an output of `size`, by a distance that is drawn from the ranges `down` and `right`."""
         return Move(SHIFT, *size, shift_y=down, shift_x=right, padding_mode=PADDING_MODES.index(self.padding_mode))
 
 
-class RandomVerticalFlip(_RowTransform):
+class RandomVerticalFlip(_RowTransform, builtin="RandomVerticalFlip"):
     """Turns each image upside down with probability `p`."""
 
     def __init__(self, p: float = 0.5) -> None:
@@ -59,7 +59,7 @@ class RandomVerticalFlip(_RowTransform):
         return Move(FLIP_DOWN, height, width, chance=(0.0, self.p))
 
 
-class RandomCrop(_RowTransform):
+class RandomCrop(_RowTransform, builtin="RandomCrop"):
     """Pads each image, then cuts out a box at a random place.
 
     Args:
@@ -94,7 +94,7 @@ class RandomCrop(_RowTransform):
         return self._shift(size, down, (left - max(spare_width, 0), left - min(spare_width, 0)))
 
 
-class CenterCrop(_RowTransform):
+class CenterCrop(_RowTransform, builtin="CenterCrop"):
     """Cuts out the middle `size`, (height, width) or the side of a square. A smaller image is padded with zeros."""
 
     def __init__(self, size: int | tuple[int, int]) -> None:
@@ -106,7 +106,7 @@ class CenterCrop(_RowTransform):
         return self._shift(size, (down, down), (right, right))
 
 
-class Pad(_RowTransform):
+class Pad(_RowTransform, builtin="Pad"):
     """Adds a border.
 
     Args:
@@ -127,7 +127,7 @@ class Pad(_RowTransform):
         return self._shift(size, (top, top), (left, left))
 
 
-class RandomTranslate(_RowTransform):
+class RandomTranslate(_RowTransform, builtin="RandomTranslate"):
     """Shifts each image by up to `padding` pixels along each axis, and paints what is uncovered with `fill`."""
 
     def __init__(self, padding: int, fill: Fill = (0, 0, 0)) -> None:
@@ -139,7 +139,7 @@ class RandomTranslate(_RowTransform):
 
 
 def _sides(padding: Any) -> tuple[int, ...]:
-    """Left, top, right and bottom."""
+    """The padding on the left, top, right and bottom, from any form that torchvision takes."""
     given: Any = [padding] if isinstance(padding, numbers.Number) else padding
     if not hasattr(given, "__len__") or len(given) not in (1, 2, 4):
         raise UsageError(f"padding must be 1, 2 or 4 whole numbers, not {padding!r}")

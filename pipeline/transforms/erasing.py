@@ -1,7 +1,4 @@
-"""`RandomErasing`.
-
-`Cutout`.
-"""
+"""`Cutout` and `RandomErasing`, which paint over a random rectangle of each image."""
 
 from __future__ import annotations
 
@@ -25,10 +22,17 @@ from ..jit.kernels import inline, kernel
 from ..simd.scalars import i64
 from ..simd.span import Span, cast, span_of
 from ..state import Allocation, State
-from .base import image_shape, require_cpu
+from .base import image_shape, pixel_layout, require_cpu
+
+#: How often `RandomErasing` draws a rectangle before it gives up on finding one that fits, as in torchvision.
+_ATTEMPTS = 10
+#: Noise is looked up in a table of this many quantiles of the normal distribution, which fits the CPU's first cache.
+_QUANTILES = 4096
+#: The number of the first draw that is used for noise. Those before it choose the rectangle.
+_NOISE_DRAW = 3 + 2 * _ATTEMPTS
 
 
-class Cutout(BuiltinOperation):
+class Cutout(BuiltinOperation, builtin="Cutout"):
     """Paints over a square of each image, at a random place that is wholly inside it.
 
     Args:
@@ -50,20 +54,15 @@ class Cutout(BuiltinOperation):
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         require_cpu(previous_state)
-        height, width, channels = image_shape(previous_state)
+        height, width, _ = image_shape(previous_state)
         if whole_number("crop_size", self.crop_size, 0) > min(height, width):
             raise PipelineError(f"crop_size={self.crop_size} does not fit in images of {height}x{width} pixels")
-        planes = 1 if previous_state.layout == "hwc" else channels
-        pixel_size = previous_state.storage_dtype.itemsize * channels // planes
-        sizes = np.array([self.crop_size, height, width, planes, pixel_size], np.int64)
+        sizes = np.array([self.crop_size, height, width, *pixel_layout(previous_state)], np.int64)
         self._settings = pack(sizes, fill_row(np.ravel(self.fill), previous_state))
         return previous_state, None
 
     def generate_code(self) -> Callable[..., Any]:
         return cut_out
-
-    def settings(self) -> Array:
-        return self._settings
 
 
 @kernel
@@ -80,13 +79,7 @@ def cut_out(images: Array, dst: None, context: Context) -> Array:
     return images
 
 
-_ATTEMPTS = 10
-#: Noise is looked up among this many quantiles of the normal distribution, which stay in the nearest cache.
-_QUANTILES = 4096
-_NOISE_DRAW = 3 + 2 * _ATTEMPTS
-
-
-class RandomErasing(BuiltinOperation):
+class RandomErasing(BuiltinOperation, builtin="RandomErasing"):
     """With probability `p`, paints over a random rectangle. As in torchvision, it usually follows normalisation.
 
     Args:
@@ -112,13 +105,13 @@ class RandomErasing(BuiltinOperation):
         inplace: bool = False,
     ) -> None:
         self.p, self.scale, self.ratio, self.value = p, scale, ratio, value
-        self._odds()
+        self._ranges()
         self._colour()
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         require_cpu(previous_state)
         (height, width, channels), colour = image_shape(previous_state), self._colour()
-        item_size, planes = previous_state.storage_dtype.itemsize, 1 if previous_state.layout == "hwc" else channels
+        item_size = previous_state.storage_dtype.itemsize
         if colour is not None:
             if len(colour) not in (1, channels):
                 raise PipelineError(f"value has {len(colour)} numbers, for images of {channels} channels")
@@ -131,17 +124,15 @@ class RandomErasing(BuiltinOperation):
                 f"value='random' is normal noise, which needs floats, but it is given {previous_state}. "
                 "Put it after NormalizeImage"
             )
-        sizes = [height, width, planes, item_size * channels // planes, item_size if colour is None else 0]
-        self._settings = pack(np.array(sizes, np.int64), self._odds(), pattern)
+        sizes = [height, width, *pixel_layout(previous_state), item_size if colour is None else 0]
+        self._settings = pack(np.array(sizes, np.int64), self._ranges(), pattern)
         return previous_state, None
 
     def generate_code(self) -> Callable[..., Any]:
         return erase_images
 
-    def settings(self) -> Array:
-        return self._settings
-
-    def _odds(self) -> Array:
+    def _ranges(self) -> Array:
+        """The probability, the range of the area and the range of the ratio's logarithm, as five numbers."""
         try:
             low, high = (probability("scale", share) for share in self.scale)
         except (TypeError, ValueError):
@@ -151,7 +142,7 @@ class RandomErasing(BuiltinOperation):
         return np.array([probability("p", self.p), low, high, *np.log(positive_range("ratio", self.ratio))])
 
     def _colour(self) -> Array | None:
-        """None stands for noise."""
+        """The value to paint with, or None for noise."""
         if isinstance(self.value, str):
             if self.value != "random":
                 raise UsageError(f"value must be a number, one for each channel, or 'random'; got {self.value!r}")
@@ -165,11 +156,11 @@ def _normal_quantiles() -> Array:
 
 
 @inline
-def _draw_size(key: Key, odds: Span, height: int, width: int) -> tuple[int, int]:
-    """(rows, columns), or zeros if the image is left alone."""
-    for attempt in range(_ATTEMPTS if uniform(key, 0) < odds[0] else 0):
-        area = height * width * (odds[1] + (odds[2] - odds[1]) * uniform(key, 3 + 2 * attempt))
-        ratio = math.exp(odds[3] + (odds[4] - odds[3]) * uniform(key, 4 + 2 * attempt))
+def _draw_size(key: Key, ranges: Span, height: int, width: int) -> tuple[int, int]:
+    """The rectangle's (rows, columns), or zeros if the image is left as it is."""
+    for attempt in range(_ATTEMPTS if uniform(key, 0) < ranges[0] else 0):
+        area = height * width * (ranges[1] + (ranges[2] - ranges[1]) * uniform(key, 3 + 2 * attempt))
+        ratio = math.exp(ranges[3] + (ranges[4] - ranges[3]) * uniform(key, 4 + 2 * attempt))
         rows, columns = np.rint(math.sqrt(area * ratio)), np.rint(math.sqrt(area / ratio))
         if rows < height and columns < width:
             return int(rows), int(columns)
@@ -178,6 +169,7 @@ def _draw_size(key: Key, odds: Span, height: int, width: int) -> tuple[int, int]
 
 @inline
 def _fill_noise(key: Key, row: Span, quantiles: Span) -> None:
+    """Fill a row with noise. Each draw of 64 bits gives four values."""
     whole = len(row) & -4
     for at in range(0, whole, 4):
         bits = i64(random_bits(key, at))
@@ -189,12 +181,12 @@ def _fill_noise(key: Key, row: Span, quantiles: Span) -> None:
 
 @kernel
 def erase_images(images: Array, dst: None, context: Context) -> Array:
-    sizes, odds = unpack(context.settings, 0, np.int64), unpack(context.settings, 1, np.float64)
+    sizes, ranges = unpack(context.settings, 0, np.int64), unpack(context.settings, 1, np.float64)
     height, width, planes, pixel_size, noise_size = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]
     pattern, row_size = unpack(context.settings, 2, np.uint8), width * pixel_size
     for sample in range(len(images)):
         key, image = context.keys[sample], span_of(images[sample])
-        rows, columns = _draw_size(key, odds, height, width)
+        rows, columns = _draw_size(key, ranges, height, width)
         top, left = integer(key, 1, 0, height - rows + 1), integer(key, 2, 0, width - columns + 1)
         for plane in range(planes):
             start, size = (plane * height + top) * row_size + left * pixel_size, columns * pixel_size

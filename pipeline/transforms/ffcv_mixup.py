@@ -13,11 +13,13 @@ from ...dataset_format.common.errors import PipelineError
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Role
 from ..context import Context
+from ..imaging.formats import format_of
 from ..interop.dtypes import dtype_name, to_array, to_tensor, torch_dtype
-from ..jit.kernels import kernel
 from ..state import Allocation, AllocationQuery, State
 from .base import require_cpu
+from .mixing import blend_neighbours
 
+#: float32, in which `LabelMixup` gives labels, holds every whole number up to this.
 _LARGEST_EXACT_LABEL = 2**24
 
 
@@ -28,13 +30,16 @@ class _Mixup(BuiltinOperation):
         self.alpha, self.same_lambda = real_number("alpha", alpha, 0), same_lambda
 
     def _weights(self, context: Context) -> Array:
-        """Each sample's own share. The operation's stream is taken out, so that images and labels agree."""
+        """The share that each sample keeps.
+
+        The key is freed of this operation's stream, so images and labels draw alike.
+        """
         count, generator = len(context.keys), np.random.default_rng(int(context.keys[0]) ^ self._stream)
         draws = generator.beta(self.alpha, self.alpha, 1 if self.same_lambda else count) if self.alpha else 1
         return np.full(count, draws, np.float32)
 
 
-class ImageMixup(_Mixup):
+class ImageMixup(_Mixup, builtin="ImageMixup"):
     """Blends each image with the one before it in the batch. Give the labels a `LabelMixup` with the same arguments.
 
     Args:
@@ -47,6 +52,7 @@ class ImageMixup(_Mixup):
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         self._dtype, self._gives_tensor = previous_state.dtype, previous_state.is_tensor
         self._has_kernel = previous_state.on_cpu and dtype_name(self._dtype) in ("uint8", "float32")
+        self._format: Any = format_of(self._dtype)
         if self._has_kernel:
             return previous_state, AllocationQuery(previous_state.shape, previous_state.storage_dtype)
         return previous_state, None
@@ -55,8 +61,9 @@ class ImageMixup(_Mixup):
         return self._mix_compiled if self._has_kernel else self._mix_in_torch
 
     def _mix_compiled(self, images: Any, dst: Array, context: Context) -> Any:
-        rows = np.require(to_array(images), requirements=["C", "W"]).reshape(len(dst), -1)
-        mix_with_previous(rows, dst.reshape(rows.shape), self._weights(context))
+        rows = np.require(to_array(images), requirements=["C", "W"]).reshape(len(dst), -1).view(np.uint8)
+        target, weights = dst.reshape(len(dst), -1).view(np.uint8), self._weights(context).astype(np.float64)
+        blend_neighbours(rows, rows[-1], target, weights, self._format, True)
         return to_tensor(dst, self._dtype) if self._gives_tensor else dst
 
     def _mix_in_torch(self, images: Any, dst: None, context: Context) -> Any:
@@ -69,7 +76,7 @@ class ImageMixup(_Mixup):
         return mixed if self._gives_tensor else to_array(mixed)
 
 
-class LabelMixup(_Mixup):
+class LabelMixup(_Mixup, builtin="LabelMixup"):
     """Describes what `ImageMixup` did, as float32 (B, 3): a sample's label, the other's label, and its own share.
 
     Args:
@@ -96,7 +103,7 @@ class LabelMixup(_Mixup):
         return to_tensor(rows, np.float32) if self._gives_tensor else rows
 
 
-class MixupToOneHot(BuiltinOperation):
+class MixupToOneHot(BuiltinOperation, builtin="MixupToOneHot"):
     """Turns the rows of `LabelMixup` into soft targets of shape (B, num_classes), on any device."""
 
     with_context = True
@@ -124,15 +131,7 @@ class MixupToOneHot(BuiltinOperation):
             context.fail((sample - column) % len(labels), 1, labels[sample, column])
         targets = rows.new_zeros((len(rows), self.num_classes))
         if not context.errors.any():
-            # Adding, so that two samples of one class still give a target that sums to 1.
+            # The shares are added, so that two samples of one class still give a target that sums to 1.
             targets.scatter_add_(1, rows[:, :1].long(), rows[:, 2:])
             targets.scatter_add_(1, rows[:, 1:2].long(), 1 - rows[:, 2:])
         return targets if self._gives_tensor else to_array(targets)
-
-
-@kernel
-def mix_with_previous(images: Array, dst: Array, weights: Array) -> None:
-    for sample in range(len(images)):
-        own, other, target, weight = images[sample], images[sample - 1], dst[sample], weights[sample]
-        for n in range(len(own)):
-            target[n] = np.float32(other[n]) + weight * (np.float32(own[n]) - np.float32(other[n]))

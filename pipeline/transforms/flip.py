@@ -1,4 +1,4 @@
-"""`RandomHorizontalFlip`."""
+"""`RandomHorizontalFlip`. After an image decoder it is usually fused into that, and this kernel does not run."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from ..simd.access import load, store
 from ..simd.shuffles import reverse_pixels
 from ..simd.span import Span, copy, span_of
 from ..state import Allocation, AllocationQuery, State
-from .base import image_shape, require_cpu
+from .base import image_shape, pixel_layout, require_cpu
 
+#: Pixels of one or three bytes are mirrored with vectors, this many at a time.
 _PIXELS = 16
 
 
-class RandomHorizontalFlip(BuiltinOperation):
+class RandomHorizontalFlip(BuiltinOperation, builtin="RandomHorizontalFlip"):
     """Mirrors each image from left to right with probability `flip_prob`, which torchvision calls `p`."""
 
     per_sample = True
@@ -35,8 +36,7 @@ class RandomHorizontalFlip(BuiltinOperation):
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         require_cpu(previous_state)
-        _, self._width, channels = image_shape(previous_state)
-        self._pixel_size = previous_state.storage_dtype.itemsize * (channels if previous_state.layout == "hwc" else 1)
+        self._width, self._pixel_size = image_shape(previous_state)[1], pixel_layout(previous_state)[1]
         return previous_state, AllocationQuery(previous_state.shape, previous_state.dtype)
 
     def generate_code(self) -> Callable[..., Any]:

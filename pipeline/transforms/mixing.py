@@ -1,8 +1,6 @@
-"""`MixUp` and `CutMix`. The labels' half of their work is in `mixed_labels`.
+"""`MixUp` and `CutMix`, which mix each image of a batch with the one before it, in place.
 
-Mixing each image of a batch with the one before it, in place.
-
-The step that the planner adds to the labels' pipeline for a `MixUp` or a `CutMix`.
+Users list them for the images only. The planner adds `MixedLabels`, which repeats their draws, to the labels.
 """
 
 from __future__ import annotations
@@ -24,52 +22,18 @@ from ..imaging.formats import BFLOAT16, FLOAT32, UINT8, format_of, item_size, pu
 from ..interop.dtypes import dtype_name, is_tensor, to_array, to_tensor, torch_dtype
 from ..jit.kernels import inline, kernel
 from ..simd.access import load
-from ..simd.lanewise import convert, reinterpret
+from ..simd.lanewise import convert, reinterpret, select
 from ..simd.span import Span, cast, copy, span_of, stack_span
 from ..simd.target import LANES
 from ..simd.vector import Vector
 from ..state import Allocation, State
 from .base import image_shape, require_cpu
 
-
-@inline
-def _get(data: Span, number_format: int) -> Vector:
-    """The first lanes of a span of bytes, as float32."""
-    if number_format == FLOAT32:
-        return load(cast(data, np.float32), 0, LANES)
-    if number_format == UINT8:
-        return convert(load(data, 0, LANES), np.float32)
-    bits = convert(load(cast(data, np.uint16), 0, LANES), np.uint32)
-    if number_format == BFLOAT16:
-        return reinterpret(bits << 16, np.float32)
-    # Moved into place, a finite float16 is a float32 that is too small by the difference of their biases.
-    return reinterpret((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13, np.float32) * 2.0**112
+#: The code with which `MixedLabels` reports a label that is no class.
+_OUT_OF_RANGE = 1
 
 
-@kernel
-def blend_neighbours(images: Array, last: Array, weight: float, number_format: int) -> None:
-    """`images` has a row of bytes for each image, and `last` is a copy of the last. Each keeps `weight` of itself."""
-    size, rounding = LANES * item_size(number_format), 0.5 if number_format == UINT8 else 0.0
-    spill, other_spill = stack_span(SPILL_SIZE), stack_span(SPILL_SIZE)
-    for sample in range(len(images) - 1, -1, -1):  # Backwards, so that the one before is still whole.
-        image, other = span_of(images[sample]), span_of(images[sample - 1]) if sample else span_of(last)
-        for at in range(0, len(image), size):
-            block, theirs = open_block(image, at, size, spill), open_block(other, at, size, other_spill)
-            mixed = _get(block, number_format) * weight + (_get(theirs, number_format) * (1 - weight) + rounding)
-            put(block, 0, mixed, number_format)
-            close_block(image, at, size, spill)
-
-
-@kernel
-def paste_neighbours(images: Array, last: Array, starts: Array, size: int) -> None:
-    """As `blend_neighbours`, but each image takes `size` bytes from each of `starts`."""
-    for sample in range(len(images) - 1, -1, -1):
-        image, other = span_of(images[sample]), span_of(images[sample - 1]) if sample else span_of(last)
-        for start in starts:
-            copy(other[start : start + size], image[start:])
-
-
-class Target(NamedTuple):
+class LabelOptions(NamedTuple):
     """Which output holds the labels, and how they become probabilities."""
 
     labels: str
@@ -86,18 +50,18 @@ class Mixture(NamedTuple):
 
 
 class Mixing(BuiltinOperation):
-    """A whole-batch step. The planner adds its counterpart to the labels' pipeline."""
+    """The base of `MixUp` and `CutMix`. It sees whole batches."""
 
     with_context = True
     _cuts = False
-    #: Set by the planner, which thereby vouches that the labels are mixed too.
+    #: Whether the planner has added the step that mixes the labels.
     _is_paired = False
 
     def __init__(
         self, *, alpha: float = 1.0, num_classes: int | None = None, label_smoothing: float = 0.0, labels: str = "label"
     ) -> None:
         self.alpha, self.num_classes, self.label_smoothing, self.labels = alpha, num_classes, label_smoothing, labels
-        self._target()
+        self._label_options()
         self._alpha()
 
     def _alpha(self) -> float:
@@ -105,11 +69,11 @@ class Mixing(BuiltinOperation):
             raise UsageError(f"alpha must be above 0, not {self.alpha}. To mix only some batches, use RandomApply")
         return float(self.alpha)
 
-    def _target(self) -> Target:
+    def _label_options(self) -> LabelOptions:
         if not isinstance(self.labels, str):
             raise UsageError(f"labels must be the name of the output that holds them, not {self.labels!r}")
         num_classes = None if self.num_classes is None else whole_number("num_classes", self.num_classes, 1)
-        return Target(self.labels, num_classes, probability("label_smoothing", self.label_smoothing))
+        return LabelOptions(self.labels, num_classes, probability("label_smoothing", self.label_smoothing))
 
     def _options(self) -> Sequence[tuple[float, Mixing]]:
         """The ways to mix a batch, each with its probability."""
@@ -134,7 +98,7 @@ class Mixing(BuiltinOperation):
         return mix
 
     def _draw(self, key: int) -> Mixture:
-        """`key` is that of the batch's first sample."""
+        """Decide how a batch is mixed. `key` is the random key of its first sample."""
         generator = np.random.default_rng(key)
         choice = generator.random()
         for chance, cuts, alpha in self._ways:
@@ -144,7 +108,7 @@ class Mixing(BuiltinOperation):
         return Mixture()
 
 
-class MixUp(Mixing):
+class MixUp(Mixing, builtin="MixUp"):
     """Blends each image with the one before it in the batch, and their labels likewise.
 
     Put it in the images' pipeline only. The labels come out as float32 of shape (B, num_classes).
@@ -157,7 +121,7 @@ class MixUp(Mixing):
     """
 
 
-class CutMix(Mixing):
+class CutMix(Mixing, builtin="CutMix"):
     """Pastes a box from the image before it in the batch into each image, and mixes their labels by area.
 
     Put it in the images' pipeline only. The labels come out as float32 of shape (B, num_classes).
@@ -173,6 +137,8 @@ class CutMix(Mixing):
 
 
 def _cut(generator: np.random.Generator, weight: float, height: int, width: int) -> Mixture:
+    """Draw `CutMix`'s box. Clipping it to the image changes its area, so the weight is worked out again."""
+
     def span(side: int) -> slice:
         centre, reach = int(generator.integers(side)), int(0.5 * math.sqrt(1 - weight) * side)
         return slice(max(centre - reach, 0), min(centre + reach, side))
@@ -182,6 +148,7 @@ def _cut(generator: np.random.Generator, weight: float, height: int, width: int)
 
 
 def _mixed(images: Any, state: State, mixture: Mixture) -> Any:
+    """Mix a batch with a kernel if its dtype and memory allow that, and otherwise with torch."""
     number_format = format_of(state.dtype)
     if state.on_cpu and number_format is not None:
         array, planar = to_array(images), state.layout == "chw"
@@ -197,7 +164,7 @@ def _mixed(images: Any, state: State, mixture: Mixture) -> Any:
 def _mix_in_place(array: Array, planar: bool, mixture: Mixture, number_format: int) -> None:
     flat = array.reshape(len(array), -1).view(np.uint8)
     if mixture.box is None:
-        blend_neighbours(flat, flat[-1].copy(), mixture.weight, number_format)
+        blend_neighbours(flat, flat[-1].copy(), flat, np.full(len(flat), mixture.weight), number_format, False)
         return
     rows, columns = mixture.box
     planes, height, width = array.shape[1:] if planar else (1, *array.shape[1:3])
@@ -218,17 +185,14 @@ def _mixed_by_torch(images: Any, planar: bool, mixture: Mixture) -> Any:
     return images.copy_(levels.lerp_(levels.roll(1, 0), 1 - mixture.weight).add_(0.5))
 
 
-_OUT_OF_RANGE = 1
-
-
-class MixedLabels(BuiltinOperation):
-    """Replays the draws of `mixing`, which is the images' step as planned."""
+class MixedLabels(BuiltinOperation, builtin="MixedLabels"):
+    """Mixes the labels as `mixing`, the planned step of the images, mixes those."""
 
     with_context = True
 
     def __init__(self, mixing: Mixing) -> None:
         self._mixing = mixing
-        _, self._num_classes, self._smoothing = mixing._target()
+        _, self._num_classes, self._smoothing = mixing._label_options()
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         require_cpu(previous_state)
@@ -275,3 +239,51 @@ class MixedLabels(BuiltinOperation):
             context.fail(sample, _OUT_OF_RANGE, numbers.astype(np.int64)[sample])
             return np.zeros_like(numbers)
         return numbers
+
+
+@inline
+def _as_floats(data: Span, number_format: int) -> Vector:
+    """The first `LANES` numbers in a span of bytes, as float32."""
+    if number_format == FLOAT32:
+        return load(cast(data, np.float32), 0, LANES)
+    if number_format == UINT8:
+        return convert(load(data, 0, LANES), np.float32)
+    bits = convert(load(cast(data, np.uint16), 0, LANES), np.uint32)
+    if number_format == BFLOAT16:
+        return reinterpret(bits << 16, np.float32)
+    # With its bits moved to float32's places, a finite float16 is too small by 2**112: the exponents' biases differ.
+    return reinterpret((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13, np.float32) * 2.0**112
+
+
+@kernel
+def blend_neighbours(images: Array, last: Array, dst: Array, weights: Array, number_format: int, as_ffcv: bool) -> None:
+    """Blend each image with the one before it, and the first with `last`. Each keeps its weight of itself.
+
+    Images are rows of bytes. `dst` may be `images`, if `last` is a copy. `MixUp` rounds uint8 levels to the
+    nearest. With `as_ffcv` they are rounded down, as `ImageMixup` does.
+    """
+    size, rounding = LANES * item_size(number_format), 0.5 if number_format == UINT8 else 0.0
+    own_spill, other_spill, spill = stack_span(SPILL_SIZE), stack_span(SPILL_SIZE), stack_span(SPILL_SIZE)
+    for sample in range(len(images) - 1, -1, -1):  # Backwards, so that the image before is not yet overwritten.
+        image, before = span_of(images[sample]), span_of(images[sample - 1]) if sample else span_of(last)
+        target, weight = span_of(dst[sample]), weights[sample]
+        for at in range(0, len(image), size):
+            own = _as_floats(open_block(image, at, size, own_spill), number_format)
+            other = _as_floats(open_block(before, at, size, other_spill), number_format)
+            if as_ffcv:
+                # `select` keeps the product and the sum from being fused. A fused one rounds differently, and only
+                # on some CPUs, which would change a level here and there once it is rounded down.
+                mixed = other + select(own == other, own - other, (own - other) * weight)
+            else:
+                mixed = own * weight + (other * (1 - weight) + rounding)
+            put(open_block(target, at, size, spill), 0, mixed, number_format)
+            close_block(target, at, size, spill)
+
+
+@kernel
+def paste_neighbours(images: Array, last: Array, starts: Array, size: int) -> None:
+    """Copy `size` bytes at each of `starts` into each image from the one before it, and into the first from `last`."""
+    for sample in range(len(images) - 1, -1, -1):
+        image, other = span_of(images[sample]), span_of(images[sample - 1]) if sample else span_of(last)
+        for start in starts:
+            copy(other[start : start + size], image[start:])

@@ -1,4 +1,4 @@
-"""`ModuleWrapper`."""
+"""`ModuleWrapper`: runs a torch module on whole batches."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ..state import Allocation, State
 from .base import leaving_no_draws, trial_batch
 
 
-class ModuleWrapper(BuiltinOperation):
+class ModuleWrapper(BuiltinOperation, builtin="ModuleWrapper"):
     """Calls a torch module on each whole batch, without gradients. A bare module in a pipeline is wrapped in this.
 
     A torchvision transform makes one draw for all that it is given, so here a batch shares it. For a
@@ -65,7 +65,7 @@ class ModuleWrapper(BuiltinOperation):
         return f"ModuleWrapper({type(self.module).__name__})"
 
     def _try(self, state: State) -> Any:
-        """None if the module cannot be tried. It may need real data or a certain batch size, and is still valid."""
+        """The module's result on a made-up batch, or None if that fails. A valid module may need real data."""
         weights = self.module.parameters() if isinstance(self.module, torch.nn.Module) else ()
         try:
             # The copy keeps made-up data out of running statistics. It shares the weights, which may be large.

@@ -1,9 +1,4 @@
-"""`NormalizeImage`.
-
-What `NormalizeImage` and `Convert` share: a gain and a bias for each channel, and a new type.
-
-`Convert`.
-"""
+"""`NormalizeImage` and `Convert`. Both multiply each channel by a gain, add a bias, and change the dtype."""
 
 from __future__ import annotations
 
@@ -28,13 +23,14 @@ from ..simd.target import LANES
 from ..state import Allocation, AllocationQuery, State
 from .base import image_shape
 
-#: The factors of interleaved channels are repeated to this length, which 1 to 4 channels and LANES divide.
+#: The channels' gains and biases are repeated to this length. It is a multiple of 1 to 4 channels and of LANES, so
+#: a vector of interleaved levels always lines up with a slice of them.
 _PERIOD = 48
 _VECTOR_BYTES = 4 * LANES
 
 
 class Scaling(BuiltinOperation):
-    """Compiled from uint8 to the float types of training. Any other case runs in NumPy or torch."""
+    """The base of both. A kernel converts uint8 to float32, float16 or bfloat16. Other cases run in NumPy or torch."""
 
     with_context = True
     keeps_geometry = True
@@ -84,34 +80,7 @@ class Scaling(BuiltinOperation):
         return replace(finish, gain=self._gain, bias=self._bias, dtype=self._dtype)
 
 
-@kernel
-def scale_bytes(batch: Array, dst: Array, context: Context) -> Array:
-    gain, bias, number_format = (
-        span_of(context.settings.gain),
-        span_of(context.settings.bias),
-        context.settings.number_format,
-    )
-    for sample in range(len(batch)):
-        source, target, phase = span_of(batch[sample]), span_of(dst[sample]), 0
-        whole, streaming = len(source) & -LANES, context.settings.streaming and can_stream(target)
-        for at in range(0, whole, LANES):
-            values = convert(load(source, at, LANES), np.float32) * load(gain, phase, LANES) + load(bias, phase, LANES)
-            if streaming:
-                put_streaming(target, at, values, number_format)
-            else:
-                put(target, at, values, number_format)
-            phase = phase + LANES if phase + LANES < _PERIOD else 0
-        if whole < len(source):
-            rest, size = stack_span(_VECTOR_BYTES), item_size(number_format)
-            copy(source[whole:], rest)
-            values = convert(load(rest, 0, LANES), np.float32) * load(gain, phase, LANES) + load(bias, phase, LANES)
-            put(rest, 0, values, number_format)
-            copy(rest[: (len(source) - whole) * size], target[whole * size :])
-    end_streaming()
-    return dst
-
-
-class NormalizeImage(Scaling):
+class NormalizeImage(Scaling, builtin="NormalizeImage"):
     """Computes `(pixel - mean) / std` for each channel. After `ToDevice` it runs on the device.
 
     Args:
@@ -174,7 +143,7 @@ def _statistic(name: str, value: Any) -> Array:
     return array
 
 
-class Convert(Scaling):
+class Convert(Scaling, builtin="Convert"):
     """Converts the values to a NumPy or torch dtype, without scaling them."""
 
     _gain, _bias = np.ones(1), np.zeros(1)
@@ -195,3 +164,27 @@ class Convert(Scaling):
             return batch.astype(dtype, copy=False)
 
         return convert
+
+
+@kernel
+def scale_bytes(batch: Array, dst: Array, context: Context) -> Array:
+    gain, bias = span_of(context.settings.gain), span_of(context.settings.bias)
+    number_format = context.settings.number_format
+    for sample in range(len(batch)):
+        source, target, phase = span_of(batch[sample]), span_of(dst[sample]), 0
+        whole, streaming = len(source) & -LANES, context.settings.streaming and can_stream(target)
+        for at in range(0, whole, LANES):
+            values = convert(load(source, at, LANES), np.float32) * load(gain, phase, LANES) + load(bias, phase, LANES)
+            if streaming:
+                put_streaming(target, at, values, number_format)
+            else:
+                put(target, at, values, number_format)
+            phase = phase + LANES if phase + LANES < _PERIOD else 0
+        if whole < len(source):  # The last levels do not fill a vector, so they go through a spare buffer.
+            rest, size = stack_span(_VECTOR_BYTES), item_size(number_format)
+            copy(source[whole:], rest)
+            values = convert(load(rest, 0, LANES), np.float32) * load(gain, phase, LANES) + load(bias, phase, LANES)
+            put(rest, 0, values, number_format)
+            copy(rest[: (len(source) - whole) * size], target[whole * size :])
+    end_streaming()
+    return dst

@@ -20,7 +20,7 @@ from ..state import Allocation, State
 from .base import image_shape, require_cpu
 
 
-class Poison(BuiltinOperation):
+class Poison(BuiltinOperation, builtin="Poison"):
     """Lays a pattern over the images of chosen samples: `image * (1 - alpha) + mask * alpha`.
 
     Args:
@@ -64,11 +64,8 @@ class Poison(BuiltinOperation):
     def generate_code(self) -> Callable[..., Any]:
         return poison_images
 
-    def settings(self) -> Array:
-        return self._settings
 
-
-class ReplaceLabel(BuiltinOperation):
+class ReplaceLabel(BuiltinOperation, builtin="ReplaceLabel"):
     """Gives chosen samples another label.
 
     Args:
@@ -93,9 +90,6 @@ class ReplaceLabel(BuiltinOperation):
     def generate_code(self) -> Callable[..., Any]:
         return replace_labels
 
-    def settings(self) -> Array:
-        return self._settings
-
 
 def _sorted_indices(indices: Any) -> Array:
     array = to_array(list(indices) if isinstance(indices, set | frozenset) else indices)
@@ -106,6 +100,7 @@ def _sorted_indices(indices: Any) -> Array:
 
 @inline
 def _holds(ordered: Span, value: int) -> bool:
+    """Whether a sorted span holds the value."""
     low, high = 0, len(ordered)
     while low < high:
         middle = (low + high) // 2

@@ -1,11 +1,7 @@
 """`RandAugment`, `TrivialAugmentWide` and `AutoAugment`, with torchvision's moves and magnitudes.
 
-What the augmentation policies share: named moves, and a kernel that plays random sequences of them.
-
-The policies found in "AutoAugment: Learning Augmentation Strategies from Data" (Cubuk et al., 2019).
-
-A line is a pair of moves. Each has a name, a probability and, where it takes one, a strength from 0 to 9.
-The numbers are those that torchvision uses.
+A *move* here is one named change of colour or geometry. Before each epoch, a policy lists every sequence of moves
+that it may choose. One kernel then picks from that table for each image.
 """
 
 from __future__ import annotations
@@ -42,15 +38,18 @@ from ..jit.kernels import kernel
 from ..simd.span import copy, span_of
 from .colour import PixelTransform
 
+#: The kinds of geometric move: any warp, and one that only shifts rows. Colour moves have kinds from 0 up.
 _WARP, _SHIFT = -1, -2
 #: A move as the kernel reads it: its probability, its kind, and its amount or the six numbers of its matrix.
 _MOVE_SIZE = 8
 _FACTORS = {"Brightness": BRIGHTNESS, "Color": SATURATION, "Contrast": CONTRAST, "Sharpness": SHARPNESS}
 _FIXED = {"AutoContrast": AUTOCONTRAST, "Equalize": EQUALIZE, "Invert": SOLARIZE}
+#: The most magnitudes that a policy may have. The kernel's table grows with them, and is built before every epoch.
+_MOST_BINS = 1000
 
 
 class Augmentation(NamedTuple):
-    """`magnitude` is negated half of the time, if the move has a direction."""
+    """One move. If it has a direction, its `magnitude` is negated half of the time."""
 
     name: str
     magnitude: float
@@ -58,7 +57,7 @@ class Augmentation(NamedTuple):
 
 
 class AugmentationPolicy(PixelTransform):
-    """In each of its rounds, picks one of its sequences of moves."""
+    """The base of the policies. In each of its rounds, a policy picks one of its sequences of moves and makes them."""
 
     def __init__(self, interpolation: Any, fill: Fill) -> None:
         interpolation_code(interpolation)
@@ -67,7 +66,7 @@ class AugmentationPolicy(PixelTransform):
 
     @abstractmethod
     def _sequences(self, height: int, width: int) -> list[Sequence[Augmentation]]:
-        """All have one length, and are equally likely."""
+        """The sequences to choose from, for images of this size. All have the same length and are equally likely."""
 
     def _rounds(self) -> int:
         return 1
@@ -91,7 +90,112 @@ class AugmentationPolicy(PixelTransform):
         return pack(header, np.array(moves, np.float64), background)
 
 
+def _magnitudes(bins: int, height: int, width: int, wide: bool = False) -> dict[str, list[float]]:
+    """Each move's magnitude in each bin."""
+    import torch
+
+    def steps(first: float, last: float) -> list[float]:
+        # Shifts and thresholds are later cut to whole numbers, so they match torchvision's only with torch's rounding.
+        return torch.linspace(first, last, bins, dtype=torch.float32, device="cpu").tolist()
+
+    shear, factor, dropped_bits = (0.99, 0.99, 6) if wide else (0.3, 0.9, 4)
+    return {
+        **dict.fromkeys(("Identity", "AutoContrast", "Equalize"), steps(0, 0)),
+        **dict.fromkeys(("ShearX", "ShearY"), steps(0, shear)),
+        **dict.fromkeys(("Brightness", "Color", "Contrast", "Sharpness"), steps(0, factor)),
+        "TranslateX": steps(0, 32 if wide else 150 / 331 * width),
+        "TranslateY": steps(0, 32 if wide else 150 / 331 * height),
+        "Rotate": steps(0, 135 if wide else 30),
+        "Posterize": [round(8 - number * dropped_bits / (bins - 1)) for number in range(bins)],
+        "Solarize": steps(1, 0),
+    }
+
+
+def _bins(value: Any) -> int:
+    return whole_number("num_magnitude_bins", value, 2, _MOST_BINS)
+
+
+class RandAugment(AugmentationPolicy, builtin="RandAugment"):
+    """Makes `num_ops` moves on each uint8 image, each drawn from 14 changes of colour and geometry.
+
+    Args:
+        num_ops: The number of moves.
+        magnitude: Their strength, from 0 to `num_magnitude_bins - 1`.
+        num_magnitude_bins: The number of strengths.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's `InterpolationMode`.
+        fill: The colour of what a geometric move uncovers: one level, or one for each channel. Black by default.
+    """
+
+    def __init__(
+        self,
+        num_ops: int = 2,
+        magnitude: int = 9,
+        num_magnitude_bins: int = 31,
+        interpolation: Any = "nearest",
+        fill: Fill = None,
+    ) -> None:
+        super().__init__(interpolation, fill)
+        self.num_ops, self.magnitude, self.num_magnitude_bins = num_ops, magnitude, num_magnitude_bins
+        self._rounds()
+        self._bin()
+
+    def _rounds(self) -> int:
+        return whole_number("num_ops", self.num_ops, 0)
+
+    def _bin(self) -> int:
+        return whole_number("magnitude", self.magnitude, 0, _bins(self.num_magnitude_bins) - 1)
+
+    def _sequences(self, height: int, width: int) -> list[Sequence[Augmentation]]:
+        chosen, magnitudes = self._bin(), _magnitudes(self.num_magnitude_bins, height, width)
+        return [[Augmentation(name, values[chosen])] for name, values in magnitudes.items()]
+
+
+class TrivialAugmentWide(AugmentationPolicy, builtin="TrivialAugmentWide"):
+    """Makes one of `RandAugment`'s moves on each uint8 image, with a random strength from a wider range.
+
+    Args:
+        num_magnitude_bins: The number of strengths.
+        interpolation: As for `RandAugment`.
+        fill: Likewise.
+    """
+
+    def __init__(self, num_magnitude_bins: int = 31, interpolation: Any = "nearest", fill: Fill = None) -> None:
+        super().__init__(interpolation, fill)
+        self.num_magnitude_bins = _bins(num_magnitude_bins)
+
+    def _sequences(self, height: int, width: int) -> list[Sequence[Augmentation]]:
+        magnitudes = _magnitudes(_bins(self.num_magnitude_bins), height, width, wide=True)
+        return [[Augmentation(name, value)] for name, values in magnitudes.items() for value in values]
+
+
+class AutoAugment(AugmentationPolicy, builtin="AutoAugment"):
+    """Applies one of 25 learned pairs of moves to each uint8 image.
+
+    Args:
+        policy: "imagenet", "cifar10" or "svhn", or torchvision's `AutoAugmentPolicy`.
+        interpolation: As for `RandAugment`.
+        fill: Likewise.
+    """
+
+    def __init__(self, policy: Any = "imagenet", interpolation: Any = "nearest", fill: Fill = None) -> None:
+        super().__init__(interpolation, fill)
+        self.policy = policy
+        self._table()
+
+    def _table(self) -> str:
+        return LEARNED_POLICIES[one_of("policy", getattr(self.policy, "value", self.policy), tuple(LEARNED_POLICIES))]
+
+    def _sequences(self, height: int, width: int) -> list[Sequence[Augmentation]]:
+        magnitudes = _magnitudes(10, height, width) | {"Invert": [0.0] * 10}
+
+        def move(name: str, probability: str, level: str = "0") -> Augmentation:
+            return Augmentation(name, magnitudes[name][int(level)], float(probability))
+
+        return [[move(*text.split()) for text in line.split(",")] for line in self._table().strip().splitlines()]
+
+
 def _encoded(move: Augmentation, sign: int, height: int, width: int, interpolation: int) -> list[float]:
+    """The move's row in the kernel's table. A move that would change nothing gets the probability 0."""
     name, signed = move.name, sign * move.magnitude
     numbers: Sequence[float]
     if name in _FACTORS:
@@ -111,7 +215,10 @@ def _encoded(move: Augmentation, sign: int, height: int, width: int, interpolati
 
 
 def _matrix(name: str, amount: float, height: int, width: int) -> Matrix:
-    """From output to input. Shears keep the top left corner in place, as in the policies' papers."""
+    """The matrix from an output pixel to its source.
+
+    Shears keep the top left corner in place, as in the policies' papers.
+    """
     cos, sin, x, y = math.cos(math.radians(amount)), math.sin(math.radians(amount)), width / 2, height / 2
     return {
         "Identity": Matrix(1, 0, 0, 0, 1, 0),
@@ -124,7 +231,10 @@ def _matrix(name: str, amount: float, height: int, width: int) -> Matrix:
 
 
 def _fixed_point(matrix: Matrix) -> Matrix:
-    """Pillow finds nearest pixels with 16 bits after the point. A shear such as 0.2 leaves whole rows to that."""
+    """Round the matrix to 16 bits after the point, as Pillow does when it finds nearest pixels.
+
+    With a shear such as 0.2, whole rows lie exactly between two pixels, and that rounding decides which is taken.
+    """
 
     def row(across: float, down: float, shift: float) -> tuple[float, float, float]:
         exact = across, down, shift + (across + down) / 2
@@ -164,6 +274,8 @@ def play_policy(images: Array, dst: Array, context: Context) -> Array:
     return images
 
 
+#: The policies of "AutoAugment: Learning Augmentation Strategies from Data" (Cubuk et al., 2019), with torchvision's
+#: numbers. A line is a pair of moves. Each has a name, a probability and, where it takes one, a strength from 0 to 9.
 LEARNED_POLICIES = {
     "imagenet": """
         Posterize 0.4 8, Rotate 0.6 9
@@ -247,111 +359,3 @@ LEARNED_POLICIES = {
         ShearX 0.7 2, Invert 0.1
     """,
 }
-
-
-#: The kernel's table has a row for each bin, and is built before every epoch.
-_MOST_BINS = 1000
-
-
-def _magnitudes(bins: int, height: int, width: int, wide: bool = False) -> dict[str, list[float]]:
-    """Each move's magnitude in each bin."""
-    import torch
-
-    def steps(first: float, last: float) -> list[float]:
-        # Shifts and thresholds are cut to whole numbers, so torch's own rounding decides some of them.
-        return torch.linspace(first, last, bins, dtype=torch.float32, device="cpu").tolist()
-
-    shear, factor, dropped_bits = (0.99, 0.99, 6) if wide else (0.3, 0.9, 4)
-    return {
-        **dict.fromkeys(("Identity", "AutoContrast", "Equalize"), steps(0, 0)),
-        **dict.fromkeys(("ShearX", "ShearY"), steps(0, shear)),
-        **dict.fromkeys(("Brightness", "Color", "Contrast", "Sharpness"), steps(0, factor)),
-        "TranslateX": steps(0, 32 if wide else 150 / 331 * width),
-        "TranslateY": steps(0, 32 if wide else 150 / 331 * height),
-        "Rotate": steps(0, 135 if wide else 30),
-        "Posterize": [round(8 - number * dropped_bits / (bins - 1)) for number in range(bins)],
-        "Solarize": steps(1, 0),
-    }
-
-
-def _bins(value: Any) -> int:
-    return whole_number("num_magnitude_bins", value, 2, _MOST_BINS)
-
-
-class RandAugment(AugmentationPolicy):
-    """Makes `num_ops` moves on each uint8 image, each drawn from 14 changes of colour and geometry.
-
-    Args:
-        num_ops: The number of moves.
-        magnitude: Their strength, from 0 to `num_magnitude_bins - 1`.
-        num_magnitude_bins: The number of strengths.
-        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's `InterpolationMode`.
-        fill: The colour of what a geometric move uncovers: one level, or one for each channel. Black by default.
-    """
-
-    def __init__(
-        self,
-        num_ops: int = 2,
-        magnitude: int = 9,
-        num_magnitude_bins: int = 31,
-        interpolation: Any = "nearest",
-        fill: Fill = None,
-    ) -> None:
-        super().__init__(interpolation, fill)
-        self.num_ops, self.magnitude, self.num_magnitude_bins = num_ops, magnitude, num_magnitude_bins
-        self._rounds()
-        self._bin()
-
-    def _rounds(self) -> int:
-        return whole_number("num_ops", self.num_ops, 0)
-
-    def _bin(self) -> int:
-        return whole_number("magnitude", self.magnitude, 0, _bins(self.num_magnitude_bins) - 1)
-
-    def _sequences(self, height: int, width: int) -> list[Sequence[Augmentation]]:
-        chosen, magnitudes = self._bin(), _magnitudes(self.num_magnitude_bins, height, width)
-        return [[Augmentation(name, values[chosen])] for name, values in magnitudes.items()]
-
-
-class TrivialAugmentWide(AugmentationPolicy):
-    """Makes one of `RandAugment`'s moves on each uint8 image, with a random strength from a wider range.
-
-    Args:
-        num_magnitude_bins: The number of strengths.
-        interpolation: As for `RandAugment`.
-        fill: Likewise.
-    """
-
-    def __init__(self, num_magnitude_bins: int = 31, interpolation: Any = "nearest", fill: Fill = None) -> None:
-        super().__init__(interpolation, fill)
-        self.num_magnitude_bins = _bins(num_magnitude_bins)
-
-    def _sequences(self, height: int, width: int) -> list[Sequence[Augmentation]]:
-        magnitudes = _magnitudes(_bins(self.num_magnitude_bins), height, width, wide=True)
-        return [[Augmentation(name, value)] for name, values in magnitudes.items() for value in values]
-
-
-class AutoAugment(AugmentationPolicy):
-    """Applies one of 25 learned pairs of moves to each uint8 image.
-
-    Args:
-        policy: "imagenet", "cifar10" or "svhn", or torchvision's `AutoAugmentPolicy`.
-        interpolation: As for `RandAugment`.
-        fill: Likewise.
-    """
-
-    def __init__(self, policy: Any = "imagenet", interpolation: Any = "nearest", fill: Fill = None) -> None:
-        super().__init__(interpolation, fill)
-        self.policy = policy
-        self._table()
-
-    def _table(self) -> str:
-        return LEARNED_POLICIES[one_of("policy", getattr(self.policy, "value", self.policy), tuple(LEARNED_POLICIES))]
-
-    def _sequences(self, height: int, width: int) -> list[Sequence[Augmentation]]:
-        magnitudes = _magnitudes(10, height, width) | {"Invert": [0.0] * 10}
-
-        def move(name: str, probability: str, level: str = "0") -> Augmentation:
-            return Augmentation(name, magnitudes[name][int(level)], float(probability))
-
-        return [[move(*text.split()) for text in line.split(",")] for line in self._table().strip().splitlines()]

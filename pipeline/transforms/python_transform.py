@@ -1,4 +1,4 @@
-"""`PythonTransform`."""
+"""`PythonTransform`: runs any Python function, or another library's transform, on each sample."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from ..jit.draws import derive_key
 from ..state import Allocation, State
 from .base import leaving_no_draws, require_cpu, require_fixed_shape, trial_batch
 
+#: For each global generator that a function may draw from, how to make it follow the loader's seed instead.
 _ADVICE = {
     "random": "Give it an argument named `rng`, and draw from that",
     "np.random": "Give it an argument named `rng`, and draw from that",
@@ -33,7 +34,7 @@ _ADVICE = {
 }
 
 
-class PythonTransform(BuiltinOperation):
+class PythonTransform(BuiltinOperation, builtin="PythonTransform"):
     """Runs a torchvision or albumentations transform, or any callable, on each sample, on the loader's threads.
 
     Draws from torch and albumentations follow the loader's seed, as do those from `rng`: a callable
@@ -99,7 +100,7 @@ class PythonTransform(BuiltinOperation):
 
 
 class _Call:
-    """Hands a sample to the function in the form that it takes, with randomness that follows a key."""
+    """Calls the user's function on one sample, in the form that it takes, with its random draws derived from a key."""
 
     def __init__(self, function: Any, form: str, state: State) -> None:
         self._function, self._state, self._local = function, state, threading.local()
@@ -162,7 +163,7 @@ class _Call:
         if not hasattr(self._local, "transform"):
             self._local.transform = copy.deepcopy(self._function)
         transform = self._local.transform
-        if hasattr(transform, "set_random_seed"):  # Old releases use the global generators, which the trial reports.
+        if hasattr(transform, "set_random_seed"):  # Old releases use the global generators, and get a warning.
             transform.set_random_seed(derive_key(key))
         return transform
 

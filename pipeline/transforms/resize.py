@@ -1,4 +1,4 @@
-"""`Resize` and `RandomResizedCrop`, for images that are decoded already."""
+"""`Resize` and `RandomResizedCrop`, for images that are already decoded."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class _Resizing(GeometricTransform):
         return {**super().settings(), **levels, "interpolation": interpolation_code(self.interpolation)}
 
 
-class Resize(_Resizing):
+class Resize(_Resizing, builtin="Resize"):
     """Resizes images, antialiased as Pillow does it. Images of mixed sizes need a resizing decoder instead.
 
     Args:
@@ -86,7 +86,7 @@ class Resize(_Resizing):
         return Move(WHOLE, long, max(short, 1)) if width <= height else Move(WHOLE, max(short, 1), long)
 
 
-class RandomResizedCrop(_Resizing):
+class RandomResizedCrop(_Resizing, builtin="RandomResizedCrop"):
     """Cuts out a random box and resizes it. `RandomResizedCropRGBImageDecoder` does so faster, as it decodes.
 
     The arguments are in FFCV's order; name them, and they are torchvision's.

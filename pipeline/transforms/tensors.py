@@ -1,11 +1,4 @@
-"""`View`.
-
-`ToTensor`.
-
-`ToTorchImage`.
-
-`Squeeze`.
-"""
+"""The operations that change how values are held, and not the values: their container, device, axes or dtype."""
 
 from __future__ import annotations
 
@@ -14,12 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...dataset_format.common.arguments import whole_number
 from ...dataset_format.common.errors import PipelineError
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Finish, Role
 from ..context import Context
+from ..interop.devices import available_device, parse_device
 from ..interop.dtypes import array_dtype, dtype_name, is_tensor, storage_dtype, to_tensor, torch_dtype
 from ..jit.kernels import inline, kernel
 from ..simd.span import Span, cast, span_of
@@ -27,7 +22,7 @@ from ..state import Allocation, AllocationQuery, State
 from .base import image_shape
 
 
-class ToTensor(BuiltinOperation):
+class ToTensor(BuiltinOperation, builtin="ToTensor"):
     """Views the batch as a torch tensor. Unlike torchvision's, it neither scales nor reorders anything."""
 
     keeps_geometry = True
@@ -42,7 +37,31 @@ class ToTensor(BuiltinOperation):
         return lambda batch, dst: to_tensor(batch, dtype)
 
 
-class ToTorchImage(BuiltinOperation):
+class ToDevice(BuiltinOperation, builtin="ToDevice"):
+    """Moves the batch to a device, as a tensor. For CUDA that overlaps with the training step.
+
+    Args:
+        device: A `torch.device`, a name such as "cuda:0", or the number of a GPU. Plain "cuda" is the
+            device that is current when an epoch starts.
+        non_blocking: Ignored: the copy never blocks the training loop, and is complete on delivery.
+    """
+
+    keeps_geometry = True
+
+    def __init__(self, device: torch.device | str | int, non_blocking: bool = True) -> None:
+        self.device = parse_device(device)
+        self._role = Role.WRAPPER if self.device.type == "cpu" else Role.OPAQUE
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        self._target, self._dtype = available_device(self.device), torch_dtype(previous_state.dtype)
+        return replace(previous_state, jit_mode=False, device=self._target, dtype=self._dtype, is_tensor=True), None
+
+    def generate_code(self) -> Callable[..., Any]:
+        device, dtype = self._target, self._dtype
+        return lambda batch, dst: to_tensor(batch, dtype).to(device, non_blocking=device.type == "cuda")
+
+
+class ToTorchImage(BuiltinOperation, builtin="ToTorchImage"):
     """Reorders the axes of images from (B, H, W, C) to torch's (B, C, H, W).
 
     Args:
@@ -86,41 +105,16 @@ class ToTorchImage(BuiltinOperation):
         return replace(finish, planar=True) if self.per_sample else None
 
 
-@kernel
-def split_channels(images: Array, dst: Array, context: Context) -> Array:
-    channels, item_size = context.settings.channels, context.settings.item_size
-    for sample in range(len(images)):
-        source, target = span_of(images[sample]), span_of(dst[sample])
-        if item_size == 1:
-            _split(source, target, channels)
-        elif item_size == 2:
-            _split(cast(source, np.int16), cast(target, np.int16), channels)
-        elif item_size == 4:
-            _split(cast(source, np.int32), cast(target, np.int32), channels)
-        else:
-            _split(cast(source, np.int64), cast(target, np.int64), channels)
-    return dst
-
-
-@inline
-def _split(source: Span, target: Span, channels: int) -> None:
-    pixels = len(source) // max(channels, 1)
-    if channels == 3:  # With a constant stride, LLVM vectorises the loop.
-        for n in range(pixels):
-            target[n], target[pixels + n], target[2 * pixels + n] = source[3 * n], source[3 * n + 1], source[3 * n + 2]
-        return
-    for channel in range(channels):
-        for n in range(pixels):
-            target[channel * pixels + n] = source[n * channels + channel]
-
-
-class Squeeze(BuiltinOperation):
+class Squeeze(BuiltinOperation, builtin="Squeeze"):
     """Removes axes of length one: all of them, or those given. The batch is axis 0, and always stays."""
 
     keeps_geometry = True
 
     def __init__(self, *dims: int) -> None:
         self.dims = tuple(whole_number("an axis", dim) for dim in dims)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(str, self.dims))})"
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         shape, count = previous_state.shape, len(previous_state.shape) + 1
@@ -136,7 +130,7 @@ class Squeeze(BuiltinOperation):
         return lambda batch, dst: batch.reshape(len(batch), *shape)
 
 
-class View(BuiltinOperation):
+class View(BuiltinOperation, builtin="View"):
     """Reads the same bytes as another NumPy or torch dtype. If its size differs, so does the last axis."""
 
     def __init__(self, target_dtype: Any) -> None:
@@ -168,3 +162,32 @@ class View(BuiltinOperation):
             return (np.ascontiguousarray(batch) if resizes else batch).view(array_dtype(dtype))
 
         return view
+
+
+@kernel
+def split_channels(images: Array, dst: Array, context: Context) -> Array:
+    """Copy images with interleaved channels to one plane for each channel."""
+    channels, item_size = context.settings.channels, context.settings.item_size
+    for sample in range(len(images)):
+        source, target = span_of(images[sample]), span_of(dst[sample])
+        if item_size == 1:
+            _split(source, target, channels)
+        elif item_size == 2:
+            _split(cast(source, np.int16), cast(target, np.int16), channels)
+        elif item_size == 4:
+            _split(cast(source, np.int32), cast(target, np.int32), channels)
+        else:
+            _split(cast(source, np.int64), cast(target, np.int64), channels)
+    return dst
+
+
+@inline
+def _split(source: Span, target: Span, channels: int) -> None:
+    pixels = len(source) // max(channels, 1)
+    if channels == 3:  # With a constant stride, LLVM vectorises the loop.
+        for n in range(pixels):
+            target[n], target[pixels + n], target[2 * pixels + n] = source[3 * n], source[3 * n + 1], source[3 * n + 2]
+        return
+    for channel in range(channels):
+        for n in range(pixels):
+            target[channel * pixels + n] = source[n * channels + channel]
