@@ -83,6 +83,8 @@ class BuiltinField(Field):
     """
 
     type_name: ClassVar[str]
+    #: For a record with a `codec` member, the highest value of it that this version can read.
+    last_codec: ClassVar[int] = 0
     #: The nearest class that sets `type_name`.
     _builtin_class: ClassVar[type[BuiltinField]]
 

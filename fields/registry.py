@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..dataset_format.common.errors import CorruptDatasetError, StokerError, UsageError, describe_exception
+from ..dataset_format.common.errors import CorruptDatasetError, UsageError, describe_exception, newer_file_error
 from ..dataset_format.read.storage import Storage
 from .base import BUILTIN_FIELDS, CUSTOM_TYPE, Field
 
@@ -35,7 +35,8 @@ def load_field(storage: Storage, number: int, custom_fields: Mapping[str, type[F
             )
         return field
     if entry.type not in BUILTIN_FIELDS:
-        raise StokerError(f"{place} has the type {entry.type!r}, which this release does not know. Upgrade Stoker")
+        raise newer_file_error(place, f"the type {entry.type!r}")
+    entry.check_codecs(BUILTIN_FIELDS[entry.type].last_codec, storage.name)
     try:
         field = BUILTIN_FIELDS[entry.type].from_parameters(entry.parameters)
         if field.metadata_type != entry.record_type:

@@ -20,14 +20,10 @@ from ..base import BuiltinField, Read
 from ..image import pillow
 from ..image.field import ImageField
 from ..image.inputs import read_input
+from .record import MASK_RECORD, PLAIN, RUNS
 
 if TYPE_CHECKING:
     from ...pipeline.operation import Operation
-
-#: The two ways to store a mask. PLAIN is the labels, row by row. RUNS starts with `height + 1` uint32 values: the index
-#: of each row's first run, and then the number of runs. Each run is a uint16 length and a uint16 label.
-PLAIN, RUNS = range(2)
-MASK_RECORD = np.dtype([("data_ptr", "<u8"), ("height", "<u4"), ("width", "<u4"), ("codec", "u1")])
 
 _LONGEST_RUN = 65535
 

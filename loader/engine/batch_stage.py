@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import numba
 import numpy as np
-from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
 from ...dataset_format.common.arguments import whole_number
 from ...dataset_format.common.errors import PipelineError
@@ -16,7 +14,7 @@ from ...pipeline.builtin import BuiltinOperation
 from ...pipeline.context import Context
 from ...pipeline.interop.dtypes import is_tensor, to_array
 from ...pipeline.jit.draws import seed_generators
-from ...pipeline.jit.kernels import brief_kernel
+from ...pipeline.jit.kernels import COMPILE_ERRORS, brief_kernel, compile_for
 from ...pipeline.memory import DATA_SIZE, ROW, STATE_COLUMNS
 from ...pipeline.operation import Operation, StoredField
 from ...pipeline.planning.step import Step
@@ -91,9 +89,8 @@ class BatchStage:
         state, context = empty((STATE_COLUMNS,), np.int64), context_for(step, empty((), np.uint64))
         arguments = arguments_for(step, source, dst, empty((), np.int64), state, context)
         try:
-            if step.function._can_compile:  # A function that was given a signature is compiled already.
-                step.function.compile(tuple(numba.typeof(argument) for argument in arguments))
-        except (NumbaError, UnsupportedBytecodeError, TypeError) as error:
+            compile_for(step.function, *arguments)
+        except COMPILE_ERRORS as error:
             raise step.compile_failure(error) from error
 
 

@@ -82,7 +82,8 @@ class Planner:
             with_indices = bool(getattr(function, "with_indices", False))
             if isinstance(operation, BuiltinOperation) and is_builtin_code(function):
                 return function, with_indices  # It is not kept, since it may refer to this epoch's settings.
-            self._generated[key] = Compiler.compile(function) if after.jit_mode else function, with_indices
+            compiled = Compiler.compile(function, cache=operation.cache_code) if after.jit_mode else function
+            self._generated[key] = compiled, with_indices
         if isinstance(operation, BuiltinOperation):
             # A user's subclass has brought its own function, which the inherited attributes do not describe.
             for name in itertools.filterfalse(operation._is_overridden, _DESCRIBE_THE_FUNCTION):

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numba.core.dispatcher import Dispatcher
 
 from ...dataset_format.common.errors import CorruptDatasetError, PipelineError, StokerError, describe_exception
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation
 from ..interop.dtypes import array_dtype, dtype_name, is_tensor, storage_dtype, to_array, to_tensor
-from ..jit.kernels import is_cached
+from ..jit.kernels import is_compiled, is_kernel
 from ..operation import Operation, StoredField
 from ..state import Allocation, AllocationQuery, State
 
@@ -51,11 +50,11 @@ class Step:
 
     @property
     def is_compiled(self) -> bool:
-        return isinstance(self.function, Dispatcher)
+        return is_compiled(self.function)
 
     @property
     def may_use_global_random(self) -> bool:
-        return self.is_compiled and not is_cached(self.function)
+        return self.is_compiled and self.operation.uses_global_random and not is_kernel(self.function)
 
     @property
     def queries(self) -> tuple[AllocationQuery, ...]:
