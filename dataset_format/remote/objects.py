@@ -159,7 +159,10 @@ class RemoteFile:
         if info["type"] != "file":
             raise UsageError(f"{self.name} is a folder. To open shards, name a glob: {self.name.rstrip('/')}/*.stoker")
         if info.get("size") is None:
-            raise UsageError(f"the server does not tell the size of {self.name}. Download the file and open the copy")
+            raise UsageError(
+                f"the server does not tell the size of {self.name}. If that is a web page, use the URL that downloads "
+                "the file. Otherwise, download the file and open the copy"
+            )
         self.size, self.version, self.attempts = int(info["size"]), store.version(url, info), store.attempts
         #: The file's last bytes, set once they are validated. They hold a checksum that depends on every sample, so
         #: they stand in for the version where the store gives none.

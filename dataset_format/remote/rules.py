@@ -13,6 +13,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+from ..common.errors import UsageError
+from ..files.locations import public_name
 from ..layout import Buffer
 from ..shard_sets import split_folder
 from .calls import RangeIgnoredError, seconds_left
@@ -145,6 +147,8 @@ class HttpRules(StoreRules):
             async with session.get(self.system.encode_url(path), **options) as reply:
                 reply.raise_for_status()
                 if reply.status == 200 and (start, stop) != (0, reply.content_length):
+                    if reply.content_type == "text/html":
+                        raise UsageError(f"{public_name(path)} is a web page. Use the URL that downloads the file")
                     raise RangeIgnoredError
                 await _copy_stream(reply.content, write)
 

@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+import time
 import urllib.request
+import warnings
 from pathlib import Path
 
 import pytest
@@ -106,6 +108,47 @@ def test_a_server_that_ignores_ranges_is_named_at_once_and_a_download_works(serv
     assert [reply.method for reply in server.log].count("GET") == 1
     urllib.request.urlretrieve(url, tmp_path / "copy.stoker")
     assert len(Dataset(tmp_path / "copy.stoker")) == COUNT
+
+
+def test_a_page_about_a_file_is_not_taken_for_a_server_without_ranges(server, url, monkeypatch):
+    monkeypatch.setattr(Web, "names", lambda request, prefix: ["data.stoker"] * 5000)
+    with pytest.raises(StokerError, match=r"is a web page\. Use the URL that downloads the file"):
+        Dataset(f"{server.url}/about/")
+    assert len(Dataset(url)) == COUNT
+
+
+def test_a_server_that_tells_no_size_is_named_and_a_download_works(server, url, tmp_path, monkeypatch):
+    def send_until_closed(request):
+        request.send_response(200)
+        request.send_header("Connection", "close")
+        request.end_headers()
+        request.wfile.write(server.objects["data.stoker"] if request.command == "GET" else b"")
+
+    monkeypatch.setattr(Web, "answer", send_until_closed)
+    with pytest.raises(StokerError, match=r"does not tell the size.*download the file"):
+        Dataset(url)
+    urllib.request.urlretrieve(url, tmp_path / "copy.stoker")
+    assert len(Dataset(tmp_path / "copy.stoker")) == COUNT
+
+
+def test_a_longer_time_limit_outlasts_a_slow_server(server, url, monkeypatch):
+    Dataset(url)  # Making the client may take longer than the limit.
+    server.fault = lambda request: time.sleep(0.3)
+    with monkeypatch.context() as patch, pytest.raises(StokerError, match=r"no reply.*STOKER_REMOTE_TIMEOUT"):
+        patch.setenv("STOKER_REMOTE_ATTEMPTS", "2")
+        patch.setenv("STOKER_REMOTE_TIMEOUT", "0.1")
+        Dataset(url)
+    monkeypatch.setenv("STOKER_REMOTE_TIMEOUT", "60")
+    assert len(Dataset(url)) == COUNT
+
+
+def test_another_cache_dir_ends_the_warning_about_the_cache(server, url, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.warns(UserWarning, match="set cache_dir"):
+        Dataset(url, cache_dir=tmp_path / "file" / "cache")[0]
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        Dataset(url, cache_dir=tmp_path / "folder")[0]
+    assert list((tmp_path / "folder").glob("*.block"))
 
 
 def test_writing_to_a_web_server_is_refused_with_the_way_to_do_it(server, tmp_path):

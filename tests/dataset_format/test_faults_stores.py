@@ -84,6 +84,15 @@ def test_a_missing_object_is_called_missing(server):
 
 
 @on(R2, Google, Azure)
+def test_a_folder_is_refused_with_a_glob_that_opens_it(server, tmp_path):
+    put_shards(server, tmp_path)
+    server.objects = {f"train/{name}": data for name, data in server.objects.items()}
+    with pytest.raises(StokerError, match="is a folder") as caught:
+        Dataset(server.root + "train", **server.given)
+    assert len(Dataset(str(caught.value).split()[-1], **server.given)) == COUNT
+
+
+@on(R2, Google, Azure)
 @pytest.mark.parametrize("name", ["*.stoker", "set-*.stoker", "set.stoker"])
 def test_a_reader_who_may_not_list_is_told_to_pass_a_list_and_that_works(server, tmp_path, name):
     listed, server.may_list = put_shards(server, tmp_path), False
