@@ -9,7 +9,8 @@ import numpy as np
 
 from ..dataset_format.common.errors import CorruptDatasetError, UsageError, describe_exception, newer_file_error
 from ..dataset_format.read.storage import Storage
-from .base import BUILTIN_FIELDS, CUSTOM_TYPE, Field
+from .base import BUILTIN_FIELDS as BUILTIN_FIELDS
+from .base import CUSTOM_TYPE, Field
 
 
 def load_field(storage: Storage, number: int, custom_fields: Mapping[str, type[Field]] | None = None) -> Field:

@@ -21,7 +21,6 @@ from ..dataset_format.sample import StoredSample
 from .moves import Move
 from .operation import Operation
 
-_BYTE = np.dtype(np.uint8)
 #: The functions that built-in operations have generated, by their `id`.
 _BUILTIN_CODE: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakValueDictionary()
 
@@ -44,7 +43,7 @@ class Finish:
     #: Each channel becomes `level * gain + bias`.
     gain: Array | None = None
     bias: Array | None = None
-    dtype: Any = _BYTE
+    dtype: Any = np.dtype(np.uint8)  # noqa: RUF009 - a dtype is immutable.
     #: Whether the channels come first.
     planar: bool = False
 

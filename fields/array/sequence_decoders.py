@@ -38,6 +38,10 @@ _BRIEF_COPY = 1 << 20
 class SequenceDecoder(BuiltinDecoder):
     _field_types: ClassVar[tuple[str, ...]] = ("array", "bytes")
 
+    def __init__(self, max_length: int | None = None) -> None:
+        length_limit(max_length)
+        self.max_length = max_length
+
     def accept_field(self, field: Field) -> None:
         super().accept_field(field)
         array_field: Any = BUILTIN_FIELDS["array"]
@@ -78,10 +82,6 @@ class LengthDecoder(SequenceDecoder, builtin="LengthDecoder"):
     """
 
     with_context = True
-
-    def __init__(self, max_length: int | None = None) -> None:
-        length_limit(max_length)
-        self.max_length = max_length
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         return replace(previous_state, shape=(), dtype=np.dtype(np.int64)), AllocationQuery((), np.int64)
@@ -129,10 +129,6 @@ class RaggedDecoder(SequenceDecoder):
 
     per_sample = False
     _reads_metadata = False
-
-    def __init__(self, max_length: int | None = None) -> None:
-        length_limit(max_length)
-        self.max_length = max_length
 
     def accept_field(self, field: Field) -> None:
         super().accept_field(field)

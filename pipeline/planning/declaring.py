@@ -63,11 +63,11 @@ def _declare_all(
     chain: Chain, instances: Instances, uses: Sequence[OperationUse], state: State, starts_chain: bool = False
 ) -> list[Declared]:
     done: list[Declared] = []
-    may_fuse = False
+    fusing: BuiltinOperation | None = None  # The previous step, if it may take over the work of the next.
     for use in uses:
         if isinstance(use.operation, Branching):
             done += _declare_branches(chain, instances, use, state)
-            may_fuse = False
+            fusing = None
             continue
         is_decoder = starts_chain and not done
         followed = _followed_image(chain, instances, use.operation) if is_decoder else None
@@ -75,12 +75,12 @@ def _declare_all(
             operation = _bound(instances.of(use, is_decoder), use.stream, chain, followed)
             after, allocation = _declared(operation, state)
             declared = Declared(operation, use.stream, state, after, allocation, moves_of(operation, use.stream))
-            if may_fuse and _absorbs(done[-1].operation, operation):
+            if is_unmodified(operation) and fusing is not None and fusing._absorb(operation):
                 last = done.pop()
                 after, allocation = _declared(last.operation, last.before)
                 declared = last._replace(after=after, allocation=allocation, moves=last.moves + declared.moves)
         done.append(declared)
-        state, may_fuse = after, True
+        state, fusing = after, declared.operation if is_unmodified(declared.operation) else None
     return done
 
 
@@ -109,10 +109,6 @@ def _followed_image(chain: Chain, instances: Instances, decoder: Operation) -> F
         check_replayable(chain.leader.name, uses_of(chain.leader))
     moves = [move for declared in declare(chain.leader, instances) for move in declared.moves]
     return FollowedImage(chain.leader.name, chain.leader.source, moves)
-
-
-def _absorbs(earlier: Operation, later: Operation) -> bool:
-    return is_unmodified(earlier) and is_unmodified(later) and earlier._absorb(later)
 
 
 def _bound(operation: Operation, stream: int, chain: Chain, followed: FollowedImage | None) -> Operation:

@@ -47,7 +47,7 @@ def check_replayable(output: str, uses: Sequence[OperationUse]) -> None:
         if isinstance(operation, Branching):
             for _, children in use.branches:
                 check_replayable(output, children)
-        elif not (_has_move(operation) or _keeps_geometry(operation)):
+        elif not _can_be_followed(operation):
             raise PipelineError(
                 f"it cannot follow {output!r} past {type(operation).__name__}, which may move pixels in a way that "
                 "cannot be replayed. If that operation leaves every pixel in its place, set its keeps_geometry to "
@@ -55,14 +55,9 @@ def check_replayable(output: str, uses: Sequence[OperationUse]) -> None:
             )
 
 
-def _has_move(operation: Operation) -> bool:
-    return is_unmodified(operation) and type(operation)._move is not BuiltinOperation._move
-
-
-def _keeps_geometry(operation: Operation) -> bool:
+def _can_be_followed(operation: Operation) -> bool:
     """A subclass that replaces a built-in operation's code must set `keeps_geometry` itself."""
-    if isinstance(operation, BuiltinOperation) and not is_unmodified(operation):
-        return operation.keeps_geometry and (
-            "keeps_geometry" in vars(operation) or operation._is_overridden("keeps_geometry")
-        )
-    return operation.keeps_geometry
+    if is_unmodified(operation):
+        return operation.keeps_geometry or type(operation)._move is not BuiltinOperation._move
+    is_inherited = isinstance(operation, BuiltinOperation) and not operation._is_overridden("keeps_geometry")
+    return operation.keeps_geometry and ("keeps_geometry" in vars(operation) or not is_inherited)

@@ -5,6 +5,7 @@ helpers for trying a user's function on made-up data to learn the shape and the 
 from __future__ import annotations
 
 import contextlib
+import pickle
 import random
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -122,15 +123,9 @@ def leaving_no_draws() -> Iterator[list[str]]:
         if random.getstate() != python:
             random.setstate(python)
             used.append("random")
-        if not _equal(np.random.get_state(legacy=False), numpy):
+        if pickle.dumps(np.random.get_state(legacy=False)) != pickle.dumps(numpy):  # The state holds arrays.
             np.random.set_state(numpy)
             used.append("np.random")
         if not torch.equal(torch.get_rng_state(), tensor):
             torch.set_rng_state(tensor)
             used.append("torch")
-
-
-def _equal(first: object, second: object) -> bool:
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(_equal(first[name], second[name]) for name in first)
-    return np.array_equal(np.asarray(first), np.asarray(second))

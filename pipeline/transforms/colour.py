@@ -17,20 +17,8 @@ from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Role
 from ..context import Context
-from ..imaging.colours import (
-    AUTOCONTRAST,
-    BRIGHTNESS,
-    CONTRAST,
-    EQUALIZE,
-    HUE,
-    POSTERIZE,
-    SATURATION,
-    SHARPNESS,
-    SOLARIZE,
-    adjust,
-    open_picture,
-    scratch_size,
-)
+from ..imaging import colours
+from ..imaging.colours import adjust, open_picture, scratch_size
 from ..imaging.tones import apply_tables
 from ..jit.draws import integer, uniform
 from ..jit.kernels import kernel
@@ -126,16 +114,16 @@ class ColorJitter(Adjusting, builtin="ColorJitter"):
 
     def _changes(self) -> list[Change]:
         return [
-            *_jitter(BRIGHTNESS, "brightness", self.brightness),
-            *_jitter(CONTRAST, "contrast", self.contrast),
-            *_jitter(SATURATION, "saturation", self.saturation),
-            *_jitter(HUE, "hue", self.hue),
+            *_jitter(colours.BRIGHTNESS, "brightness", self.brightness),
+            *_jitter(colours.CONTRAST, "contrast", self.contrast),
+            *_jitter(colours.SATURATION, "saturation", self.saturation),
+            *_jitter(colours.HUE, "hue", self.hue),
         ]
 
 
 def _jitter(kind: int, name: str, value: Any) -> list[Change]:
     """The change for one argument of `ColorJitter`, or none if that argument leaves images as they are."""
-    centre, least, most = (0, -0.5, 0.5) if kind == HUE else (1, 0, None)
+    centre, least, most = (0, -0.5, 0.5) if kind == colours.HUE else (1, 0, None)
     if value is None or isinstance(value, numbers.Number):
         reach = real_number(name, value or 0, 0, most)
         low, high = max(centre - reach, least), centre + reach
@@ -164,7 +152,7 @@ class RandomGrayscale(Occasional, builtin="RandomGrayscale"):
         super().__init__(p)
 
     def _changes(self) -> list[Change]:
-        return [Change(SATURATION)]
+        return [Change(colours.SATURATION)]
 
 
 class RandomSolarize(Occasional, builtin="RandomSolarize"):
@@ -181,7 +169,7 @@ class RandomSolarize(Occasional, builtin="RandomSolarize"):
                 f"threshold={threshold} looks like one for pixels from 0 to 1, but these run from 0 to 255. "
                 f"Give {threshold * 255:g}"
             )
-        return [Change(SOLARIZE, threshold, threshold)]
+        return [Change(colours.SOLARIZE, threshold, threshold)]
 
 
 class RandomPosterize(Occasional, builtin="RandomPosterize"):
@@ -193,28 +181,28 @@ class RandomPosterize(Occasional, builtin="RandomPosterize"):
 
     def _changes(self) -> list[Change]:
         bits = whole_number("bits", self.bits, 0, 8)
-        return [Change(POSTERIZE, bits, bits)]
+        return [Change(colours.POSTERIZE, bits, bits)]
 
 
 class RandomInvert(Occasional, builtin="RandomInvert"):
     """Turns each image into its negative with probability `p`."""
 
     def _changes(self) -> list[Change]:
-        return [Change(SOLARIZE)]
+        return [Change(colours.SOLARIZE)]
 
 
 class RandomAutocontrast(Occasional, builtin="RandomAutocontrast"):
     """With probability `p`, stretches each channel so that its levels run from 0 to 255."""
 
     def _changes(self) -> list[Change]:
-        return [Change(AUTOCONTRAST)]
+        return [Change(colours.AUTOCONTRAST)]
 
 
 class RandomEqualize(Occasional, builtin="RandomEqualize"):
     """With probability `p`, flattens the histogram of each channel."""
 
     def _changes(self) -> list[Change]:
-        return [Change(EQUALIZE)]
+        return [Change(colours.EQUALIZE)]
 
 
 class RandomAdjustSharpness(Occasional, builtin="RandomAdjustSharpness"):
@@ -226,7 +214,7 @@ class RandomAdjustSharpness(Occasional, builtin="RandomAdjustSharpness"):
 
     def _changes(self) -> list[Change]:
         factor = min(real_number("sharpness_factor", self.sharpness_factor, 0), _LARGEST_FACTOR)
-        return [Change(SHARPNESS, factor, factor)]
+        return [Change(colours.SHARPNESS, factor, factor)]
 
 
 class _RandomFactor(Occasional):
@@ -245,19 +233,19 @@ class _RandomFactor(Occasional):
 class RandomBrightness(_RandomFactor, builtin="RandomBrightness"):
     """With probability `p`, scales the brightness by a factor from `max(0, 1 - magnitude)` to `1 + magnitude`."""
 
-    _kind = BRIGHTNESS
+    _kind = colours.BRIGHTNESS
 
 
 class RandomContrast(_RandomFactor, builtin="RandomContrast"):
     """With probability `p`, scales the contrast by a factor from `max(0, 1 - magnitude)` to `1 + magnitude`."""
 
-    _kind = CONTRAST
+    _kind = colours.CONTRAST
 
 
 class RandomSaturation(_RandomFactor, builtin="RandomSaturation"):
     """With probability `p`, scales the saturation by a factor from `max(0, 1 - magnitude)` to `1 + magnitude`."""
 
-    _kind = SATURATION
+    _kind = colours.SATURATION
 
 
 @kernel

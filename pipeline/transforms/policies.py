@@ -17,18 +17,8 @@ import numpy as np
 from ...dataset_format.common.arguments import one_of, whole_number
 from ...dataset_format.common.memory import Array
 from ..context import Context, pack, unpack
-from ..imaging.colours import (
-    AUTOCONTRAST,
-    BRIGHTNESS,
-    CONTRAST,
-    EQUALIZE,
-    POSTERIZE,
-    SATURATION,
-    SHARPNESS,
-    SOLARIZE,
-    adjust,
-    open_picture,
-)
+from ..imaging import colours
+from ..imaging.colours import adjust, open_picture
 from ..imaging.filters import NEAREST
 from ..imaging.options import Fill, fill_levels, interpolation_code, packed_fill
 from ..imaging.tones import apply_tables
@@ -42,8 +32,13 @@ from .colour import PixelTransform
 _WARP, _SHIFT = -1, -2
 #: A move as the kernel reads it: its probability, its kind, and its amount or the six numbers of its matrix.
 _MOVE_SIZE = 8
-_FACTORS = {"Brightness": BRIGHTNESS, "Color": SATURATION, "Contrast": CONTRAST, "Sharpness": SHARPNESS}
-_FIXED = {"AutoContrast": AUTOCONTRAST, "Equalize": EQUALIZE, "Invert": SOLARIZE}
+_FACTORS = {
+    "Brightness": colours.BRIGHTNESS,
+    "Color": colours.SATURATION,
+    "Contrast": colours.CONTRAST,
+    "Sharpness": colours.SHARPNESS,
+}
+_FIXED = {"AutoContrast": colours.AUTOCONTRAST, "Equalize": colours.EQUALIZE, "Invert": colours.SOLARIZE}
 #: The most magnitudes that a policy may have. The kernel's table grows with them, and is built before every epoch.
 _MOST_BINS = 1000
 
@@ -203,9 +198,9 @@ def _encoded(move: Augmentation, sign: int, height: int, width: int, interpolati
     elif name in _FIXED:
         numbers, is_idle = (_FIXED[name],), False
     elif name == "Posterize":
-        numbers, is_idle = (POSTERIZE, move.magnitude), move.magnitude == 8
+        numbers, is_idle = (colours.POSTERIZE, move.magnitude), move.magnitude == 8
     elif name == "Solarize":
-        numbers, is_idle = (SOLARIZE, 255 * move.magnitude), False
+        numbers, is_idle = (colours.SOLARIZE, 255 * move.magnitude), False
     else:
         matrix = _matrix(name, signed, height, width)
         matrix = _fixed_point(matrix) if interpolation == NEAREST else matrix
