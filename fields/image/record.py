@@ -6,9 +6,10 @@ import numpy as np
 
 from ...dataset_format.common.memory import Array
 
-#: The values of a record's `codec`: pixels in HWC order; a JPEG with its index; any other file that Pillow reads.
-RAW, INDEXED_JPEG, ENCODED = range(3)
-STORAGE_KINDS = ("raw", "indexed JPEG", "decoded by Pillow")
+#: The values of a record's `codec`: pixels in HWC order; a JPEG with its index; any other file that Pillow reads;
+#: a JPEG's coefficients in tiles; pixels in tiles.
+RAW, INDEXED_JPEG, ENCODED, COEFFICIENT_TILES, SAMPLE_TILES = range(5)
+STORAGE_KINDS = ("raw", "indexed JPEG", "decoded by Pillow", "coefficient tiles", "sample tiles")
 
 #: Height and width are those of the upright image. Raw pixels are stored upright.
 IMAGE_RECORD = np.dtype(
