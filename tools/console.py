@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import logging
 import os
 import signal
 import sys
@@ -18,6 +19,7 @@ from ..dataset_format.common.errors import BadSampleError, StokerError, UsageErr
 OK, BAD_DATA, BAD_USAGE = 0, 1, 2
 #: What a shell reports for a command that Ctrl-C or a closed pipe ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141
+_NO_LOG = logging.NullHandler()
 
 
 def printable(text: object) -> str:
@@ -62,6 +64,8 @@ def run_command(name: str, module: str, argv: Sequence[str] | None) -> int:
 
     The module is imported here, so that Ctrl-C while NumPy and Pillow load gives no traceback either.
     """
+    # Without a handler, what Pillow logs about a file would be printed beside the command's own message about it.
+    logging.getLogger("PIL").addHandler(_NO_LOG)
     words = None if argv is None else [os.fspath(word) for word in argv]
     try:
         with _termination_as_interrupt():

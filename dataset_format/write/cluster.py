@@ -19,6 +19,7 @@ import numpy as np
 
 from ..access.opening import open_file
 from ..access.stores import shards_of, store_for
+from ..common.account import Account
 from ..common.errors import BadSampleError, CorruptDatasetError, StokerError, UsageError
 from ..common.lazy import import_extra
 from ..description import Description
@@ -47,6 +48,7 @@ class Part(NamedTuple):
 class Written(NamedTuple):
     num_items: int
     skipped: list[BadSampleError]
+    account: Account
 
 
 @dataclass
@@ -72,15 +74,16 @@ class ShardJob:
         self.work.encoder.prepare()
         wanted = Membership(split_folder(self.output)[1], number, is_last, made_from)
         if self.resumes and shards.membership(path) == wanted and self._still_agrees(shards, path, items):
-            return Written(len(items), [])
-        skipped = []
+            return Written(len(items), [], Account())
+        skipped, account = [], Account()
         with build_file(path, self.schema, shards.store) as builder:
             for start in range(0, len(items), _ITEMS_PER_CHUNK):
                 result = self.work(items[start : start + _ITEMS_PER_CHUNK])
                 builder.append(result.chunk)
                 skipped += result.skipped
+                account.merge(result.account)
             shards.seal(builder, self.schema, number, is_last, made_from)
-        return Written(len(items), skipped)
+        return Written(len(items), skipped, account)
 
     def _still_agrees(self, shards: ShardSet, path: str, items: list[Item]) -> bool:
         """Whether a finished shard's first sample is encoded to the same bytes today.
@@ -116,7 +119,9 @@ def connected(address: str | bool) -> Iterator[Any]:
         ray.shutdown()
 
 
-def write_parts(ray: Any, job: ShardJob, parts: Iterable[Part], bar: Any) -> tuple[list[str], list[BadSampleError]]:
+def write_parts(
+    ray: Any, job: ShardJob, parts: Iterable[Part], account: Account, bar: Any
+) -> tuple[list[str], list[BadSampleError]]:
     """Returns the shards and the samples that were left out. A failure leaves the finished shards for a rerun."""
     job.output = job.output if is_url(job.output) else os.path.abspath(job.output)
     shards = job.shards()
@@ -149,6 +154,9 @@ def write_parts(ray: Any, job: ShardJob, parts: Iterable[Part], bar: Any) -> tup
             ray.cancel(unfinished, force=True)
     skipped = [error for number in sorted(results) for error in results[number].skipped]
     refuse_if_all_skipped(skipped, sum(result.num_items for result in results.values()))
+    for number in sorted(results):
+        account.merge(results[number].account)
+        account.num_samples += results[number].num_items
     return shards.finish(len(results)), skipped
 
 

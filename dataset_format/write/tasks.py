@@ -12,6 +12,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..common.account import Account, Recorder
 from ..common.errors import BadSampleError, StokerError, describe_exception
 from .encoder import Chunk, EncodedSample, Keyed, SampleEncoder
 from .output import refuse_if_all_skipped
@@ -37,6 +38,7 @@ class Encoded(NamedTuple):
     chunk: Chunk
     skipped: list[BadSampleError]
     seconds: float
+    account: Account
     #: How many of the chunk's first bytes the worker left in its slot. `chunk.data` holds only those after them.
     bytes_in_slot: int = 0
 
@@ -45,7 +47,8 @@ class Encoded(NamedTuple):
         if not self.bytes_in_slot:
             return self
         first, rest = slot[: self.bytes_in_slot], self.chunk.data
-        return Encoded(self.chunk._replace(data=b"".join((first, rest)) if rest else first), self.skipped, self.seconds)
+        data = b"".join((first, rest)) if rest else first
+        return self._replace(chunk=self.chunk._replace(data=data), bytes_in_slot=0)
 
     @property
     def num_items(self) -> int:
@@ -64,15 +67,19 @@ class TaskEncoder:
     def __call__(self, items: list[Item], progress: Any = None, slot: memoryview = NO_SLOT) -> Encoded:
         progress = progress or [-1, -1]
         start, samples, skipped, filler = time.perf_counter(), [], [], _SlotFiller(slot)
-        for item in items:
-            progress[0], progress[1] = item.number, -1
-            try:
-                samples.append(filler.take(self.encoder.encode(item.number, self._fetch(item), progress)))
-            except BadSampleError as error:
-                if not self.skip_bad or isinstance(error.__cause__, MemoryError):
-                    raise
-                skipped.append(BadSampleError(*error.args))  # A copy, since the traceback would keep the sample alive.
-        return Encoded(Chunk.join(samples, self.encoder.schema), skipped, time.perf_counter() - start, filler.used)
+        with Recorder(self.encoder.schema.field_names, progress) as recorder:
+            for item in items:
+                progress[0], progress[1] = item.number, -1
+                try:
+                    samples.append(filler.take(self.encoder.encode(item.number, self._fetch(item), progress)))
+                    recorder.end_sample(item.number, item.key, is_stored=True)
+                except BadSampleError as error:
+                    if not self.skip_bad or isinstance(error.__cause__, MemoryError):
+                        raise
+                    skipped.append(BadSampleError(*error.args))  # A copy, as the traceback would keep the sample alive.
+                    recorder.end_sample(item.number, item.key, is_stored=False)
+        chunk = Chunk.join(samples, self.encoder.schema)
+        return Encoded(chunk, skipped, time.perf_counter() - start, recorder.account, filler.used)
 
     def _fetch(self, item: Item) -> Any:
         try:
@@ -161,11 +168,13 @@ def encode_chunks(
     sizer: TaskSizer,
     num_workers: int,
     skipped: list[BadSampleError],
+    account: Account,
     advance: Callable[[int], object],
 ) -> Generator[Chunk, None, None]:
     """Yield the encoded samples in order. A chunk's data is valid only until the next chunk is asked for.
 
-    Bad samples are appended to `skipped`. `advance` is told how many samples each task had, bad ones included.
+    Bad samples are appended to `skipped`, and the fields' remarks to `account`. `advance` is told how many samples
+    each task had, bad ones included.
     """
     work.encoder.prepare()
     num_items = 0
@@ -177,6 +186,8 @@ def encode_chunks(
                 sizer.observe(result)
                 yield result.chunk
                 skipped += result.skipped
+                account.merge(result.account)
+                account.num_samples += len(result.chunk.field_sizes)
                 advance(result.num_items)
     except WorkerDiedError as error:
         raise _explain_death(error, work.encoder.schema.field_names) from None

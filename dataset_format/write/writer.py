@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..access.stores import store_for
+from ..common.account import Account
 from ..common.arguments import checked_indices, format_size, parse_size
 from ..common.errors import BadSampleError, StokerError, UsageError, describe_exception
 from ..common.lazy import import_extra
@@ -85,6 +86,7 @@ class DatasetWriter:
         self.skipped: list[BadSampleError] = []
         #: The files of the last write.
         self.paths: list[str] = []
+        self._account = Account()
 
     def __repr__(self) -> str:
         shards = "" if self._shard_size is None else f", in shards of {format_size(self._shard_size)}"
@@ -173,19 +175,21 @@ class DatasetWriter:
     ) -> None:
         schema, store = self._begin(classes), store_for(self._path, self._storage_options)
         with self._progress_bar(total) as bar:
-            chunks = encode_chunks(work, tasks, sizer, self._num_workers, self.skipped, bar.update)
+            chunks = encode_chunks(work, tasks, sizer, self._num_workers, self.skipped, self._account, bar.update)
             with contextlib.closing(chunks):
                 self.paths = write_chunks(store, self._path, schema, chunks, self._shard_size)
+        self._account.warn(public_name(self._path), stacklevel=3)
 
     def _write_on_ray(
         self, work: TaskEncoder, parts: Iterable[Part], total: int | None, classes: list[str] | None
     ) -> None:
         job = ShardJob(self._path, self._storage_options, self._begin(classes), work)
         with connected(self._ray or True) as ray, self._progress_bar(total) as bar:
-            self.paths, self.skipped = write_parts(ray, job, parts, bar)
+            self.paths, self.skipped = write_parts(ray, job, parts, self._account, bar)
+        self._account.warn(public_name(self._path), stacklevel=3)
 
     def _begin(self, classes: list[str] | None) -> Description:
-        self.skipped, self.paths = [], []
+        self.skipped, self.paths, self._account = [], [], Account()
         schema = replace(self._encoder.schema, classes=classes, metadata=self._metadata)
         schema.to_bytes()  # A description past the limits is refused now, and not after hours of writing.
         return schema

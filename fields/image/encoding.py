@@ -8,16 +8,17 @@ from __future__ import annotations
 import functools
 import hashlib
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from ...dataset_format.common.account import report
 from ...dataset_format.common.limits import check_image_size
 from ...dataset_format.common.memory import Array
-from . import pillow
+from . import losses, pillow
 from .inputs import ImageSource
 from .record import CHANNELS, ENCODED, INDEXED_JPEG, RAW
 
@@ -30,7 +31,7 @@ RAW_UP_TO_BYTES = 16 << 10
 
 _JPEG_START = b"\xff\xd8"
 _JPEG_FORMATS = ("JPEG", "MPO")
-_LOSSY_FORMATS = (*_JPEG_FORMATS, "AVIF", "JPEG2000")
+_LOSSY_FORMATS = (*_JPEG_FORMATS, "AVIF", "HEIF", "JPEG2000")
 
 Size = tuple[int, int]  # Width and height, as Pillow orders them.
 
@@ -57,18 +58,34 @@ class ImageEncoder:
     max_resolution: int | None
     quality: int
     apply_orientation: bool
+    background: tuple[int, ...] | None = field(default=None, kw_only=True)
 
     def store(self, source: ImageSource) -> StoredImage:
         if isinstance(source, bytes):
             return self._store_encoded(source)
         if isinstance(source, Image.Image):
             codec = self._codec_for(pillow.loaded(source), source.size)
-            return self._store_pixels(self._prepared(source, self._turns_pil_images()), codec)
+            return self._store_pixels(self._prepared(self._accounted(source), self._turns_pil_images()), codec)
         size = source.shape[1], source.shape[0]
         codec = self._codec_for(source, size)
         if codec != "jpeg" and source.shape[2] == CHANNELS[self.mode] and self.stored_size(size) == size:
             return _raw(source)
-        return self._store_pixels(self._prepared(pillow.image_from(source), False), codec)
+        return self._store_pixels(self._prepared(self._accounted(pillow.image_from(source)), False), codec)
+
+    def _accounted(self, image: Image.Image, data: bytes | None = None) -> Image.Image:
+        """Report what the field does not keep of an opened image. Every image that Pillow reads must pass here.
+
+        The result is the image itself, or a new one if it was put on the background. `data` is the image's file.
+        """
+        if image.format in _JPEG_FORMATS:  # It has nothing to lose, and stays undecoded so that it can be drafted.
+            return image
+        losses.report_depth(pillow.loaded(image), data)
+        if self.mode == "RGBA" or not pillow.is_transparent(image):
+            return image
+        if self.background is not None:
+            return pillow.on_background(image, self.background)
+        losses.report_transparency(self.codec)
+        return image
 
     def _codec_for(self, source: ImageSource, size: Size) -> str:
         """Which of "raw", "jpeg" and "auto" applies to this image."""
@@ -83,9 +100,14 @@ class ImageEncoder:
     def _store_encoded(self, data: bytes) -> StoredImage:
         if self.codec != "raw" and data.startswith(_JPEG_START) and (stored := self._kept_jpeg(data)):
             return stored
-        image = pillow.open_image(data)
+        opened = pillow.open_image(data)
+        image = self._accounted(opened, data)
         codec = self._codec_for(data, image.size)
         if codec == "auto" and self.stored_size(image.size) == image.size:
+            if image is not opened or image.format == "HEIF":  # The file's own bytes would not load as this image.
+                if image.format == "HEIF" and self.mode != "RGBA":
+                    report(losses.HEIC_AS_PNG)
+                return self._store_pixels(self._prepared(image, self.apply_orientation), "png")
             # Decoding it whole now keeps a damaged file from failing in the middle of a training run.
             orientation = self._orientation(pillow.loaded(image))
             pillow.in_mode(image.crop((0, 0, 1, 1)), self.mode)
@@ -115,7 +137,7 @@ class ImageEncoder:
             result = pillow.in_mode(pillow.loaded(image), self.mode)
         else:
             result = pillow.shrunk(image, self.mode, size, may_draft)
-        return pillow.upright(result, pillow.orientation_of(image)) if turn else result
+        return pillow.upright(result, self._orientation(image)) if turn else result
 
     def _store_pixels(self, image: Image.Image, codec: str) -> StoredImage:
         if codec == "jpeg":
@@ -142,7 +164,9 @@ class ImageEncoder:
         return width * height * CHANNELS[self.mode]
 
     def _orientation(self, image: Image.Image) -> int:
-        return pillow.orientation_of(image) if self.apply_orientation else 1
+        orientation = pillow.orientation_of(image) if self.apply_orientation else 1
+        losses.note_orientation("image", orientation, image.size)
+        return orientation
 
 
 def _raw(pixels: Array) -> StoredImage:

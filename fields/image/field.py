@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageColor
 
 from ...dataset_format.common.arguments import one_of, probability, real_number, whole_number
 from ...dataset_format.common.errors import CorruptDatasetError, StokerError, UsageError
@@ -14,7 +14,7 @@ from ...dataset_format.common.limits import check_image_size
 from ...dataset_format.common.memory import Array
 from ...dataset_format.write.encoder import Arena, Malloc
 from ..base import BuiltinField, Read
-from . import pillow
+from . import losses, pillow
 from .encoding import WRITE_MODES, FfcvEncoder, ImageEncoder, StoredImage, jpeg_kernels
 from .inputs import read_input
 from .record import CHANNELS, ENCODED, IMAGE_RECORD, RAW, STORAGE_KINDS
@@ -27,7 +27,7 @@ class ImageField(BuiltinField):
     """An 8-bit image of any size: encoded bytes, a path, a PIL image, or a uint8 array or tensor.
 
     Args:
-        codec: "auto" loses nothing: it keeps encoded files as they are, and stores arrays, PIL images
+        codec: "auto" adds no loss: it keeps encoded files as they are, and stores arrays, PIL images
             and tiny images as pixels. "jpeg" keeps the JPEGs that Stoker's fast decoder can read, and
             encodes all else as such. "raw" stores pixels.
         mode: "RGB", "L" or "RGBA": the channels that decoders deliver.
@@ -36,6 +36,8 @@ class ImageField(BuiltinField):
         quality: The quality of the JPEGs that are encoded.
         layout: The order of an array's axes, "hwc" or "chw".
         apply_orientation: Whether images are turned upright as their EXIF data says.
+        background: The colour to put behind transparent pixels, such as "white", "#808080" or (255, 255, 255).
+            Without one, the modes "RGB" and "L" drop the transparency, with a warning.
     """
 
     type_name = "image"
@@ -50,6 +52,7 @@ class ImageField(BuiltinField):
         *,
         layout: str = "hwc",
         apply_orientation: bool = True,
+        background: str | tuple[int, int, int] | None = None,
     ) -> None:
         self.codec = one_of("codec", codec, ("auto", "jpeg", "raw"))
         self.mode = one_of("mode", mode, tuple(CHANNELS))
@@ -57,6 +60,9 @@ class ImageField(BuiltinField):
         self.quality = whole_number("quality", quality, 1, 100)
         self.layout = one_of("layout", layout, ("hwc", "chw"))
         self.apply_orientation = apply_orientation
+        self.background = None if background is None else colour_of(background)
+        if background is not None and mode == "RGBA":
+            raise UsageError("a background replaces the transparency, and the mode RGBA keeps it. Choose one of them")
         if (codec, mode) == ("jpeg", "RGBA"):
             raise UsageError("JPEG has no alpha channel. Use codec='auto' or 'raw' with mode='RGBA'")
 
@@ -85,6 +91,8 @@ class ImageField(BuiltinField):
             if isinstance(value, str | os.PathLike):
                 raise type(error)(f"{os.fspath(value)}: {error}") from error.__cause__
             raise
+        if stored.codec == ENCODED:
+            losses.report_slow(stored.data.data, self.mode)
         size = stored.height, stored.width
         destination[0] = *_pointers(stored, malloc), *size, stored.codec, self.channels, 8, stored.orientation
 
@@ -118,7 +126,8 @@ class ImageField(BuiltinField):
         return SimpleRGBImageDecoder
 
     def _encoder(self) -> ImageEncoder:
-        return ImageEncoder(self.codec, self.mode, self.max_resolution, self.quality, self.apply_orientation)
+        options = self.codec, self.mode, self.max_resolution, self.quality, self.apply_orientation
+        return ImageEncoder(*options, background=self.background)
 
 
 class RGBImageField(ImageField):
@@ -133,6 +142,7 @@ class RGBImageField(ImageField):
         compress_probability: With "proportion", the share of JPEGs. Each image's content decides whether it is
             one, so the same images always give the same file.
         mode: "RGB", "L" or "RGBA".
+        background: The colour to put behind transparent pixels, as in `ImageField`.
     """
 
     type_name = "image"
@@ -146,6 +156,7 @@ class RGBImageField(ImageField):
         compress_probability: float = 0.5,
         *,
         mode: str = "RGB",
+        background: str | tuple[int, int, int] | None = None,
     ) -> None:
         self.write_mode = one_of("write_mode", write_mode, WRITE_MODES)
         self.smart_threshold = None if smart_threshold is None else real_number("smart_threshold", smart_threshold, 0)
@@ -153,11 +164,24 @@ class RGBImageField(ImageField):
         self.compress_probability = self.proportion = probability("compress_probability", compress_probability)
         if mode == "RGBA" and write_mode != "raw":
             raise UsageError("JPEG has no alpha channel. Use write_mode='raw' with mode='RGBA'")
-        super().__init__("raw" if write_mode == "raw" else "jpeg", mode, max_resolution, self.jpeg_quality)
+        codec = "raw" if write_mode == "raw" else "jpeg"
+        super().__init__(codec, mode, max_resolution, self.jpeg_quality, background=background)
 
     def _encoder(self) -> ImageEncoder:
         shared = self.codec, self.mode, self.max_resolution, self.jpeg_quality, self.apply_orientation
-        return FfcvEncoder(*shared, self.write_mode, self.smart_threshold, self.proportion)
+        return FfcvEncoder(*shared, self.write_mode, self.smart_threshold, self.proportion, background=self.background)
+
+
+def colour_of(colour: Any) -> tuple[int, ...]:
+    """Red, green and blue from a CSS colour, from text such as "0,0,0", or from three numbers."""
+    try:
+        text = colour if isinstance(colour, str) else ",".join(map(str, colour))
+        levels = ImageColor.getrgb(f"rgb({text})" if text[:1].isdigit() else text)
+    except (TypeError, ValueError):
+        levels = (256, 256, 256)
+    if len(levels) != 3 or max(levels) > 255:
+        raise UsageError(f"the background must be an opaque colour, such as white, #808080 or 0,0,0; got {colour!r}")
+    return levels
 
 
 def _pointers(stored: StoredImage, malloc: Malloc) -> tuple[int, int]:

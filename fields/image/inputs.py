@@ -12,6 +12,7 @@ from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.limits import check_image_size
 from ...dataset_format.common.memory import Array
 from ...pipeline.interop.dtypes import dtype_name, is_tensor, to_array
+from .formats import without_large_metadata
 
 #: Encoded bytes, a PIL image, or uint8 pixels in HWC order.
 ImageSource: TypeAlias = bytes | Image.Image | Array
@@ -20,13 +21,13 @@ ImageSource: TypeAlias = bytes | Image.Image | Array
 def read_input(value: Any, layout: str) -> ImageSource:
     """Check a user's value, and convert it to an `ImageSource`. A path is read, and `layout` is an array's."""
     if isinstance(value, bytes | bytearray | memoryview):
-        return bytes(value)
+        return without_large_metadata(bytes(value))
     if type(value) is np.ndarray and value.dtype == np.uint8:
         return _in_hwc(value, layout)
     if isinstance(value, str | os.PathLike):
         try:
             with open(value, "rb", buffering=0) as file:
-                return file.read()
+                return without_large_metadata(file.read())
         except OSError as error:
             raise UsageError(f"cannot read {os.fspath(value)}: {error.strerror}") from error
     if isinstance(value, Image.Image):

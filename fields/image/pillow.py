@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from ...dataset_format.common.errors import LimitError, UsageError, describe_exception
+from ...dataset_format.common.errors import LimitError, StokerError, UsageError, describe_exception
+from ...dataset_format.common.lazy import import_extra
 from ...dataset_format.common.limits import check_image_size
 from ...dataset_format.common.memory import Array
 from ...dataset_format.layout import Buffer
+from . import formats
 
 #: Pillow decodes EPS by running Ghostscript on the file, which is not safe for untrusted data.
 _REFUSED_FORMATS = ("EPS",)
@@ -43,8 +45,10 @@ def open_image(data: Buffer) -> Image.Image:
     """Parse an image's header and check its size, without decoding the pixels. The content decides the format."""
     if not len(data):
         raise UsageError("the image is empty (0 bytes). Replace or remove it")
-    with _errors_explained():
-        image = _identified(data)
+    if bytes(data[: len(formats.LFS_START)]) == formats.LFS_START:
+        raise UsageError(f"it is {formats.LFS_ADVICE}")
+    with errors_explained():
+        image = _open_heic(data) if formats.is_heic(data) else _identified(data)
     if image is None:
         raise UsageError(f"it is not an image that Pillow can read: it starts with {bytes(data[:12])!r}")
     check_image_size(image.height, image.width)
@@ -53,8 +57,14 @@ def open_image(data: Buffer) -> Image.Image:
 
 def loaded(image: Image.Image) -> Image.Image:
     """Decode the pixels of an opened image. Damage raises a `UsageError`."""
-    with _errors_explained():
+    with errors_explained():
         image.load()
+    return image
+
+
+def _open_heic(data: Buffer) -> Image.Image:
+    """The plug-in is used without registering it, which would change Pillow for the whole process."""
+    image: Image.Image = import_extra("pillow_heif", "heic", "reading HEIC").HeifImageFile(io.BytesIO(data))
     return image
 
 
@@ -79,16 +89,19 @@ def _identified(data: Buffer) -> Image.Image | None:
             except (SyntaxError, IndexError, TypeError, struct.error) as error:
                 recognised = recognised or (error if accepts and verdict else None)
         tried.update(names)
+    if str(recognised) in formats.NO_TIFF_MODE and formats.is_tiff(data):
+        raise formats.deep_tiff_error(data)
     if recognised:
         raise recognised
     return None
 
 
 @contextlib.contextmanager
-def _errors_explained() -> Iterator[None]:
+def errors_explained() -> Iterator[None]:
+    """Turn whatever Pillow raises for a damaged file into a `UsageError`."""
     try:
         yield
-    except MemoryError:
+    except (MemoryError, StokerError):
         raise
     # The TIFF, GIF and WebP plug-ins apply Pillow's limit on pixels themselves.
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
@@ -126,6 +139,25 @@ def in_mode(image: Image.Image, mode: str, orientation: int = 1) -> Image.Image:
     if image.mode != mode:
         image = image.convert(mode)
     return upright(image, orientation)
+
+
+def is_transparent(image: Image.Image) -> bool:
+    """Whether any pixel of a loaded image is less than opaque."""
+    if not image.has_transparency_data:
+        return False
+    alpha = (image if "A" in image.getbands() else in_mode(image, "RGBA")).getchannel("A")
+    return alpha.getextrema() != (255, 255)
+
+
+def on_background(image: Image.Image, colour: tuple[int, ...]) -> Image.Image:
+    """Blend a loaded image over a colour. The result keeps the source's format and EXIF data."""
+    front, result = in_mode(image, "RGBA"), Image.new("RGB", image.size, colour)
+    result.paste(front, mask=front)
+    result.format, result.info = (
+        image.format,
+        {key: value for key, value in image.info.items() if key != "transparency"},
+    )
+    return result
 
 
 def upright(image: Image.Image, orientation: int) -> Image.Image:

@@ -17,8 +17,9 @@ from ...dataset_format.common.memory import Array
 from ...dataset_format.write.encoder import Malloc
 from ...pipeline.interop.dtypes import dtype_name, is_tensor, to_array
 from ..base import BuiltinField, Read
-from ..image import pillow
+from ..image import losses, pillow
 from ..image.field import ImageField
+from ..image.formats import ARRAY_ADVICE
 from ..image.inputs import read_input
 from .record import MASK_RECORD, PLAIN, RUNS
 
@@ -33,8 +34,9 @@ def read_labels(value: Any, apply_orientation: bool) -> Array:
     if isinstance(value, bytes | bytearray | memoryview | str | os.PathLike | Image.Image):
         source: Any = read_input(value, "hwc")
         image = pillow.loaded(source if isinstance(source, Image.Image) else pillow.open_image(source))
-        is_turned = apply_orientation and pillow.orientation_of(image) != 1
-        labels = np.asarray(ImageOps.exif_transpose(image) if is_turned else image)
+        orientation = pillow.orientation_of(image) if apply_orientation else 1
+        losses.note_orientation("mask", orientation, image.size)
+        labels = np.asarray(ImageOps.exif_transpose(image) if orientation != 1 else image)
         if image.mode == "LA":
             labels = labels[..., 0]
         elif image.mode in ("RGB", "RGBA") and (labels[..., :3] == labels[..., :1]).all():
@@ -48,11 +50,12 @@ def read_labels(value: Any, apply_orientation: bool) -> Array:
     if labels.ndim != 2 or not labels.size:
         raise UsageError(
             f"a mask has one label for each pixel, in the shape (H, W), not {labels.shape}. "
-            "Turn colours or one-hot planes into label numbers first"
+            f"Turn colours or one-hot planes into label numbers first. {ARRAY_ADVICE}"
         )
     check_image_size(labels.shape[0], labels.shape[1], "the mask")
+    losses.note_orientation("mask", 1, (labels.shape[1], labels.shape[0]))  # An array has no EXIF data.
     if labels.dtype.kind not in "biu":
-        raise UsageError(f"labels must be integers, not {labels.dtype}. Convert them, or use an NDArrayField")
+        raise UsageError(f"labels must be integers, not {labels.dtype}. {ARRAY_ADVICE}")
     # Pillow stores True as the byte 255, and comparing turns that into a proper bool.
     return labels != 0 if labels.dtype == bool else labels
 
@@ -101,7 +104,7 @@ class MaskField(BuiltinField):
         labels = read_labels(value, self.apply_orientation)
         low, high, most = int(labels.min()), int(labels.max()), np.iinfo(self.dtype).max
         if low < 0 or high > most:
-            advice = "Use MaskField('uint16')" if low >= 0 and high <= 65535 else "Renumber the labels"
+            advice = "Use MaskField('uint16')" if low >= 0 and high <= 65535 else f"Renumber the labels. {ARRAY_ADVICE}"
             raise UsageError(f"labels must be from 0 to {most}, but the mask has {low if low < 0 else high}. {advice}")
         image_field = self._image_field or ImageField(max_resolution=self.max_resolution)
         labels = np.ascontiguousarray(shrunk(labels, image_field), self.dtype)

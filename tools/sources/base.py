@@ -27,6 +27,7 @@ class SourceOptions:
     max_resolution: int | None = None
     quality: int = 90
     apply_orientation: bool = True
+    background: str | None = None
     #: The class names of `--classes-from`, in label order.
     classes: Sequence[str] | None = None
     masks: Path | None = None
@@ -39,6 +40,8 @@ class SourceOptions:
     label_column: str | None = None
     #: The types that `--column` gives to fields, by lower-case name.
     column_types: Mapping[str, str] = field(default_factory=dict)
+    #: The fields of images that `--column NAME=array` stores as arrays, by lower-case name.
+    array_columns: Sequence[str] = ()
     #: The decimal mark, "." or ",". With None, a number such as "1,234" that could be read either way is an error.
     decimal: str | None = None
     encoding: str | None = None
@@ -49,7 +52,12 @@ class SourceOptions:
 
     def image_field(self) -> ImageField:
         return ImageField(
-            self.codec, self.mode, self.max_resolution, self.quality, apply_orientation=self.apply_orientation
+            self.codec,
+            self.mode,
+            self.max_resolution,
+            self.quality,
+            apply_orientation=self.apply_orientation,
+            background=self.background,
         )
 
 
@@ -58,9 +66,15 @@ class Unreadable(NamedTuple):
 
     key: str
     cause: str
+    #: The field whose value is bad, if that is known.
+    field: str | None = None
 
-    def as_error(self) -> SourceError:
-        return SourceError(f"{self.key}: {self.cause}. --skip-bad goes on without it")
+    def __str__(self) -> str:
+        return f"{self.key}: {self.cause}"
+
+    def as_error(self, others_are_good: bool) -> SourceError:
+        """`--skip-bad` is only advised if it would leave a sample to store."""
+        return SourceError(f"{self}. --skip-bad goes on without it" if others_are_good else str(self))
 
 
 class Source:
@@ -76,6 +90,8 @@ class Source:
         self.ignored: Counter[str] = Counter()
         #: The bad samples that were found while the source was opened.
         self.unreadable: list[Unreadable] = []
+        #: For a table or a shard, the name of the column that each field comes from.
+        self.columns: dict[str, str] = {}
 
     def close(self) -> None:
         """Release what the source holds open."""

@@ -44,7 +44,7 @@ class ImageFolder(IndexedSource):
         for tree in [*trees, *([masks.tree] if masks else [])]:
             self.unreadable += tree.unreadable
         if self.unreadable and not options.skip_bad:
-            raise self.unreadable[0].as_error()
+            raise self.unreadable[0].as_error(any(tree.count_in(folder) for tree in trees for folder in tree.folders))
         arrangements = [Arrangement(tree, options.classes or (), len(trees) == 1) for tree in trees]
         labels = self._number_classes(arrangements, options)
         if labels:

@@ -248,7 +248,7 @@ class Manifest(StreamSource):
                 bar.update()
                 if problem := row.problem or self._path_problem(row, finder):
                     if not self._options.skip_bad:
-                        raise Unreadable(row.place, problem).as_error()
+                        raise Unreadable(row.place, problem).as_error(True)
                     continue
                 surveyed += 1
                 for name, value in row.cells.items():

@@ -22,15 +22,25 @@ from ..sources.classes import read_class_list
 from ..sources.columns import field_name
 from ..sources.detection import MANIFEST, STOKER, TENSORS, Kind, detect, kind_of
 from .destination import Destination
-from .samples import Conversion, print_summary
+from .samples import Conversion
+from .summary import print_summary
 
 _LIMITS = [limit for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
-_COLUMN_TYPES = ("int", "float", "text", "json", "bytes", "image", "mask", "drop")
-_IMAGE_OPTIONS = ("codec", "mode", "max_resolution", "quality", "apply_orientation", "mask_dtype")
+_COLUMN_TYPES = ("int", "float", "text", "json", "bytes", "image", "mask", "array", "drop")
+_IMAGE_OPTIONS = (
+    "codec",
+    "mode",
+    "max_resolution",
+    "quality",
+    "apply_orientation",
+    "mask_dtype",
+    "background",
+    "array_columns",
+)
 #: The options that only some kinds of source take.
 _KINDS_OPTIONS = ("masks", "root", "webdataset", "image_column", "label_column", "column_types", "decimal", "encoding")
 #: The flags whose spelling does not follow from their option's name.
-_FLAGS = {"apply_orientation": "--no-orientation", "column_types": "--column"}
+_FLAGS = {"apply_orientation": "--no-orientation", "column_types": "--column", "array_columns": "--column"}
 _RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
 
 
@@ -55,11 +65,12 @@ def build_parser() -> Parser:
     add("--quiet", action="store_true", help="print only warnings, skipped samples and errors")
 
     add = parser.add_argument_group("images").add_argument
-    add("--codec", choices=("auto", "jpeg", "raw"), help="auto (default) loses nothing; jpeg re-encodes other formats")
+    add("--codec", choices=("auto", "jpeg", "raw"), help="auto (default) adds no loss; jpeg re-encodes other formats")
     add("--max-resolution", type=_whole(1), metavar="N", help="shrink images whose longest side is larger")
     add("--quality", type=_whole(1, 100), metavar="Q", help="of the JPEGs that are encoded (default: 90)")
     add("--mode", type=str.upper, choices=("RGB", "L", "RGBA"), help="the channels to deliver (default: RGB)")
     add("--no-orientation", dest="apply_orientation", action="store_const", const=False, help="ignore EXIF orientation")
+    add("--background", metavar="COLOUR", help="put behind transparent pixels, such as white or '#808080'")
     add("--masks", type=Path, metavar="FOLDER", help="pair each image with the mask of the same stem")
     add("--mask-dtype", choices=("uint8", "uint16"), help="default: the depth of some of the masks")
 
@@ -74,7 +85,7 @@ def build_parser() -> Parser:
         type=_column,
         action="append",
         metavar="NAME=TYPE",
-        help=", ".join(_COLUMN_TYPES),
+        help=f"{', '.join(_COLUMN_TYPES)}. array keeps every bit and band of an image field, from any source",
     )
     add("--decimal", choices=(".", ","), metavar="MARK", help="the mark before a fraction: . or ,")
     add("--encoding", metavar="NAME", help="of a manifest that is not Unicode, such as cp1251")
@@ -166,6 +177,10 @@ def _column(text: str) -> tuple[str, str]:
 
 def run(arguments: Namespace) -> None:
     started = time.monotonic()
+    # Any source's images can become arrays, so the sources are not given that type to handle.
+    types = dict(arguments.column_types or ())
+    arguments.array_columns = [name for name, kind in types.items() if kind == "array"] or None
+    arguments.column_types = {name: kind for name, kind in types.items() if kind != "array"} or None
     names = expand_sources(arguments.sources)
     destination = Destination(arguments.output, arguments.shard_size, arguments.storage_options, arguments.ray)
     with limits_set(arguments):
@@ -185,6 +200,8 @@ def _convert(
     arguments: Namespace, kind: Kind, names: list[str], destination: Destination
 ) -> tuple[list[str], Conversion]:
     options = source_options(arguments, destination.scratch)
+    if (options.codec, options.mode) == ("jpeg", "RGBA"):
+        raise UsageError("JPEG has no alpha channel, so --codec jpeg does not go with --mode RGBA. Leave one out")
     options.image_field()  # Raises for wrong image flags now, and not after a long scan.
     if arguments.classes_from is not None:
         options = replace(options, classes=_classes_of(arguments.classes_from, destination, options))

@@ -1,31 +1,35 @@
-"""Passing a source's samples to the writer, in order or shuffled, and printing the summary at the end."""
+"""Passing a source's samples to the writer, in order or shuffled, and saying what to do about a bad one."""
 
 from __future__ import annotations
 
 import contextlib
 import pickle
-import sys
+import shlex
+import warnings
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from ...dataset_format.common.arguments import format_size
+from ...dataset_format.common.account import Account, ConversionWarning
 from ...dataset_format.common.errors import BadSampleError, StokerError, UsageError, describe_exception
 from ...dataset_format.common.progress import progress_bar
-from ...dataset_format.read.storage import Storage
-from ...dataset_format.write.encoder import Keyed
+from ...dataset_format.write.encoder import Keyed, SampleEncoder
 from ...dataset_format.write.writer import DatasetWriter
-from ...fields.image.field import ImageField
-from ...fields.image.record import ENCODED, count_kinds
-from ..console import counted, say, warn
-from ..sources.base import IndexedSource, Source, SourceOptions, StreamSource, Unreadable
+from ...fields.image.formats import ARRAY_ADVICE
+from ..sources.base import IndexedSource, Source, SourceError, SourceOptions, StreamSource, Unreadable
 from ..sources.spool import Spool
+from .arrays import store_as_arrays
 from .destination import Destination
 
-#: The share of pixels decoded by Pillow from which the summary advises another codec. Pillow takes several times as
-#: long as Stoker's JPEG decoder, so even this share slows an epoch.
-_SLOW_SHARE = 0.05
+#: After a bad sample, this many are tried to see whether leaving out the bad ones would leave any.
+_SAMPLES_TRIED = 1000
+#: The fields' advice is written for Python. This is the same advice for the command.
+_FLAG_ADVICE = {
+    ARRAY_ADVICE: "--column <field>=array keeps every value, in an array field",
+    "Use MaskField('uint16')": "Pass --mask-dtype uint16",
+}
 
 
 class Conversion:
@@ -34,60 +38,112 @@ class Conversion:
     def __init__(self, source: Source, options: SourceOptions) -> None:
         self.source, self.options = source, options
         self.skipped: list[Unreadable] = []
-        self._failure: Exception | None = None
+        #: After `write`, everything that the source or the fields did not keep.
+        self.account = Account()
+        #: Why the source stopped, which the writer would otherwise report as its own failure.
+        self._failure: Exception | Unreadable | None = None
+        self._repeated: list[int] = []
+        if options.array_columns:
+            good = (sample for sample in self._samples(None) if not isinstance(sample, Unreadable))
+            values = (sample.values if isinstance(sample, Keyed) else sample for sample in good)
+            self._repeated = store_as_arrays(source, values, options)
 
     def write(self, destination: Destination, workers: int, seed: int | None) -> list[str]:
         """Return the paths of the files written. `seed` is that of the shuffle, or None to keep the source's order."""
-        for bad in self.source.unreadable:
-            self._reject(bad)
+        self.skipped += self.source.unreadable
         writer = destination.writer(self.source, workers, self.options.skip_bad, self.options.progress)
         try:
-            self._feed(writer, seed)
-        except BadSampleError as error:
-            # The source as a whole failed, so `--skip-bad` must not be advised.
-            if isinstance(self._failure, StokerError):
-                raise self._failure from None
-            if error.key is None:
-                raise
-            raise _as_unreadable(error).as_error() from error
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", ConversionWarning)  # The summary gives them, with flags as the cures.
+                self._feed(writer, seed)
+        except StokerError as error:
+            raise self._explained(error, writer) from error.__cause__
         self.skipped += map(_as_unreadable, writer.skipped)
+        self.account.merge(writer._account)
         return writer.paths
 
     def _feed(self, writer: DatasetWriter, seed: int | None) -> None:
         source = self.source
-        if isinstance(source, IndexedSource):
-            if source.is_shareable:
-                writer.from_indexed_dataset(source, shuffle_indices=seed is not None, seed=seed or 0, keys=source.keys)
-            else:
-                samples = (_fetch(source, index) for index in _order(len(source), seed))
-                writer.from_iterable(self._good(samples), total=len(source))
-            return
-        assert isinstance(source, StreamSource)
-        if seed is None:
-            writer.from_iterable(self._good(source), total=source.total)
-            return
-        with contextlib.closing(Spool(self.options.scratch)) as spool:
-            with progress_bar("reading", source.total, self.options.progress) as bar:
-                for sample in self._good(source):
-                    spool.append(pickle.dumps(sample, pickle.HIGHEST_PROTOCOL))
-                    bar.update()
-            writer.from_iterable((pickle.loads(spool[index]) for index in _order(len(spool), seed)), total=len(spool))
+        if isinstance(source, IndexedSource) and source.is_shareable and not self._repeated:
+            writer.from_indexed_dataset(source, shuffle_indices=seed is not None, seed=seed or 0, keys=source.keys)
+        elif isinstance(source, IndexedSource):
+            writer.from_iterable(self._good(self._samples(seed)), total=len(source))
+        elif seed is None:
+            writer.from_iterable(self._good(self._samples(None)), total=source.total)
+        else:
+            with contextlib.closing(Spool(self.options.scratch)) as spool:
+                with progress_bar("reading", source.total, self.options.progress) as bar:
+                    for sample in self._good(self._samples(None)):
+                        spool.append(pickle.dumps(sample, pickle.HIGHEST_PROTOCOL))
+                        bar.update()
+                shuffled = (pickle.loads(spool[index]) for index in _order(len(spool), seed))
+                writer.from_iterable(shuffled, total=len(spool))
+
+    def _samples(self, seed: int | None) -> Iterator[Any]:
+        """One pass over the source in this process. Only an indexed source can be shuffled here."""
+        source = self.source
+        assert isinstance(source, IndexedSource | StreamSource)
+        for sample in source if isinstance(source, StreamSource) else _fetched(source, _order(len(source), seed)):
+            if self._repeated and not isinstance(sample, Unreadable):
+                values = sample.values if isinstance(sample, Keyed) else sample
+                values = (*values, *(values[position] for position in self._repeated))
+                sample = Keyed(sample.key, values) if isinstance(sample, Keyed) else values
+            yield sample
 
     def _good(self, samples: Iterable[Any]) -> Iterator[Any]:
+        num_good = 0
         try:
             for sample in samples:
-                if isinstance(sample, Unreadable):
-                    self._reject(sample)
-                else:
+                if not isinstance(sample, Unreadable):
+                    num_good += 1
                     yield sample
+                elif self.options.skip_bad:
+                    self.skipped.append(sample)
+                else:
+                    self._failure = sample
+                    raise sample.as_error(False)
+            if self.skipped and not num_good:
+                self._failure = self.skipped[0]
+                raise self._failure.as_error(False)
         except Exception as error:
-            self._failure = error
+            self._failure = self._failure or error
             raise
 
-    def _reject(self, bad: Unreadable) -> None:
-        if not self.options.skip_bad:
-            raise bad.as_error()
-        self.skipped.append(bad)
+    def _explained(self, error: StokerError, writer: DatasetWriter) -> StokerError:
+        """The error that the command reports, with advice that works on this source."""
+        if isinstance(self._failure, StokerError):  # The source as a whole failed, and not one sample.
+            return self._failure
+        if isinstance(self._failure, Unreadable):
+            bad = self._failure
+        elif isinstance(error, BadSampleError) and error.key is not None:
+            bad = _as_unreadable(error)
+        else:
+            field = writer.skipped[0].field if writer.skipped else getattr(error, "field", None)
+            text = _with_flags(str(error), field).replace("num_workers=1", "--workers 1")
+            return error if text == str(error) else SourceError(text)
+        num_bad = self._count_if_all_are_bad()
+        if not num_bad:
+            return bad.as_error(not self.options.skip_bad)
+        text = str(bad) + (f". All {num_bad:,} samples that were tried fail" if num_bad > 1 else "")
+        if (
+            bad.field != "image"
+            and len(self.source.fields) > 1
+            and (column := self.source.columns.get(bad.field or ""))
+        ):
+            text += f". --column {shlex.quote(column + '=drop')} leaves that column out"
+        return SourceError(text)
+
+    def _count_if_all_are_bad(self) -> int:
+        """Try the first samples. Return 0 as soon as one can be stored, and otherwise how many were tried."""
+        encoder, count = SampleEncoder(self.source.fields), 0
+        with contextlib.suppress(StokerError):
+            for sample in islice(self._samples(0), _SAMPLES_TRIED):
+                count += 1
+                if not isinstance(sample, Unreadable):
+                    with contextlib.suppress(BadSampleError):
+                        encoder.encode(0, sample, [0, 0])
+                        return 0
+        return max(count, 1)
 
 
 def _order(length: int, seed: int | None) -> Iterable[int]:
@@ -95,64 +151,21 @@ def _order(length: int, seed: int | None) -> Iterable[int]:
     return range(length) if seed is None else map(int, np.random.RandomState(seed).permutation(length))
 
 
-def _fetch(source: IndexedSource, index: int) -> Any:
-    key = None if source.keys is None else source.keys[index]
-    try:
-        return source[index] if key is None else Keyed(key, source[index])
-    except UsageError as error:
-        return Unreadable(key or f"sample {index}", describe_exception(error))
+def _fetched(source: IndexedSource, indices: Iterable[int]) -> Iterator[Any]:
+    for index in indices:
+        key = None if source.keys is None else source.keys[index]
+        try:
+            yield source[index] if key is None else Keyed(key, source[index])
+        except (UsageError, SourceError) as error:
+            yield Unreadable(key or f"sample {index}", describe_exception(error))
 
 
 def _as_unreadable(error: BadSampleError) -> Unreadable:
     field = "" if error.field in (None, "image") else f"field {error.field!r}: "
-    return Unreadable(error.key or f"sample {error.index}", field + error.cause)
+    return Unreadable(error.key or f"sample {error.index}", field + _with_flags(error.cause, error.field), error.field)
 
 
-def print_summary(
-    destination: Destination, paths: list[str], conversion: Conversion | None, seconds: float, is_quiet: bool
-) -> None:
-    """Print the warnings, the skipped samples and what was written. `conversion` is None if files were merged."""
-    if conversion is not None:
-        for warning in conversion.source.warnings:
-            warn(warning)
-        for bad in conversion.skipped:
-            say(f"skipped {bad.key}: {bad.cause}", sys.stderr)
-    storage = destination.open(paths)
-    if not len(storage):
-        warn(f"{destination.name} holds no samples")
-    if is_quiet:
-        return
-    size = format_size(sum(shard.file_size for shard in storage.shards))
-    shards = f" in {counted(len(storage.shards), 'shard')}" if destination.shard_size or destination.ray else ""
-    say(f"Wrote {destination.name}: {counted(len(storage), 'sample')}, {size}{shards}, {seconds:.1f} s")
-    classes = storage.description.classes
-    lines = [("fields", ", ".join(f"{entry.name} ({entry.type})" for entry in storage.description.fields))]
-    lines.append(("classes", "none" if classes is None else f"{len(classes):,}"))
-    advice = _describe_images(storage, lines)
-    if conversion is not None:
-        lines += [("ignored", f"{what}: {count:,}") for what, count in sorted((+conversion.source.ignored).items())]
-        if conversion.skipped:
-            lines.append(("skipped", f"{counted(len(conversion.skipped), 'bad sample')}, listed above"))
-    width = max(len(title) for title, _ in lines)
-    for title, text in lines:
-        say(f"  {title:{width}}  {text}")
-    if advice and conversion is not None:
-        say(advice)
-
-
-def _describe_images(storage: Storage, lines: list[tuple[str, str]]) -> str | None:
-    """Add a line to `lines` for each image field. Return advice if another codec would load faster."""
-    advice = None
-    for number, entry in enumerate(storage.description.fields):
-        if entry.type != ImageField.type_name or not len(storage):
-            continue
-        records = storage.records(number)
-        lines.append((entry.name, ", ".join(f"{count:,} {kind}" for kind, count in count_kinds(records).items())))
-        pixels = records["height"].astype(np.float64) * records["width"]
-        share = pixels[records["codec"] == ENCODED].sum() / pixels.sum()
-        if share >= _SLOW_SHARE and entry.parameters.get("mode") != "RGBA":
-            advice = (
-                f"Pillow decodes {share:.0%} of the pixels, which is the slow way. "
-                "--codec jpeg would load faster, at some loss in those images."
-            )
-    return advice
+def _with_flags(text: str, field: str | None) -> str:
+    for advice, flag in _FLAG_ADVICE.items():
+        text = text.replace(advice, flag.replace("<field>", shlex.quote(field or "image")))
+    return text

@@ -1,0 +1,89 @@
+"""What Stoker must know of image file formats where Pillow does not read them, or reads only a part of them."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import re
+import struct
+import zlib
+from typing import Any
+
+from PIL import PngImagePlugin, TiffImagePlugin
+
+from ...dataset_format.common.account import Remark, report
+from ...dataset_format.common.errors import UsageError
+
+PNG_START = b"\x89PNG\r\n\x1a\n"
+LFS_START = b"version https://git-lfs"
+LFS_ADVICE = "a Git LFS pointer, and not the file that it stands for. Run `git lfs pull` in its repository"
+
+#: `write_dataset` replaces this sentence with the flag that does the same.
+ARRAY_ADVICE = "An NDArrayField keeps every value"
+
+#: A HEIF file whose list of brands names the HEVC codec. AVIF uses the same container, and Pillow reads that.
+_HEIC_START = re.compile(rb"....ftyp(?!avi)(?:....){0,6}?he[iv][cxms]", re.DOTALL)
+_PNG_CHUNK = struct.Struct(">I4s")
+#: The chunks of compressed metadata, and what comes before the zlib stream in each.
+_PNG_METADATA = {
+    b"iCCP": re.compile(rb"[^\0]*\0\0"),
+    b"zTXt": re.compile(rb"[^\0]*\0\0"),
+    b"iTXt": re.compile(rb"[^\0]*\0\x01\0[^\0]*\0[^\0]*\0"),
+}
+_BITS_TAG, _BANDS_TAG = 258, 277
+#: What Pillow says of a TIFF that it has parsed, but has no mode for.
+NO_TIFF_MODE = ("unknown pixel mode", "Invalid value for samples per pixel")
+_LARGE_METADATA = Remark("ignored", "colour profiles or comments of over a megabyte in PNGs")
+
+
+def is_heic(data: Any) -> bool:
+    return _HEIC_START.match(data) is not None
+
+
+def is_tiff(data: Any) -> bool:
+    return bytes(data[:4]) in TiffImagePlugin.PREFIXES
+
+
+def without_large_metadata(data: bytes) -> bytes:
+    """Cut from a PNG the profiles and comments that are so large that Pillow would refuse the whole file.
+
+    Pillow's limit can only be raised for the whole process, and every program that loads the file would have to.
+    """
+    at, limit = len(PNG_START), PngImagePlugin.MAX_TEXT_CHUNK
+    while data.startswith(PNG_START) and at + _PNG_CHUNK.size <= len(data):
+        size, kind = _PNG_CHUNK.unpack_from(data, at)
+        end = at + _PNG_CHUNK.size + size + 4
+        if kind in _PNG_METADATA and (header := _PNG_METADATA[kind].match(data, at + _PNG_CHUNK.size, end)):
+            with contextlib.suppress(zlib.error):
+                if len(zlib.decompressobj().decompress(data[header.end() : end], limit + 1)) > limit:
+                    report(_LARGE_METADATA)
+                    data, end = data[:at] + data[end:], at
+        at = end
+    return data
+
+
+def bands_and_bits(image: Any, data: bytes | None) -> tuple[int, int]:
+    """The number of bands in the file and their depth, which Pillow's mode hides if it has no mode for them."""
+    if image.format == "TIFF":
+        return int(image.tag_v2.get(_BANDS_TAG, 1)), max(image.tag_v2.get(_BITS_TAG, (1,)))
+    bits = image.info.get("bit_depth", 8)  # pillow-heif sets it.
+    if data is not None and image.format == "PNG":
+        bits = data[24]
+    elif data is not None and image.format == "PPM" and (match := re.match(rb"P[36](?:(?:\s|#.*\n)+(\d+)){3}", data)):
+        bits = int(match[1]).bit_length()
+    elif data is not None and image.format == "AVIF" and (at := data.find(b"pixi", 0, 4096)) > 0:
+        bits = data[at + 9]
+    elif data is not None and image.format == "JPEG2000" and (at := data.find(b"\xff\x4f\xff\x51")) >= 0:
+        bits = (data[at + 42] & 0x7F) + 1
+    return len(image.getbands()), bits
+
+
+def deep_tiff_error(data: Any) -> UsageError:
+    """The error for a sound TIFF whose bands and depth fit none of Pillow's modes."""
+    file = io.BytesIO(data)
+    tags = TiffImagePlugin.ImageFileDirectory_v2(file.read(16 if data[2] == 43 else 8))  # 43 marks a BigTIFF.
+    file.seek(tags.next)
+    tags.load(file)
+    bands, bits = tags.get(_BANDS_TAG, 1), max(tags.get(_BITS_TAG, (1,)))
+    layout = f"{bands} band{'s' * (bands != 1)} of {bits} bits"
+    return UsageError(f"it is a TIFF with {layout}, which an image field cannot hold. {ARRAY_ADVICE}")

@@ -1,0 +1,122 @@
+"""Reporting what an 8-bit image field does not keep of an image, and why an image will be slow to load.
+
+Everything here goes to the account of the write that is in progress; see `dataset_format/common/account.py`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ...dataset_format.common.account import Remark, report, sample_facts
+from . import formats, pillow
+
+_ARRAY_CURES = (
+    "--column <field>=array keeps every value, in an array field",
+    "To keep every value, write the images' arrays to an NDArrayField",
+)
+_SCALED = Remark("warning", "images of more than 8 bits, which load with 0..65535 scaled to 0..255", *_ARRAY_CURES)
+_CUT = Remark("warning", "images of floats, which load cut to whole numbers from 0 to 255", *_ARRAY_CURES)
+_BANDS = Remark("warning", "images with further bands, which do not load", *_ARRAY_CURES)
+_FRAMES = Remark("warning", "images with several frames or pages, of which only the first loads", *_ARRAY_CURES)
+_NO_DEEP_READER = Remark(
+    "warning",
+    "images of more than 8 bits, which load with 8",
+    "Stoker cannot read this format's further bits. Save the images as PNG or TIFF",
+    _ARRAY_CURES[1],
+)
+_HIDDEN_COLOURS = "images with transparent pixels, whose hidden colours show once the transparency is dropped"
+_BACKGROUND_CURES = ("--background white puts a colour behind them", "background='white' puts a colour behind them")
+_TRANSPARENT_AS_JPEG = Remark("warning", _HIDDEN_COLOURS, *_BACKGROUND_CURES)
+_TRANSPARENT = Remark(
+    "warning",
+    _HIDDEN_COLOURS,
+    f"{_BACKGROUND_CURES[0]}; --mode RGBA keeps the transparency",
+    f"{_BACKGROUND_CURES[1]}; mode='RGBA' keeps the transparency",
+)
+HEIC_AS_PNG = Remark(
+    "warning",
+    "HEIC images, which are stored without loss as much larger PNGs, so that loading needs no HEIC decoder",
+    "--codec jpeg stores them in less room",
+    "codec='jpeg' stores them in less room",
+)
+_TURNED_WITHOUT_MASK = Remark(
+    "warning",
+    "images that their EXIF data turns or mirrors, with masks that are not turned",
+    "If the masks were drawn without regard to EXIF, pass --no-orientation",
+    "If the masks were drawn without regard to EXIF, pass apply_orientation=False to the image's field",
+)
+
+
+def report_depth(image: Image.Image, data: bytes | None) -> None:
+    """Report the bits, bands and frames of a loaded image that will not reach a batch. `data` is its file, if any."""
+    bands, bits = formats.bands_and_bits(image, data)
+    if image.mode == "F":
+        values = np.asarray(image)
+        if not np.array_equal(values, np.clip(np.floor(values), 0, 255)):
+            report(_CUT, _span(values))
+    elif image.mode.startswith("I"):
+        values = np.asarray(image)
+        if not np.array_equal(values, np.clip(values, 0, 65535) // 257 * 257):  # Such levels are 8 bits, stretched.
+            report(_SCALED, _span(values))
+    elif bits > 8 and image.format in ("PNG", "TIFF"):
+        # Pillow has kept only each value's high byte, so the range is known to within 256.
+        low, high = _span(np.asarray(image)[..., :3]) or (0, 0)
+        report(_SCALED, (low * 256, high * 256 + 255))
+    elif bits > 8:
+        report(_NO_DEEP_READER)
+    if bands > len(image.mode.removesuffix("X") if image.mode.startswith("RGB") else image.getbands()):
+        report(_BANDS)
+    # The further images in a JPEG (MPO) or a HEIC are previews and depth maps that cameras add.
+    if data is not None and image.format not in ("MPO", "HEIF"):
+        with contextlib.suppress(Exception):  # Damage after the first frame does not concern the stored image.
+            if getattr(image, "is_animated", False):
+                report(_FRAMES)
+
+
+def report_transparency(codec: str) -> None:
+    """JPEG has no alpha channel, so with that codec the cure cannot be to keep it."""
+    report(_TRANSPARENT_AS_JPEG if codec == "jpeg" else _TRANSPARENT)
+
+
+def report_slow(data: Any, mode: str) -> None:
+    """Report why Pillow, and not Stoker's own decoder, will have to decode this stored file."""
+    cures = () if mode == "RGBA" else ("", "codec='jpeg' would load faster, at some loss in those images")
+    report(Remark("slow", f"{_kind_of(pillow.open_image(data))} that Pillow decodes", *cures))
+
+
+def note_orientation(role: str, orientation: int, size: tuple[int, int]) -> None:
+    """Compare the orientations of a sample's "image" and "mask". `size` is (width, height) before turning.
+
+    A mask without EXIF data may have been drawn on the photo as a viewer shows it, or on its pixels as they are
+    stored. Only a quarter turn of a photo that is not square leaves a sign of which it was.
+    """
+    facts = sample_facts()
+    if role in facts:  # Only the first image and the first mask are compared.
+        return
+    facts[role] = orientation, np.sign(size[0] - size[1]) if orientation > 4 or role == "mask" else 0
+    if "image" in facts and "mask" in facts:
+        (image_turn, image_aspect), (mask_turn, mask_aspect) = facts["image"], facts["mask"]
+        if image_turn != 1 and mask_turn == 1 and image_aspect * mask_aspect >= 0:
+            report(_TURNED_WITHOUT_MASK)
+
+
+def _span(values: Any) -> tuple[float, float] | None:
+    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
+    return (float(finite.min()), float(finite.max())) if finite.size else None
+
+
+def _kind_of(image: Any) -> str:
+    if image.format not in ("JPEG", "MPO"):
+        return f"{image.format} files"
+    if image.mode == "CMYK":
+        return "CMYK JPEGs"
+    if image.info.get("progressive"):
+        return "progressive JPEGs"
+    luma, *chroma = [(across, down) for _, across, down, _ in image.layer]
+    if max(luma) > 2 or any(sampling != (1, 1) for sampling in chroma):
+        return "JPEGs with unusual chroma sampling"
+    return "JPEGs with RGB colours, several scans or a flaw in their data"

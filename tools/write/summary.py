@@ -1,0 +1,83 @@
+"""What `write_dataset` says when it has finished: what was stored, what was not, and how to keep it."""
+
+from __future__ import annotations
+
+import sys
+
+import numpy as np
+
+from ...dataset_format.common.account import SLOW_SHARE
+from ...dataset_format.common.arguments import format_size
+from ...dataset_format.read.storage import Storage
+from ...fields.image.field import ImageField
+from ...fields.image.record import ENCODED, count_kinds
+from ..console import counted, say, warn
+from .destination import Destination
+from .samples import Conversion
+
+
+def print_summary(
+    destination: Destination, paths: list[str], conversion: Conversion | None, seconds: float, is_quiet: bool
+) -> None:
+    """Print the warnings, the skipped samples and what was written. `conversion` is None if files were merged."""
+    storage = destination.open(paths)
+    if conversion is not None:
+        _print_warnings(conversion, storage)
+    if not len(storage):
+        warn(f"{destination.name} holds no samples")
+    if is_quiet:
+        return
+    size = format_size(sum(shard.file_size for shard in storage.shards))
+    shards = f" in {counted(len(storage.shards), 'shard')}" if destination.shard_size or destination.ray else ""
+    say(f"Wrote {destination.name}: {counted(len(storage), 'sample')}, {size}{shards}, {seconds:.1f} s")
+    classes = storage.description.classes
+    lines = [("fields", ", ".join(f"{entry.name} ({entry.type})" for entry in storage.description.fields))]
+    lines.append(("classes", "none" if classes is None else f"{len(classes):,}"))
+    advice = _describe_images(storage, lines)
+    if conversion is not None:
+        lines += _account_lines(conversion)
+    width = max(len(title) for title, _ in lines)
+    for title, text in lines:
+        say(f"  {title:{width}}  {text}")
+    if advice and conversion is not None:
+        say(advice)
+
+
+def _print_warnings(conversion: Conversion, storage: Storage) -> None:
+    for warning in conversion.source.warnings:
+        warn(warning)
+    for entry in conversion.account:
+        if entry.remark.level == "warning":
+            warn(entry.text(entry.remark.flag_cure))
+    for bad in conversion.skipped:
+        say(f"skipped {bad}", sys.stderr)
+
+
+def _account_lines(conversion: Conversion) -> list[tuple[str, str]]:
+    lines = [("ignored", f"{what}: {count:,}") for what, count in sorted((+conversion.source.ignored).items())]
+    for entry in sorted(conversion.account, key=lambda entry: (entry.remark.level, entry.remark.what)):
+        is_warning = entry.remark.level == "warning"
+        lines.append(
+            (entry.remark.level, f"{entry.title()} (see above)" if is_warning else entry.text(entry.remark.flag_cure))
+        )
+    if conversion.skipped:
+        lines.append(("skipped", f"{counted(len(conversion.skipped), 'bad sample')}, listed above"))
+    return lines
+
+
+def _describe_images(storage: Storage, lines: list[tuple[str, str]]) -> str | None:
+    """Add a line to `lines` for each image field. Return advice if another codec would load faster."""
+    advice = None
+    for number, entry in enumerate(storage.description.fields):
+        if entry.type != ImageField.type_name or not len(storage):
+            continue
+        records = storage.records(number)
+        lines.append((entry.name, ", ".join(f"{count:,} {kind}" for kind, count in count_kinds(records).items())))
+        pixels = records["height"].astype(np.float64) * records["width"]
+        share = pixels[records["codec"] == ENCODED].sum() / pixels.sum()
+        if share >= SLOW_SHARE and entry.parameters.get("mode") != "RGBA":
+            advice = (
+                f"Pillow decodes {share:.0%} of the pixels, which is the slow way. "
+                "--codec jpeg would load faster, at some loss in those images."
+            )
+    return advice
