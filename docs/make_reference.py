@@ -12,8 +12,8 @@ PAGE = Path(__file__).with_name("api.md")
 #: Subclasses of these only implement the protocol, which is described once.
 PROTOCOLS = ("Field", "Operation")
 PREFACE = """\
-The public API is what this page lists, under these module names, with the [commands](converting.md) and
-[FFCV's names](ffcv.md). Anything else may change.
+The public API is what this page lists, under these module names, with the [commands](converting.md),
+[`stoker.trainers`](scaling.md#trainers) and [FFCV's names](ffcv.md). Anything else may change.
 `python docs/make_reference.py` builds the page from the docstrings."""
 #: Comments like this one, and the public names that the next line sets or declares.
 ATTRIBUTE = re.compile(r"(?m)((?:^ +#: .*\n)+) +((?:self\.)?[A-Za-z]\w*(?:, self\.\w+)*)(?::| =)")

@@ -1,4 +1,4 @@
-"""The model and the pipelines that the three trainer examples share."""
+"""The model and the pipelines that the trainer examples share."""
 
 import torch
 

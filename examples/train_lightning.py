@@ -1,4 +1,4 @@
-"""Lightning, with checkpoints that resume mid-epoch.
+"""Lightning, with checkpoints that resume at the very next sample, in mid-epoch or at an epoch's end.
 
 python examples/train_lightning.py train.stoker checkpoints --devices 8
 """
@@ -18,26 +18,13 @@ class Classifier(lightning.LightningModule):
     def __init__(self, file):
         super().__init__()
         self.file, self.model = file, small_model(len(Dataset(file).classes))
-        self.loader_state = None
 
     def train_dataloader(self):
         # Built here, since the ranks have met by now. Lightning's own sharding reaches only torch's DataLoader.
         distributed = self.trainer.world_size > 1
-        loader = Loader(
+        return Loader(
             self.file, 8, order=OrderOption.RANDOM, distributed=distributed, seed=0, pipelines=pipelines(self.device)
         )
-        loader.set_epoch(self.current_epoch)
-        if self.loader_state is not None:
-            loader.load_state_dict(self.loader_state)
-            self.loader_state = None
-        return loader
-
-    # Lightning restores a loader by itself only in mid-epoch. These hooks cover an epoch's end too.
-    def on_save_checkpoint(self, checkpoint):
-        checkpoint["loader"] = self.trainer.train_dataloader.state_dict()
-
-    def on_load_checkpoint(self, checkpoint):
-        self.loader_state = checkpoint["loader"]
 
     def training_step(self, batch):
         images, labels = batch

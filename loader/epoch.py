@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,7 +21,10 @@ from .report.stats import Stopwatch
 
 
 class EpochIterator(Iterator[Any]):
-    """Yields an epoch's batches, each in the form that `assemble` gives it. Closing or dropping it stops the work."""
+    """Yields an epoch's batches, each in the form that `assemble` gives it. Closing or dropping it stops the work.
+
+    Several threads may call `next` on one iterator. They take turns, and each batch goes to one of them.
+    """
 
     def __init__(
         self,
@@ -34,8 +38,11 @@ class EpochIterator(Iterator[Any]):
     ) -> None:
         self._epoch, self._claims, self._num_batches, self._batches_ahead = epoch, claims, num_batches, batches_ahead
         self._progress, self._stopwatch, self._assemble = progress, stopwatch, assemble
-        self._origin = progress.reached
-        self._is_closed = False
+        self.origin = progress.reached
+        #: The thread that made it, until it is asked for its first batch.
+        self.unused_by: threading.Thread | None = threading.current_thread()
+        self._lock, self._is_closed = threading.RLock(), False
+        self._successor: EpochIterator | None = None
         # Why the iterator can give no more batches, if the caller must be told.
         self._refusal = ""
         # The batches that the runners have been given, each with the position in the order that it reaches.
@@ -51,44 +58,59 @@ class EpochIterator(Iterator[Any]):
         asked = perf_counter()
         if self._epoch.threads.process != os.getpid():
             raise UsageError("this iterator's threads are in the process that made it. After a fork, call iter(loader)")
-        self._check_not_refused()
-        self._progress.use(self._origin)
+        if self._successor is not None:
+            return next(self._successor)
+        with self._lock:
+            finished = self._take_next()
+            self._stopwatch.record(asked, len(finished.indices), finished.marks)
+        self._epoch.streams.hand_over(finished.values.values())
+        return self._assemble(finished)
+
+    def close(self, refusal: str = "") -> None:
+        """Stop the work. With a `refusal`, asking for the rest of the epoch raises an error with that message."""
+        # This takes no lock, so that it also ends the wait of a thread that is in `next`.
+        if not self._is_closed:
+            self._refusal, self._is_closed = refusal, True
+        self._epoch.cancellation.set()
+        self._claims, self._in_flight = iter(()), deque()
+        if self._successor is not None:
+            self._successor.close(refusal)
+
+    def redirect(self, successor: EpochIterator) -> None:
+        """Give the batches of `successor` from now on, in place of this iterator's own."""
+        self.close()
+        self._successor, self.unused_by = successor, None
+
+    def __del__(self) -> None:
+        self._epoch.cancellation.set()
+
+    def _take_next(self) -> FinishedBatch:
+        self._stop_if_closed()
+        self._progress.use(self.origin)
+        self.unused_by, in_flight = None, self._in_flight
         # Starting the next batch before waiting for this one keeps the workers from pausing between the two.
         self._keep_in_flight(self._batches_ahead + 1)
-        if not self._in_flight:
-            if not self._is_closed:
-                self._progress.reached = EpochPosition(self._origin.epoch, FINISHED)
-                self.close()
+        if not in_flight:
+            self._stop_if_closed()
+            self._progress.reached = EpochPosition(self.origin.epoch, FINISHED)
+            self.close()
             raise StopIteration
-        pending, reached = self._in_flight[0]
+        pending, reached = in_flight[0]
         pending.wait()
-        self._check_not_refused()  # Another thread may have closed the loader meanwhile.
-        self._in_flight.popleft()
+        self._stop_if_closed()
+        in_flight.popleft()
         if pending.error is not None:
             self.close()
             try:
                 raise pending.error
             finally:
-                del pending  # The error's traceback refers to this frame. That cycle would hold the batch's buffers.
-        finished = pending.value
-        self._epoch.streams.hand_over(finished.values.values())
-        self._progress.reached = EpochPosition(self._origin.epoch, reached, self._origin.check)
-        self._stopwatch.record(asked, len(finished.indices), finished.marks)
-        return self._assemble(finished)
+                del pending, in_flight  # The error's traceback refers to this frame, and would keep their buffers.
+        self._progress.reached = EpochPosition(self.origin.epoch, reached, self.origin.check)
+        return pending.value
 
-    def close(self, refusal: str = "") -> None:
-        """Stop the work. With a `refusal`, asking for the rest of the epoch raises an error with that message."""
-        self._refusal = self._refusal if self._is_closed else refusal
-        self._epoch.cancellation.set()
-        self._claims, self._is_closed = iter(()), True
-        self._in_flight.clear()
-
-    def __del__(self) -> None:
-        self._epoch.cancellation.set()
-
-    def _check_not_refused(self) -> None:
-        if self._refusal:
-            raise UsageError(self._refusal)
+    def _stop_if_closed(self) -> None:
+        if self._is_closed:
+            raise UsageError(self._refusal) if self._refusal else StopIteration
 
     def _keep_in_flight(self, count: int) -> None:
         threads = self._epoch.threads

@@ -7,24 +7,43 @@ from typing import Any
 
 import numpy as np
 
-from ..dataset_format.common.errors import UsageError
+from ..dataset_format.common.errors import UsageError, describe_exception
 from ..dataset_format.common.memory import Array
 from ..dataset_format.read.storage import Storage
+from ..fields.array.bytes_fields import JSONField
 from ..fields.base import Field
 from ..pipeline.branching import Fork
 from ..pipeline.planning.chains import Chain
 from .outputs import Pipelines, resolve_outputs
 
 
-def find_matches(batches: Iterable[tuple[Any, Any]], num_samples: int, condition: Callable[[Any], Any]) -> Array:
+def find_matches(
+    batches: Iterable[tuple[Any, Any]], storage: Storage, output: str, condition: Callable[[Any], Any]
+) -> Array:
     """For each sample, whether its value meets the condition. `batches` yields values and their samples' indices."""
-    is_match = np.zeros(num_samples, bool)
+    is_match = np.zeros(len(storage), bool)
     for values, indices in batches:
         samples = list(zip(*values, strict=True)) if isinstance(values, tuple) else values
         if len(samples) != len(indices):
             raise UsageError("filter needs an output with one entry for each sample, and this one is packed. Pad it")
-        is_match[indices.numpy()] = [bool(condition(sample)) for sample in samples]
+        for index, sample in zip(indices.tolist(), samples, strict=True):
+            try:
+                is_match[index] = bool(condition(sample))
+            except Exception as error:
+                raise UsageError(
+                    f"{storage.path_of(index)}, field {output!r}, sample {index}: the filter's condition raised "
+                    f"{describe_exception(error)}. {_advice(sample, storage, output)}"
+                ) from error
     return is_match
+
+
+def _advice(sample: Any, storage: Storage, output: str) -> str:
+    """What a condition is given, which is often not what its author expected."""
+    given = f"{sample.dtype} of shape {tuple(sample.shape)}" if hasattr(sample, "shape") else type(sample).__name__
+    advice = f"It is given one sample as the field's pipeline delivers it, here {given}, and must return True or False"
+    if any(entry.name == output and entry.type == JSONField.type_name for entry in storage.description.fields):
+        advice += ". JSON is delivered as bytes, so unpack it: lambda row: condition(JSONField.unpack(row))"
+    return advice
 
 
 def pipelines_for(

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import logging
 import os
+import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -29,6 +32,7 @@ from .order.sampling import Sampling
 from .order.schedule import RankSlice
 from .outputs import Pipelines, resolve_outputs
 from .report.stats import LoaderStats, PrintedText, Stopwatch, explain_plan
+from .torch_habits import UNSEEDED_RESUME, Substitute, explaining_data_loader_arguments, missing
 from .workers.verify import check_segments
 
 if TYPE_CHECKING:
@@ -89,6 +93,11 @@ class Loader:
         "_is_closed",
     )
 
+    # Code that was written for torch's DataLoader looks for these attributes.
+    batch_sampler = Substitute(lambda loader: SimpleNamespace(sampler=SimpleNamespace(set_epoch=loader._catch_up)))
+    dataset, sampler = missing("dataset"), missing("sampler")
+
+    @explaining_data_loader_arguments
     def __init__(
         self,
         fname: DatasetSource,
@@ -198,19 +207,7 @@ class Loader:
         return self._schedule.num_steps(self._rank_slice())
 
     def __iter__(self) -> EpochIterator:
-        self._check_open()
-        start, remaining = self._progress.prepare(self._rank_slice())
-        key = derive_key("samples", self.seed, start.epoch)
-        epoch = self._batch_maker.prepare_epoch(remaining.largest_batch, key, self._damage, remaining.spare)
-        self._progress.begin(start)
-        logger.debug("%s: epoch %d starts at position %d", self._storage.name, start.epoch, start.position)
-        self._stopwatch = Stopwatch(epoch.plan)
-        claims = self._storage.read_ahead(remaining.batches, own_share=self._reads_own_share)
-        iterator = EpochIterator(
-            epoch, claims, remaining.num_steps, self.batches_ahead, self._progress, self._stopwatch, self._assemble
-        )
-        self._iterators.add(iterator)
-        return iterator
+        return self._start_epoch()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next `iter()` runs. A restored position within that epoch is kept."""
@@ -233,7 +230,7 @@ class Loader:
         unique = None if subset is None else np.unique(subset)
         with self._scan(unique, pipelines, as_dict=False, with_indices=True) as scan:
             place = scan._assemble.names.index(field_name)
-            is_match = find_matches(((batch[place], batch[-1]) for batch in scan), len(self._storage), condition)
+            is_match = find_matches(((batch[place], batch[-1]) for batch in scan), self._storage, field_name, condition)
         # A subset keeps its own order and its repeats.
         return self._like(indices=np.flatnonzero(is_match) if subset is None else subset[is_match[subset]])
 
@@ -271,9 +268,10 @@ class Loader:
 
     def close(self) -> None:
         """Stop any epoch in progress, end the threads and release the files. Batches and `state_dict` stay valid."""
-        self._is_closed = True
-        for iterator in list(self._iterators):
-            iterator.close(self._closed_message())
+        with self._progress.lock:
+            self._is_closed = True
+            for iterator in list(self._iterators):
+                iterator.close(self._closed_message())
         self._storage.close()
         self._batch_maker.close()
 
@@ -304,6 +302,45 @@ class Loader:
         vars(self).update(state["attributes"])
         self._progress.adopt(state["progress"])
 
+    def _start_epoch(self, skip: int = 0) -> EpochIterator:
+        """An iterator over the next epoch, without its first `skip` steps."""
+        with self._progress.lock:
+            self._check_open()
+            for other in self._unused_iterators():
+                # One thread's second `iter()` replaces its unused first. Another thread's asks for an epoch of its own.
+                if other.unused_by is not threading.current_thread():
+                    self._progress.use(other.origin)
+            start, remaining = self._progress.prepare(self._rank_slice(), skip)
+            key = derive_key("samples", self.seed, start.epoch)
+            epoch = self._batch_maker.prepare_epoch(remaining.largest_batch, key, self._damage, remaining.spare)
+            self._progress.begin(start)
+            logger.debug("%s: epoch %d starts at position %d", self._storage.name, start.epoch, start.position)
+            self._stopwatch = Stopwatch(epoch.plan)
+            claims = self._storage.read_ahead(remaining.batches, own_share=self._reads_own_share)
+            iterator = EpochIterator(
+                epoch, claims, remaining.num_steps, self.batches_ahead, self._progress, self._stopwatch, self._assemble
+            )
+            self._iterators.add(iterator)
+            return iterator
+
+    def _unused_iterators(self) -> list[EpochIterator]:
+        with self._progress.lock:
+            return [iterator for iterator in self._iterators if iterator.unused_by is not None]
+
+    def _catch_up(self, trainer_epoch: int) -> None:
+        """Lightning calls this before each epoch, as `batch_sampler.sampler.set_epoch`.
+
+        When it resumes at an epoch's end, it restores no state, makes its iterator, and only then says which epoch
+        it is in. An unused iterator of an earlier epoch is therefore redirected to the right one.
+        """
+        epoch = self._progress.epoch_for_trainer(trainer_epoch)
+        for iterator in self._unused_iterators():
+            if iterator.origin is self._progress.reached and iterator.origin.epoch < epoch:
+                if self._arguments["seed"] is None and not iterator.origin.position and self.world_size == 1:
+                    warnings.warn(UNSEEDED_RESUME, RuntimeWarning, stacklevel=1)
+                self.set_epoch(epoch)
+                iterator.redirect(iter(self))
+
     def _rank_slice(self) -> RankSlice:
         return RankSlice(
             whole_number("batch_size", self.batch_size, 1), self.rank, self.world_size, self._pad, self.drop_last
@@ -317,8 +354,9 @@ class Loader:
             raise UsageError(self._closed_message())
 
     def _plan(self) -> Plan:
-        self._check_open()
-        return self._batch_maker.plan(self.batch_size)
+        with self._progress.lock:  # Planning sets attributes of users' operations, so only one thread may plan.
+            self._check_open()
+            return self._batch_maker.plan(self.batch_size)
 
     def _current_arguments(self) -> dict[str, Any]:
         return self._arguments | {"seed": self.seed, "batch_size": self.batch_size, "drop_last": self.drop_last}

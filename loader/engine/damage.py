@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import threading
+import itertools
 import warnings
 from collections.abc import Callable, Collection
 from functools import partial
@@ -27,15 +27,15 @@ class DamageLog:
 
     def __init__(self) -> None:
         self.errors: dict[int, CorruptDatasetError] = {}
-        self._lock = threading.Lock()
+        self._numbers = itertools.count(1)
 
     def add(self, index: int, error: CorruptDatasetError) -> None:
-        with self._lock:
-            if index in self.errors:
-                return
-            # The error is copied, because the original's traceback would keep its batch's buffers alive.
-            self.errors[index] = CorruptDatasetError(error.cause, error.path, index, error.field)
-            count = len(self.errors)
+        # The error is copied, because the original's traceback would keep its batch's buffers alive.
+        copied = CorruptDatasetError(error.cause, error.path, index, error.field)
+        # `setdefault` and `next` are atomic, so there is no lock that a fork could leave held.
+        if self.errors.setdefault(index, copied) is not copied:
+            return
+        count = next(self._numbers)
         if count <= _MOST_WARNINGS:
             more = " Further ones are only listed in loader.damaged." if count == _MOST_WARNINGS else ""
             warnings.warn(f"Skipping a damaged sample: {error}.{more}", RuntimeWarning, stacklevel=1)

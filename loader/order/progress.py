@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...dataset_format.common.errors import UsageError
+from ...dataset_format.common.threads import renew_after_fork
 from ...dataset_format.read.storage import Storage
 from .schedule import FINISHED, RankSlice, RemainingBatches, Schedule
 
@@ -48,6 +50,10 @@ class Progress:
         self._is_chosen = self._is_restored = False
         # The start of the latest iterator, until it is asked for its first batch.
         self._untouched: EpochPosition | None = None
+        # These serve `epoch_for_trainer`.
+        self._iterators_made, self._was_ever_chosen, self._has_met_trainer = 0, False, False
+        self._make_lock()
+        renew_after_fork(self, Progress._make_lock)
 
     @property
     def next_epoch(self) -> int:
@@ -55,18 +61,24 @@ class Progress:
 
     def choose(self, epoch: int) -> None:
         """Make `epoch` the next one. A restored position within that epoch is kept, even at its very end."""
-        if epoch != self._next.epoch:
-            self._next, self._untouched = EpochPosition(epoch), None
-        self.reached, self._is_chosen = self._next, True
+        with self.lock:
+            if epoch != self._next.epoch:
+                self._next, self._untouched = EpochPosition(epoch), None
+            self.reached, self._is_chosen, self._was_ever_chosen = self._next, True, True
 
-    def prepare(self, rank_slice: RankSlice) -> tuple[EpochPosition, RemainingBatches]:
-        """Where the next iterator starts, and its batches. Nothing changes until `begin`, so a failure is harmless."""
+    def prepare(self, rank_slice: RankSlice, skip: int = 0) -> tuple[EpochPosition, RemainingBatches]:
+        """Where the next iterator starts, and its batches. Nothing changes until `begin`, so a failure is harmless.
+
+        `skip` is a number of steps to leave out, for a trainer that counts them itself and saves no state.
+        """
         start = self._start()
+        if skip:
+            start = EpochPosition(start.epoch, skip * self._schedule.step_size(rank_slice))
         if start.position == FINISHED:
             remaining = RemainingBatches(iter(()), num_steps=0, largest_batch=0, spare=int)
         else:
             remaining = self._schedule.remaining(self.seed, start.epoch, start.position, rank_slice)
-        if start.position > 0 and remaining.check != start.check:
+        if start.position > 0 and not skip and remaining.check != start.check:
             raise UsageError(
                 f"the sampler gives epoch {start.epoch} another order than when the state was saved, so resuming "
                 "would repeat and lose samples. Build it without a generator of its own, or seed that in its set_epoch"
@@ -75,6 +87,7 @@ class Progress:
 
     def begin(self, start: EpochPosition) -> None:
         self.reached = self._untouched = start
+        self._iterators_made += 1
         # Some trainers call `iter()` and throw the iterator away. A position from `set_epoch` or `load_state_dict`
         # must survive that, so it is used up only by the first batch.
         if not (self._is_restored or self._is_chosen):
@@ -82,9 +95,20 @@ class Progress:
 
     def use(self, start: EpochPosition) -> None:
         """Note that the iterator that began at `start` is in use, so that the next `iter()` starts the next epoch."""
-        if start is self._untouched:
-            self._next, self._untouched = EpochPosition(start.epoch + 1), None
-            self._is_chosen = self._is_restored = False
+        with self.lock:
+            if start is self._untouched:
+                self._next, self._untouched = EpochPosition(start.epoch + 1), None
+                self._is_chosen = self._is_restored = False
+
+    def epoch_for_trainer(self, trainer_epoch: int) -> int:
+        """The epoch that the latest iterator would have in an unbroken run, when a trainer first names its own.
+
+        Unless `set_epoch` is used, the loader is ahead of the trainer by the iterators that were made before the one
+        that it trains on. Lightning always makes one, to test that the loader is iterable. Later calls give 0.
+        """
+        is_first, self._has_met_trainer = not self._has_met_trainer, True
+        lead = 0 if self._was_ever_chosen else self._iterators_made - 1
+        return trainer_epoch + lead if is_first else 0
 
     def state(self) -> dict[str, Any]:
         epoch, position, check = self.reached
@@ -112,9 +136,10 @@ class Progress:
                 f"the state's order is {state['order']}, but this loader's is {self._schedule.name}. "
                 "Build the loader as it was, or call set_epoch instead of load_state_dict"
             )
-        self.seed, self._is_chosen, self._is_restored, self._untouched = state["seed"], False, True, None
         within = EpochPosition(state["epoch"], state["position"], state["check"])
-        self.reached = self._next = EpochPosition(within.epoch - 1, FINISHED) if state["just_finished"] else within
+        with self.lock:
+            self.seed, self._is_chosen, self._is_restored, self._untouched = state["seed"], False, True, None
+            self.reached = self._next = EpochPosition(within.epoch - 1, FINISHED) if state["just_finished"] else within
 
     def snapshot(self) -> tuple[Any, ...]:
         """For a copy of the loader, whose next `iter()` must do what the original's would."""
@@ -122,6 +147,10 @@ class Progress:
 
     def adopt(self, snapshot: tuple[Any, ...]) -> None:
         self.reached, self._next, self._is_chosen, self._is_restored = snapshot
+
+    def _make_lock(self) -> None:
+        #: Held while the next epoch's start is changed, and from `prepare` to `begin`.
+        self.lock = threading.RLock()
 
     def _start(self) -> EpochPosition:
         is_over = self._next.position == FINISHED and not self._is_chosen

@@ -25,7 +25,9 @@ class Agreement(NamedTuple):
     seed: int
     #: The number of ranks that run on the same cores as this one, itself included.
     neighbours: int
-    #: Whether some ranks are on other nodes.
+    #: The number of ranks on this machine, this one included.
+    on_node: int
+    #: Whether some ranks are on other machines.
     spans_nodes: bool
 
 
@@ -54,7 +56,7 @@ def agree(ranks: Ranks, seed: int | None, terms: dict[str, Any]) -> Agreement:
         # Ranks that cannot exchange messages could not share a random seed, so theirs is 0.
         default = fresh if ranks.world_size == 1 else 0
         on_node = ranks_on_node()
-        return Agreement(default if seed is None else seed, on_node, ranks.world_size > on_node)
+        return Agreement(default if seed is None else seed, on_node, on_node, ranks.world_size > on_node)
     cores = socket.gethostname(), sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
     gathered: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(gathered, ({"seed": seed, **terms}, fresh, cores))
@@ -67,8 +69,8 @@ def agree(ranks: Ranks, seed: int | None, terms: dict[str, Any]) -> Agreement:
                 "still gets its own samples and its own random draws"
             )
     places = [theirs for _, _, theirs in gathered]
-    spans_nodes = any(host != cores[0] for host, _ in places)
-    return Agreement(first_fresh if seed is None else seed, places.count(cores), spans_nodes)
+    on_node = sum(host == cores[0] for host, _ in places)
+    return Agreement(first_fresh if seed is None else seed, places.count(cores), on_node, on_node < len(places))
 
 
 def thread_count(num_workers: int | None, neighbours: int) -> int:

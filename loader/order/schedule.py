@@ -93,6 +93,9 @@ class Schedule(Protocol):
     def terms(self) -> dict[str, Any]:
         """The settings that must be the same on all ranks, by name."""
 
+    def step_size(self, rank_slice: RankSlice) -> int:
+        """The number of positions that all ranks together advance in one step."""
+
     def num_steps(self, rank_slice: RankSlice) -> int: ...
 
     def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice) -> RemainingBatches: ...
@@ -107,6 +110,9 @@ class OrderSchedule:
 
     def terms(self) -> dict[str, Any]:
         return {"order": self.name}
+
+    def step_size(self, rank_slice: RankSlice) -> int:
+        return rank_slice.step_size
 
     def num_steps(self, rank_slice: RankSlice) -> int:
         return rank_slice.num_steps(0, self._order.length)

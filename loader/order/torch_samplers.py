@@ -9,6 +9,7 @@ import contextlib
 import inspect
 import itertools
 import random
+import threading
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
@@ -19,6 +20,7 @@ from torch.utils.data import DistributedSampler
 from ...dataset_format.common.arguments import checked_indices
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.memory import Array
+from ...dataset_format.common.threads import renew_after_fork
 from ...pipeline.jit.draws import derive_key
 from .orders import Draw, count_occurrences, fingerprint
 from .schedule import FINISHED, LAP_BITS, RankSlice, RemainingBatches, remaining_batches
@@ -93,7 +95,7 @@ class UserSampler:
     def _items(self, key: int) -> Iterator[Any]:
         iterator = None
         for number in itertools.count():
-            with _seeded(derive_key(key, number)):
+            with _GENERATORS.seeded(derive_key(key, number)):
                 iterator = iter(self._sampler) if iterator is None else iterator
                 some = itertools.islice(iterator, ITEMS_AT_ONCE)
                 items = [self._checked(batch) for batch in some] if self.is_batched else list(some)
@@ -132,19 +134,33 @@ def _replicas(sampler: Any) -> int:
     return next((count for count in counts if isinstance(count, int)), 1)
 
 
-@contextlib.contextmanager
-def _seeded(key: int) -> Iterator[None]:
-    """Seed the global generators within the block. Samplers use them, and they would differ from rank to rank."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    torch.default_generator.manual_seed(key)
-    np.random.seed(key >> 32)
-    random.seed(key)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+class _GlobalGenerators:
+    """The global generators of torch, NumPy and Python. Samplers use them, and they differ from rank to rank."""
+
+    def __init__(self) -> None:
+        self._make_lock()
+        renew_after_fork(self, _GlobalGenerators._make_lock)
+
+    @contextlib.contextmanager
+    def seeded(self, key: int) -> Iterator[None]:
+        """Seed them within the block. The lock keeps two threads' samplers from drawing each other's numbers."""
+        with self._lock:
+            states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+            torch.default_generator.manual_seed(key)
+            np.random.seed(key >> 32)
+            random.seed(key)
+            try:
+                yield
+            finally:
+                torch.set_rng_state(states[0])
+                np.random.set_state(states[1])
+                random.setstate(states[2])
+
+    def _make_lock(self) -> None:
+        self._lock = threading.RLock()
+
+
+_GENERATORS = _GlobalGenerators()
 
 
 class SamplerSchedule:
@@ -164,6 +180,9 @@ class SamplerSchedule:
     def terms(self) -> dict[str, Any]:
         sampler = self._sampler
         return {"order": self.name, "sampler's length": sampler.length(), "sampler's own seed": sampler.own_seeds()}
+
+    def step_size(self, rank_slice: RankSlice) -> int:
+        return self._in_items(rank_slice).step_size
 
     def num_steps(self, rank_slice: RankSlice) -> int:
         return self._in_items(rank_slice).num_steps(0, len(self._sampler))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import write
 from support.numbered import ORDERS, augmented, numbered_file, seen
 
@@ -105,6 +107,15 @@ def test_the_lightning_example_splits_its_epochs_among_ranks(train_file, tmp_pat
     succeeded(tmp_path, 2, EXAMPLES / "train_lightning.py", train_file, tmp_path, "--devices=2", "--save-every=7")
     (state,) = torch.load(tmp_path / "latest.ckpt")["loops"]["fit_loop"]["state_dict"]["combined_loader"]
     assert (state["epoch"], state["position"]) == (1, 3 * 2 * 8)
+
+
+def test_the_hugging_face_example_splits_its_epochs_among_ranks_and_resumes(train_file, tmp_path):
+    command = EXAMPLES / "train_hugging_face.py", train_file, tmp_path, "--save-every=3"
+    succeeded(tmp_path, 2, *command)
+    shutil.move(tmp_path / "checkpoint-8", tmp_path / "unbroken")
+    succeeded(tmp_path, 2, *command)
+    weights = [load_file(tmp_path / name / "model.safetensors") for name in ("checkpoint-8", "unbroken")]
+    torch.testing.assert_close(*weights)
 
 
 def test_every_lightning_checkpoint_continues_the_unbroken_stream(train_file, tmp_path, monkeypatch):
