@@ -66,11 +66,14 @@ class StoreRules:
     def glob(self, pattern: str, expects_matches: bool) -> dict[str, Info]:
         """The files that match, named relative to the pattern's `fixed_folder`."""
         self.system.invalidate_cache()
-        found, folder = self.system.glob(pattern, detail=True), fixed_folder(pattern)
-        if not found and expects_matches:  # `glob` takes a folder that it failed to list for empty, but `ls` raises.
-            with contextlib.suppress(FileNotFoundError):
+        folder = fixed_folder(pattern)
+        try:
+            found = self.system.glob(pattern, detail=True)
+            if not found and expects_matches:  # `glob` treats a folder that it failed to list as empty. `ls` raises.
                 self.system.ls(folder)
                 found = self.system.glob(pattern, detail=True)
+        except FileNotFoundError:
+            return {}
         return {name.removeprefix(folder): info for name, info in found.items() if info["type"] == "file"}
 
     def read(self, path: str, start: int, stop: int) -> bytes:
