@@ -15,11 +15,11 @@ from ...dataset_format.common.limits import check_image_size
 from ...dataset_format.common.memory import Array
 from ...pipeline.jit.kernels import inline, kernel, routine
 from ...pipeline.simd.access import load, store
-from ...pipeline.simd.lanewise import convert, first_true, maximum, minimum, select, sum_lanes
+from ...pipeline.simd.lanewise import convert, first_true, maximum, minimum, reinterpret, select, sum_lanes
+from ...pipeline.simd.packed import aligned_constant, join, multiply_high, shuffle_bytes
 from ...pipeline.simd.shuffles import transpose_tile
-from ...pipeline.simd.span import Span, cast, copy, span_of
-from ...pipeline.simd.vector import ramp, splat
-from .groups import unpack_pair
+from ...pipeline.simd.span import Span, cast, copy, span_at, span_of
+from ...pipeline.simd.vector import Vector, ramp, splat
 from .sample_layout import (
     HEADER,
     HEADER_SIZE,
@@ -37,14 +37,30 @@ _DAMAGED = "the image's sample tiles are damaged"
 _WRONG_SIZE = "the image's sample tiles do not have the size that its record gives"
 
 
+_RECIPE_SIZE = 128
+
+
+def _recipes() -> bytes:
+    """For each byte of widths, the three vectors that `_unpack_column` needs, and then the column's size in bytes."""
+    widths = np.minimum(np.arange(256)[:, None] >> np.repeat([0, 4], 8) & 15, WIDEST)
+    first_byte, first_bit = np.divmod(widths.cumsum(axis=1) - widths, 8)
+    picks = np.minimum(first_byte, 15) | np.minimum(first_byte + 1, 15) << 8
+    vectors = np.hstack([picks, 1 << 16 - widths - first_bit, 1 << widths]).astype("<u2")
+    sizes = (widths.sum(axis=1, keepdims=True) // 8).repeat(4, axis=1).astype("<i8")
+    return np.hstack([vectors, sizes.view("<u2")]).tobytes()
+
+
+_recipes_address = aligned_constant(_recipes())
+
+
 class _Plane(NamedTuple):
-    """One plane of a tile, with offsets into the stored value."""
+    """One plane of a tile, as it is stored."""
 
     is_relative: bool
     base: int
     widths: Span  # A byte for each stored column.
-    groups_start: int
-    end: int
+    groups: Span  # This runs on to the end of the value, since a load may reach past the last group.
+    size: int
 
 
 def unpack_samples(value: Array, shape: tuple[int, int, int], dtype: Any) -> Array:
@@ -88,43 +104,54 @@ def unpack_tile(value: Span, start: int, stop: int, planes: int, item_size: int,
     """Decode `value[start:stop]`. Plane `p` of column `x` goes to the 16 bytes from `(x * planes + p) * 16`."""
     if not HEADER_SIZE <= start <= stop <= len(value) - PADDING:
         raise CorruptDatasetError(_DAMAGED)
-    step = planes * TILE_ROWS
     for number in range(planes):
-        plane, own = _read_plane(value, start, stop), out[number * TILE_ROWS :]
-        if not plane.is_relative:
-            _add_differences(value, plane, own, step, False, own)
-        elif number >= item_size:
-            _add_differences(value, plane, own, step, True, out[(number - item_size) * TILE_ROWS :])
-        else:
+        plane = _read_plane(value, start, stop)
+        reference = number - item_size * plane.is_relative
+        if reference < 0:
             raise CorruptDatasetError(_DAMAGED)
-        start = plane.end
+        _add_differences(plane, out[reference * TILE_ROWS :], out[number * TILE_ROWS :], planes * TILE_ROWS)
+        start += plane.size
     if start != stop:
         raise CorruptDatasetError(_DAMAGED)
 
 
 @inline
 def _read_plane(value: Span, start: int, stop: int) -> _Plane:
-    """Read the header and widths of the plane at `start`, and check that it ends by `stop`."""
-    control, base, first_width = value[start], value[start + 1], start + PLANE_HEADER_SIZE
-    count = control & ~RELATIVE
-    if first_width > stop or count > TILE_COLUMNS:
+    """Read the header and the widths of the plane at `start`, and check that it ends by `stop`."""
+    control, base, count = value[start], value[start + 1], value[start] & ~RELATIVE
+    if start + PLANE_HEADER_SIZE > stop or count > TILE_COLUMNS:
         raise CorruptDatasetError(_DAMAGED)
-    widths = select(ramp(np.uint8, TILE_COLUMNS) < count, load(value, first_width, TILE_COLUMNS), 0)
+    stored = value[start + PLANE_HEADER_SIZE :]
+    widths = select(ramp(np.uint8, TILE_COLUMNS) < count, load(stored, 0, TILE_COLUMNS), 0)
     upper, lower = widths & 15, widths >> 4
-    end = first_width + count + sum_lanes(upper + lower)  # A group takes as many bytes as its width.
-    if end > stop or first_true(maximum(upper, lower) > WIDEST) < TILE_COLUMNS:
+    size = PLANE_HEADER_SIZE + count + sum_lanes(upper + lower)  # A group takes as many bytes as its width.
+    if start + size > stop or first_true(maximum(upper, lower) > WIDEST) < TILE_COLUMNS:
         raise CorruptDatasetError(_DAMAGED)
-    return _Plane(control & RELATIVE != 0, base, value[first_width : first_width + count], first_width + count, end)
+    return _Plane(control >= RELATIVE, base, stored[:count], stored[count:], size)
 
 
 @inline
-def _add_differences(value: Span, plane: _Plane, out: Span, step: int, is_relative: bool, reference: Span) -> None:
-    """Write a plane's columns `step` apart. Callers pass a constant `is_relative`, so its tests are compiled away."""
-    column, at = splat(plane.base, np.uint8, TILE_ROWS), plane.groups_start
+def _add_differences(plane: _Plane, reference: Span, out: Span, step: int) -> None:
+    """Write a plane's columns `step` bytes apart. If it is relative, those of `reference` are added to them."""
+    # A mask is faster than a branch, because in photos it is hard to predict which planes are relative.
+    column, reference_mask, at = splat(plane.base, np.uint8, TILE_ROWS), 255 * plane.is_relative, 0
     for x in range(len(plane.widths)):
-        differences, at = unpack_pair(value, at, plane.widths[x])
-        # They are in this range already. Saying so lets the CPU narrow them with one saturating instruction.
-        column += convert(minimum(maximum(differences, -128), 127), np.uint8)
-        store(out, x * step, column + load(reference, x * step, TILE_ROWS) if is_relative else column)
+        differences, size = _unpack_column(load(plane.groups, at, 16), plane.widths[x])
+        column, at = column + differences, at + size
+        store(out, x * step, column + (load(reference, x * step, TILE_ROWS) & reference_mask))
     for x in range(len(plane.widths), TILE_COLUMNS):
-        store(out, x * step, column + load(reference, x * step, TILE_ROWS) if is_relative else column)
+        store(out, x * step, column + (load(reference, x * step, TILE_ROWS) & reference_mask))
+
+
+@inline
+def _unpack_column(data: Vector, widths: int) -> tuple[Vector, int]:
+    """The differences in the two groups at the start of `data`, modulo 256, and the number of bytes that they take.
+
+    This works as `groups.unpack_pair` does. With widths of at most 8, one load serves both groups, which saves a
+    sixth of the time.
+    """
+    recipe = span_at(_recipes_address() + widths * _RECIPE_SIZE, _RECIPE_SIZE, np.uint8)
+    words, factors = reinterpret(shuffle_bytes(join(data, data), load(recipe, 0, 32)), np.int16), cast(recipe, np.int16)
+    differences = multiply_high(words * load(factors, 16, 16), load(factors, 32, 16))
+    # They are in this range already. Saying so lets the CPU narrow them with one saturating instruction.
+    return convert(minimum(maximum(differences, -128), 127), np.uint8), cast(recipe, np.int64)[12]
