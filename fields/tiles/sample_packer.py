@@ -11,13 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ...dataset_format.common.memory import Array
+from ...pipeline.imaging.bands import rows_to_band
 from ...pipeline.jit.kernels import inline, kernel, routine
 from ...pipeline.simd.access import load, store
-from ...pipeline.simd.lanewise import convert, reinterpret, select
-from ...pipeline.simd.shuffles import transpose_tile
-from ...pipeline.simd.span import Span, cast, copy, span_of, stack_span
+from ...pipeline.simd.lanewise import convert, reinterpret, select, sum_lanes
+from ...pipeline.simd.scalars import i64
+from ...pipeline.simd.span import Span, cast, span_of, stack_span
 from ...pipeline.simd.vector import ramp, splat
-from .groups import MARGIN, pack_pair, pair_size, pair_widths
+from .groups import MARGIN, pack_pair
 from .sample_layout import (
     HEADER,
     HEADER_SIZE,
@@ -27,6 +28,7 @@ from .sample_layout import (
     RELATIVE,
     TILE_COLUMNS,
     TILE_ROWS,
+    WIDEST,
     count_tiles,
     tiles_start,
 )
@@ -35,6 +37,8 @@ from .sample_layout import (
 _PIECE_BYTES = 1 << 20
 
 _PLANE_BYTES = TILE_ROWS * TILE_COLUMNS
+_GROUPS = _PLANE_BYTES // 8
+_SCRATCH_SIZE = _PLANE_BYTES + _GROUPS
 
 
 class _Tile(NamedTuple):
@@ -42,7 +46,7 @@ class _Tile(NamedTuple):
 
     data: Span
     planes: int
-    rows: int  # The rows and columns that lie inside the image. The others hold leftovers from earlier tiles.
+    rows: int  # The rows and columns that lie inside the image. The others may hold anything.
     columns: int
 
 
@@ -68,7 +72,7 @@ def pack_samples(pixels: Array) -> Array:
         planes.flags.writeable = False  # numba would otherwise compile a version for each state of this flag.
         ends = np.empty(count_tiles(*planes.shape[:2]), np.int64)
         packed = np.empty(len(ends) * planes.shape[2] * LARGEST_PLANE + MARGIN, np.uint8)
-        _pack_tiles(planes, pixels.itemsize, np.zeros((2, planes.shape[2] * _PLANE_BYTES), np.uint8), packed, ends)
+        _pack_tiles(planes, pixels.itemsize, np.empty(planes.shape[2] * _PLANE_BYTES, np.uint8), packed, ends)
         offsets.append(len(value) + ends)
         value += packed[: ends[-1]].data
     value[HEADER_SIZE : tiles_start(height, width)] = np.concatenate(offsets).astype("<u8").tobytes()
@@ -90,18 +94,13 @@ def _pieces(pixels: Array) -> Iterator[Array]:
 def _pack_tiles(pixels: Array, item_size: int, scratch: Array, packed: Array, ends: Array) -> None:
     """Write the tiles of `pixels` to `packed`, and the offset at which each one ends to `ends`."""
     height, width, planes = pixels.shape
-    source, out = span_of(pixels), span_of(packed)
-    rows, columns = span_of(scratch)[: planes * _PLANE_BYTES], span_of(scratch)[planes * _PLANE_BYTES :]
-    row_size, at, number = planes * TILE_COLUMNS, 0, 0
+    at, number = 0, 0
     for top in range(0, height, TILE_ROWS):
         for left in range(0, width, TILE_COLUMNS):
-            tile = _Tile(columns, planes, min(height - top, TILE_ROWS), min(width - left, TILE_COLUMNS))
-            for row in range(tile.rows):
-                start = ((top + row) * width + left) * planes
-                copy(source[start : start + tile.columns * planes], rows[row * row_size :])
-            for start in range(0, row_size, TILE_ROWS):
-                transpose_tile(rows[start:], row_size, columns[start * TILE_ROWS :], TILE_ROWS, TILE_ROWS)
-            at += _pack_tile(tile, item_size, out[at:])
+            tile = _Tile(span_of(scratch), planes, min(height - top, TILE_ROWS), min(width - left, TILE_COLUMNS))
+            rows = span_of(pixels)[(top * width + left) * planes :]
+            rows_to_band(rows, width * planes, tile.columns * planes, tile.data)
+            at += _pack_tile(tile, item_size, span_of(packed)[at:])
             span_of(ends)[number] = at
             number += 1
 
@@ -109,7 +108,7 @@ def _pack_tiles(pixels: Array, item_size: int, scratch: Array, packed: Array, en
 @routine
 def _pack_tile(tile: _Tile, item_size: int, out: Span) -> int:
     """Pack each plane either as it is or less the previous channel, whichever is smaller. Returns the tile's size."""
-    first, second = stack_span(LARGEST_PLANE), stack_span(LARGEST_PLANE)
+    first, second = stack_span(_SCRATCH_SIZE), stack_span(_SCRATCH_SIZE)
     at = 0
     for plane in range(tile.planes):
         best, flag = _take_differences(tile, plane, 0, first), 0
@@ -132,15 +131,34 @@ def _take_differences(tile: _Tile, plane: int, distance: int, scratch: Span) -> 
     is_inside = ramp(np.uint8, TILE_ROWS) < tile.rows
     values, widths = cast(scratch[:_PLANE_BYTES], np.int8), scratch[_PLANE_BYTES:]
     base = own[tile.rows // 2] - (reference[tile.rows // 2] & reference_mask) & 255
-    previous, count, size = splat(base, np.uint8, TILE_ROWS), 0, 0
-    for x in range(tile.columns):
-        at = x * tile.planes * TILE_ROWS
+    previous = splat(base, np.uint8, TILE_ROWS)
+    for x in range(TILE_COLUMNS):
+        at = min(x, tile.columns - 1) * tile.planes * TILE_ROWS  # Right of the image, the last column is repeated.
         column = load(own, at, TILE_ROWS) - (load(reference, at, TILE_ROWS) & reference_mask)
-        differences = reinterpret(select(is_inside, column - previous, 0), np.int8)
-        store(values, x * TILE_ROWS, differences)
-        both = widths[x] = pair_widths(convert(differences, np.int16))
-        previous, count, size = column, x + 1 if both else count, size + pair_size(both)
+        store(values, x * TILE_ROWS, reinterpret(select(is_inside, column - previous, 0), np.int8))
+        previous = column
+    size, count = _find_widths(values, widths), tile.columns
+    while count and not widths[count - 1]:
+        count -= 1
     return _Differences(base, count, values, widths, count + size)
+
+
+@inline
+def _find_widths(differences: Span, out: Span) -> int:
+    """Write each column's byte of widths to the start of `out`, and return the size of all groups."""
+    for group in range(0, _GROUPS, 4):
+        numbers = load(differences, 8 * group, 32)
+        # This maps 0, -1, 1, -2, ... to 0, 1, 2, 3, ..., whose bit lengths are the widths that the numbers need.
+        bits = reinterpret(numbers << 1 ^ numbers >> 7, np.uint64)
+        bits = bits | bits >> 32
+        bits = bits | bits >> 16
+        store(out, group, convert(bits | bits >> 8, np.uint8))
+    used_bits, widths = load(out, 0, _GROUPS), splat(0, np.uint8, _GROUPS)
+    for width in range(WIDEST):
+        widths = select(used_bits >= 1 << width, widths + 1, widths)
+    pairs = reinterpret(widths, np.uint16)
+    store(out, 0, convert(pairs | pairs >> 4, np.uint8))
+    return i64(sum_lanes(widths))
 
 
 @inline
