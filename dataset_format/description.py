@@ -9,7 +9,6 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -70,14 +69,15 @@ class Description:
     metadata: dict[str, Any] = field(default_factory=dict)
     has_keys: bool = False
     digest: str = ""
+    #: The required-feature bits, which the header stores. Before a file is written, those that it may come to need.
+    features: int = 0
+    # These two are not cached properties, because in Python 3.11 those take a lock that does not survive a fork.
+    row_type: np.dtype[Any] = field(init=False, repr=False, compare=False)
+    field_names: list[str] = field(init=False, repr=False, compare=False)
 
-    @cached_property
-    def row_type(self) -> np.dtype[Any]:
-        return row_type([entry.record_type for entry in self.fields])
-
-    @cached_property
-    def field_names(self) -> list[str]:
-        return [entry.name for entry in self.fields]
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "row_type", row_type([entry.record_type for entry in self.fields]))
+        object.__setattr__(self, "field_names", [entry.name for entry in self.fields])
 
     def field_number(self, name: str) -> int:
         if name not in self.field_names:
@@ -115,7 +115,7 @@ class Description:
         return data
 
     @classmethod
-    def from_bytes(cls, data: bytes, path: str) -> Description:
+    def from_bytes(cls, data: bytes, path: str, features: int = 0) -> Description:
         _check_limits(data, f"{path}: the schema has")
         try:
             document = json.loads(data.decode())
@@ -128,10 +128,10 @@ class Description:
                 metadata=_expect(document["metadata"], dict),
                 has_keys=_expect(document["has_keys"], bool),
                 digest=_expect(document["digest"], str),
+                features=features,
             )
             if not description.fields or len(set(description.field_names)) != len(description.fields):
                 raise ValueError("it needs at least one field, and distinct names")
-            description.row_type  # noqa: B018 - NumPy refuses impossible sizes here, not at first use.
         except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise CorruptDatasetError(f"the description is invalid ({error!r}). Write the file again", path) from None
         return description

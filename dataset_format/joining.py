@@ -42,7 +42,10 @@ def _join(first: Description, second: Description) -> Description:
         fields = first.fields if first.num_samples else second.fields
     metadata = first.metadata | {key: value for key, value in second.metadata.items() if key not in first.metadata}
     num_samples, has_keys = first.num_samples + second.num_samples, first.has_keys or second.has_keys
-    return replace(first, fields=fields, num_samples=num_samples, metadata=metadata, has_keys=has_keys)
+    features = first.features | second.features
+    return replace(
+        first, fields=fields, num_samples=num_samples, metadata=metadata, has_keys=has_keys, features=features
+    )
 
 
 def _join_entries(first: FieldEntry, second: FieldEntry) -> FieldEntry:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .common.errors import CorruptDatasetError, newer_file_error
+from .common.memory import Array
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 
@@ -27,6 +28,13 @@ VALUE_CHECKED_BYTES = 12  # The part of a value's header that its checksum cover
 
 ALIGNMENT = 16
 KEY_FIELD = 0xFFFFFFFF
+#: A value with this field number holds a checksum for each `PART_SIZE` bytes of the value before it.
+PARTS_FIELD = 0xFFFFFFFE
+PART_SIZE = 4096
+
+# The header's required features. A reader refuses a file with a bit that it does not know. 0x4 is never assigned.
+TILES = 0x1
+KNOWN_FEATURES = TILES
 
 # A pointer's low bits are the offset of a value's header within its own sample, so a sample can be copied to another
 # file unchanged. Its high bits are a tag, by which a loader recognises the pointers in a custom field's record.
@@ -70,8 +78,15 @@ def row_checksum(row: Buffer, position: int) -> int:
     return zlib.crc32(row[4:], position & 0xFFFFFFFF)
 
 
-def pack_header() -> bytes:
-    checked = HEADER.pack(MAGIC, VERSION, 0, 0)[:-4]
+def part_checksums(data: Buffer, value_checksum: int) -> Array:
+    """Each starts from the value's checksum and the part's number, so that an intact part in the wrong place fails."""
+    view, starts = memoryview(data), range(0, len(data), PART_SIZE)
+    sums = [zlib.crc32(view[at : at + PART_SIZE], (value_checksum + n) & 0xFFFFFFFF) for n, at in enumerate(starts)]
+    return np.array(sums, "<u4").view(np.uint8)
+
+
+def pack_header(features: int = 0) -> bytes:
+    checked = HEADER.pack(MAGIC, VERSION, features, 0)[:-4]
     return checked + struct.pack("<I", zlib.crc32(checked))
 
 
@@ -80,8 +95,8 @@ def is_beton(head: bytes) -> bool:
     return head[:2] == b"\2\0" and head[2:4] != b"\0\0" and int.from_bytes(head[4:8], "little").bit_count() == 1
 
 
-def check_header(header: bytes, path: str) -> int:
-    """Return the format version of a file that starts with `header`, if this version of Stoker can read it."""
+def check_header(header: bytes, path: str) -> tuple[int, int]:
+    """The format version and required features of a file that starts with `header`, if Stoker can read it."""
     if not header:
         raise CorruptDatasetError("the file is empty. Write it again with `write_dataset`", path)
     if is_beton(header):
@@ -96,9 +111,9 @@ def check_header(header: bytes, path: str) -> int:
         raise CorruptDatasetError("the header is damaged. Copy or write the file again", path)
     if version != VERSION:
         raise newer_file_error(path, f"format version {version}")
-    if features:
-        raise newer_file_error(path, f"the feature flags {features:#x}")
-    return int(version)
+    if unknown := features & ~KNOWN_FEATURES:
+        raise newer_file_error(path, f"the feature flags {unknown:#x}")
+    return int(version), int(features)
 
 
 class Trailer(NamedTuple):

@@ -14,6 +14,7 @@ from .description import Description
 from .layout import (
     ALIGNMENT,
     KEY_FIELD,
+    PARTS_FIELD,
     POINTER_OFFSET_BITS,
     POINTER_OFFSET_MASK,
     POINTER_TAG,
@@ -79,12 +80,13 @@ class StoredSample(NamedTuple):
 
     def verify(self, field_numbers: Collection[int] | None = None) -> None:
         """Check every value's header, and the data of the given fields (of all, by default)."""
-        headers_checksum = 0
+        headers_checksum, owner = 0, None
         for value in self.values():
             headers_checksum = zlib.crc32(value.header, headers_checksum)
-            if (field_numbers is None or value.field_number in field_numbers) and not value.is_intact():
-                what = "the key" if value.field_number == KEY_FIELD else "a value"
-                raise self.damage(f"{what} fails its checksum", value.field_number)
+            if value.field_number != PARTS_FIELD:  # Part checksums belong to the field of the value before them.
+                owner = value.field_number
+            if (field_numbers is None or owner in field_numbers) and not value.is_intact():
+                raise self.damage(f"{'the key' if owner == KEY_FIELD else 'a value'} fails its checksum", owner)
         if headers_checksum != self.row["headers_checksum"][0]:
             if field_numbers is not None:
                 self.verify()  # Checking all values finds the damaged header, so that the error names its field.

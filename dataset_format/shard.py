@@ -50,9 +50,9 @@ class Shard(NamedTuple):
         intact: Array = np.fromiter(found, np.uint32) == np.frombuffer(view, row_type)["checksum"]
         return intact
 
-    def check_index(self, rows: Buffer, row_type: np.dtype[Any]) -> None:
-        for damaged in np.flatnonzero(~self.intact_rows(rows, self.first_index, row_type))[:1].tolist():
-            raise CorruptDatasetError("its index row fails its checksum", self.name, self.first_index + damaged)
+    def check_rows(self, rows: Buffer, first_index: int, row_type: np.dtype[Any]) -> None:
+        for damaged in np.flatnonzero(~self.intact_rows(rows, first_index, row_type))[:1].tolist():
+            raise CorruptDatasetError("its index row fails its checksum", self.name, first_index + damaged)
 
 
 class Outline(NamedTuple):
@@ -70,14 +70,14 @@ class Outline(NamedTuple):
 
 def read_outline(read: Callable[[int, int], bytes], file_size: int, path: str) -> Outline:
     """Validate everything but the rows and the samples. `read(start, stop)` gives the file's bytes."""
-    version = check_header(read(0, min(HEADER.size, file_size)), path)
+    version, features = check_header(read(0, min(HEADER.size, file_size)), path)
     end = file_size - TRAILER.size
     trailer = Trailer.unpack(read(max(end, HEADER.size), file_size), file_size, path)
     limits.SCHEMA_BYTES.check(end - trailer.description_offset, f"{path}: the schema has")
     text = read(trailer.description_offset, end)
     if zlib.crc32(text) != trailer.description_checksum:
         raise CorruptDatasetError("the description fails its checksum. Copy or write the file again", path)
-    description = Description.from_bytes(text, path)
+    description = Description.from_bytes(text, path, features)
     index_size = trailer.description_offset - trailer.index_offset
     if index_size != description.num_samples * description.row_type.itemsize:
         raise CorruptDatasetError(

@@ -154,6 +154,7 @@ class Loader:
         self._reads_own_share = self._schedule.keeps_to_blocks and agreement.spans_nodes
         self._progress = Progress(storage, self._schedule, agreement.seed)
         chains = resolve_outputs(storage, {} if pipelines is None else pipelines, custom_fields)
+        storage.select({chain.source.number for chain in chains})
         self._assemble = Assembler([chain.name for chain in chains], with_indices, as_dict)
         self._batch_maker = BatchMaker(
             storage, chains, rank_slice.batch_size, self.num_workers, batches_ahead, recompile

@@ -11,12 +11,14 @@ import numpy as np
 from PIL import Image
 
 P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
-KEY = 0xFFFFFFFF
+KEY, PARTS = 0xFFFFFFFF, 0xFFFFFFFE
+TILES = 0x1
 
 
 def read_file(data):
     """The description, and each sample as a dict with its key under None."""
-    assert struct.unpack_from("<8sII44xI", data) == (b"\x89STOKER\n", 1, 0, crc32(data[:60]))
+    magic, version, features, header_crc = struct.unpack_from("<8sII44xI", data)
+    assert (magic, version, features & ~TILES, header_crc) == (b"\x89STOKER\n", 1, 0, crc32(data[:60]))
     index, start, text_crc, own_crc, magic = struct.unpack("<QQII8s", data[-32:])
     assert (text_crc, own_crc, magic) == (crc32(data[start:-32]), crc32(data[-32:-12]), b"\nREKOTS\x89")
     description = json.loads(data[start:-32].decode())
@@ -44,6 +46,7 @@ def read_sample(data, row, number, fields):
     checksum, headers_crc, offset, size = struct.unpack_from("<IIQQ", row)
     assert checksum == crc32(row[4:], number)
     sample, values, headers, at = {None: None}, {}, b"", 0
+    previous = None
     while at < size:
         header = data[offset + at :][:16]
         length, field_number, checksum = struct.unpack("<QII", header)
@@ -51,6 +54,9 @@ def read_sample(data, row, number, fields):
         assert checksum == crc32(header[:12] + value)
         if field_number == KEY:
             sample[None] = value.decode()
+        if field_number == PARTS:
+            assert value == part_checksums(*previous)
+        previous = value, checksum
         headers, at = headers + header, at + 16 + padded(length, 16)
     assert headers_crc == crc32(headers)
     at = 24
@@ -58,6 +64,11 @@ def read_sample(data, row, number, fields):
         sample[field["name"]] = read_value(field["type"], field["parameters"], row[at:], values)
         at += padded(size_of(field["record"]), 8)
     return sample
+
+
+def part_checksums(value, checksum):
+    parts = [value[at : at + 4096] for at in range(0, len(value), 4096)]
+    return b"".join(struct.pack("<I", crc32(part, (checksum + n) % 2**32)) for n, part in enumerate(parts))
 
 
 def read_value(kind, parameters, record, values):

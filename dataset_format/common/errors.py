@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+
 
 class StokerError(Exception):
     """The base of every error that Stoker raises on purpose."""
@@ -65,6 +67,19 @@ def newer_file_error(place: str, what: str) -> StokerError:
     """The error for an intact file that uses something this version does not know, such as "the codec 7"."""
     return StokerError(
         f"{place} has {what}, so it needs a newer Stoker than this one. Upgrade Stoker: pip install --upgrade stoker"
+    )
+
+
+def is_out_of_files(error: BaseException) -> bool:
+    """Whether the process, or the whole system, has as many files open as it may."""
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+
+
+def open_files_error(subject: str) -> LimitError:
+    """The error for a failure that `is_out_of_files`. `subject` starts the message: "cannot open a.stoker"."""
+    return LimitError(
+        f"{subject}: this process has reached its limit of open files. Close loaders and datasets that are no longer "
+        "needed, or raise the limit with `ulimit -n 4096` before starting Python"
     )
 
 

@@ -6,6 +6,7 @@ import contextlib
 import math
 import operator
 import os
+import re
 import threading
 import weakref
 from collections import OrderedDict
@@ -41,9 +42,11 @@ def available_cores() -> int:
 
 
 def ranks_on_node() -> int:
-    """The processes of a job that share this machine, as torchrun announces them."""
-    announced = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(int(announced), 1) if announced.isdecimal() else 1
+    """How many processes of the job run on this machine, if the launcher (torchrun, Open MPI, MPICH, Slurm) says so."""
+    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE"):
+        if count := re.match("[0-9]+", os.environ.get(name, "")):  # Slurm writes 8(x2) for eight on each of two nodes.
+            return max(int(count[0]), 1)
+    return 1
 
 
 def _cgroup_quotas() -> list[float]:
@@ -116,6 +119,7 @@ class Memo(Generic[T]):
             entries.move_to_end(key)
             if len(entries) > self._most:
                 entries.popitem(last=False)
+        del entries  # If `compute` clears the memo, the other results must be freed at once.
         with entry.lock:
             if entry.error is not None:
                 raise entry.error

@@ -8,12 +8,32 @@ import stat
 import threading
 import weakref
 
-from ..common.errors import CorruptDatasetError, StokerError, UsageError
+from ..common.errors import CorruptDatasetError, StokerError, UsageError, is_out_of_files, open_files_error
 from ..common.memory import Array
 from ..common.threads import Memo
 from .mapping import map_file
 
 MOST_OPEN_FILES = 64
+
+
+def open_file_limit() -> int:
+    """How many files this process may have open, which is what `ulimit -n` sets."""
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return limit if limit > 0 else 8192  # The limit of Windows's C library.
+
+
+def descriptor_table() -> Memo[Descriptor]:
+    """The open files of one dataset. It takes at most an eighth of those that the process may have."""
+    return Memo(max(1, min(MOST_OPEN_FILES, open_file_limit() // 8)))
+
+
+def check_free_descriptor(pattern: str) -> None:
+    """Call this when `glob` finds nothing, which is also its answer when it cannot open the folder."""
+    try:
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        if is_out_of_files(error):
+            raise open_files_error(f"cannot look for {pattern}") from None
 
 
 class Descriptor:
@@ -50,7 +70,7 @@ class LocalFile:
 
     def __init__(self, path: str, descriptors: Memo[Descriptor]) -> None:
         self.name, self._path, self._descriptors = path, os.path.abspath(path), descriptors
-        self._version = descriptors.get(self._path, lambda: Descriptor(path)).version()
+        self._version = descriptors.get(self._path, lambda: self._open(path)).version()
         self.size = self._version[0]
 
     def map(self) -> Array:
@@ -87,9 +107,19 @@ class LocalFile:
     def _descriptor(self) -> Descriptor:
         return self._descriptors.get(self._path, self._reopen)
 
+    def _open(self, path: str, is_mapped: bool = False) -> Descriptor:
+        for _ in range(2):
+            try:
+                return Descriptor(path, is_mapped)
+            except OSError as error:
+                if not is_out_of_files(error):
+                    raise
+            self.close()  # The dataset's other files are opened again when they are needed.
+        raise open_files_error(f"cannot open {self.name}")
+
     def _reopen(self, is_mapped: bool = False) -> Descriptor:
         try:
-            descriptor = Descriptor(self._path, is_mapped)
+            descriptor = self._open(self._path, is_mapped)
         except OSError as error:
             raise StokerError(f"cannot open {self.name} again: {error.strerror}") from error
         self._check(descriptor)

@@ -26,14 +26,12 @@ import numpy as np
 from ..common.errors import StokerError
 from ..common.memory import Array
 from ..common.threads import give_up_at_exit, renew_after_fork
-from ..layout import HEADER
 from ..sample import StoredSample
+from .piece import Piece, Runs
 from .storage import SEGMENT, BatchT, Claim, Resident, Storage
 
 _log = logging.getLogger(__name__)
 
-# Before a read larger than this, the rows' checksums are verified, so that one flipped bit cannot take all memory.
-_LARGEST_UNCHECKED_READ = 32 << 20
 # Drawn batches are small Python objects, but a window of one-sample batches would hold very many.
 _MOST_WINDOW_BATCHES = 1 << 15
 # Batches that are needed now may exceed the budget by the size of this many batches. The alternative, reading each
@@ -41,74 +39,6 @@ _MOST_WINDOW_BATCHES = 1 << 15
 _OVERDRAFT_BATCHES = 16
 # Closing waits no longer than this for reads in progress, since a server may never answer.
 _CLOSING_SECONDS = 2
-
-
-class Runs(NamedTuple):
-    """Runs of samples, each within one file."""
-
-    firsts: Array
-    counts: Array
-
-
-class Piece:
-    """Some runs in memory. It is made from their index rows, which say what bytes to read and `attach`."""
-
-    #: Whether the bytes are intact and mapped from the disk cache, so that keeping the piece costs no memory.
-    is_cached = False
-
-    def __init__(self, storage: Storage, runs: Runs, rows: Array) -> None:
-        self.rows, self.shard_numbers = rows, storage.shard_numbers(runs.firsts)
-        self.segments = segments = np.zeros(len(runs.firsts), SEGMENT)
-        first_rows, flag_bytes = _starts(runs.counts), runs.counts // 8 + 1
-        self._verified = np.zeros(int(flag_bytes.sum()), np.uint8)
-        segments["first_index"], segments["count"] = runs
-        segments["first_position"] = runs.firsts - storage.shard_bounds[self.shard_numbers]
-        segments["rows"] = rows.ctypes.data + first_rows * storage.description.row_type.itemsize
-        segments["verified"] = self._verified.ctypes.data + _starts(flag_bytes)
-        self._find_bytes(storage, first_rows)
-        sizes = segments["stop"] - segments["start"]
-        self.places, self.data_size = _starts(sizes), int(sizes.sum())
-
-    def attach(self, data: Array) -> None:
-        """Supply the bytes. For each run, `data` holds its file's bytes `start` to `stop` at the offset in `places`."""
-        self._verified[:] = 0
-        self.data = data
-        self.segments["data"] = data.ctypes.data + self.places
-
-    def sample(self, storage: Storage, run: int, index: int) -> StoredSample:
-        segment, row_type = self.segments[run], storage.description.row_type
-        shard = storage.shards[self.shard_numbers[run]]
-        row_start = segment["rows"] - self.rows.ctypes.data + (index - segment["first_index"]) * row_type.itemsize
-        row = shard.check_row(self.rows.data[row_start : row_start + row_type.itemsize], index, row_type)
-        start = int(self.places[run] - segment["start"]) + int(row["offset"][0])
-        data = self.data.data[start : start + int(row["size"][0])]
-        return StoredSample(storage.description, shard.name, index, row, data)
-
-    def _find_bytes(self, storage: Storage, first_rows: Array) -> None:
-        """Set each run's `start` and `stop`. Damaged rows are ignored here, and reported when their sample is used."""
-        segments, rows = self.segments, self.rows.view(storage.description.row_type)
-        ends = np.array([storage.shards[number].index_offset for number in self.shard_numbers.tolist()], np.int64)
-        limits = np.repeat(ends, segments["count"])
-        offsets, sizes = rows["offset"].astype(np.int64), rows["size"].astype(np.int64)
-        usable = (sizes >= 0) & (offsets >= HEADER.size) & (offsets <= limits - sizes)
-
-        def span() -> int:
-            segments["stop"] = np.maximum.reduceat(np.where(usable, offsets + sizes, HEADER.size), first_rows)
-            starts = np.minimum.reduceat(np.where(usable, offsets, limits), first_rows)
-            segments["start"] = np.minimum(starts, segments["stop"])
-            return int((segments["stop"] - segments["start"]).sum())
-
-        if span() > _LARGEST_UNCHECKED_READ:
-            for segment, number, first in zip(segments, self.shard_numbers, first_rows, strict=True):
-                own = slice(first, first + segment["count"])
-                row_bytes, first_index = rows[own].view(np.uint8).data, int(segment["first_index"])
-                usable[own] &= storage.shards[number].intact_rows(row_bytes, first_index, rows.dtype)
-            span()
-
-
-def _starts(sizes: Array) -> Array:
-    starts: Array = np.cumsum(sizes) - sizes
-    return starts
 
 
 class RunLimits(NamedTuple):
@@ -207,7 +137,7 @@ class HeldBatch:
     def sample(self, storage: Storage, index: int) -> StoredSample | None:
         for place in np.flatnonzero(self.indices == index)[:1]:
             task = self.tasks[self._task_of[place]]
-            if task.piece is not None:
+            if task.piece is not None and task.piece.has_values:
                 return task.piece.sample(storage, self.run_of[place] - task.first_run, index)
         return None
 
@@ -281,6 +211,7 @@ class ReadAhead:
         for task in held.tasks.values():
             if task.piece is not None:
                 continue
+            self._storage.check_open()
             give_up_at_exit()
             if self._is_abandoned:
                 raise StokerError("the epoch was abandoned")
@@ -303,14 +234,21 @@ class ReadAhead:
                 with self._lock:
                     if self._used + task.pending.size > self._policy.budget + overdraft:
                         return False
-                    self._used += task.pending.size
-                weakref.finalize(task, self._release, task.pending.size).atexit = False
+                    self._charge(task, task.pending.size)
                 piece = task.pending.read()
+                if piece.late_bytes:
+                    self._charge(task, piece.late_bytes)
                 task.table[task.first_run : task.first_run + len(piece.segments)] = piece.segments
                 task.piece = piece
             except Exception as error:
                 task.error = error
             return True
+
+    def _charge(self, task: ReadTask, size: int) -> None:
+        """Count bytes against the budget for as long as the task lives."""
+        with self._lock:
+            self._used += size
+        weakref.finalize(task, self._release, size).atexit = False
 
     def _release(self, size: int) -> None:
         with self._lock:

@@ -8,19 +8,21 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from ..common.errors import UsageError
 from ..common.memory import Array, reserve
+from ..common.threads import Memo
 from ..description import Description
 from ..files.local_file import LocalFile
-from ..layout import HEADER, Buffer, record_name
+from ..layout import HEADER, PART_SIZE, Buffer, record_name
 from ..sample import StoredSample
 from ..shard import Shard
+from .selection import Selection, memory_saved
 
 _log = logging.getLogger(__name__)
 
@@ -35,8 +37,16 @@ SEGMENT = np.dtype(
         ("start", "<i8"),
         ("stop", "<i8"),
         ("verified", "<i8"),  # The address of one bit for each sample, which is set once its values have been checked.
+        # The address of bits that are set as parts of large values are checked, or 0 if all have been checked.
+        ("part_flags", "<i8"),
     ]
 )
+
+#: A sample's part flags start at the byte numbered by its offset in the segment, divided by this. That leaves twice
+#: the room that its parts need, so that two samples never share a byte.
+BYTES_PER_FLAG_BYTE = 4 * PART_SIZE
+# The index is read this many bytes at a time when one field's records are collected.
+_INDEX_SLICE_BYTES = 16 << 20
 
 # The quasi-random order follows from these numbers, so saved loader states depend on them. The number of streams is
 # three times a power of two, so that the usual numbers of ranks divide it.
@@ -65,6 +75,15 @@ class HasIndices(Protocol):
 
 
 BatchT = TypeVar("BatchT", bound=HasIndices)
+
+
+def attach_flags(segments: Array, zeros: Callable[[int], Array]) -> Array:
+    """Point the segments at new flags, which say that nothing is checked yet. The caller keeps the result alive."""
+    sizes = np.append(segments["count"] // 8, (segments["stop"] - segments["start"]) // BYTES_PER_FLAG_BYTE) + 1
+    flags = zeros(int(sizes.sum()))
+    addresses = flags.ctypes.data + np.cumsum(sizes) - sizes
+    segments["verified"], segments["part_flags"] = addresses[: len(segments)], addresses[len(segments) :]
+    return flags
 
 
 def block_length(description: Description, most_bytes: int = 4 << 20) -> int:
@@ -104,6 +123,9 @@ def interleaving(description: Description) -> Interleaving:
 class Storage(ABC):
     """A dataset's samples, by index. Methods may be called from several threads at once."""
 
+    #: An unwanted value of this many bytes is worth a further read to skip it. None if reading it costs nothing.
+    smallest_skip: int | None = None
+
     def __init__(self, name: str, description: Description, shards: list[Shard]) -> None:
         #: What errors call this dataset. It holds no credentials.
         self.name = name
@@ -114,10 +136,39 @@ class Storage(ABC):
         #: The bytes of all samples with their index rows, and the mean for one sample.
         self.size = sum(shard.index_offset for shard in shards) + len(self) * description.row_type.itemsize
         self.sample_size = max(self.size // max(len(self), 1), 1)
+        #: The bytes that one pass over all samples reads. This and `sample_size` shrink if `select` skips values.
+        self.selected_size = self.size
+        #: What `select` chose, if that skips anything.
+        self.selection: Selection | None = None
         self.is_closed = False
+        self._records: Memo[Array] = Memo(len(description.fields))
 
     def __len__(self) -> int:
         return self.description.num_samples
+
+    @property
+    def selected_fields(self) -> Collection[int] | None:
+        """The fields whose values are brought into memory, or None for all."""
+        return None if self.selection is None else self.selection.fields
+
+    def select(self, fields: Collection[int]) -> None:
+        """Promise, once and before any sample is read, to use the values of these fields only.
+
+        The large values of other fields are then neither read nor held. Records and keys stay available.
+        """
+        self.selection = selection = self._selection_of(fields)
+        if selection is None:
+            return
+        _log.debug("%s: reading only the values of the fields %s", self.name, sorted(fields))
+        # The description is not trusted, so no estimate may fall below the size of the index.
+        row_size = self.description.row_type.itemsize
+        skipped = sum(selection.mean_gaps) if selection.has_values else self.sample_size
+        saved = sum(map(memory_saved, selection.mean_gaps)) if selection.has_values else self.sample_size
+        self.selected_size = max(self.size - skipped * len(self), row_size * len(self))
+        self.sample_size = max(self.sample_size - saved, row_size)
+
+    def share_cache(self, ranks: int) -> None:  # noqa: B027 - only a storage with a disk cache needs it.
+        """Say how many ranks on this machine read the dataset, so that each plans on its part of the disk cache."""
 
     def close(self) -> None:
         """Stop reading ahead and release files, mappings and caches. Closing twice is harmless.
@@ -127,7 +178,7 @@ class Storage(ABC):
         """
         _log.debug("closing %s", self.name)
         self.is_closed = True
-        vars(self).pop("_checked_rows", None)
+        self._records.clear()
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -158,14 +209,34 @@ class Storage(ABC):
         data = self.read(number, start, start + int(row["size"][0]))
         return StoredSample(self.description, shard.name, index, row, memoryview(data))
 
+    def verified_sample(self, index: int, fields: Collection[int]) -> StoredSample:
+        """One sample with the values of these fields checked. Those of other fields may be missing."""
+        sample = self.sample(index)
+        sample.verify(fields)
+        return sample
+
     def scan(self, order: Array | None = None) -> Iterator[StoredSample]:
         """The samples that `order` lists, by default all, read ahead where that helps."""
         return map(self.sample, range(len(self)) if order is None else map(int, order))
 
     def records(self, field_number: int) -> Array:
-        """One field's checked records for all samples. This reads the whole index."""
+        """One field's checked records for all samples, read-only. The first call reads the whole index."""
         self.check_open()
-        return self._checked_rows[record_name(field_number)]
+        return self._records.get(field_number, partial(self.read_records, field_number))
+
+    def read_records(self, field_number: int) -> Array:
+        """As `records`, for a caller that needs them once: the storage does not keep them in memory."""
+        row_type, name = self.description.row_type, record_name(field_number)
+        records, step = np.empty(len(self), row_type[name]), max(_INDEX_SLICE_BYTES // row_type.itemsize, 1)
+        for number, shard in enumerate(self.shards):
+            end = shard.first_index + shard.num_samples
+            for first in range(shard.first_index, end, step):
+                self.check_open()
+                rows = self.read_rows(number, first, min(step, end - first))
+                shard.check_rows(rows, first, row_type)
+                records[first : min(first + step, end)] = np.frombuffer(rows, row_type)[name]
+        records.flags.writeable = False
+        return records
 
     def read_rows(self, shard_number: int, index: int, count: int) -> Buffer:
         """The index rows of consecutive samples of one file."""
@@ -182,13 +253,9 @@ class Storage(ABC):
         """The file that holds a sample, for errors."""
         return self.shards[self.shard_number(index)].name
 
-    @cached_property
-    def _checked_rows(self) -> Array:
-        parts = []
-        for number, shard in enumerate(self.shards):
-            parts.append(self.read_rows(number, shard.first_index, shard.num_samples))
-            shard.check_index(parts[-1], self.description.row_type)
-        return np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), self.description.row_type)
+    def _selection_of(self, fields: Collection[int]) -> Selection | None:
+        selection = None if self.smallest_skip is None else Selection(self.description, fields, self.smallest_skip)
+        return selection if selection is not None and selection.skips else None
 
 
 class MappedStorage(Storage):
@@ -198,12 +265,12 @@ class MappedStorage(Storage):
         super().__init__(name, description, shards)
         self._bytes = [file.map() for file in files]
         files[0].close()  # A mapping needs no descriptor.
-        # Each file's bits start at a whole byte.
-        self._verified = reserve(len(self) // 8 + len(shards))
         self._segments = np.array([self._segment(number) for number in range(len(shards))], SEGMENT)
+        self._flags = attach_flags(self._segments, reserve)
+        self._is_index_checked = False
 
     def acquire(self, indices: Array) -> Resident:
-        return Resident(self._segments, self.shard_numbers(indices), (self._mappings(), self._verified))
+        return Resident(self._segments, self.shard_numbers(indices), (self._mappings(), self._flags))
 
     def read(self, shard_number: int, start: int, stop: int) -> Buffer:
         return self._mappings()[shard_number].data[start:stop]
@@ -212,6 +279,16 @@ class MappedStorage(Storage):
         super().close()
         self._bytes = []
 
+    def read_records(self, field_number: int) -> Array:
+        """The records of a single file are a view of its index, and take no memory."""
+        if len(self.shards) > 1:
+            return super().read_records(field_number)
+        rows, row_type = self.read_rows(0, 0, len(self)), self.description.row_type
+        if not self._is_index_checked:
+            self.shards[0].check_rows(rows, 0, row_type)
+            self._is_index_checked = True
+        return np.frombuffer(rows, row_type)[record_name(field_number)]
+
     def _mappings(self) -> list[Array]:
         mappings = self._bytes  # Taken before the check, since another thread may close the storage at any moment.
         self.check_open()
@@ -219,6 +296,5 @@ class MappedStorage(Storage):
 
     def _segment(self, number: int) -> tuple[int, ...]:
         shard, base = self.shards[number], self._bytes[number].ctypes.data
-        verified = self._verified.ctypes.data + shard.first_index // 8 + number
         rows, data = base + shard.index_offset, base + HEADER.size
-        return shard.first_index, 0, shard.num_samples, rows, data, HEADER.size, shard.index_offset, verified
+        return shard.first_index, 0, shard.num_samples, rows, data, HEADER.size, shard.index_offset, 0, 0

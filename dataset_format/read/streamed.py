@@ -5,22 +5,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import mmap
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ..common.memory import Array, reserve
+from ..common.memory import Array
 from ..description import Description
 from ..files.local_file import LocalFile
-from ..layout import Buffer
+from ..layout import KEY_FIELD, Buffer
 from ..sample import StoredSample
 from ..shard import Shard
-from .read_ahead import HeldBatch, PendingRead, Piece, ReadAhead, ReadAheadLimits, RunLimits, Runs, stop_reading
+from .piece import Piece, Runs
+from .read_ahead import HeldBatch, PendingRead, ReadAhead, ReadAheadLimits, RunLimits, stop_reading
 from .storage import SEGMENT, BatchT, Claim, Resident, Storage, block_length, power_of_two_within
 
 DEFAULT_MEMORY = 1 << 30
@@ -31,14 +34,6 @@ _LONGEST_WINDOW = 1 << 19
 _PLAN_BYTES_PER_SAMPLE = 128
 _DISK_THREADS = 4
 _SCAN_LENGTH = 64
-
-
-def allocate(size: int) -> Array:
-    """A buffer to read into. A large one is reserved from the system, since `malloc` would keep some for each thread.
-
-    Reading into small ones is six times as fast with `malloc`, which reuses pages.
-    """
-    return np.empty(size, np.uint8) if size < 256 << 10 else reserve(size, dense=True)
 
 
 class _Indices(NamedTuple):
@@ -106,6 +101,9 @@ class StreamedStorage(Storage):
 class DiskStorage(StreamedStorage):
     """Local files, read into at most `memory` bytes."""
 
+    # A read costs about as much as 16 kB of data, and a gap saves only the whole pages within it.
+    smallest_skip = max(32 << 10, 4 * mmap.PAGESIZE)
+
     def __init__(
         self, name: str, description: Description, shards: list[Shard], files: Sequence[LocalFile], memory: int
     ) -> None:
@@ -113,9 +111,21 @@ class DiskStorage(StreamedStorage):
         self._files = files
 
     def read(self, shard_number: int, start: int, stop: int) -> Buffer:
-        data = self._files[shard_number].read(start, stop)
-        self._files[shard_number].check_unchanged()
+        with self._reading():
+            data = self._files[shard_number].read(start, stop)
+            self._files[shard_number].check_unchanged()
         return data
+
+    def verified_sample(self, index: int, fields: Collection[int]) -> StoredSample:
+        self.check_open()
+        # With the key among the fields, the values' headers are always read, and the sample can be checked as usual.
+        if (selection := self._selection_of({*fields, KEY_FIELD})) is None:
+            return super().verified_sample(index, fields)
+        rows = np.frombuffer(self.read_rows(self.shard_number(index), index, 1), np.uint8)
+        piece = self._fill(Piece(self, Runs(np.array([index]), np.array([1])), rows, selection))
+        sample = piece.sample(self, 0, index)
+        sample.verify(fields)
+        return sample
 
     def close(self) -> None:
         super().close()
@@ -130,21 +140,27 @@ class DiskStorage(StreamedStorage):
     def _prepare_read(self, runs: Runs) -> PendingRead:
         row_size, numbers = self.description.row_type.itemsize, self.shard_numbers(runs.firsts).tolist()
         rows, place = np.empty(int(runs.counts.sum()) * row_size, np.uint8), 0
-        for number, first, count in zip(numbers, runs.firsts.tolist(), runs.counts.tolist(), strict=True):
-            start, stop = self.shards[number].row_range(first, count, row_size)
-            self._files[number].read_into(rows.data[place : place + stop - start], start)
-            place += stop - start
+        with self._reading():
+            for number, first, count in zip(numbers, runs.firsts.tolist(), runs.counts.tolist(), strict=True):
+                start, stop = self.shards[number].row_range(first, count, row_size)
+                self._files[number].read_into(rows.data[place : place + stop - start], start)
+                place += stop - start
         piece = Piece(self, runs, rows)
-        return PendingRead(
-            piece.data_size + len(rows) + _PLAN_BYTES_PER_SAMPLE * len(numbers), partial(self._fill, piece)
-        )
+        size = piece.cost + len(rows) + _PLAN_BYTES_PER_SAMPLE * len(numbers)
+        return PendingRead(size, partial(self._fill, piece))
 
     def _fill(self, piece: Piece) -> Piece:
-        data, numbers = allocate(piece.data_size), piece.shard_numbers.tolist()
-        ranges = piece.segments[["start", "stop"]].tolist()
-        for number, place, (start, stop) in zip(numbers, piece.places.tolist(), ranges, strict=True):
-            self._files[number].read_into(data.data[place : place + stop - start], start)
-        for number in set(numbers):
-            self._files[number].check_unchanged()
-        piece.attach(data)
+        with self._reading():
+            piece.fill(lambda number, start, out: self._files[number].read_into(out, start))
+            for number in set(piece.shard_numbers.tolist()):
+                self._files[number].check_unchanged()
         return piece
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Files are opened on demand, so a read during which the storage was closed must close them again."""
+        try:
+            yield
+        finally:
+            if self.is_closed:
+                self._files[0].close()

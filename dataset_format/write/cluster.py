@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..access.opening import open_file
 from ..access.stores import shards_of, store_for
 from ..common.account import Account
 from ..common.errors import BadSampleError, CorruptDatasetError, StokerError, UsageError
@@ -92,7 +91,7 @@ class ShardJob:
         A shard that left samples out is written again, so that they are reported.
         """
         with contextlib.suppress(CorruptDatasetError):
-            file, outline = open_file(shards.store, path)
+            file, outline = shards.open(path)
             if outline.description.num_samples != len(items):
                 return False
             fresh = bytes(self.work(items[:1]).chunk.rows)
@@ -120,7 +119,7 @@ def connected(address: str | bool) -> Iterator[Any]:
 
 
 def write_parts(
-    ray: Any, job: ShardJob, parts: Iterable[Part], account: Account, bar: Any
+    ray: Any, job: ShardJob, parts: Iterable[Part], account: Account, bar: Any, if_empty: Callable[[], None]
 ) -> tuple[list[str], list[BadSampleError]]:
     """Returns the shards and the samples that were left out. A failure leaves the finished shards for a rerun."""
     job.output = job.output if is_url(job.output) else os.path.abspath(job.output)
@@ -130,6 +129,9 @@ def write_parts(
         shared_job = ray.put(job)
     except TypeError as error:
         raise UsageError(f"the dataset and the fields must be picklable to reach Ray's workers: {error}") from None
+    parts = iter(parts)
+    if (first := next(parts, None)) is None:
+        if_empty()
     shards.begin()
     task = ray.remote(max_retries=_RETRIES)(_write_shard)
     running: dict[Any, int] = {}
@@ -143,9 +145,7 @@ def write_parts(
             bar.update(results[number].num_items)
 
     try:
-        parts = iter(parts)
-        first = next(parts, Part(_no_items, None))
-        for number, (part, following) in enumerate(pairwise(chain([first], parts, [None]))):
+        for number, (part, following) in enumerate(pairwise(chain([first or Part(_no_items, None)], parts, [None]))):
             running[task.remote(shared_job, number, following is None, part)] = number
             collect(2 * max(int(ray.cluster_resources().get("CPU", 1)), 1))  # Queued tasks make a cluster scale up.
         collect(0)

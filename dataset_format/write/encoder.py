@@ -9,6 +9,8 @@ import operator
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from functools import reduce
 from pathlib import PurePath
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -20,12 +22,15 @@ from ..description import Description, FieldEntry, type_to_json
 from ..layout import (
     ALIGNMENT,
     KEY_FIELD,
+    PART_SIZE,
+    PARTS_FIELD,
     POINTER_OFFSET_BITS,
     POINTER_OFFSET_MASK,
     POINTER_TAG,
     VALUE_HEADER,
     Buffer,
     align,
+    part_checksums,
     record_name,
 )
 from ..sample import StoredSample
@@ -35,6 +40,9 @@ Malloc: TypeAlias = Callable[[int], tuple[int, Array]]
 Crc32: TypeAlias = Callable[[Any, int], int]
 
 _CHECKED_HEADER = struct.Struct("<QI")
+# A smaller value is checked whole in some ten microseconds, and only in the first epoch, so parts would gain nothing.
+_SMALLEST_IN_PARTS = 256 << 10
+_arena_in_use: ContextVar[Arena] = ContextVar("arena_in_use")
 
 
 class EncodedSample(NamedTuple):
@@ -44,6 +52,7 @@ class EncodedSample(NamedTuple):
     pieces: list[Buffer]
     field_sizes: list[int]
     has_key: bool
+    features: int  # The required-feature bits that a file with this sample must set.
 
     @classmethod
     def from_stored(cls, sample: StoredSample) -> EncodedSample:
@@ -55,7 +64,9 @@ class EncodedSample(NamedTuple):
                 has_key = True
             elif value.field_number < len(field_sizes):
                 field_sizes[value.field_number] += len(value.data)
-        return cls(sample.row.view(np.uint8).tobytes(), [sample.data], field_sizes, has_key)
+        return cls(
+            sample.row.view(np.uint8).tobytes(), [sample.data], field_sizes, has_key, sample.description.features
+        )
 
 
 class Chunk(NamedTuple):
@@ -65,6 +76,7 @@ class Chunk(NamedTuple):
     data: Buffer
     field_sizes: Array  # The bytes of values, with a row for each sample and a column for each field.
     keyed: Array  # Whether each sample has a key.
+    features: Array  # The required-feature bits of each sample.
 
     @classmethod
     def join(cls, samples: Iterable[EncodedSample], description: Description) -> Chunk:
@@ -76,6 +88,7 @@ class Chunk(NamedTuple):
                 len(listed), len(description.fields)
             ),
             keyed=np.array([sample.has_key for sample in listed], bool),
+            features=np.array([sample.features for sample in listed], np.uint32),
         )
 
     def split(self, room: int, description: Description, least: int) -> tuple[Chunk, Chunk]:
@@ -86,8 +99,12 @@ class Chunk(NamedTuple):
         rows_end, data_end = count * row_size, int(sizes[:count].sum())
         rows, data = memoryview(self.rows), memoryview(self.data)
         return (
-            Chunk(rows[:rows_end], data[:data_end], self.field_sizes[:count], self.keyed[:count]),
-            Chunk(rows[rows_end:], data[data_end:], self.field_sizes[count:], self.keyed[count:]),
+            Chunk(
+                rows[:rows_end], data[:data_end], self.field_sizes[:count], self.keyed[:count], self.features[:count]
+            ),
+            Chunk(
+                rows[rows_end:], data[data_end:], self.field_sizes[count:], self.keyed[count:], self.features[count:]
+            ),
         )
 
 
@@ -98,7 +115,8 @@ class Arena:
         self.field_number = 0
         self.size = 0
         self.payload_size = 0
-        self._values: list[tuple[int, Array, Crc32]] = []
+        self.features = 0
+        self._values: list[tuple[int, Array, Crc32, bool]] = []
 
     def __call__(self, size: int) -> tuple[int, Array]:
         size = operator.index(size)
@@ -107,28 +125,53 @@ class Arena:
         data = np.zeros(size, np.uint8)
         return self.adopt(data), data
 
-    def adopt(self, data: Array, crc32: Crc32 = zlib.crc32) -> int:
-        """Store a flat array of bytes without copying it, and return its pointer. The array must not change later."""
+    def adopt(self, data: Array, crc32: Crc32 = zlib.crc32, in_parts: bool = False) -> int:
+        """Store a flat array of bytes without copying it, and return its pointer. The array must not change later.
+
+        With `in_parts`, a large value also gets a checksum for each of its parts. See `pipeline/parts.py`.
+        """
         pointer, size = POINTER_TAG << POINTER_OFFSET_BITS | self.size, len(data)
-        self._values.append((self.field_number, data, crc32))
+        in_parts = in_parts and size >= _SMALLEST_IN_PARTS
+        self._values.append((self.field_number, data, crc32, in_parts))
         self.size += VALUE_HEADER.size + align(size)
+        if in_parts:
+            self.size += VALUE_HEADER.size + align(4 * -(-size // PART_SIZE))
         self.payload_size += size
         return pointer
+
+    def require(self, features: int) -> None:
+        """Say that only a reader which knows these required-feature bits can read this sample."""
+        self.features |= features
 
     def seal(self) -> tuple[list[Buffer], int]:
         """The sample's bytes, and the checksum of its values' headers."""
         pieces: list[Buffer] = []
-        headers_checksum = 0
-        for field_number, data, crc32 in self._values:
-            checksum = crc32(data, zlib.crc32(_CHECKED_HEADER.pack(data.size, field_number)))
-            header = VALUE_HEADER.pack(data.size, field_number, checksum)
-            headers_checksum = zlib.crc32(header, headers_checksum)
-            pieces += [header, data.data, bytes(-data.size % ALIGNMENT)]
-        return pieces, headers_checksum
+        for field_number, data, crc32, in_parts in self._values:
+            checksum = _append_value(pieces, field_number, data, crc32)
+            if in_parts:
+                _append_value(pieces, PARTS_FIELD, part_checksums(data.data, checksum), zlib.crc32)
+        return pieces, zlib.crc32(b"".join(pieces[::3]))
+
+
+def _append_value(pieces: list[Buffer], field_number: int, data: Array, crc32: Crc32) -> int:
+    """Append three pieces: the header, the data and the padding. Returns the value's checksum."""
+    checksum = crc32(data, zlib.crc32(_CHECKED_HEADER.pack(len(data), field_number)))
+    pieces += [VALUE_HEADER.pack(len(data), field_number, checksum), data.data, bytes(-len(data) % ALIGNMENT)]
+    return checksum
+
+
+def require_features(malloc: Malloc, features: int) -> None:
+    """`Arena.require`, also for a field that is called by a user's field with a `malloc` of the user's own."""
+    arena = malloc if isinstance(malloc, Arena) else _arena_in_use.get(None)
+    if arena is not None:
+        arena.require(features)
 
 
 class WritableField(Protocol):
-    """The writer's view of `stoker.fields.Field`."""
+    """The writer's view of `stoker.fields.Field`.
+
+    A field whose `encode` may call `require_features` also has those bits as an attribute, `possible_features`.
+    """
 
     @property
     def metadata_type(self) -> np.dtype[Any]: ...
@@ -151,7 +194,10 @@ class SampleEncoder:
     def __init__(self, fields: Mapping[str, WritableField]) -> None:
         if not isinstance(fields, Mapping) or not fields:
             raise UsageError(f"fields must map names to fields, such as {{'label': IntField()}}; got {fields!r}")
-        self.schema = Description(tuple(_schema_entry(name, field) for name, field in fields.items()))
+        features = reduce(operator.or_, (getattr(field, "possible_features", 0) for field in fields.values()))
+        self.schema = Description(
+            tuple(_schema_entry(name, field) for name, field in fields.items()), features=features
+        )
         # A field may depend on the others. For example, boxes must know whether their image is shrunk.
         self.fields = {
             name: field._beside(fields.values()) if hasattr(field, "_beside") else field
@@ -175,19 +221,22 @@ class SampleEncoder:
         row_bytes = bytearray(self.schema.row_type.itemsize)
         row, arena = np.frombuffer(row_bytes, self.schema.row_type), Arena()
         field_sizes = [0] * len(values)
+        in_use = _arena_in_use.set(arena)
         for number, (name, field) in enumerate(self.fields.items()):
             arena.field_number, progress[1], before = number, number, arena.payload_size
             try:
                 field.encode(row[self._record_names[number]], values[number], arena)
             except Exception as error:
+                _arena_in_use.reset(in_use)
                 raise BadSampleError(index, key, name, describe_exception(error)) from error
             field_sizes[number] = arena.payload_size - before
+        _arena_in_use.reset(in_use)
         if text is not None:
             arena.field_number = KEY_FIELD
             arena.adopt(np.frombuffer(text, np.uint8))
         pieces, row["headers_checksum"] = arena.seal()
         row["size"] = arena.size
-        return EncodedSample(row_bytes, pieces, field_sizes, key is not None)
+        return EncodedSample(row_bytes, pieces, field_sizes, key is not None, arena.features)
 
     def _in_field_order(self, sample: Any) -> Sequence[Any]:
         names = self.schema.field_names

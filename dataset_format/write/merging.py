@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,14 +13,14 @@ from ..access.opening import DatasetSource, anchored, open_storage
 from ..access.stores import Store, store_for
 from ..common.arguments import parse_size
 from ..common.errors import UsageError
+from ..common.memory import Array
 from ..common.progress import progress_bar
 from ..description import Description
 from ..files.locations import is_url, location_text, public_name
 from ..read.storage import Storage
-from ..sample import StoredSample
 from ..shard_sets import shard_number, split_folder
 from .encoder import Chunk, EncodedSample
-from .output import write_chunks
+from .output import refuse_empty_replacement, write_chunks
 
 _CHUNK_BYTES = 4 << 20
 _MOST_CHUNK_SAMPLES = 2048
@@ -54,12 +55,15 @@ def merge_datasets(
     # For a URL, `cache_size` would limit the disk cache, and so evict the blocks of running jobs that share it.
     memory = None if is_url(anchored(sources)[0]) else _READ_AHEAD_BYTES
     storage = open_storage(sources, os_cache=False, cache_size=memory, storage_options=storage_options)
-    if size is not None:
-        _refuse_overlap(storage, public_name(output))
-    order = np.random.RandomState(seed).permutation(len(storage)) if shuffle else None
-    with progress_bar(split_folder(public_name(output))[1], len(storage), progress) as bar:
-        samples = map(EncodedSample.from_stored, _counting(storage.scan(order), bar))
-        return copy_samples(samples, storage.description, store_for(output, storage_options), output, size)
+    with contextlib.closing(storage):
+        store = store_for(output, storage_options)
+        if size is not None:
+            _refuse_overlap(storage, public_name(output))
+        if not len(storage):
+            refuse_empty_replacement(store, output, size is not None, "Remove it first if it should become empty")
+        order = np.random.RandomState(seed).permutation(len(storage)) if shuffle else None
+        with progress_bar(split_folder(public_name(output))[1], len(storage), progress) as bar:
+            return copy_samples(_take_all(storage, order, bar), storage.description, store, output, size)
 
 
 def copy_samples(
@@ -80,10 +84,11 @@ def _in_chunks(samples: Iterable[EncodedSample], description: Description) -> It
     yield Chunk.join(taken, description)
 
 
-def _counting(samples: Iterable[StoredSample], bar: Any) -> Iterator[StoredSample]:
-    for sample in samples:
-        yield sample
+def _take_all(storage: Storage, order: Array | None, bar: Any) -> Iterator[EncodedSample]:
+    for sample in storage.scan(order):
+        yield EncodedSample.from_stored(sample)
         bar.update()
+    storage.close()  # The output may replace one of the sources, which Windows refuses while that is open.
 
 
 def _refuse_overlap(storage: Storage, output: str) -> None:

@@ -7,16 +7,24 @@ import errno
 import logging
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ..access.opening import open_file
-from ..access.stores import LocalStore, Store, shards_of, store_for
-from ..common.errors import BadSampleError, CorruptDatasetError, StokerError
+from ..access.stores import File, LocalStore, Store, shards_of, store_for
+from ..common.errors import (
+    BadSampleError,
+    CorruptDatasetError,
+    StokerError,
+    UsageError,
+    is_out_of_files,
+    open_files_error,
+)
 from ..description import Description, Range
 from ..files.locations import is_url, location_text, public_name
 from ..layout import HEADER, TRAILER
+from ..shard import Outline
 from ..shard_sets import METADATA_KEY, Membership, marker_path, shard_number, shard_path, split_folder
 from .builder import FileBuilder
 from .encoder import Chunk
@@ -24,6 +32,8 @@ from .encoder import Chunk
 _log = logging.getLogger(__name__)
 
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+# ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION and ERROR_USER_MAPPED_FILE.
+_WINDOWS_FILE_IN_USE = {5, 32, 1224}
 # An upper bound on the bytes that the statistics of one field, or of one member of its record, add to a description.
 _TOTALS_BYTES = 96
 
@@ -43,6 +53,25 @@ def refuse_if_all_skipped(skipped: list[BadSampleError], num_items: int) -> None
     """An empty file should not replace a good one because, say, the source's disk was not mounted."""
     if skipped and len(skipped) == num_items:
         raise StokerError(f"no sample could be written, of {num_items:,}. The first failure: {skipped[0]}")
+
+
+def refuse_empty_replacement(store: Store, output: str, sharded: bool, advice: str) -> None:
+    """Call this when there turn out to be no samples. That is often a mistake, such as a generator used twice."""
+    for path in shards_of(store, output) if sharded else filter(store.exists, [output]):
+        with contextlib.suppress(CorruptDatasetError):
+            if not _open_briefly(store, path)[1].description.num_samples:
+                continue
+        raise UsageError(f"there are no samples to write, so {public_name(path)} was left as it is. {advice}")
+
+
+def unless_empty(chunks: Iterable[Chunk], refuse: Callable[[], None]) -> Iterator[Chunk]:
+    """Pass the chunks on, and call `refuse` at the end if they held no sample."""
+    is_empty = True
+    for chunk in chunks:
+        is_empty = is_empty and not chunk.rows
+        yield chunk
+    if is_empty:
+        refuse()
 
 
 def write_chunks(
@@ -65,7 +94,7 @@ def build_file(path: str, schema: Description, store: Store | None = None) -> It
         # The index is spooled beside the output, since the system's temporary folder is often memory.
         folder = None if is_url(path) else os.path.dirname(file.name)
         with tempfile.TemporaryFile(dir=folder) as spool:
-            yield FileBuilder(file, spool, schema)
+            yield FileBuilder(file, spool, schema, is_upload=is_url(path))
     _log.debug("wrote %s", public_name(path))
 
 
@@ -83,10 +112,13 @@ class ShardSet:
         membership = Membership(split_folder(self.output)[1], number, is_last, made_from)
         builder.finish(schema.classes, {**schema.metadata, METADATA_KEY: membership._asdict()})
 
+    def open(self, path: str) -> tuple[File, Outline]:
+        return _open_briefly(self.store, path)
+
     def membership(self, path: str) -> Membership | None:
         """What a file says of its place in this set, if it is intact and belongs to this set."""
         with contextlib.suppress(CorruptDatasetError):
-            found = open_file(self.store, path)[1].membership if self.store.exists(path) else None
+            found = self.open(path)[1].membership if self.store.exists(path) else None
             if found is not None and found.set == split_folder(self.output)[1]:
                 return found
         return None
@@ -100,18 +132,26 @@ class ShardSet:
         return [shard_path(self.output, number) for number in range(count)]
 
 
+def _open_briefly(store: Store, path: str) -> tuple[File, Outline]:
+    """A local file closes when the result is dropped, since Windows cannot replace or delete an open file."""
+    return open_file(store if is_url(path) else LocalStore(), path)
+
+
 def _write_shards(shards: ShardSet, schema: Description, chunks: Iterator[Chunk], shard_size: int) -> list[str]:
     store, output = shards.store, shards.output
     replaces = bool(shards_of(store, output))
     # New shards are written under hidden names, so that an older set stays usable until the new one is complete.
     # Object stores cannot rename, so there the old shards are overwritten one by one.
     is_staged = replaces and not is_url(output)
+    filled = (chunk for chunk in chunks if chunk.rows)
+    # An older set is not touched until there is a sample to replace it with.
+    waiting = next(filled, None) if replaces else None
     if not is_staged:
         shards.begin()
     written: list[str] = []
     try:
-        room, filled = max(shard_size - _overhead(schema, output), shard_size // 2), (c for c in chunks if c.rows)
-        waiting = next(filled, None)
+        room = max(shard_size - _overhead(schema, output), shard_size // 2)
+        waiting = waiting or next(filled, None)
         while waiting is not None or not written:
             path = shard_path(output, len(written))
             path = "{}.{}.new".format(*split_folder(path)) if is_staged else path
@@ -159,5 +199,9 @@ def _explaining_failure(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if is_out_of_files(error):
+            raise open_files_error(f"cannot write {public_name(path)}") from error
         advice = "Free some space or write elsewhere" if error.errno in _NO_ROOM else "Check the folder and its rights"
+        if getattr(error, "winerror", None) in _WINDOWS_FILE_IN_USE:
+            advice = "Windows cannot replace an open file, so close every Loader, Dataset and program that has it open"
         raise StokerError(f"cannot write {public_name(path)}: {error.strerror or error}. {advice}") from error

@@ -21,9 +21,12 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Generator, Iterable
 from multiprocessing.connection import wait
 from typing import Any, Generic, NamedTuple, TypeVar
+
+from ..files.local_file import open_file_limit
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -37,6 +40,11 @@ NO_SLOT = memoryview(b"")
 _RESULTS_AHEAD = 3
 # Drawing tasks from a slow source pauses after this long to deliver finished results, so that the progress bar moves.
 _FEEDING_SECONDS = 0.1
+# Windows can wait for at most 63 handles at once. Any further workers are polled.
+_MOST_AWAITED = 60
+# A worker takes a pipe for its tasks and two by which it and its parent notice each other's end. The spare files are
+# for the output, the source, and whatever the dataset opens in a worker, which inherits the parent's open files.
+_FILES_PER_WORKER, _SPARE_FILES = 3, 16
 
 
 class WorkerDiedError(Exception):
@@ -159,6 +167,29 @@ def _portable(error: BaseException) -> BaseException:
     return copy
 
 
+def _wait_for_any(busy: list[Worker[Any, Any]], seconds: float) -> None:
+    """Wait for a reply or a death. There is a timeout because a dead worker's own children may keep its pipe open."""
+    oldest = sorted(busy, key=lambda worker: worker.task_number or 0)[:_MOST_AWAITED]
+    wait([worker.connection for worker in oldest], seconds if len(oldest) == len(busy) else min(seconds, 0.005))
+
+
+def _affordable(num_workers: int) -> int:
+    """As many of the workers as the limit on open files allows. Their number has no effect on the results."""
+    try:
+        in_use = len(os.listdir("/dev/fd"))
+    except OSError:  # Windows has no such folder, and no such limit on pipes.
+        return num_workers
+    most = max((open_file_limit() - in_use - _SPARE_FILES) // _FILES_PER_WORKER, 1)
+    if most < num_workers:
+        warnings.warn(
+            f"using {most} of {num_workers} workers, because a process may have only {open_file_limit()} open files. "
+            f"To use all, run `ulimit -n {2 * (in_use + _SPARE_FILES + _FILES_PER_WORKER * num_workers)}` first",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return min(most, num_workers)
+
+
 def ordered_map(
     work: Callable[[Task, Any, memoryview], Result], tasks: Iterable[Task], num_workers: int
 ) -> Generator[tuple[Result, memoryview], None, None]:
@@ -167,6 +198,7 @@ def ordered_map(
     `progress` is two integers in which the work says where it is, in case its process dies. The slot is empty if
     none was free, and keeps its bytes until the next result is asked for. The first failure in task order is raised.
     """
+    num_workers = _affordable(num_workers)
     if num_workers == 1 or multiprocessing.current_process().daemon:  # Daemons cannot have children.
         progress, slot = [-1, -1], new_slot()
         for task in tasks:
@@ -195,9 +227,7 @@ def ordered_map(
                 return
             if is_slow or delivered not in finished:
                 busy = [worker for worker in workers if worker.task_number is not None]
-                handles = [handle for worker in busy for handle in (worker.connection, worker.process.sentinel)]
-                # The wait has a timeout because a dead worker's own children may keep its pipes open.
-                wait(handles, 0 if is_slow else 1.0)
+                _wait_for_any(busy, 0 if is_slow else 1.0)
                 for worker in busy:
                     finished.update(worker.collect())
                 if not is_slow:

@@ -7,6 +7,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ from .cluster import (
     write_parts,
 )
 from .encoder import Keyed, SampleEncoder, WritableField
-from .output import write_chunks
+from .output import refuse_empty_replacement, unless_empty, write_chunks
 from .tasks import Item, TaskEncoder, TaskSizer, encode_chunks
 
 
@@ -57,6 +58,7 @@ class DatasetWriter:
         shard_size: Write `NAME-00000.stoker` and so on, of at most this size: bytes, or text such as "1GB".
         storage_options: For the fsspec filesystem of a URL.
         ray: Write shards on a Ray cluster: its address, or True for the one that `ray.init()` finds or starts.
+        allow_empty: Whether a write of no samples may replace a file that has some. Otherwise it is an error.
     """
 
     def __init__(
@@ -73,6 +75,7 @@ class DatasetWriter:
         shard_size: int | str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         ray: str | bool | None = None,
+        allow_empty: bool = False,
     ) -> None:
         self._path = location_text(fname)
         self._shard_size = None if shard_size is None else parse_size("shard_size", shard_size)
@@ -81,7 +84,7 @@ class DatasetWriter:
         self._num_workers = worker_count(num_workers)
         self._classes = checked_classes(classes)
         self._metadata = checked_metadata(metadata)
-        self._skip_bad, self._progress = skip_bad, progress
+        self._skip_bad, self._progress, self._allow_empty = skip_bad, progress, allow_empty
         #: An error for each sample that the last write left out, with `.index`, `.key`, `.field` and `.cause`.
         self.skipped: list[BadSampleError] = []
         #: The files of the last write.
@@ -177,7 +180,8 @@ class DatasetWriter:
         with self._progress_bar(total) as bar:
             chunks = encode_chunks(work, tasks, sizer, self._num_workers, self.skipped, self._account, bar.update)
             with contextlib.closing(chunks):
-                self.paths = write_chunks(store, self._path, schema, chunks, self._shard_size)
+                checked = unless_empty(chunks, partial(self._refuse_empty, self._shard_size is not None))
+                self.paths = write_chunks(store, self._path, schema, checked, self._shard_size)
         self._account.warn(public_name(self._path), stacklevel=3)
 
     def _write_on_ray(
@@ -185,8 +189,16 @@ class DatasetWriter:
     ) -> None:
         job = ShardJob(self._path, self._storage_options, self._begin(classes), work)
         with connected(self._ray or True) as ray, self._progress_bar(total) as bar:
-            self.paths, self.skipped = write_parts(ray, job, parts, self._account, bar)
+            if_empty = partial(self._refuse_empty, sharded=True)
+            self.paths, self.skipped = write_parts(ray, job, parts, self._account, bar, if_empty)
         self._account.warn(public_name(self._path), stacklevel=3)
+
+    def _refuse_empty(self, sharded: bool) -> None:
+        if not self._allow_empty:
+            advice = (
+                "If the source is a generator, it may have been used up. To replace the file, pass allow_empty=True"
+            )
+            refuse_empty_replacement(store_for(self._path, self._storage_options), self._path, sharded, advice)
 
     def _begin(self, classes: list[str] | None) -> Description:
         self.skipped, self.paths, self._account = [], [], Account()

@@ -12,6 +12,7 @@ from ...dataset_format.read.storage import Storage
 from ...pipeline.branching import Fork
 from ...pipeline.planning.step import Step
 from ..workers.step_table import StepRun
+from ..workers.verify import field_checks
 from .batch import Batch
 from .batch_stage import BatchStage
 from .buffers import Allocator, Pools
@@ -33,7 +34,8 @@ class Plan:
         devices = {torch.device(step.state.device) for chain in chains for step in chain}
         self.cuda_devices = [device for device in devices if device.type == "cuda"]
         allocator = Allocator(pools, batch_size, {id(step) for chain in chains if (step := _staged_step(chain))})
-        wanted_fields = {chain[0].source.number for chain in chains}
+        decoders = [(chain[0].source.number, chain[0].operation) for chain in chains]
+        wanted_fields = field_checks(len(storage.description.fields), decoders)
         self.stages: list[SampleStage | BatchStage] = []
         # For each output, the steps that are in no stage yet, each paired with the step before it.
         queues = {chain[0].output: deque(zip([None, *chain], chain, strict=False)) for chain in chains}

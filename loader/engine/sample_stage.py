@@ -132,7 +132,7 @@ def _call(placed: PlacedStep, registers: Array, index: int) -> None:
 class SampleStage:
     """Runs per-sample steps on a batch.
 
-    The first stage of a plan also finds the samples and verifies the checksums of `wanted_fields`. Others get None.
+    The first stage of a plan also finds the samples and verifies checksums as `field_checks` says. Others get None.
     """
 
     def __init__(
@@ -141,12 +141,11 @@ class SampleStage:
         storage: Storage,
         allocator: Allocator,
         num_workers: int,
-        wanted_fields: set[int] | None,
+        wanted_fields: Array | None,
     ) -> None:
         self.runs, self.step_table = runs, StepTable(runs)
         self.is_compiled = all(placed.step.is_compiled for placed in self.step_table.placed)
         self._storage, self._allocator, self._wanted_fields = storage, allocator, wanted_fields
-        self._wanted = np.isin(np.arange(len(storage.description.fields)), list(wanted_fields or ()))
         self._scratch = [reserve(self.step_table.scratch_size) for _ in range(num_workers)]
         self._scratch_addresses = np.array([array_address(scratch) for scratch in self._scratch], np.int64)
         self._interpreter = Interpreter(self.step_table)
@@ -157,7 +156,8 @@ class SampleStage:
         self.ticks = np.zeros(len(self.step_table.table), np.int64)
         self._job["ticks"] = array_address(self.ticks)
         self._job["row_size"] = storage.description.row_type.itemsize
-        self._job["wanted_fields"], self._job["num_fields"] = array_address(self._wanted), len(self._wanted)
+        if wanted_fields is not None:
+            self._job["wanted_fields"], self._job["num_fields"] = array_address(wanted_fields), len(wanted_fields)
 
     def run(self, batch: Batch) -> None:
         outputs = [self._allocator.output(run.steps[-1], batch) for run in self.runs]
@@ -207,7 +207,9 @@ class SampleStage:
         for sample in stopped:
             outcome, index = work.outcomes[sample], int(work.batch.indices[sample])
             if outcome["kind"] == DAMAGED:
-                self._storage.sample(index).verify(self._wanted_fields)  # This raises an error that says what is wrong.
+                assert self._wanted_fields is not None
+                fields = np.flatnonzero(self._wanted_fields).tolist()
+                self._storage.sample(index).verify(fields)  # This raises an error that says what is wrong.
                 raise CorruptDatasetError("it changed while it was read", self._storage.path_of(index), index)
             if not needs_python(outcome):
                 raise outcome_error(self.step_table.placed[outcome["step"]].step, outcome, index)

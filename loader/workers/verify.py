@@ -6,17 +6,20 @@ arrive, while a damaged one can still be fetched again. `StoredSample` makes the
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
 from ...dataset_format.common.memory import Array, array_address
 from ...dataset_format.description import Description
-from ...dataset_format.layout import ALIGNMENT, ROW_PREFIX, VALUE_CHECKED_BYTES, VALUE_HEADER_SIZE
-from ...dataset_format.read.storage import SEGMENT
+from ...dataset_format.layout import ALIGNMENT, PARTS_FIELD, ROW_PREFIX, VALUE_CHECKED_BYTES, VALUE_HEADER_SIZE
+from ...dataset_format.read.storage import BYTES_PER_FLAG_BYTE, SEGMENT
 from ...pipeline.jit.checksum import crc32
 from ...pipeline.jit.kernels import inline, kernel, routine
-from ...pipeline.memory import DATA, DATA_SIZE, ROW, STATE_COLUMNS
+from ...pipeline.memory import DATA, DATA_SIZE, PART_FLAGS, ROW, STATE_COLUMNS
+from ...pipeline.operation import Operation
+from ...pipeline.parts import has_parts
 from ...pipeline.simd.access import load_word, prefetch
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span, cast, span_at
@@ -24,6 +27,16 @@ from .job import JOB, Job, job_at
 
 # This covers a tiny image, or the start of a larger value, after which the CPU's own prefetcher takes over.
 _PREFETCH_BYTES = 4096
+# What `verify` checks of a field's values: nothing, all, or all but those in parts, which the decoders check.
+_UNUSED, _WHOLE, _EXCEPT_PARTS = range(3)
+
+
+def field_checks(num_fields: int, decoders: Iterable[tuple[int, Operation]]) -> Array:
+    """A job's `wanted_fields`, from the field number and the decoder of each output."""
+    checks = np.full(num_fields, _UNUSED, np.uint8)
+    for number, decoder in decoders:
+        checks[number] = _EXCEPT_PARTS if decoder._checks_parts and checks[number] != _WHOLE else _WHOLE
+    return checks
 
 
 @inline
@@ -74,6 +87,9 @@ def locate(job: Job, sample: int) -> bool:
         return False
     state = state_of(job, sample)
     state[DATA], state[DATA_SIZE], state[ROW] = segment.data + offset - segment.start, size, address
+    state[PART_FLAGS] = (
+        segment.part_flags + (offset - segment.start) // BYTES_PER_FLAG_BYTE if segment.part_flags else 0
+    )
     return True
 
 
@@ -91,6 +107,7 @@ def verify(job: Job, sample: int) -> bool:
         span_at(job.wanted_fields, job.num_fields, np.uint8),
     )
     offset = headers_checksum = 0
+    is_checked = False
     while offset < len(data):  # Both are multiples of 16, so a whole header lies at `offset`.
         start, size = offset + VALUE_HEADER_SIZE, i64(load_word(data, offset))
         if not 0 <= size <= len(data) - start:
@@ -98,18 +115,21 @@ def verify(job: Job, sample: int) -> bool:
         header = data[offset:start]
         field_number, checksum = cast(header, np.uint32)[2], cast(header, np.uint32)[3]
         headers_checksum = crc32(header, headers_checksum)
-        is_wanted = field_number < len(wanted) and wanted[field_number] != 0
-        if is_wanted and crc32(data[start : start + size], crc32(header[:VALUE_CHECKED_BYTES], 0)) != checksum:
-            return False
         offset = start + size + -size % ALIGNMENT
+        if field_number != PARTS_FIELD:  # Part checksums are treated like the value before them.
+            check = wanted[field_number] if field_number < len(wanted) else _UNUSED
+            is_left_to_decoders = check == _EXCEPT_PARTS and segment.part_flags != 0 and has_parts(data, offset)
+            is_checked = check != _UNUSED and not is_left_to_decoders
+        if is_checked and crc32(data[start : start + size], crc32(header[:VALUE_CHECKED_BYTES], 0)) != checksum:
+            return False
     if headers_checksum != span_at(state[ROW], 1, ROW_PREFIX)[0]["headers_checksum"]:
         return False
     verified[0] |= bit  # A race can lose another sample's bit, but that sample is then only checked again.
     return True
 
 
-def check_segments(segments: Array, description: Description) -> bool:
-    """Whether every sample of these segments is intact. Those that are get marked as verified."""
+def check_segments(segments: Array, description: Description, fields: Collection[int] | None = None) -> bool:
+    """Whether these fields (by default, all) are intact in every sample. Intact samples get marked as verified."""
     counts = segments["count"]
     indices = np.concatenate([np.arange(first, first + count) for first, count in segments[["first_index", "count"]]])
     arrays = {
@@ -117,14 +137,17 @@ def check_segments(segments: Array, description: Description) -> bool:
         "segments": segments,
         "segment_of": np.repeat(np.arange(len(segments), dtype=np.int64), counts),
         "storage_state": np.zeros((len(indices), STATE_COLUMNS), np.int64),
-        "wanted_fields": np.ones(len(description.fields), np.uint8),
+        "wanted_fields": np.array([fields is None or n in fields for n in range(len(description.fields))], np.uint8),
     }
     job = np.zeros(1, JOB)
     for name, array in arrays.items():
         job[name] = array_address(array)
     job["count"], job["row_size"] = len(indices), description.row_type.itemsize
     job["num_fields"] = len(description.fields)
-    return _all_intact(array_address(job))
+    if not _all_intact(array_address(job)):
+        return False
+    segments["part_flags"] = 0
+    return True
 
 
 @kernel

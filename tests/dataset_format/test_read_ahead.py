@@ -15,7 +15,7 @@ from support.storage import epoch, fields, open_loader, write_numbers
 from stoker import CorruptDatasetError
 from stoker.dataset_format.access.opening import open_storage
 from stoker.dataset_format.files.local_file import LocalFile
-from stoker.dataset_format.read import streamed
+from stoker.dataset_format.read import piece, streamed
 from stoker.dataset_format.read.read_ahead import ReadAhead
 from stoker.fields.decoders import SimpleRGBImageDecoder
 
@@ -37,7 +37,7 @@ def reads(monkeypatch):
 @pytest.fixture
 def buffers(monkeypatch):
     """The bytes of all live buffers, noted at each allocation."""
-    live, totals, allocate = {}, [], streamed.allocate
+    live, totals, allocate = {}, [], piece.allocate
 
     def counted(size):
         buffer = allocate(size)
@@ -46,7 +46,7 @@ def buffers(monkeypatch):
         totals.append(sum(live.copy().values()))
         return buffer
 
-    monkeypatch.setattr(streamed, "allocate", counted)
+    monkeypatch.setattr(piece, "allocate", counted)
     return live, totals
 
 
