@@ -35,7 +35,7 @@ CHANGES = {
     "global": ("X = {}" + TOP, 1, True),
     "sign of zero": ("X = {}" + TOP, 0.0, -0.0),
     "global of an inner function": ("X = {}\n@kernel\ndef top(x): return (lambda: X)()", 1, 2),
-    "global after many names": ("X = {}\n@kernel\ndef top(x): return " + "".join(f"x.a{n}," for n in range(300)) + "X", 1, 2),
+    "global after many names": ("X = {}" + TOP.replace("X", "".join(f"x.a{n}," for n in range(300)) + "X"), 1, 2),
     "array's element": ("X = np.zeros(5000); X[2500] = {}" + TOP, 1, 2),
     "array's shape": ("X = np.zeros({})" + TOP, (2, 3), (3, 2)),
     "scalar's type": ("X = np.{}(1)" + TOP, "int32", "uint32"),
