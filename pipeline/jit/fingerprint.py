@@ -51,8 +51,13 @@ def confirm(function: Any) -> bool:
     It does not if a global has changed since the function was first seen. The function then loses its
     fingerprint for good, and so do its callers, since numba keeps the code even if the global changes back.
     """
+
+    def summarise(part: Any) -> _Summary:
+        is_confirmed = part is not function and internals.is_compiled(part) and internals.has_cache(part)
+        return _remembered_summary(part) if is_confirmed and part.overloads else _Summary(part)
+
     try:
-        if fingerprint(function) == _digest((function,), _Summary):
+        if fingerprint(function) == _digest((function,), summarise):
             return True
     except NoFingerprintError:
         pass
@@ -171,7 +176,7 @@ _summaries: weakref.WeakKeyDictionary[Any, _Summary | None] = weakref.WeakKeyDic
 
 def _remembered_summary(part: Any) -> _Summary:
     if part not in _summaries:
-        if internals.is_compiled(part) and part.overloads and not internals.is_watched(part):
+        if internals.is_compiled(part) and part.overloads and not internals.has_cache(part):
             raise NoFingerprintError(f"{part.__name__} was compiled earlier, perhaps with other globals")
         _summaries[part] = _Summary(part)
     if (summary := _summaries[part]) is None:

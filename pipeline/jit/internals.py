@@ -1,25 +1,53 @@
-"""Every use of numba's private interfaces, other than the code generation in `simd`."""
+"""The uses of numba's private interfaces, other than the code generation in `simd`.
+
+Importing this module raises ImportError if the installed numba lacks one of them. `kernels` then does
+without it, and without the cache.
+"""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import itertools
+import operator
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import llvmlite.binding as llvm
+import numba
 from numba import types
-from numba.core import errors, imputils
+from numba.core import imputils, serialize, sigutils
 from numba.core.bytecode import FunctionIdentity
-from numba.core.caching import NullCache
-from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler import Compiler
+from numba.core.caching import NullCache as NullCache
+from numba.core.codegen import JITCodeLibrary, RuntimeLinker
+from numba.core.compiler import Compiler, CompileResult, compile_result
+from numba.core.compiler_lock import global_compiler_lock as global_compiler_lock
 from numba.core.datamodel import default_manager
 from numba.core.extending import _Intrinsic
-from numba.core.registry import CPUDispatcher
+from numba.core.registry import CPUDispatcher, cpu_target
+from numba.core.runtime import rtsys
 from numba.core.typing import templates
 
-#: What numba raises for a function that it cannot compile.
-COMPILE_ERRORS = (errors.NumbaError, errors.UnsupportedBytecodeError, TypeError)
+#: What this module calls or overrides. An override of a method that was renamed would be ignored without an error.
+_HOOKS = (
+    (JITCodeLibrary, "add_ir_module finalize _ensure_finalized _finalize_dynamic_globals _get_module_for_linking"),
+    (cpu_target.target_context.codegen().create_library(""), "_final_module _linking_libraries _dynamic_globals"),
+    (Compiler, "compile_extra define_pipelines"),
+    (CompileResult, "_reduce _rebuild"),
+    (FunctionIdentity, "_unique_ids"),
+    (numba.njit(lambda: None), "_cache _can_compile _compiler.pipeline_class get_call_template add_overload"),
+    (numba.extending.intrinsic(lambda context: None), "_defn _prefer_literal _ctor_kwargs"),
+    (cpu_target.target_context.codegen(), "magic_tuple _tm _engine._defined_symbols"),
+    (default_manager, "_handlers"),
+    (templates, "builtin_registry.globals builtin_registry.attributes"),
+    (imputils.builtin_registry, "functions getattrs setattrs casts constants"),
+)
+try:
+    for _owner, _names in _HOOKS:
+        operator.attrgetter(*_names.split())(_owner)
+except AttributeError as error:
+    raise ImportError(str(error)) from error
 
 
 def is_compiled(function: Any) -> bool:
@@ -27,21 +55,64 @@ def is_compiled(function: Any) -> bool:
 
 
 class _LinkOnlyLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """A helper's LLVM IR. It is neither linked with its callees nor assembled until a kernel needs it."""
+
+    def __init__(self, codegen: Any, name: str) -> None:
+        super().__init__(codegen, name)
+        #: The bitcode of the helper and of all that it calls. Each piece comes after its callers,
+        #: because the linker drops a function that nothing has called so far.
+        self.pieces: list[bytes] = []
+
     def add_ir_module(self, module: Any) -> None:
         # Inlined into a large caller, a hot loop would lose its registers to the code around it.
         for function in module.functions:
             if function.blocks and "alwaysinline" not in function.attributes and "stoker" in function.name:
                 function.attributes.add("noinline")
+        # numba gives each function a pointer to its Python objects. This linkage lets LLVM drop the unused ones.
+        for variable in module.global_values:
+            if variable.linkage == "common":
+                variable.linkage = "linkonce_odr"
         super().add_ir_module(module)
 
-    def _optimize_final_module(self) -> None:
-        pass
+    def _optimize_functions(self, module: Any) -> None:
+        """As numba's own, which also builds a pass manager for each function that is only declared."""
+        module.data_layout = self._final_module.data_layout
+        for function in module.functions:
+            if not function.is_declaration:
+                builder = llvm.create_pass_builder(self.codegen._tm, llvm.create_pipeline_tuning_options(3))
+                builder.getFunctionPassManager().run(function, builder)
 
-    def _finalize_final_module(self) -> None:
+    def finalize(self) -> None:
+        self._finalize_dynamic_globals()
         self._finalized = True
+        pieces = [super()._get_module_for_linking().as_bitcode()]
+        for callee in dict.fromkeys(self._linking_libraries):
+            is_helper = isinstance(callee, _LinkOnlyLibrary)
+            pieces += callee.pieces if is_helper else [callee._get_module_for_linking().as_bitcode()]
+            self._dynamic_globals += callee._dynamic_globals
+        self.pieces = list(dict.fromkeys(reversed(pieces)))[::-1]
+
+    def _get_module_for_linking(self) -> Any:
+        self._ensure_finalized()
+        return _link(self.pieces)
+
+
+def _link(pieces: list[bytes]) -> Any:
+    module, *callees = map(llvm.parse_bitcode, pieces)
+    for callee in callees:
+        module.link_in(callee)
+    return module
 
 
 class _LinkOnlyCompiler(Compiler):  # type: ignore[misc]
+    def define_pipelines(self) -> Any:
+        """Leave out two slow passes: one fuses expressions of arrays, and the other inlines inner functions."""
+        has_inner_functions = any(map(inspect.iscode, self.state.func_id.code.co_consts))
+        unneeded = ["NopythonRewrites"] if has_inner_functions else ["NopythonRewrites", "InlineClosureLikes"]
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes = [step for step in pipeline.passes if step[0].__name__ not in unneeded]
+        return [pipeline]
+
     def compile_extra(self, function: Callable[..., Any]) -> Any:
         context = self.state.targetctx
         self.state.library = _LinkOnlyLibrary(context.codegen(), function.__qualname__)
@@ -70,12 +141,55 @@ class Helper(CPUDispatcher):  # type: ignore[misc]
         raise TypeError(f"{self.py_func.__name__} can only be called from compiled code")
 
 
-class Watcher(NullCache):  # type: ignore[misc]
-    """Takes the place of a dispatcher's cache, which numba asks before it compiles and tells afterwards."""
+def attach_cache(dispatcher: Any, cache: Any) -> None:
+    """numba asks the cache before it compiles, and tells it afterwards. All of that runs within `cache.compile`."""
+    dispatcher._cache, dispatcher.compile = cache, functools.partial(cache.compile, dispatcher.compile)
 
 
-def is_watched(dispatcher: Any) -> bool:
-    return isinstance(dispatcher._cache, Watcher)
+def has_cache(dispatcher: Any) -> bool:
+    return isinstance(dispatcher.compile, functools.partial)
+
+
+def target_cpu() -> tuple[str, str, str]:
+    """The platform, the name and the features of the CPU that numba compiles for."""
+    return cpu_target.target_context.codegen().magic_tuple()  # type: ignore[no-any-return]
+
+
+def argument_types(signature: Any) -> tuple[Any, ...]:
+    return tuple(sigutils.normalize_signature(signature)[0])
+
+
+def serialise(result: Any) -> bytes | None:
+    """A compiled function as bytes for `restore`, or None if it refers to addresses in this process."""
+    library, description = result.library, result.fndesc
+    if library.has_dynamic_globals or result.lifted:
+        return None
+    if isinstance(library, _LinkOnlyLibrary):
+        pieces, kernel = library.pieces, None
+        description.typemap = description.calltypes = None
+    else:
+        # Parsing the bitcode takes longer than loading the machine code, so it waits for a caller to be compiled.
+        (name, kind, (machine_code, bitcode)), *rest = result._reduce()
+        empty = library.codegen.create_library(name)._final_module.as_bitcode()
+        pieces, kernel = [bitcode], ((name, kind, (machine_code, empty)), *rest)
+    if any(RuntimeLinker.PREFIX.encode() in piece for piece in pieces):  # Functions that call each other in a circle.
+        return None
+    return serialize.dumps((pieces, description, result.signature, kernel))  # type: ignore[no-any-return]
+
+
+def restore(context: Any, pieces: list[bytes], description: Any, signature: Any, kernel: Any) -> Any:
+    """The compiled function whose bytes `serialise` made, once they are unpickled."""
+    rtsys.initialize(context)  # All that cached code needs; `context.refresh()` would import every lowering.
+    if kernel is None:
+        library = _LinkOnlyLibrary(context.codegen(), description.qualname)
+        library.pieces, library._finalized = pieces, True
+        return compile_result(
+            target_context=context, entry_point=object(), signature=signature, fndesc=description, library=library
+        )
+    context.codegen()._engine._defined_symbols |= {description.mangled_name, description.llvm_cpython_wrapper_name}
+    result = CompileResult._rebuild(context, *kernel)
+    result.library._get_module_for_linking = functools.partial(_link, pieces)
+    return result
 
 
 def compile_settings(dispatcher: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The on-disk cache of compiled kernels.
+"""The on-disk cache of compiled functions: machine code for kernels, and LLVM IR for their helpers.
 
 numba's own cache watches only the file that defines a function, so it would run stale code after a
 change to a helper, and its shared index file is not safe among the processes of one training run.
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import hashlib
 import logging
 import os
@@ -17,18 +18,16 @@ import re
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import llvmlite
 import numba
 import numpy as np
-from numba.core import serialize, sigutils
-from numba.core.compiler import CompileResult
-from numba.core.runtime import rtsys
 
+from . import internals
 from .fingerprint import NoFingerprintError, confirm, fingerprint
-from .internals import Watcher
 
 _log = logging.getLogger(__name__)
 
@@ -36,60 +35,62 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 _STALE_AFTER_SECONDS = 30 * 24 * 3600
 #: The settings in `numba.config` that change the code that it generates.
 _NUMBA_SETTINGS = ("BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUGINFO_DEFAULT", "DEBUG_NRT")
+#: Compiling makes millions of objects. At Python's usual threshold, collecting them takes 7% of the time.
+_COLLECTION_THRESHOLD = 50_000
 
 
-class HelperWatcher(Watcher):
-    """A helper is stored only as part of its callers, whose fingerprints must describe the code that it got."""
-
-    def __init__(self, dispatcher: Any) -> None:
-        self._dispatcher = dispatcher
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        confirm(self._dispatcher)
-
-
-class KernelCache(Watcher):
-    """Loads and stores the machine code of one dispatcher."""
+class KernelCache(internals.NullCache):  # type: ignore[misc]
+    """Loads and stores the code of one compiled function. numba calls the methods that end in `_overload`."""
 
     def __init__(self, dispatcher: Any) -> None:
         self._dispatcher = dispatcher
+        internals.attach_cache(dispatcher, self)
+
+    def compile(self, compile_or_load: Callable[[Any], Any], signature: Any) -> Any:
+        with internals.global_compiler_lock:
+            thresholds = gc.get_threshold()
+            try:
+                gc.set_threshold(thresholds[0] and _COLLECTION_THRESHOLD)
+                return compile_or_load(signature)
+            finally:
+                gc.set_threshold(*thresholds)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        rtsys.initialize(context)  # All that cached code needs; `context.refresh()` would import every lowering.
-        if name := self._entry_name(signature, context):
-            for folder in _folders():
-                with contextlib.suppress(OSError):
-                    entry = (folder / name).read_bytes()
-                    # Damaged machine code would crash the interpreter; it is compiled again instead.
-                    if hashlib.sha256(entry[_DIGEST_SIZE:]).digest() == entry[:_DIGEST_SIZE]:
-                        return CompileResult._rebuild(context, *pickle.loads(entry[_DIGEST_SIZE:]))
+        if name := self._entry_name(signature):
+            if entry := _read(name):
+                return internals.restore(context, *pickle.loads(entry))
             _announce_compiling()
         _log.debug("Compiling %s for %s", self._dispatcher.__name__, signature)
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        if not confirm(self._dispatcher) or result.library.has_dynamic_globals or result.lifted:
-            return
-        if name := self._entry_name(signature, result.target_context):
-            payload = serialize.dumps(result._reduce())
+        name = confirm(self._dispatcher) and self._entry_name(signature)
+        if name and (entry := internals.serialise(result)):
             for folder in _folders():
                 with contextlib.suppress(OSError):
-                    _write(folder / name, hashlib.sha256(payload).digest() + payload)
-                    _remove_stale(folder, name.rpartition("-")[0])
+                    _write(folder / name, hashlib.sha256(entry).digest() + entry)
                     return
 
-    def _entry_name(self, signature: Any, context: Any) -> str | None:
-        """All versions of a function's code share the name up to its last hyphen."""
-        function = self._dispatcher.py_func
-        settings = [repr(getattr(numba.config, name, None)) for name in _NUMBA_SETTINGS]
+    def _entry_name(self, signature: Any) -> str | None:
+        name = self._dispatcher.__name__
+        settings = [repr(getattr(numba.config, setting, None)) for setting in _NUMBA_SETTINGS]
         versions = (numba.__version__, llvmlite.__version__, np.__version__, sys.implementation.cache_tag)
-        place = (function.__module__, function.__qualname__, context.codegen().magic_tuple(), settings, versions)
         try:
-            identity = fingerprint(place, sigutils.normalize_signature(signature))[:16]
-            return f"{re.sub(r'[^A-Za-z0-9_]', '', function.__name__)[:64]}-{identity}-{fingerprint(self._dispatcher)}"
+            key = fingerprint(self._dispatcher, internals.argument_types(signature), internals.target_cpu(), settings, versions)
         except NoFingerprintError as reason:
-            _log.debug("%s is not cached, because %s", function.__qualname__, reason)
+            _log.debug("%s is not cached, because %s", name, reason)
             return None
+        return f"{re.sub(r'[^A-Za-z0-9_]', '', name)[:64]}-{key}"
+
+
+def _read(name: str) -> bytes | None:
+    for folder in _folders():
+        with contextlib.suppress(OSError):
+            entry = (folder / name).read_bytes()
+            # Damaged machine code would crash the interpreter; it is compiled again instead.
+            if hashlib.sha256(entry[_DIGEST_SIZE:]).digest() == entry[:_DIGEST_SIZE]:
+                return entry[_DIGEST_SIZE:]
+    return None
 
 
 def _folders() -> list[Path]:

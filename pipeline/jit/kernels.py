@@ -7,20 +7,35 @@ helpers made by `inline` and `routine` stop at LLVM IR, and the kernel that link
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import errors
+from numba.extending import is_jitted
 
-from .internals import COMPILE_ERRORS as COMPILE_ERRORS
-from .internals import Helper
-from .internals import is_compiled as is_compiled
-from .kernel_cache import HelperWatcher, KernelCache
+try:
+    from .internals import Helper, has_cache
+    from .kernel_cache import KernelCache
+except ImportError as error:
+    HAS_HOOKS = False
+    warnings.warn(
+        f"Stoker cannot use the internals of numba {numba.__version__} ({error}). Its kernels will compile slowly, "
+        "and again in each process. Run `pip install stoker` again, which installs a version of numba that fits.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+else:
+    HAS_HOOKS = True
+
+#: What numba raises for a function that it cannot compile.
+COMPILE_ERRORS = (errors.NumbaError, getattr(errors, "UnsupportedBytecodeError", errors.NumbaError), TypeError)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# numba hands `forceinline` down to whatever is compiled on the way, unless that sets its own.
-OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "forceinline": False}
+# numba hands `forceinline` and `fastmath` down to whatever is compiled on the way, unless that sets its own.
+OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "forceinline": False, "fastmath": False}
 
 
 def kernel(function: Function) -> Function:
@@ -50,18 +65,21 @@ def _kernel(function: Function, options: dict[str, Any]) -> Function:
 
 
 def _helper(function: Function, options: dict[str, Any]) -> Function:
-    dispatcher = Helper(function, options)
-    dispatcher._cache = HelperWatcher(dispatcher)
-    return cast(Function, dispatcher)
+    return cast(Function, cache_on_disk(Helper(function, options)) if HAS_HOOKS else numba.njit(**options)(function))
 
 
 def cache_on_disk(dispatcher: Any) -> Any:
-    dispatcher._cache = KernelCache(dispatcher)
+    if HAS_HOOKS:
+        KernelCache(dispatcher)
     return dispatcher
 
 
 def is_on_disk(dispatcher: Any) -> bool:
-    return isinstance(dispatcher._cache, KernelCache)
+    return HAS_HOOKS and has_cache(dispatcher)
+
+
+def is_compiled(function: Any) -> bool:
+    return bool(is_jitted(function))
 
 
 def is_kernel(function: Any) -> bool:
@@ -79,5 +97,5 @@ def python_function(function: Any) -> Any:
 
 def compile_for(function: Any, *arguments: Any) -> None:
     """Compile or load `function` for arguments of these types, without calling it."""
-    if function._can_compile:  # Not if the user gave numba a signature.
+    if getattr(function, "_can_compile", True):  # Not if the user gave numba a signature.
         function.compile(tuple(numba.typeof(argument) for argument in arguments))
