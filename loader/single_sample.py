@@ -12,6 +12,7 @@ import numpy as np
 from ..dataset_format.common.memory import array_address
 from ..dataset_format.read.storage import Storage
 from ..fields.base import Field
+from ..pipeline.jit.kernels import python_function
 from ..pipeline.memory import DATA, DATA_SIZE, ROW, STATE_COLUMNS
 from ..pipeline.operation import StoredField
 from ..pipeline.planning.planner import Chain, Planner
@@ -30,7 +31,7 @@ def run_decoder(storage: Storage, number: int, field: Field, index: int) -> Any:
     dst = step.as_dst([np.zeros((1, *query.shape), step.seen_dtype(query.dtype)) for query in step.queries])
     context = context_for(step, np.zeros(1, np.uint64))
     arguments = arguments_for(step, metadata, dst, np.array([index], np.int64), storage_state, context)
-    function = step.function.py_func if step.may_use_global_random else step.function
+    function = python_function(step.function)
     try:
         result = function(*arguments)
     except Exception as error:

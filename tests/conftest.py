@@ -4,6 +4,29 @@ from pathlib import Path
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--without-numba-hooks",
+        action="store_true",
+        help="take away one of numba's internals, as a newer numba might, so that Stoker falls back to plain njit",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("without_numba_hooks"):
+        import numba.core.codegen
+
+        del numba.core.codegen.JITCodeLibrary  # numba itself no longer looks up this name once it is imported.
+        with pytest.warns(RuntimeWarning, match="cannot use the internals of numba"):
+            import stoker.pipeline.jit.kernels  # noqa: F401
+
+
+def pytest_ignore_collect(collection_path, config):
+    """These files test the cache, which the fallback does not have."""
+    if config.getoption("without_numba_hooks") and collection_path.stem in ("test_fingerprint", "test_kernel_cache"):
+        return True
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import llvmlite.binding as llvm
 import numba
 import numpy as np
-from numba.core.caching import NullCache
 from numba.core.compiler_lock import global_compiler_lock
 
 from stoker.pipeline.simd import target
@@ -24,11 +23,12 @@ def assemble(library):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine("neoverse-n1")
-    library._ensure_finalized()
-    module = library._final_module.clone()
+    module = library._get_module_for_linking()
     for function in module.functions:
         if function.name.lower().startswith("nrt_") and not function.is_declaration:
             function.linkage = "available_externally"  # numba's runtime, which it has already lowered for this CPU.
+        elif not function.is_declaration:
+            function.linkage = "external"  # Otherwise LLVM drops what nothing calls.
     module.triple, module.data_layout = "aarch64-unknown-linux-gnu", str(machine.target_data)
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
     passes.getModulePassManager().run(module, passes)
@@ -48,7 +48,7 @@ def main():
         helpers.append(kernels.routine(function))
         return helpers[-1]
 
-    entry.numba, entry.KernelCache = SimpleNamespace(njit=lambda **_: stop_at_ir), lambda *_: NullCache()
+    entry.numba, entry.cache_on_disk = SimpleNamespace(njit=lambda **_: stop_at_ir), lambda _: None
     operations = [
         RandomResizedCropRGBImageDecoder(32),
         transforms.RandAugment(),

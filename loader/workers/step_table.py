@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
 from ...dataset_format.common.errors import PipelineError
 from ...dataset_format.common.memory import CACHE_LINE, Array, array_address
@@ -15,6 +14,7 @@ from ...dataset_format.layout import align
 from ...pipeline.context import Context
 from ...pipeline.jit import entry as register
 from ...pipeline.jit.entry import Operand, entry_address, type_of, words_of
+from ...pipeline.jit.kernels import COMPILE_ERRORS
 from ...pipeline.memory import STATE_COLUMNS
 from ...pipeline.planning.step import Step
 from ...pipeline.state import AllocationQuery, SharedQuery
@@ -145,9 +145,10 @@ def _entry(placed: PlacedStep) -> int:
     step = placed.step
     if not step.is_compiled:
         return 0
+    types = type_of(placed.arguments), placed.spill.numba_type()
     try:
-        return entry_address(step.function, type_of(placed.arguments), placed.spill.numba_type())
+        return entry_address(step.function, *types, seeds_generators=step.may_use_global_random)
     except PipelineError as error:
         raise step.failure(str(error)) from None
-    except (NumbaError, UnsupportedBytecodeError, TypeError) as error:
+    except COMPILE_ERRORS as error:
         raise step.compile_failure(error) from error

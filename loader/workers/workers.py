@@ -31,7 +31,7 @@ from ...pipeline.jit.entry import (
     STORAGE_STATE,
     VALUE,
 )
-from ...pipeline.jit.kernels import brief_kernel, inline, kernel, routine
+from ...pipeline.jit.kernels import brief_kernel, compile_for, inline, kernel, routine
 from ...pipeline.memory import ROW as ROW_COLUMN
 from ...pipeline.simd.control import (
     acquire_lock,
@@ -200,12 +200,9 @@ def _held_lock() -> int:
 
 def _load_kernels(slots: Array, states: Array) -> None:
     """Compile the workers' kernels on the caller's thread, where Ctrl-C works and an error is seen."""
-    from numba import int64, typeof
-
-    table = typeof(slots)
-    _serve.compile((table, table, int64))  # type: ignore[attr-defined]
-    _submit_and_wait.compile((table, table, int64, int64, int64))  # type: ignore[attr-defined]
-    _tell_to_stop.compile((typeof(states),))  # type: ignore[attr-defined]
+    compile_for(_serve, slots, states, 0)
+    compile_for(_submit_and_wait, slots, states, 0, 0, 0)
+    compile_for(_tell_to_stop, states)
 
 
 def _stop(threads: list[threading.Thread], slots: Array, states: Array, owner: int) -> None:

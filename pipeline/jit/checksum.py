@@ -19,13 +19,14 @@ _ALL_ONES = 0xFFFFFFFF
 
 
 def _shifted(state: int, bits: int) -> int:
+    """The CRC's state after `bits` more zero bits."""
     for _ in range(bits):
         state = state >> 1 ^ (_POLYNOMIAL if state & 1 else 0)
     return state
 
 
 def _byte_tables() -> Array:
-    """Row `n` is the effect of a byte that `n` more bytes follow."""
+    """Eight tables of 256 entries. Table `n` gives the CRC of a byte that is followed by `n` zero bytes."""
     rows = [np.array([_shifted(byte, 8) for byte in range(256)], np.uint32)]
     for _ in range(7):
         rows.append(rows[-1] >> 8 ^ rows[0][rows[-1] & 255])
@@ -33,7 +34,7 @@ def _byte_tables() -> Array:
 
 
 def _fold_factors(distance: int) -> Array:
-    """The powers of x that carry the two halves of 128 bits forward by `distance` bits."""
+    """Multiplied by these two factors, the halves of a 128-bit block can be added to the one `distance` bits later."""
     return np.array([_shifted(1 << 31, distance + extra) << 1 for extra in (32, -32)], np.uint64)
 
 

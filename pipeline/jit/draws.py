@@ -1,10 +1,8 @@
-"""Keyed randomness. A draw is a pure function of a key and the draw's number.
+"""Random numbers that depend only on a key and the number of the draw, and so not on threads or timing.
 
 A sample's key comes from the seed, the epoch, its index and its occurrence; an operation's key for
 that sample is the sample's key XOR the operation's stream. So one operation can replay the draws of
-another, given the XOR of their streams. The mixer is SplitMix64's.
-
-Seeding the generators behind `np.random` and `random` in compiled code. numba keeps them per thread.
+another, given the XOR of their streams. The bits are mixed as in the SplitMix64 generator.
 """
 
 from __future__ import annotations
@@ -40,13 +38,13 @@ def random_bits(key: Key, draw: int) -> Key:
 
 @brief_kernel
 def uniform(key: Key, draw: int) -> float:
-    """In [0, 1)."""
+    """A float in [0, 1)."""
     return float(i64(random_bits(key, draw) >> np.uint64(11))) * 2.0**-53
 
 
 @brief_kernel
 def integer(key: Key, draw: int, low: int, high: int) -> int:
-    """In [low, high)."""
+    """An integer in [low, high)."""
     return low + int(uniform(key, draw) * (high - low))
 
 
@@ -64,6 +62,7 @@ def fill_sample_keys(epoch_key: Key, indices: Array, occurrences: Array, keys: A
 
 @brief_kernel
 def seed_generators(key: Key) -> None:
+    """Seed the generators behind `np.random` and `random` in compiled code. numba keeps them for each thread."""
     bits = random_bits(key, 0)
     np.random.seed(np.uint32(bits))
     random.seed(np.uint32(bits >> np.uint64(32)))  # type: ignore[arg-type]

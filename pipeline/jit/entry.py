@@ -1,12 +1,11 @@
-"""Entry points: every compiled per-sample step behind one signature, so that one loop can run any chain.
+"""Entry points: wrappers that give every compiled per-sample step one signature, so that one loop can run any chain.
 
-Linking steps by address, and not into one function, means that a new pipeline compiles nothing but
-its new steps, and that Stoker's own come from the cache in any combination.
+Steps are called by address, and not linked into one function. A new pipeline therefore compiles
+nothing but its new steps, and Stoker's own come from the cache in any combination.
 
-The arguments of a per-sample step, described so that compiled code and Python can both build them.
-
-Each thread has a few registers that hold addresses for the sample in hand. An operand is an array or
-a record at an offset from one of them, so nothing about it changes from sample to sample.
+Each thread has a small array of "registers", which hold addresses for the sample in hand. An `Operand`
+describes an argument of a step as an offset from one of them, so it is the same for every sample,
+and both compiled code and Python can build the argument from it.
 """
 
 from __future__ import annotations
@@ -31,10 +30,10 @@ from .kernels import OPTIONS, cache_on_disk, inline, is_kernel, is_on_disk
     ABSOLUTE,  # Always zero.
     SCRATCH,  # The thread's scratch memory.
     VALUE,  # What the step before returned.
-    INDEX,  # The sample's index,
-    ROW,  # its index row
-    STORAGE_STATE,  # and its row of the batch's storage state.
-    OWN,  # The registers themselves, for the three below, which hold values.
+    INDEX,  # The sample's index.
+    ROW,  # The sample's row in the file's index.
+    STORAGE_STATE,  # The sample's row of the batch's storage state.
+    OWN,  # The registers' own address, through which a step reaches the next three. Those hold values.
     KEY,
     ERROR_CODE,
     ERROR_VALUE,
@@ -46,7 +45,7 @@ from .kernels import OPTIONS, cache_on_disk, inline, is_kernel, is_on_disk
 class Operand:
     register: int
     offset: int
-    shape: tuple[int, ...] | None  # None is one record.
+    shape: tuple[int, ...] | None  # None stands for a single record.
     dtype: np.dtype[Any]
     readonly: bool = False
     #: Every index along the first axis gives the same element.
@@ -63,7 +62,7 @@ class Operand:
         return types.Array(element, len(self.shape), "A" if self.repeated else "C", readonly=self.readonly)
 
     def words(self) -> list[int]:
-        """The form that `simd.arrays.make_unpacker` reads."""
+        """The operand as integers, in the order that `simd.arrays.make_unpacker` reads them."""
         words = [self.register, self.offset, *(self.shape or ())]
         if self.repeated and self.shape:
             words += [0, *np.empty(self.shape[1:], self.dtype).strides]
@@ -98,17 +97,18 @@ def view_of(tree: Any, registers: Array) -> Any:
 
 
 _SIGNATURE = (types.int64, types.int64)
-_UNKNOWN_LENGTH = 1 << 20  # The planner wrote these words and registers, so they need no guard.
+_UNKNOWN_LENGTH = 1 << 20  # The planner wrote these words and registers, so their length need not be checked.
 
 
-def entry_address(function: Any, argument_types: Any, result_type: Any, *, seeds_generators: bool = True) -> int:
+def entry_address(function: Any, argument_types: Any, result_type: Any, *, seeds_generators: bool) -> int:
     """The address of `entry(words, registers)`, valid while `function` lives.
 
     The entry unpacks `(arguments, spill)` from the words, calls the function, and leaves the address
     of its result in the VALUE register. A result that would not outlast the call is copied to `spill`.
+    With `seeds_generators`, it first seeds `np.random` and `random` from the sample's key.
     """
     entries = function.__dict__.setdefault("stoker_entries", {})
-    key = types.Tuple([argument_types, result_type]), seeds_generators and not is_kernel(function)
+    key = types.Tuple([argument_types, result_type]), seeds_generators
     if key not in entries:
         if not is_kernel(function):
             _check_result_type(function, argument_types, result_type)
@@ -153,7 +153,7 @@ def _compile_entry(function: Any, operand_types: Any, seeds_generators: bool) ->
 
 @inline
 def _leave_generators(key: Any) -> None:
-    pass
+    """Takes the place of `seed_generators` for a step that does not use them."""
 
 
 def _settled(result: Array, spill: Span) -> Span:

@@ -32,7 +32,8 @@ from .fingerprint import NoFingerprintError, confirm, fingerprint
 _log = logging.getLogger(__name__)
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
-_STALE_AFTER_SECONDS = 30 * 24 * 3600
+_ENTRY_NAME = re.compile(r"\w*-[0-9a-f]{32}\.kernel")
+_UNUSED_AFTER_SECONDS = 30 * 24 * 3600
 #: The settings in `numba.config` that change the code that it generates.
 _NUMBA_SETTINGS = ("BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUGINFO_DEFAULT", "DEBUG_NRT")
 #: Compiling makes millions of objects. At Python's usual threshold, collecting them takes 7% of the time.
@@ -69,6 +70,7 @@ class KernelCache(internals.NullCache):  # type: ignore[misc]
             for folder in _folders():
                 with contextlib.suppress(OSError):
                     _write(folder / name, hashlib.sha256(entry).digest() + entry)
+                    _remove_unused(folder)
                     return
 
     def _entry_name(self, signature: Any) -> str | None:
@@ -76,11 +78,13 @@ class KernelCache(internals.NullCache):  # type: ignore[misc]
         settings = [repr(getattr(numba.config, setting, None)) for setting in _NUMBA_SETTINGS]
         versions = (numba.__version__, llvmlite.__version__, np.__version__, sys.implementation.cache_tag)
         try:
-            key = fingerprint(self._dispatcher, internals.argument_types(signature), internals.target_cpu(), settings, versions)
+            key = fingerprint(
+                self._dispatcher, internals.argument_types(signature), internals.target_cpu(), settings, versions
+            )
         except NoFingerprintError as reason:
             _log.debug("%s is not cached, because %s", name, reason)
             return None
-        return f"{re.sub(r'[^A-Za-z0-9_]', '', name)[:64]}-{key}"
+        return f"{re.sub(r'[^A-Za-z0-9_]', '', name)[:64]}-{key}.kernel"
 
 
 def _read(name: str) -> bytes | None:
@@ -113,11 +117,12 @@ def _write(path: Path, data: bytes) -> None:
         Path(partial).unlink(missing_ok=True)
 
 
-def _remove_stale(folder: Path, identity: str) -> None:
-    """Delete this kernel's entries for older sources. Recent ones may serve another checkout."""
-    for path in folder.glob(f"{identity}-*"):
+@functools.cache
+def _remove_unused(folder: Path) -> None:
+    """Delete entries that have not been read for long. A process does this once, when it first writes one."""
+    for path in folder.iterdir():
         with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > _STALE_AFTER_SECONDS:
+            if _ENTRY_NAME.fullmatch(path.name) and time.time() - path.stat().st_atime > _UNUSED_AFTER_SECONDS:
                 path.unlink()
 
 

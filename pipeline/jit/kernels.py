@@ -44,17 +44,17 @@ def kernel(function: Function) -> Function:
 
 
 def brief_kernel(function: Function) -> Function:
-    """A kernel that keeps the GIL. Beside a busy Python thread, winning it back would take 5 ms."""
+    """A short kernel, which keeps the GIL. Taking the GIL back from a busy Python thread would take 5 ms."""
     return _kernel(function, {**OPTIONS, "nogil": False})
 
 
 def inline(function: Function) -> Function:
-    """A step that only compiled code calls, and that costs no call."""
+    """A helper that only compiled code can call. Its code is copied into each caller."""
     return _helper(function, {**OPTIONS, "forceinline": True})
 
 
 def routine(function: Function) -> Function:
-    """A larger step that only compiled code calls, and that stays a function of its own."""
+    """A larger helper that only compiled code can call. It stays a function of its own."""
     return _helper(function, OPTIONS)
 
 
@@ -85,9 +85,6 @@ def is_compiled(function: Any) -> bool:
 def is_kernel(function: Any) -> bool:
     """Whether `kernel` or `brief_kernel` made it. Its body then uses spans, and cannot run as Python."""
     return hasattr(function, "is_stoker_kernel")
-
-
-is_cached = is_kernel
 
 
 def python_function(function: Any) -> Any:

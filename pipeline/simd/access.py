@@ -1,7 +1,4 @@
-"""Moving vectors and words between registers and spans. Offsets count the span's elements.
-
-Pixels as 32-bit lanes: fetching them from anywhere, and packing them again.
-"""
+"""Loading and storing vectors and 64-bit words in spans. An offset counts the span's elements, not bytes."""
 
 from __future__ import annotations
 
@@ -54,14 +51,17 @@ def store(span: Any, offset: Any, vector: Any) -> Any:
 
 @primitive
 def stream(span: Any, offset: Any, vector: Any) -> Any:
-    """Store past the caches, at an address aligned to the vector's size. `end_streaming` publishes it."""
+    """Store without filling the CPU's caches. The address must be a multiple of the vector's size."""
     return _store(span, offset, vector, streaming=True)
 
 
 @primitive
 def end_streaming() -> Any:
+    """Make what `stream` has stored visible to other threads."""
+
     def emit(context: Any, builder: Any) -> None:
-        if IS_X86:  # LLVM's own fence may become a locked instruction, which AMD does not promise is enough.
+        # On x86, LLVM's own fence may become a locked instruction, which need not order such stores on AMD's CPUs.
+        if IS_X86:
             call_llvm(builder, "llvm.x86.sse.sfence", ir.VoidType(), [])
         else:
             builder.fence("seq_cst")
@@ -91,7 +91,7 @@ def load_big_endian_word(span: Any, offset: Any) -> Any:
 
 @primitive
 def prefetch(address: Any) -> Any:
-    """Start to bring a cache line in. Any address is harmless."""
+    """Ask the CPU to start loading an address into its cache. An invalid address does no harm."""
 
     def emit(context: Any, builder: Any, value: Any) -> None:
         pointer = builder.inttoptr(as_index(context, builder, value, address), I8.as_pointer())
@@ -113,7 +113,7 @@ def gather_words(span: Any, offsets: Any) -> Any:
                 start = builder.sext(builder.extract_element(places, I32(lane)), I64)
                 element_pointer(context, builder, span, value, start, I64(4))
         base = element_pointer(context, builder, span, value, I64(0), I64(0))
-        # Only a base with a vector of offsets becomes one instruction, and llvmlite cannot type that itself.
+        # One base with a vector of offsets becomes a single instruction. llvmlite gives that the wrong type.
         pointers = builder.gep(base, [places], source_etype=I8)
         pointers.type = ir.VectorType(base.type, lanes)
         words = builder.bitcast(pointers, ir.VectorType(I32.as_pointer(), lanes))
@@ -125,7 +125,7 @@ def gather_words(span: Any, offsets: Any) -> Any:
 
 @primitive
 def three_of_four(vector: Any) -> Any:
-    """RGBxRGBx... becomes RGBRGB..., followed by a quarter of lanes that mean nothing."""
+    """RGBxRGBx... becomes RGBRGB..., and the last quarter of the lanes is to be ignored."""
     kept = [lane for lane in range(vector.lanes) if lane % 4 != 3]
     picks = lane_list(kept + list(range(len(kept), vector.lanes)))
     return vector, lambda context, builder, value: builder.shuffle_vector(value, value, picks)

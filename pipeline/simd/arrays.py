@@ -1,4 +1,4 @@
-"""NumPy arrays, as numba sees them, made from addresses."""
+"""Making numba's arrays and records from addresses, without copying or owning the memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Branch hints, atomics, and calls to addresses."""
+"""Branch hints, a clock, atomic operations, locks, and calling compiled functions by address."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _POINTER = I8.as_pointer()
 
 @primitive
 def unlikely(condition: Any) -> Any:
+    """The condition, with a hint to LLVM that it is rarely true."""
     return types.boolean, lambda context, builder, value: call_llvm(builder, "llvm.expect.i1", I1, [value, I1(0)])
 
 
@@ -25,7 +26,7 @@ def read_clock() -> Any:
     """A counter that runs at a constant but unknown rate. It stays at zero on CPUs that offer none."""
 
     def emit(context: Any, builder: Any) -> Any:
-        if IS_ARM:  # The cycle counter is privileged there.
+        if IS_ARM:  # On Arm, only the operating system may read the cycle counter.
             name = builder.module.add_metadata(["cntvct_el0"])
             return call_llvm(builder, "llvm.read_volatile_register.i64", I64, [name])
         return call_llvm(builder, "llvm.readcyclecounter", I64, []) if IS_X86 else I64(0)
@@ -43,13 +44,13 @@ def _atomic(operation: str, span: Any, index: Any, operand: Any) -> Any:
 
 @primitive
 def atomic_add(span: Any, index: Any, amount: Any) -> Any:
-    """Returns the value before."""
+    """Add to `span[index]`, and return its previous value."""
     return _atomic("add", span, index, amount)
 
 
 @primitive
 def atomic_swap(span: Any, index: Any, value: Any) -> Any:
-    """Returns the value before."""
+    """Set `span[index]`, and return its previous value."""
     return _atomic("xchg", span, index, value)
 
 
@@ -101,6 +102,8 @@ def try_call(function: Any, first: Any, second: Any) -> Any:
 
 @primitive
 def rethrow(status: Any, exception: Any) -> Any:
+    """Raise the exception that `try_call` returned, if its status is not zero."""
+
     def emit(context: Any, builder: Any, code: Any, address: Any) -> None:
         slot = builder.function.args[1]  # Where numba's calling convention expects the exception.
         with builder.if_then(builder.icmp_signed("!=", code, I64(0))):

@@ -1,4 +1,4 @@
-"""Shared helpers for writing intrinsics."""
+"""Helpers for writing intrinsics: functions whose body is LLVM IR that is inserted where they are called."""
 
 from __future__ import annotations
 

@@ -1,7 +1,4 @@
-"""Functions of vectors, lane by lane.
-
-Turning floats into 8-bit levels.
-"""
+"""Functions that work on each lane of a vector, such as `minimum`, rounding and conversions."""
 
 from __future__ import annotations
 
@@ -76,7 +73,7 @@ def rint(vector: Any) -> Any:
     """Round float32 lanes below 2**22 in size to the nearest integer, ties to even."""
     if HAS_ROUNDING:
         return _float_function("rint", vector)
-    shifter = ir.Constant(vector.llvm, [1.5 * 2**23] * vector.lanes)  # Without it, LLVM calls libm for each lane.
+    shifter = ir.Constant(vector.llvm, [1.5 * 2**23] * vector.lanes)  # Adding this rounds, without a call to libm.
     return vector, lambda context, builder, value: builder.fsub(builder.fadd(value, shifter), shifter)
 
 
@@ -132,7 +129,7 @@ def first_true(mask: Any) -> Any:
 
 @primitive
 def saturate_to_bytes(vectors: Any) -> Any:
-    """Truncate a tuple of float32 vectors, whose lanes lie within 2**31, to the nearest that uint8 holds."""
+    """Truncate a tuple of float32 vectors to uint8, clamping to 0..255. Their lanes must be below 2**31 in size."""
     lanes = vectors.dtype.lanes
     result = types.UniTuple(VectorType(types.uint8, lanes), len(vectors))
 
@@ -156,7 +153,7 @@ def _clamped(builder: Any, floats: Any) -> Any:
 
 
 def _packed(builder: Any, four: list[Any]) -> list[Any]:
-    """AVX2 narrows four vectors in four instructions, which LLVM does not find: alone, each takes six."""
+    """AVX2 can narrow four vectors together in four instructions. LLVM would take six for each vector."""
     words, halves, levels = ir.VectorType(I32, 8), ir.VectorType(ir.IntType(16), 16), ir.VectorType(I8, 32)
     whole = [call_llvm(builder, "llvm.x86.avx.cvtt.ps2dq.256", words, [floats]) for floats in four]
     pairs = [call_llvm(builder, "llvm.x86.avx2.packssdw", halves, whole[at : at + 2]) for at in (0, 2)]

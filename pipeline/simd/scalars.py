@@ -1,7 +1,4 @@
-"""Scalars in compiled code.
-
-The instructions that CPUs have for CRCs.
-"""
+"""Operations on single integers, and the CPU instructions that speed up a CRC."""
 
 from __future__ import annotations
 
@@ -14,13 +11,13 @@ from numba.core import cgutils
 
 from .emit import I8, I32, I64, as_index, call_llvm, primitive
 
-#: Widens any integer to int64. numba's own `int` keeps a narrow or unsigned type, which then spreads.
+#: Widens any integer to int64. numba's own `int` keeps a narrow or unsigned type, and so would the results.
 i64 = cast(Callable[[Any], int], np.int64)
 
 
 @primitive
 def trailing_zeros(word: Any) -> Any:
-    """Of a 64-bit word that is not zero."""
+    """The number of zero bits below the lowest set bit of a 64-bit word, which must not be zero."""
     return types.int64, lambda context, builder, value: builder.cttz(value, cgutils.true_bit)
 
 

@@ -15,7 +15,7 @@ from .vector import VectorType
 
 
 def _joined(builder: Any, vectors: Sequence[Any]) -> Any:
-    """One long vector, padded with repeats to a power of two of the parts."""
+    """The vectors end to end. The last ones are repeated until their number is a power of two."""
     parts = list(vectors)
     while len(parts) > 1:
         parts += parts[-1:] * (len(parts) % 2)
@@ -45,7 +45,7 @@ def interleave(vectors: Any) -> Any:
 
 
 def _blended(builder: Any, three: Any) -> list[Any]:
-    """Each channel's lanes end up in different lanes, so it is permuted once. LLVM would do so for each result."""
+    """Interleave three channels with one permutation of each, and then blends. LLVM would permute each three times."""
     moved = [
         builder.shuffle_vector(vector, vector, lane_list([(n - channel) * 3 % 8 for n in range(8)]))
         for channel, vector in enumerate(cgutils.unpack_tuple(builder, three))
@@ -60,6 +60,7 @@ def _blended(builder: Any, three: Any) -> list[Any]:
 
 @primitive
 def deinterleave(vectors: Any) -> Any:
+    """The inverse of `interleave`."""
     return _rearrange(vectors, lambda n: n % vectors.dtype.lanes * len(vectors) + n // vectors.dtype.lanes)
 
 
@@ -72,6 +73,7 @@ def reverse_pixels(vectors: Any) -> Any:
 
 @primitive
 def piece(vector: Any, start: Any, lanes: Any) -> Any:
+    """`vector[start : start + lanes]`, for constant `start` and `lanes`."""
     if not (isinstance(start, types.IntegerLiteral) and isinstance(lanes, types.IntegerLiteral)):
         return None
     pick = lane_list(range(start.literal_value, start.literal_value + lanes.literal_value))

@@ -1,7 +1,8 @@
 """`Span`: an address and a length, for kernels.
 
 Unlike a numba array it has no reference count, no negative indices and no clamping of slices, so an
-access is one instruction. Integers read as int64, which spares kernels numba's unsigned promotions.
+access is one instruction. Narrow integers are read as int64, because numba's arithmetic on a mix of
+signed and unsigned integers gives surprising types.
 A span does not keep its memory alive, and checks its bounds only under `CHECK_BOUNDS`.
 """
 
@@ -74,7 +75,7 @@ def span_of(array: Any) -> Any:
 
 @primitive
 def span_at(address: Any, length: Any, dtype: Any) -> Any:
-    """`length` elements at an address that the caller vouches for."""
+    """`length` elements at an address. Nothing checks that the memory is there."""
 
     def emit(context: Any, builder: Any, where: Any, count: Any, _: Any) -> Any:
         data = builder.inttoptr(as_index(context, builder, where, address), I8.as_pointer())
@@ -135,6 +136,8 @@ def copy(source: Any, destination: Any) -> Any:
 
 @primitive
 def clear(span: Any) -> Any:
+    """Set all its bytes to zero."""
+
     def emit(context: Any, builder: Any, value: Any) -> None:
         data, length = cgutils.unpack_tuple(builder, value, 2)
         cgutils.memset(builder, data, builder.mul(length, _item_size(context, span.dtype)), 0)

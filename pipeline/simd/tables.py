@@ -23,7 +23,7 @@ def _part(builder: Any, table: Any, start: int, lanes: int) -> Any:
 
 
 def _by_permutes(builder: Any, table: Any, indices: Any) -> Any:
-    """One instruction covers half of the table."""
+    """With AVX-512 VBMI, one instruction looks up in 128 entries. An index's top bit chooses the half."""
     quarters = [_part(builder, table, start, 64) for start in range(0, 256, 64)]
     low, high = (
         call_llvm(builder, "llvm.x86.avx512.vpermi2var.qi.512", indices.type, [first, indices, second])
@@ -33,7 +33,7 @@ def _by_permutes(builder: Any, table: Any, indices: Any) -> Any:
 
 
 def _by_shuffles(builder: Any, table: Any, indices: Any) -> Any:
-    """One instruction covers 16 entries, and gives zero where the index has its top bit set."""
+    """A byte shuffle looks up in 16 entries. Indices outside them get their top bit set, which gives zero."""
     lanes = indices.type.count
     name = "llvm.x86.avx512.pshuf.b.512" if lanes == 64 else "llvm.x86.avx2.pshuf.b"
     found = _bytes(0, lanes)

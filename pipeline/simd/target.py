@@ -4,10 +4,23 @@ from __future__ import annotations
 
 import os
 
-from numba.core.registry import cpu_target
+import llvmlite.binding as llvm
+import numba
 
-_TRIPLE, _, _FEATURE_LIST = cpu_target.target_context.codegen().magic_tuple()
-FEATURES = {feature[1:] for feature in _FEATURE_LIST.split(",") if feature.startswith("+")}
+
+def _features() -> set[str]:
+    """The features that numba passes to LLVM: the host's, unless NUMBA_CPU_FEATURES lists others."""
+    if numba.config.CPU_FEATURES is not None:
+        return {name[1:] for name in numba.config.CPU_FEATURES.split(",") if name.startswith("+")}
+    try:
+        found = [name for name, is_present in llvm.get_host_cpu_features().items() if is_present]
+    except RuntimeError:
+        return set()
+    return {name for name in found if numba.config.ENABLE_AVX or not name.startswith("avx")}
+
+
+_TRIPLE = llvm.get_process_triple()
+FEATURES = _features()
 
 IS_X86 = _TRIPLE.startswith("x86_64")
 IS_ARM = _TRIPLE.startswith(("aarch64", "arm64"))

@@ -1,5 +1,6 @@
-"""`Vector`: lanes of one type, with Python's operators. LLVM lowers them to AVX-512, AVX2, NEON or SSE.
+"""`Vector`: a fixed number of values of one type, called lanes, on which one instruction works at once.
 
+Python's operators work on vectors, and LLVM turns them into AVX-512, AVX2, NEON or SSE instructions.
 A scalar on either side of an operator is broadcast. Comparisons give vectors of booleans.
 """
 
@@ -55,7 +56,7 @@ def broadcast(context: Any, builder: Any, value: Any, value_type: Any, vector_ty
 
 
 def common_vector(*operands: Any) -> VectorType | None:
-    """The one vector type among operands that are otherwise numbers."""
+    """The operands' vector type, or None unless they are vectors of one type and, perhaps, scalars."""
     vectors = {operand for operand in operands if isinstance(operand, VectorType)}
     others_fit = all(isinstance(operand, VectorType | types.Number | types.Boolean) for operand in operands)
     return vectors.pop() if len(vectors) == 1 and others_fit else None
@@ -69,6 +70,7 @@ def compare(builder: Any, vector: VectorType, symbol: str, left: Any, right: Any
 
 @primitive
 def splat(value: Any, dtype: Any, lanes: Any) -> Any:
+    """A vector with `value` in every lane."""
     if not isinstance(lanes, types.IntegerLiteral):
         return None
     vector = VectorType(element_type(dtype), lanes.literal_value)
@@ -77,7 +79,7 @@ def splat(value: Any, dtype: Any, lanes: Any) -> Any:
 
 @primitive
 def ramp(dtype: Any, lanes: Any) -> Any:
-    """0, 1, 2, ..."""
+    """A vector of 0, 1, 2 and so on."""
     if not isinstance(lanes, types.IntegerLiteral):
         return None
     vector = VectorType(element_type(dtype), lanes.literal_value)
