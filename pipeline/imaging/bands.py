@@ -13,7 +13,8 @@ import numpy as np
 
 from ..jit.kernels import routine
 from ..simd.access import prefetch
-from ..simd.byte_tiles import TILE, transpose_bytes
+from ..simd.loops import keep_rolled
+from ..simd.pixels import TILE, transpose_bytes
 from ..simd.span import Span, address_of, cast, stack_span
 
 #: The height of a band, on every CPU.
@@ -45,6 +46,7 @@ def rows_to_band(rows: Span, stride: int, count: int, band: Span) -> None:
         starts[y] = y * stride if y * stride < len(rows) else starts[y - 1]
     if count < TILE:
         for at in range(count * BAND_ROWS):
+            keep_rolled()
             band[at] = rows[starts[at % BAND_ROWS] + at // BAND_ROWS]
         return
     for tile in range(0, count, TILE):
@@ -53,4 +55,5 @@ def rows_to_band(rows: Span, stride: int, count: int, band: Span) -> None:
     # The CPU does not foresee reads of short pieces of many rows, so fetch the next band while this one is resized.
     for y in range(BAND_ROWS, 2 * BAND_ROWS):
         for x in range(0, count + _CACHE_LINE - 1, _CACHE_LINE):
+            keep_rolled()
             prefetch(address_of(rows) + y * stride + x)

@@ -12,15 +12,19 @@ import numpy as np
 
 from ..jit.kernels import inline, routine
 from ..simd.access import load, store
-from ..simd.fixed_point import add_saturating, multiply_fraction
 from ..simd.lanewise import convert, maximum, minimum
-from ..simd.shuffles import interleave
-from ..simd.span import Span, cast
-from ..simd.vector import Vector
+from ..simd.loops import keep_rolled
+from ..simd.packed import add_saturating, multiply_rounded
+from ..simd.pixels import store_pixels
+from ..simd.span import Span
+from ..simd.vector import Vector, splat
 from .arena import take
-from .filters import STRIP
+from .filters import PADDING
 from .formats import PERIOD, item_size, write_levels
-from .passes import FRACTION_BITS, Taps, resize_down
+from .passes import FRACTION_BITS
+
+#: What the planes of a resized row hold: the canvas's own channels, one gray plane for all of them, or Y, Cb and Cr.
+AS_THEY_ARE, GRAY, YCBCR = range(3)
 
 # Adds back the 128 that the passes subtracted, and a half for rounding.
 _OFFSET = (128 << FRACTION_BITS) + (1 << FRACTION_BITS - 1)
@@ -64,6 +68,7 @@ def make_target(canvas: Canvas, top: int, left: int, height: int, width: int, fl
     for part in range(parts):
         for channel in range(interleaved):
             for at in range(2 * PERIOD * part + channel, 2 * PERIOD * part + PERIOD, interleaved):
+                keep_rolled()
                 factors[at], factors[at + PERIOD] = canvas.gain[part + channel], canvas.bias[part + channel]
     pixel = interleaved * item_size(canvas.number_format)
     row = canvas.width * pixel
@@ -87,37 +92,51 @@ def _levels(values: Vector) -> Vector:
     return convert(minimum(maximum(values >> FRACTION_BITS, 0), 255), np.uint8)
 
 
-@inline
-def round_channel(taps: Taps, stride: int, line: Span) -> None:
-    """Resize one channel vertically, into `stride` bytes of a line."""
-    for strip in range(stride // STRIP):
-        store(line, strip * STRIP, _levels(resize_down(taps, strip) + _OFFSET))
-
-
 @routine
-def round_colours(taps: tuple[Taps, Taps, Taps], is_ycbcr: bool, planar: bool, stride: int, line: Span) -> None:
-    """Resize three channels vertically, into a line of RGB that is `stride` pixels long."""
-    for strip in range(stride // STRIP):
-        first = resize_down(taps[0], strip) + _OFFSET
-        second, third = resize_down(taps[1], strip), resize_down(taps[2], strip)
+def round_row(sums: Span, stride: int, colour: int, channels: int, planar: bool, spare: Span) -> Span:
+    """Turn the planes of a resized row, which are `stride` apart, into a line. It is placed somewhere in `spare`."""
+    if channels == 3 and not planar:
+        # Constant arguments give each of the two commonest cases a loop without tests.
+        if colour == YCBCR:
+            _round_rgb(sums, stride, stride, True, True, spare)
+        else:
+            _round_rgb(sums, stride, stride * (colour != GRAY), False, True, spare)
+        return spare
+    if colour == YCBCR:
+        _round_rgb(sums, stride, stride, True, False, spare)
+    for channel in range(3 if colour == YCBCR else 0, channels):
+        is_missing, plane = channel == 3 and colour != AS_THEY_ARE, sums[channel * stride * (colour == AS_THEY_ARE) :]
+        for x in range(0, stride, PADDING):
+            keep_rolled()
+            levels = splat(255, np.uint8, PADDING) if is_missing else _levels(load(plane, x, PADDING) + _OFFSET)
+            store(spare, channel * stride + x, levels)
+    if planar or channels == 1:
+        return spare
+    line = spare[4 * stride :]
+    for x in range(0, stride, PADDING):
+        keep_rolled()
+        red, green = load(spare, x, PADDING), load(spare, stride + x, PADDING)
+        blue, alpha = load(spare, 2 * stride + x, PADDING), load(spare, 3 * stride + x, PADDING)
+        store_pixels(line[4 * x :], (red, green, blue, alpha))
+    return line
+
+
+@inline
+def _round_rgb(sums: Span, stride: int, plane_step: int, is_ycbcr: bool, interleaves: bool, line: Span) -> None:
+    for x in range(0, stride, PADDING):
+        keep_rolled()
+        first = load(sums, x, PADDING) + _OFFSET
+        second, third = load(sums, x + plane_step, PADDING), load(sums, x + 2 * plane_step, PADDING)
         if is_ycbcr:
-            red = add_saturating(first, third + multiply_fraction(third, _RED_CR))
-            green = add_saturating(first, multiply_fraction(second, _GREEN_CB) + multiply_fraction(third, _GREEN_CR))
-            blue = add_saturating(first, second + multiply_fraction(second, _BLUE_CB))
+            red = add_saturating(first, third + multiply_rounded(third, _RED_CR))
+            green = add_saturating(first, multiply_rounded(second, _GREEN_CB) + multiply_rounded(third, _GREEN_CR))
+            blue = add_saturating(first, second + multiply_rounded(second, _BLUE_CB))
         else:
             red, green, blue = first, second + _OFFSET, third + _OFFSET
-        levels, start, step = (_levels(red), _levels(green), _levels(blue)), strip * STRIP, stride
-        if not planar:
-            levels, start, step = interleave(levels), 3 * start, STRIP
-        store(line, start, levels[0])
-        store(line, start + step, levels[1])
-        store(line, start + 2 * step, levels[2])
-
-
-@inline
-def interleave_four(planes: Span, stride: int, line: Span) -> None:
-    for x in range(0, stride, 16):
-        pixels = convert(load(planes, x, 16), np.uint32)
-        for channel in range(1, 4):
-            pixels = pixels | convert(load(planes, channel * stride + x, 16), np.uint32) << 8 * channel
-        store(cast(line, np.uint32), x, pixels)
+        levels = _levels(red), _levels(green), _levels(blue)
+        if interleaves:
+            store_pixels(line[3 * x :], levels)
+        else:
+            store(line, x, levels[0])
+            store(line, stride + x, levels[1])
+            store(line, 2 * stride + x, levels[2])

@@ -17,6 +17,7 @@ from ...dataset_format.common.memory import Array
 from ..jit.kernels import inline, routine
 from ..simd.access import load, store
 from ..simd.lanewise import absolute, convert, floor, maximum, minimum, rint, select
+from ..simd.loops import keep_rolled
 from ..simd.scalars import i64
 from ..simd.span import Span, cast, clear, span_of
 from ..simd.target import LANES
@@ -27,8 +28,8 @@ NEAREST, BILINEAR, BICUBIC = range(3)
 
 #: A weight of one, in fixed point.
 ONE = 1 << 14
-#: Filters are padded to a multiple of this many outputs, which the vertical pass computes together.
-STRIP = 32
+#: Filters are padded to a multiple of this many outputs, so that later steps can work on whole vectors.
+PADDING = 32
 #: In fixed point, each weight and each product is rounded. With more taps than this, the errors could add up to a tenth
 #: of a level, so longer filters keep their weights as floats.
 MOST_FIXED_TAPS = 64
@@ -131,7 +132,7 @@ def _float_filter(
     stretch = 1.0 if interpolation == NEAREST else max(axis.scale, 1.0)
     support = stretch * (0.5 if interpolation == NEAREST else 1.0 if interpolation == BILINEAR else 2.0)
     taps = min((math.ceil(2 * support) + 2 * reach + subsampling - 2) // subsampling + 1, high - low)
-    stride = round_up(axis.size, STRIP)
+    stride = round_up(axis.size, PADDING)
     first, weights = take(arena, 4 * stride, np.int32), take(arena, 4 * taps * stride, np.float32)
     # Coordinates count from sample `low`, which keeps them precise in float32.
     origin = low * subsampling
@@ -147,6 +148,7 @@ def _float_filter(
         for tap in range(taps):
             weight = splat(0, np.float32, LANES)
             for offset in range(-reach, subsampling + reach):
+                keep_rolled()
                 # At the edge of the image, a sample also takes the share of its missing neighbour.
                 pixels = minimum(maximum((start + tap) * subsampling + offset, -origin), last_pixel)
                 weight += _pixel_weight(window, pixels) * (3.0 if 0 <= offset < subsampling else 1.0)
@@ -165,9 +167,11 @@ def _normalised(floats: Filter, total: float) -> Filter:
     for n in range(0, stride, LANES):
         whole = running = splat(0, np.float32, LANES)
         for tap in range(taps):
+            keep_rolled()
             whole += load(weights, tap * stride + n, LANES)
         factor, before = total / maximum(whole, 1e-20), splat(0, np.int32, LANES)
         for tap in range(taps):
+            keep_rolled()
             weight = load(weights, tap * stride + n, LANES) * factor
             if taps > MOST_FIXED_TAPS:
                 store(weights, tap * stride + n, weight)
@@ -240,6 +244,7 @@ def _reduced_filter(full: Filter, kept: int, arena: Span) -> Filter:
         for tap in range(full.taps):
             weight, block = full.weights[tap * stride + n], (position >> 3) * kept - first[n]
             for sample in range(kept):
+                keep_rolled()
                 weights[(block + sample) * stride + n] += weight * shares[sample * ALL + (position & 7)]
             position += 1
     return Filter(start, stop - start, first, weights, taps, stride)

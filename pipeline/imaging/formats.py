@@ -10,6 +10,7 @@ from ..interop.dtypes import dtype_name
 from ..jit.kernels import inline, routine
 from ..simd.access import load, store, stream
 from ..simd.lanewise import convert, minimum, native_half_bits, reinterpret, select
+from ..simd.loops import keep_rolled
 from ..simd.span import Span, address_of, cast, copy, stack_span
 from ..simd.target import HAS_HALF_FLOATS
 from ..simd.vector import Vector
@@ -66,24 +67,39 @@ def write_levels(levels: Span, out: Span, factors: Span, number_format: int, str
     if number_format == UINT8:
         copy(levels, out)
         return
-    size, whole, phase = item_size(number_format), len(levels) & -_STEP, 0
+    size, whole, start, phase = item_size(number_format), len(levels) & -_STEP, 0, 0
     streams = streaming and can_stream(out[: len(levels) * size])
-    for at in range(0, whole, _STEP):
+    if streams and number_format == FLOAT32:  # The default has a loop of its own, with its factors in registers.
+        first, second, third = _factors(factors, 0), _factors(factors, _STEP), _factors(factors, 2 * _STEP)
+        while start + PERIOD <= whole:
+            keep_rolled()
+            put_streaming(out, start, _scaled(levels, start, first), FLOAT32)
+            put_streaming(out, start + _STEP, _scaled(levels, start + _STEP, second), FLOAT32)
+            put_streaming(out, start + 2 * _STEP, _scaled(levels, start + 2 * _STEP, third), FLOAT32)
+            start += PERIOD
+    for at in range(start, whole, _STEP):
+        keep_rolled()
+        values = _scaled(levels, at, _factors(factors, phase))
         if streams:
-            put_streaming(out, at, _scaled(levels[at:], factors[phase:]), number_format)
+            put_streaming(out, at, values, number_format)
         else:
-            put(out, at, _scaled(levels[at:], factors[phase:]), number_format)
+            put(out, at, values, number_format)
         phase = phase + _STEP if phase + _STEP < PERIOD else 0
     if whole < len(levels):
         rest = stack_span(_STEP_BYTES)
         copy(levels[whole:], rest)
-        put(rest, 0, _scaled(rest, factors[phase:]), number_format)
+        put(rest, 0, _scaled(rest, 0, _factors(factors, phase)), number_format)
         copy(rest[: (len(levels) - whole) * size], out[whole * size :])
 
 
 @inline
-def _scaled(levels: Span, factors: Span) -> Vector:
-    return convert(load(levels, 0, _STEP), np.float32) * load(factors, 0, _STEP) + load(factors, PERIOD, _STEP)
+def _factors(factors: Span, phase: int) -> tuple[Vector, Vector]:
+    return load(factors, phase, _STEP), load(factors, PERIOD + phase, _STEP)
+
+
+@inline
+def _scaled(levels: Span, at: int, gains_and_biases: tuple[Vector, Vector]) -> Vector:
+    return convert(load(levels, at, _STEP), np.float32) * gains_and_biases[0] + gains_and_biases[1]
 
 
 @inline

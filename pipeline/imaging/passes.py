@@ -3,43 +3,34 @@
 Levels have 128 subtracted, which leaves room for the overshoot of bicubic weights. They start with eight bits after
 the binary point and lose one in each pass, because a weight of one is 2**14 and a product is divided by 2**15.
 
-Between the passes, each channel's rows are cut into strips that are `STRIP` pixels wide, and each strip is stored on
-its own. Rows are then a constant distance apart, which saves both passes their address arithmetic.
+Between the passes, a row holds one channel after the other, each padded to the horizontal filter's `stride`. The rows
+are cut into vertical strips of `STRIP` values, and each strip is stored on its own. Rows are then a constant distance
+apart, which saves both passes most of their address arithmetic.
 """
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 import numpy as np
 
 from ..jit.kernels import inline, routine
 from ..simd.access import load, store
-from ..simd.fixed_point import multiply_fraction
 from ..simd.lanewise import convert, reinterpret, rint
+from ..simd.loops import keep_rolled
+from ..simd.packed import multiply_rounded
 from ..simd.shuffles import lane, piece, transpose
-from ..simd.span import Span, cast, span_of
+from ..simd.span import Span, cast
 from ..simd.vector import Vector, splat
 from .bands import BAND_ROWS
-from .filters import MOST_FIXED_TAPS, ONE, STRIP, Filter
+from .filters import MOST_FIXED_TAPS, Filter
 
 #: Bits after the binary point in the result of the vertical pass.
 FRACTION_BITS = 6
+#: The vertical pass sums this many values together. Several vectors share the cost of its loop over the taps.
+STRIP = 64
 
 # The horizontal pass computes this many columns together, which is as many as one transposition takes.
 _GROUP = 8
 _HALF_BAND, _HALF_STRIP = BAND_ROWS // 2, STRIP // 2
-_TWO_ONES = np.full(2, ONE * 0x10001, np.int32)
-
-
-class Taps(NamedTuple):
-    """What one output row of one channel is made from: `count` rows, from the start of `rows` on, and their weights."""
-
-    rows: Span
-    strip_size: int  # Elements from one of the channel's strips to the next.
-    weights: Span
-    weight_stride: int
-    count: int
 
 
 @routine
@@ -50,24 +41,35 @@ def widen(band: Span, columns: Span) -> None:
 
 
 @routine
-def resize_across(columns: Span, step: int, across: Filter, size: int, rows: Span, strip_size: int) -> None:
-    """Resize one channel of a widened band, whose columns are `step` apart, to rows of `size` pixels in strips."""
+def resize_across(columns: Span, step: int, across: Filter, size: int, rows: Span, strip_size: int, start: int) -> None:
+    """Resize one channel of a widened band, whose columns are `step` apart, into `size` values from `start` on.
+
+    `across.first` must be multiplied by `step` already. Strips start `strip_size` elements apart in `rows`.
+    """
     zero = splat(0, np.int16, BAND_ROWS)
     for x in range(0, size, _GROUP):
-        first, weights, out = across.first[x:], across.weights[x:], rows[x // STRIP * strip_size + x % STRIP :]
-        if across.taps > MOST_FIXED_TAPS:
-            for n in range(_GROUP):
-                column = _float_sum(columns[first[n] :], step, weights[n:], across.stride, across.taps)
-                for y in range(BAND_ROWS):
-                    out[y * STRIP + n] = lane(column, y)
-            continue
+        first, weights = across.first[x:], across.weights[x:]
+        out = rows[(start + x) // STRIP * strip_size + (start + x) % STRIP :]
         sums = _add_tap((zero, zero, zero, zero, zero, zero, zero, zero), columns, first, weights)
         for tap in range(1, across.taps):
+            keep_rolled()
             sums = _add_tap(sums, columns[tap * step :], first, weights[tap * across.stride :])
         sums = transpose(sums)
         for y in range(_HALF_BAND):
             store(out, y * STRIP, piece(sums[y], 0, _GROUP))
             store(out, (y + _HALF_BAND) * STRIP, piece(sums[y], _GROUP, _GROUP))
+
+
+@routine
+def resize_far_across(
+    columns: Span, step: int, across: Filter, size: int, rows: Span, strip_size: int, start: int
+) -> None:
+    """`resize_across` for a filter that has more than `MOST_FIXED_TAPS`."""
+    for x in range(size):
+        column = _float_sum(columns[across.first[x] :], step, across, x)
+        for y in range(BAND_ROWS):
+            keep_rolled()
+            rows[(start + x) // STRIP * strip_size + y * STRIP + (start + x) % STRIP] = lane(column, y)
 
 
 @inline
@@ -86,45 +88,39 @@ def _add_tap(sums: tuple[Vector, ...], columns: Span, first: Span, weights: Span
 
 @inline
 def _weighted_column(columns: Span, at: int, weight: int) -> Vector:
-    return multiply_fraction(load(columns, at, BAND_ROWS), reinterpret(splat(weight, np.int32, _HALF_BAND), np.int16))
-
-
-@inline
-def resize_down(taps: Taps, strip: int) -> Vector:
-    """Return one strip of an output row."""
-    rows = taps.rows[strip * taps.strip_size :]
-    # Most filters have two or three taps, so the first two are taken outside the loop, with weights that stay in
-    # registers. If there is only one tap, the row after it may hold anything.
-    second = taps.weights[taps.weight_stride] if taps.count > 1 else 0
-    total = _weighted_row(rows, 0, taps.weights[0]) + _weighted_row(rows, 1, second)
-    for tap in range(2, taps.count):
-        total += _weighted_row(rows, tap, taps.weights[tap * taps.weight_stride])
-    return total
-
-
-@inline
-def _weighted_row(rows: Span, y: int, weight: int) -> Vector:
-    return multiply_fraction(load(rows, y * STRIP, STRIP), reinterpret(splat(weight, np.int32, _HALF_STRIP), np.int16))
-
-
-@inline
-def shortened(taps: Taps, strips: int, spare: Span) -> Taps:
-    """Return taps that `resize_down` can take. Those with float weights are summed here, into two rows of `spare`."""
-    if taps.count <= MOST_FIXED_TAPS:
-        return taps
-    for x in range(0, strips * STRIP, BAND_ROWS):
-        at = x // STRIP * taps.strip_size + x % STRIP
-        total = _float_sum(taps.rows[at:], STRIP, taps.weights, taps.weight_stride, taps.count)
-        store(spare, at, total)
-        store(spare, at + STRIP, total)
-    # The sum has lost its bit already. Adding two copies of it, each halved by a weight of one, leaves it as it is.
-    return Taps(spare, taps.strip_size, span_of(_TWO_ONES), 1, 2)
+    return multiply_rounded(load(columns, at, BAND_ROWS), reinterpret(splat(weight, np.int32, _HALF_BAND), np.int16))
 
 
 @routine
-def _float_sum(source: Span, step: int, weights: Span, weight_stride: int, taps: int) -> Vector:
-    """The sum for a filter that has more than `MOST_FIXED_TAPS`, scaled as a sum of fixed-point products would be."""
-    total, floats = splat(0, np.float32, BAND_ROWS), cast(weights, np.float32)
-    for tap in range(taps):
-        total += convert(load(source, tap * step, BAND_ROWS), np.float32) * floats[tap * weight_stride]
+def resize_down(rows: Span, strip_size: int, down: Filter, n: int, sums: Span) -> None:
+    """Fill `sums`, a whole number of strips, with output row `n`. `rows` starts at the first row that it reads."""
+    if down.taps > MOST_FIXED_TAPS:
+        for x in range(0, len(sums), BAND_ROWS):
+            store(sums, x, _float_sum(rows[x // STRIP * strip_size + x % STRIP :], STRIP, down, n))
+        return
+    # Most filters have two or three taps, so the first two are taken outside the loop, with weights that stay in
+    # registers. If there is only one tap, the row after it may hold anything.
+    weights, start = down.weights[n:], 0
+    first, second = weights[0], weights[down.stride] if down.taps > 1 else 0
+    for x in range(0, len(sums), STRIP):
+        total = _weighted_row(rows, start, first) + _weighted_row(rows, start + STRIP, second)
+        for tap in range(2, down.taps):
+            keep_rolled()
+            total += _weighted_row(rows, start + tap * STRIP, weights[tap * down.stride])
+        store(sums, x, total)
+        start += strip_size
+
+
+@inline
+def _weighted_row(rows: Span, at: int, weight: int) -> Vector:
+    return multiply_rounded(load(rows, at, STRIP), reinterpret(splat(weight, np.int32, _HALF_STRIP), np.int16))
+
+
+@inline
+def _float_sum(source: Span, step: int, floats: Filter, n: int) -> Vector:
+    """Output `n` of a filter with float weights, scaled as a sum of fixed-point products would be."""
+    total, weights = splat(0, np.float32, BAND_ROWS), cast(floats.weights, np.float32)
+    for tap in range(floats.taps):
+        keep_rolled()
+        total += convert(load(source, tap * step, BAND_ROWS), np.float32) * weights[tap * floats.stride + n]
     return convert(rint(total * 2.0**-15), np.int16)

@@ -22,14 +22,15 @@ import numpy as np
 
 from ..jit.kernels import inline, routine
 from ..simd.access import end_streaming, load, store
-from ..simd.byte_tiles import TILE, transpose_bytes
+from ..simd.loops import keep_rolled
+from ..simd.pixels import TILE, transpose_bytes
 from ..simd.span import Span
-from .arena import OVERHEAD, take
+from .arena import OVERHEAD, round_up, take
 from .bands import BAND_ROWS, Layer, rows_to_band
-from .canvas import Canvas, Target, interleave_four, make_target, round_channel, round_colours, write_line
-from .filters import ALL, STRIP, Axis, Filter, is_unscaled, make_filter, most_taps
+from .canvas import AS_THEY_ARE, GRAY, YCBCR, Canvas, Target, make_target, round_row, write_line
+from .filters import ALL, MOST_FIXED_TAPS, PADDING, Axis, Filter, is_unscaled, make_filter, most_taps
 from .formats import PERIOD
-from .passes import Taps, resize_across, shortened, widen
+from .passes import STRIP, resize_across, resize_down, resize_far_across, widen
 
 #: What `write_rows` asks for.
 MAIN, CHROMA, FINISHED = range(3)
@@ -57,8 +58,9 @@ class _Plane(NamedTuple):
     skipped: int  # Samples in each row of the layer, counting all channels, before those that are read.
     across: Filter
     down: Filter
-    rows: Span  # For each channel and each strip, `capacity` rows and two spare ones.
-    capacity: int
+    rows: Span  # In strips; see passes.py.
+    strip_size: int
+    sums: Span  # Where the vertical pass leaves a row.
     progress: Span
 
 
@@ -66,13 +68,14 @@ class Resizer(NamedTuple):
     """A resize in progress. Without chroma, both planes are the main one."""
 
     planes: tuple[_Plane, _Plane]
-    has_chroma: bool
+    colour: int
     target: Target
     channels: int
     height: int
     width: int
     written: Span  # One number: the output rows so far.
     columns: Span
+    sums: Span
     lines: Span
     picks: Span  # Only if pixels are copied and not resized: for each byte of a line, its column's place in a band.
 
@@ -82,9 +85,9 @@ def scratch_size(source_side: int, out_height: int, out_width: int, most_scale: 
     taps, width, height = most_taps(most_scale), out_width + STRIP, out_height + STRIP
     # Each of these is for one channel, of at most four. There are as many pairs of filters if layers are reduced.
     filters = 4 * (taps + 1) * (width + height)
-    rows = 2 * (2 * taps + BAND_ROWS + 2) * width
+    rows = 2 * (2 * taps + BAND_ROWS) * width
     bands = 3 * BAND_ROWS * source_side
-    lines = (BAND_ROWS + 8) * width
+    lines = (BAND_ROWS + 10) * width
     return 4 * (filters + rows + bands + lines + 8 * PERIOD) + 32 * OVERHEAD
 
 
@@ -117,27 +120,31 @@ def start_resize(
     main: Layer, chroma: Layer, has_chroma: bool, geometry: Geometry, canvas: Canvas, arena: Span
 ) -> Resizer:
     """Prepare what `resize` does. The layers' `data` and `stride` are not used."""
-    first = _make_plane(main, geometry, arena)
-    second = _make_plane(chroma, geometry, arena) if has_chroma else first
-    height, width, channels, stride = geometry.down.size, geometry.across.size, canvas.channels, first.across.stride
+    height, width, channels = geometry.down.size, geometry.across.size, canvas.channels
+    stride = round_up(width, PADDING)
+    sums = take(arena, 2 * (channels * stride + STRIP), np.int16)
+    first = _make_plane(main, geometry, sums, arena)
+    second = _make_plane(chroma, geometry, sums[stride:], arena) if has_chroma else first
+    colour = YCBCR if has_chroma else AS_THEY_ARE if main.channels == channels else GRAY
     target = make_target(canvas, geometry.top, geometry.left, height, width, geometry.down.reversed, arena)
     written = take(arena, 8, np.int64)
     written[0] = 0
     most_columns = max(first.across.count * first.channels, second.across.count * second.channels)
     columns = take(arena, 2 * BAND_ROWS * most_columns, np.int16)
     lines = take(arena, BAND_ROWS * channels * stride, np.uint8)
-    is_whole = main.channels == channels and main.subsampling_x == main.subsampling_y == 1
+    is_whole = colour == AS_THEY_ARE and main.subsampling_x == main.subsampling_y == 1
     copies = is_whole and is_unscaled(geometry.down) and is_unscaled(geometry.across)
     picks = take(arena, 8 * channels * stride * copies, np.int64)
     channel_step, pixel_step = (stride, 1) if canvas.planar else (1, channels)
     for channel in range(channels * copies):
         for x in range(stride):
+            keep_rolled()
             picks[channel * channel_step + x * pixel_step] = first.across.first[x] + channel * BAND_ROWS
-    return Resizer((first, second), has_chroma, target, channels, height, width, written, columns, lines, picks)
+    return Resizer((first, second), colour, target, channels, height, width, written, columns, sums, lines, picks)
 
 
 @routine
-def _make_plane(layer: Layer, geometry: Geometry, arena: Span) -> _Plane:
+def _make_plane(layer: Layer, geometry: Geometry, sums: Span, arena: Span) -> _Plane:
     # libjpeg interpolates only between samples that are at most two pixels apart. Otherwise it repeats them.
     smooth, kept, method = max(layer.subsampling_x, layer.subsampling_y) <= 2, layer.kept, geometry.interpolation
     x, y = geometry.across, geometry.down
@@ -145,11 +152,13 @@ def _make_plane(layer: Layer, geometry: Geometry, arena: Span) -> _Plane:
     down = make_filter(y, geometry.height, layer.subsampling_y, smooth, kept, method, False, arena)
     for n in range(across.stride):  # The horizontal pass wants places in a band, not column numbers.
         across.first[n] *= layer.channels * BAND_ROWS
-    progress, capacity = take(arena, 16, np.int64), 2 * down.taps + BAND_ROWS
+    progress = take(arena, 16, np.int64)
     progress[_NEXT_BAND] = down.start - (down.start - layer.top) % BAND_ROWS * layer.in_bands
     progress[_HELD] = 0
-    rows = take(arena, 2 * layer.channels * across.stride * (capacity + 2), np.int16)
-    return _Plane(layer.channels, (across.start - layer.left) * layer.channels, across, down, rows, capacity, progress)
+    # With room for twice the taps, a long filter's rows are seldom moved to make room for a band.
+    length, capacity = round_up(layer.channels * across.stride, STRIP), 2 * down.taps - 1 + BAND_ROWS
+    rows, skipped = take(arena, 2 * length * capacity, np.int16), (across.start - layer.left) * layer.channels
+    return _Plane(layer.channels, skipped, across, down, rows, capacity * STRIP, sums[:length], progress)
 
 
 @inline
@@ -166,20 +175,25 @@ def _add_columns(resizer: Resizer, number: int, band: Span) -> None:
     if len(resizer.picks):
         _copy_band(resizer, band)
         return
-    held, strip_size = plane.progress[_HELD], (plane.capacity + 2) * STRIP
-    if held + BAND_ROWS > plane.capacity:
+    held, strip_size = plane.progress[_HELD], plane.strip_size
+    if (held + BAND_ROWS) * STRIP > strip_size:
         # The next output row reaches into the new band, so it needs fewer of the older rows than it has taps.
         needed = plane.down.taps - 1
         for y in range(needed):
             for at in range(y * STRIP, len(plane.rows), strip_size):
+                keep_rolled()
                 store(plane.rows, at, load(plane.rows, at + (held - needed) * STRIP, STRIP))
         held = needed
     plane.progress[_HELD] = held + BAND_ROWS
     step = plane.channels * BAND_ROWS
     widen(band[: plane.across.count * step], resizer.columns)
+    across, rows = plane.across, plane.rows[held * STRIP :]
     for channel in range(plane.channels):
-        columns, rows = resizer.columns[channel * BAND_ROWS :], plane.rows[channel * strip_size + held * STRIP :]
-        resize_across(columns, step, plane.across, resizer.width, rows, plane.channels * strip_size)
+        columns = resizer.columns[channel * BAND_ROWS :]
+        if across.taps > MOST_FIXED_TAPS:
+            resize_far_across(columns, step, across, resizer.width, rows, strip_size, channel * across.stride)
+        else:
+            resize_across(columns, step, across, resizer.width, rows, strip_size, channel * across.stride)
 
 
 @inline
@@ -207,14 +221,10 @@ def write_rows(resizer: Resizer) -> tuple[int, int]:
         if lacks_main or _first_row(chroma, n) + chroma.down.taps > 0:
             resizer.written[0] = n
             return (MAIN, main.progress[_NEXT_BAND]) if lacks_main else (CHROMA, chroma.progress[_NEXT_BAND])
-        line = resizer.lines
-        if resizer.channels >= 3:
-            # The second and third channel are Cb and Cr, or green and blue, or the one gray channel again.
-            second, third = (0, 1) if resizer.has_chroma else (1, 2) if main.channels > 1 else (0, 0)
-            taps = _taps(main, 0, n), _taps(chroma, second, n), _taps(chroma, third, n)
-            round_colours(taps, resizer.has_chroma, target.parts > 1 or resizer.channels == 4, stride, line)
-        if resizer.channels != 3:
-            line = _last_channel(resizer, n)
+        _sum_rows(main, n)
+        if resizer.colour == YCBCR:
+            _sum_rows(chroma, n)
+        line = round_row(resizer.sums, stride, resizer.colour, resizer.channels, target.parts > 1, resizer.lines)
         write_line(target, n, line, stride)
     if target.streaming:
         end_streaming()
@@ -224,29 +234,10 @@ def write_rows(resizer: Resizer) -> tuple[int, int]:
 @inline
 def _first_row(plane: _Plane, n: int) -> int:
     """The first source row that output row `n` reads, counted from the plane's next band."""
-    return int(plane.down.start + plane.down.first[n] - plane.progress[_NEXT_BAND])
+    return plane.down.start + plane.down.first[n] - plane.progress[_NEXT_BAND]  # type: ignore[no-any-return]
 
 
 @inline
-def _taps(plane: _Plane, channel: int, n: int) -> Taps:
-    down, strip_size = plane.down, (plane.capacity + 2) * STRIP
-    rows = plane.rows[channel * strip_size :]
-    first = rows[(plane.progress[_HELD] + _first_row(plane, n)) * STRIP :]
-    taps = Taps(first, plane.channels * strip_size, down.weights[n:], down.stride, down.taps)
-    return shortened(taps, plane.across.stride // STRIP, rows[plane.capacity * STRIP :])
-
-
-@routine
-def _last_channel(resizer: Resizer, n: int) -> Span:
-    """Add gray or alpha to the line for row `n`, and return the line in the canvas's layout."""
-    main, last, line = resizer.planes[MAIN], resizer.channels - 1, resizer.lines
-    stride = main.across.stride
-    if main.channels == resizer.channels:
-        round_channel(_taps(main, last, n), stride, line[last * stride :])
-    else:
-        for x in range(stride):
-            line[last * stride + x] = 255
-    if resizer.target.parts == resizer.channels:
-        return line
-    interleave_four(line, stride, line[4 * stride :])
-    return line[4 * stride :]
+def _sum_rows(plane: _Plane, n: int) -> None:
+    first = plane.progress[_HELD] + _first_row(plane, n)
+    resize_down(plane.rows[first * STRIP :], plane.strip_size, plane.down, n, plane.sums)

@@ -109,6 +109,15 @@ def multiply_rounded(vector: Any, factor: Any) -> Any:
 
 
 @primitive
+def add_saturating(first: Any, second: Any) -> Any:
+    """Add int16 lanes. A sum that does not fit becomes the nearest number that does."""
+    if not (_is_vector_of(types.int16, first) and second == first):
+        return None
+    name = f"llvm.sadd.sat.v{first.lanes}i16"
+    return first, lambda context, builder, *both: call_llvm(builder, name, first.llvm, both)
+
+
+@primitive
 def narrow_to_bytes(first: Any, second: Any) -> Any:
     """Clamp int16 lanes to 0..255. Each 16 bytes of the result are eight lanes of `first`, then eight of `second`."""
     if not (_is_vector_of(types.int16, first) and second == first):
