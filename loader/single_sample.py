@@ -16,7 +16,7 @@ from ..pipeline.jit.kernels import python_function
 from ..pipeline.memory import DATA, DATA_SIZE, ROW, STATE_COLUMNS
 from ..pipeline.operation import StoredField
 from ..pipeline.planning.planner import Chain, Planner
-from .engine.batch_stage import arguments_for, context_for
+from .engine.batch_stage import arguments_for, context_for, is_measured, measured_shapes
 
 
 def run_decoder(storage: Storage, number: int, field: Field, index: int) -> Any:
@@ -28,9 +28,13 @@ def run_decoder(storage: Storage, number: int, field: Field, index: int) -> Any:
     storage_state[0, DATA], storage_state[0, DATA_SIZE] = array_address(data), len(data)
     storage_state[0, ROW] = array_address(sample.row)
     metadata = np.broadcast_to(sample.record(number), (len(storage), *record_type.shape))
-    dst = step.as_dst([np.zeros((1, *query.shape), step.seen_dtype(query.dtype)) for query in step.queries])
+    indices, shapes = np.array([index], np.int64), [(1, *query.shape) for query in step.queries]
+    if is_measured(step):
+        shapes = measured_shapes(step, indices, metadata, storage_state)
+    pairs = zip(shapes, step.queries, strict=True)
+    dst = step.as_dst([np.zeros(shape, step.seen_dtype(query.dtype)) for shape, query in pairs])
     context = context_for(step, np.zeros(1, np.uint64))
-    arguments = arguments_for(step, metadata, dst, np.array([index], np.int64), storage_state, context)
+    arguments = arguments_for(step, metadata, dst, indices, storage_state, context)
     function = python_function(step.function)
     try:
         result = function(*arguments)
@@ -38,4 +42,5 @@ def run_decoder(storage: Storage, number: int, field: Field, index: int) -> Any:
         raise step.failure(error, index) from error
     if context is not None and context.errors[0, 0]:
         raise step.failure(step.operation.describe_error(*context.errors[0].tolist()), index)
-    return step.as_declared(np.array(result))[0]
+    batch = step.as_declared(np.array(result))
+    return batch if step.state.is_packed else batch[0]
