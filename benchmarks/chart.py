@@ -8,7 +8,7 @@ from typing import Any
 from xml.sax.saxutils import escape
 
 from .ratios import Outcome, fastest_peer, median_rate, ratio
-from .roster import CONTENDERS, STOKER
+from .roster import CONTENDERS, STOKER, STOKER_AUTO
 
 _PANEL_WIDTH, _NAME_WIDTH, _BAR_WIDTH = 420, 118, 220
 _ROW_HEIGHT, _HEADING_HEIGHT, _TITLE_HEIGHT, _MARGIN = 19, 44, 34, 16
@@ -16,7 +16,11 @@ _STOKER_COLOUR, _PEER_COLOUR = "#d9480f", "#9aa4af"
 
 
 def draw(results: Mapping[str, Any]) -> str:
-    races, machine = results["races"], results["machine"]
+    machine = results["machine"]
+    races = {
+        workload: {name: outcome for name, outcome in outcomes.items() if outcome["status"] != "unsupported"}
+        for workload, outcomes in results["races"].items()
+    }
     panel_height = _HEADING_HEIGHT + _ROW_HEIGHT * max(map(len, races.values()), default=0)
     width, height = 2 * _PANEL_WIDTH + _MARGIN, _TITLE_HEIGHT + panel_height * math.ceil(len(races) / 2) + _MARGIN
     title = f"Images per second on {machine['cores']} cores of {machine['processor']}"
@@ -42,12 +46,16 @@ def _panel(workload: str, outcomes: Mapping[str, Outcome]) -> Iterator[str]:
     for row, name in enumerate(sorted(rates, key=lambda name: -rates[name])):
         top = _HEADING_HEIGHT - 8 + row * _ROW_HEIGHT
         length = _BAR_WIDTH * rates[name] / (max(rates.values()) or 1)
-        colour = _STOKER_COLOUR if name == STOKER else _PEER_COLOUR
-        yield _text(_NAME_WIDTH - 6, top + 11, CONTENDERS[name].title, 'text-anchor="end"')
+        colour = _STOKER_COLOUR if name in (STOKER, STOKER_AUTO) else _PEER_COLOUR
+        yield _text(_NAME_WIDTH - 6, top + 11, _title(name, outcomes[name]), 'text-anchor="end"')
         yield f'<rect x="{_NAME_WIDTH}" y="{top}" width="{length:.1f}" height="14" fill="{colour}"/>'
         yield _text(
             _NAME_WIDTH + length + 5, top + 11, f"{rates[name]:,.0f}" if rates[name] else outcomes[name]["status"]
         )
+
+
+def _title(name: str, outcome: Outcome) -> str:
+    return CONTENDERS[name].title + ", raw pixels" * ("store" in outcome.get("settings", ()))
 
 
 def _text(x: float, y: float, content: str, attributes: str = "") -> str:

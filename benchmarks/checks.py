@@ -28,7 +28,7 @@ class EpochCheck:
         self.count = 0
 
     def add(self, batch: Sequence[Any]) -> None:
-        *tensors, labels = map(np.asarray, batch)
+        *tensors, labels = (np.asarray(value.cpu() if hasattr(value, "cpu") else value) for value in batch)
         expected = [((len(labels), *output.shape), output.dtype) for output in self._workload.outputs]
         found = [(tensor.shape, tensor.dtype.name) for tensor in tensors]
         if found != expected or len(labels) > self._workload.batch_size:

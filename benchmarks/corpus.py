@@ -35,12 +35,20 @@ class Corpus:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[bytes | NDArray[np.uint8], int]:
-        """A JPEG's bytes or an array of pixels, and the label."""
+        """A file's bytes or an array of pixels, and the label."""
         path = self.path(index)
         return np.load(path) if path.suffix == ".npy" else path.read_bytes(), int(self.labels[index])
 
     def path(self, index: int) -> Path:
         return self.files[index % len(self.files)]
+
+    def size(self, index: int) -> tuple[int, int]:
+        """An image's width and height."""
+        path = self.path(index)
+        if path.suffix == ".npy":
+            return np.load(path, mmap_mode="r").shape[1::-1]
+        with Image.open(path) as image:
+            return image.size
 
     def total_bytes(self) -> int:
         return int(np.array([path.stat().st_size for path in self.files])[self.labels].sum())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import random
 import shutil
@@ -31,6 +32,10 @@ class ImageSet:
     def is_raw(self) -> bool:
         return self.suffix == ".npy"
 
+    @property
+    def is_png(self) -> bool:
+        return self.suffix == ".png"
+
 
 def _open(photo: Path, longest_side: int | None = None) -> Image.Image:
     with Image.open(photo) as source:
@@ -40,12 +45,15 @@ def _open(photo: Path, longest_side: int | None = None) -> Image.Image:
     return image
 
 
-def _save_jpeg(image: Image.Image, target: Path) -> None:
-    image.save(target, "JPEG", quality=90, subsampling="4:2:0")
+def _save(image: Image.Image, target: Path, progressive: bool = False) -> None:
+    if target.suffix == ".png":
+        image.save(target)
+    else:
+        image.save(target, quality=90, subsampling="4:2:0", progressive=progressive)
 
 
-def _write_resized(photos: Sequence[Path], number: int, target: Path) -> None:
-    _save_jpeg(_open(photos[number], 512), target)
+def _write_resized(photos: Sequence[Path], number: int, target: Path, progressive: bool = False) -> None:
+    _save(_open(photos[number], 512), target, progressive)
 
 
 def _write_original(photos: Sequence[Path], number: int, target: Path) -> None:
@@ -60,9 +68,9 @@ def _write_thumbnail(photos: Sequence[Path], number: int, target: Path) -> None:
     np.save(target, np.asarray(_open(photos[number]).resize((32, 32), Image.Resampling.BICUBIC)))
 
 
-def _write_mosaic(photos: Sequence[Path], number: int, target: Path) -> None:
-    """Tile photos at their own resolution. An enlarged photo would be smooth, and far too cheap to decode."""
-    mosaic = Image.new("RGB", (4000, 3000))
+def _write_mosaic(photos: Sequence[Path], number: int, target: Path, size: tuple[int, int] = (4000, 3000)) -> None:
+    """Lay photos side by side, unscaled. An enlarged photo would be smooth, and far too cheap to decode."""
+    mosaic = Image.new("RGB", size)
     tiles = itertools.cycle(random.Random(number).sample(photos, len(photos)))
     top = 0
     while top < mosaic.height:
@@ -72,11 +80,14 @@ def _write_mosaic(photos: Sequence[Path], number: int, target: Path) -> None:
             mosaic.paste(tile, (left, top))
             left, row_height = left + tile.width, min(row_height, tile.height)
         top += row_height
-    _save_jpeg(mosaic, target)
+    _save(mosaic, target)
 
 
 RESIZED = ImageSet("resized", 4000, ".jpg", _write_resized)
 ORIGINAL = ImageSet("original", 4000, ".jpg", _write_original, source_suffixes=JPEG_SUFFIXES)
 RAW = ImageSet("raw", 4000, ".npy", _write_raw)
 THUMBNAILS = ImageSet("thumbnails", 50_000, ".npy", _write_thumbnail)
+PROGRESSIVE = ImageSet("progressive", 4000, ".jpg", functools.partial(_write_resized, progressive=True))
+PNGS = ImageSet("pngs", 4000, ".png", _write_resized)
+LARGE_PNGS = ImageSet("large-pngs", 256, ".png", functools.partial(_write_mosaic, size=(2048, 1024)), distinct=16)
 MOSAICS = ImageSet("mosaics", 128, ".jpg", _write_mosaic, distinct=16)

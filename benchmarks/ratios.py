@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .roster import STOKER
+from .roster import STOKER, STOKER_AUTO
 
 #: An entrant's result as the JSON holds it: `status`, `rates` (one a round, or none), and a `reason` unless "ok".
 Outcome = dict[str, Any]
@@ -42,11 +42,19 @@ def ratio(outcome: Outcome, baseline: Outcome) -> Spread | None:
 
 
 def finished_peers(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
-    return {name: outcome for name, outcome in outcomes.items() if name != STOKER and outcome["rates"]}
+    return {
+        name: outcome for name, outcome in outcomes.items() if name not in (STOKER, STOKER_AUTO) and outcome["rates"]
+    }
 
 
 def fastest_peer(outcomes: Mapping[str, Outcome]) -> str | None:
-    return max(finished_peers(outcomes), key=lambda name: median_rate(outcomes[name]), default=None)
+    """Among those that read the workload's files on the CPU. Others have the setting `store` or `device`."""
+    alike = [
+        name
+        for name, peer in finished_peers(outcomes).items()
+        if not {"store", "device"} & set(peer.get("settings", ()))
+    ]
+    return max(alike, key=lambda name: median_rate(outcomes[name]), default=None)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

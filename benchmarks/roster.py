@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import REPOSITORY
 
-STOKER = "stoker"
+STOKER, STOKER_AUTO = "stoker", "stoker-auto"
 MAIN_ENVIRONMENT = "venv"
 PYTHON_313_ENVIRONMENT = "venv313"
 
@@ -23,13 +23,15 @@ class Contender:
     module: str
     environment: str | None
     packages: tuple[str, ...]
+    #: The contender whose pipeline it runs, in a workload that has a function for each. By default, its own.
+    runs_as: str | None = None
 
     def python(self, peers: Path) -> Path | None:
         """The interpreter that runs it, or None if its environment has not been set up."""
         if self.environment is not None and (python := environment_python(peers, self.environment)).exists():
             return python
         # Torch comes with Stoker, so there is always one peer.
-        return Path(sys.executable) if self.name in (STOKER, "torch") else None
+        return Path(sys.executable) if self.name in (STOKER, STOKER_AUTO, "torch", "torchvision-gpu") else None
 
 
 _DECODERS = ("pillow", "torchvision", "opencv-python-headless")
@@ -38,6 +40,7 @@ CONTENDERS = {
     contender.name: contender
     for contender in (
         Contender(STOKER, "Stoker", "stoker_loader", None, ("stoker", "numba", "llvmlite")),
+        Contender(STOKER_AUTO, "Stoker, auto", "stoker_auto_loader", None, (), runs_as=STOKER),
         Contender("torch", "torch DataLoader", "torch_loader", MAIN_ENVIRONMENT, _DECODERS),
         Contender("ffcv", "FFCV", "ffcv_loader", MAIN_ENVIRONMENT, ("ffcv", "numba")),
         Contender("dali", "DALI, CPU", "dali_loader", MAIN_ENVIRONMENT, ("nvidia-dali-cuda130",)),
@@ -46,6 +49,9 @@ CONTENDERS = {
         Contender(
             "dataloader-rs", "dataloader-rs", "rust_loader", PYTHON_313_ENVIRONMENT, ("dataloader-rs", *_DECODERS)
         ),
+        Contender("datago", "datago", "datago_loader", MAIN_ENVIRONMENT, ("datago", *_DECODERS)),
+        Contender("dali-gpu", "DALI, GPU", "dali_gpu_loader", MAIN_ENVIRONMENT, ("nvidia-dali-cuda130",)),
+        Contender("torchvision-gpu", "torchvision, GPU", "torchvision_gpu_loader", MAIN_ENVIRONMENT, ("torchvision",)),
     )
 }
 PEERS = [name for name in CONTENDERS if name != STOKER]

@@ -102,7 +102,7 @@ def _describe(bench: Bench, workload: Workload) -> dict[str, Any]:
 def _forget_last_run(work: Path) -> None:
     """The peers' files are kept. Stoker's are written afresh, since its writer may be what has changed."""
     shutil.rmtree(work / "logs", ignore_errors=True)
-    for file in work.glob("data/*/data.stoker"):
+    for file in work.glob("data/*/*.stoker"):
         file.unlink()
 
 

@@ -40,6 +40,7 @@ INSTALLATIONS = {
     "dataloader-rs": Installation(
         [["dataloader-rs==0.2.0"]], "import dataloader_rs", "python3.13, micromamba, mamba or conda on PATH"
     ),
+    "datago": Installation([["datago==2026.10.1"]], "import datago"),
     "litdata": Installation([["litdata==0.2.76"]], "import litdata"),  # Only in `benchmarks.object_storage`.
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from .measurements import MEASUREMENTS
 from .ratios import Outcome, Races, fastest_peer, finished_peers, median_rate, rate_cell, ratio, ratio_cell, table
-from .roster import CONTENDERS, STOKER
+from .roster import CONTENDERS, STOKER, STOKER_AUTO
 
 
 def render(results: Mapping[str, Any]) -> str:
@@ -37,15 +37,24 @@ def _blocks(results: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _summary(races: Races) -> str:
-    names = list(next(iter(races.values())))
+    names = [
+        name
+        for name in next(iter(races.values()))
+        if any(row[name]["status"] != "unsupported" for row in races.values())
+    ]
+    own = [name for name in (STOKER, STOKER_AUTO) if name in names]
     rows = []
     for workload, outcomes in races.items():
         rates = [
-            f"{median_rate(outcome):,.0f}" if outcome["rates"] else outcome["status"] for outcome in outcomes.values()
+            f"{median_rate(outcomes[name]):,.0f}" if outcomes[name]["rates"] else outcomes[name]["status"]
+            for name in names
         ]
         peer = fastest_peer(outcomes)
-        rows.append([f"`{workload}`", *rates, ratio_cell(outcomes[STOKER], outcomes[peer]) if peer else ""])
-    return table(["Workload", *(CONTENDERS[name].title for name in names), "Stoker / fastest peer"], rows)
+        rows.append(
+            [f"`{workload}`", *rates, *(ratio_cell(outcomes[name], outcomes[peer]) if peer else "" for name in own)]
+        )
+    leads = [f"{CONTENDERS[name].title} / fastest peer" for name in own]
+    return table(["Workload", *(CONTENDERS[name].title for name in names), *leads], rows)
 
 
 def _losses(races: Races) -> str:
@@ -68,11 +77,19 @@ def _stored(workload: Mapping[str, Any]) -> str:
 
 
 def _details(outcomes: Mapping[str, Outcome]) -> str:
-    rows = []
+    """Each contender against Stoker. The rates themselves stand once, in the summary."""
+    rows, unsupported = [], dict[str, list[str]]()
     for name, outcome in outcomes.items():
-        against = "" if name == STOKER else ratio_cell(outcomes[STOKER], outcome)
-        rows.append([CONTENDERS[name].title, rate_cell(outcome), against, _listed(outcome.get("settings", {}), "=")])
-    return table(["Loader", "Images/s", "Stoker / this", "Settings"], rows)
+        title = CONTENDERS[name].title
+        if outcome["status"] == "unsupported":
+            unsupported.setdefault(outcome["reason"], []).append(title)
+            continue
+        against = ratio_cell(outcomes[STOKER], outcome) if outcome["rates"] else rate_cell(outcome)
+        size = f"{outcome['bytes'] / 1e6:,.0f}" if "bytes" in outcome else ""
+        rows.append([title, against, size, _listed(outcome.get("settings", {}), "=")])
+    left_out = "; ".join(f"{' and '.join(titles)} ({reason})" for reason, titles in unsupported.items())
+    text = table(["Loader", "Stoker / this", "MB on disk", "Settings"], rows)
+    return f"{text}\n\nUnsupported: {left_out}." if left_out else text
 
 
 def _listed(values: Mapping[str, Any], joint: str) -> str:

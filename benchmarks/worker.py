@@ -19,7 +19,7 @@ from typing import Any
 from .checks import EpochCheck, WrongOutputError
 from .corpus import Corpus
 from .machine import private_megabytes
-from .roster import CONTENDERS
+from .roster import CONTENDERS, STOKER
 from .workload import Epochs, Job, Recipe, UnsupportedError
 from .workloads import all_workloads
 
@@ -31,12 +31,15 @@ class Commands:
         import torch  # noqa: F401  (A training script has it already, so no contender is charged for it.)
 
         self._contender, chosen = CONTENDERS[contender], all_workloads()[workload]
-        if not isinstance(chosen.recipe, Recipe) and contender not in chosen.recipe:
+        self._runs_as = self._contender.runs_as or contender
+        if not isinstance(chosen.recipe, Recipe) and self._runs_as not in chosen.recipe:
             raise UnsupportedError("the workload has no pipeline for it")
         start = time.perf_counter()
         self._module = importlib.import_module(f"{__package__}.contenders.{self._contender.module}")
         import_seconds = time.perf_counter() - start
-        variants = self._module.settings(chosen) if isinstance(chosen.recipe, Recipe) else [{}]
+        variants = (
+            self._module.settings(chosen) if isinstance(chosen.recipe, Recipe) or self._runs_as == STOKER else [{}]
+        )
         file = Path(corpus, self._module.file_name(chosen) if hasattr(self._module, "write") else "")
         self._job = Job(chosen, Corpus(Path(corpus)), file, workers, variants[variant])
         self._epochs: Epochs | None = None
@@ -45,6 +48,7 @@ class Commands:
             "settings": variants[variant],
             "variants": len(variants),
             "prepared": file.exists(),
+            "bytes": file.stat().st_size if file.is_file() else self._job.corpus.total_bytes(),
             "versions": _versions(["torch", *self._contender.packages]),
         }
 
@@ -87,6 +91,8 @@ class Commands:
                 if delivered != len(self._job.corpus):
                     raise WrongOutputError(f"an epoch has {delivered} samples, not {len(self._job.corpus)}")
                 count += delivered
+            if self._job.settings.get("device") == "cuda":
+                sys.modules["torch"].cuda.synchronize()
             return {"rate": count / (time.perf_counter() - start)}
 
     def time_writing(self, writer: str) -> dict[str, Any]:
@@ -110,7 +116,7 @@ class Commands:
     def _epoch(self) -> Any:
         if self._epochs is None:
             recipe = self._job.workload.recipe
-            build = self._module.build if isinstance(recipe, Recipe) else recipe[self._contender.name]
+            build = self._module.build if isinstance(recipe, Recipe) else recipe[self._runs_as]
             self._epochs = build(self._job)
         return self._epochs()
 

@@ -34,6 +34,7 @@ class Recipe(enum.Enum):
     """The pipelines that the modules in `contenders/` know."""
 
     RANDOM_CROP = "random-resized crop, flip"
+    PLAIN_CROP = "random crop without resizing, flip"
     CENTRE_CROP = "centre crop"
     TRANSLATE_CUTOUT = "flip, translate, cutout"
 

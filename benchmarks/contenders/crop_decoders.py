@@ -35,7 +35,7 @@ class Box(NamedTuple):
         return Box(*(value // factor for value in self))
 
 
-#: Takes a JPEG's bytes or raw pixels, the box and the output's side.
+#: Takes a file's bytes or raw pixels, the box and the output's side.
 CropDecoder = Callable[[Any, Box, int], Pixels]
 
 
@@ -51,15 +51,24 @@ def random_box(width: int, height: int) -> Box:
     return Box((width - across) // 2, (height - down) // 2, across, down)
 
 
+def plain_box(width: int, height: int, side: int) -> Box:
+    return Box(random.randint(0, width - side), random.randint(0, height - side), side, side)
+
+
 def centre_box(width: int, height: int) -> Box:
     side = max(1, int(min(width, height) * CENTRE_RATIO))
     return Box((width - side) // 2, (height - side) // 2, side, side)
 
 
+def _reduction(stored: bytes, box: Box, side: int) -> int:
+    """Only a JPEG can be decoded at a smaller size."""
+    return box.reduction(side) if stored.startswith(b"\xff\xd8") else 1
+
+
 def _pillow(stored: Any, box: Box, side: int) -> Pixels:
     if isinstance(stored, bytes):
         image: Image.Image = Image.open(io.BytesIO(stored))
-        if (factor := box.reduction(side)) > 1:
+        if (factor := _reduction(stored, box, side)) > 1:
             image.draft("RGB", (image.width // factor, image.height // factor))
             box = box.reduced(factor)
     else:
@@ -71,11 +80,11 @@ def _pillow(stored: Any, box: Box, side: int) -> Pixels:
 
 def _torchvision(stored: Any, box: Box, side: int) -> Pixels:
     import torch
-    from torchvision.io import ImageReadMode, decode_jpeg
+    from torchvision.io import ImageReadMode, decode_image
     from torchvision.transforms.v2.functional import resized_crop
 
     if isinstance(stored, bytes):
-        image = decode_jpeg(torch.frombuffer(bytearray(stored), dtype=torch.uint8), ImageReadMode.RGB)
+        image = decode_image(torch.frombuffer(bytearray(stored), dtype=torch.uint8), ImageReadMode.RGB)
     else:
         image = torch.from_numpy(stored).permute(2, 0, 1)
     return np.asarray(resized_crop(image, box.top, box.left, box.height, box.width, [side, side]).permute(1, 2, 0))
@@ -86,7 +95,7 @@ def _opencv(stored: Any, box: Box, side: int) -> Pixels:
     import cv2
 
     if isinstance(stored, bytes):
-        factor = box.reduction(side)
+        factor = _reduction(stored, box, side)
         scaling = getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{factor}", 0)  # The bits that choose the scale alone.
         flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION | scaling
         stored, box = cv2.imdecode(np.frombuffer(stored, np.uint8), flags), box.reduced(factor)

@@ -1,4 +1,4 @@
-"""NVIDIA DALI, on the CPU."""
+"""NVIDIA DALI. It runs on the CPU unless the setting `device` says otherwise."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ def settings(workload: Workload) -> list[Settings]:
 
 
 def build(job: Job) -> Epochs:
-    pipeline = Pipeline(job.workload.batch_size, job.workers, device_id=None, seed=0, exec_dynamic=True)
+    device_id = 0 if _is_on_gpu(job) else None
+    pipeline = Pipeline(job.workload.batch_size, job.workers, device_id=device_id, seed=0, exec_dynamic=True)
     with pipeline:
         stored, labels = read(job)
         pipeline.set_outputs(_finish(job, _GEOMETRY[job.workload.recipe](job, stored)), labels)
@@ -75,8 +76,16 @@ def read(job: Job) -> tuple[Any, Any]:
     return stored, labels
 
 
+def _is_on_gpu(job: Job) -> bool:
+    return job.settings.get("device") == "cuda"
+
+
 def _decoding(job: Job) -> dict[str, Any]:
-    return {"device": "cpu", "use_fast_idct": job.settings["fast_idct"], "adjust_orientation": False}
+    return {
+        "device": "mixed" if _is_on_gpu(job) else "cpu",
+        "use_fast_idct": job.settings["fast_idct"],
+        "adjust_orientation": False,
+    }
 
 
 def _resizing(job: Job) -> dict[str, Any]:
@@ -100,6 +109,14 @@ def _centre_crop(job: Job, stored: Any) -> Any:
     return fn.resize(crop, **_resizing(job))
 
 
+def _plain_crop(job: Job, stored: Any) -> Any:
+    place = {name: fn.random.uniform(range=(0, 1)) for name in ("crop_pos_x", "crop_pos_y")}
+    size = [job.workload.side] * 2
+    if job.settings["fused_crop"]:
+        return fn.decoders.image_crop(stored, crop=size, **place, **_decoding(job))
+    return fn.crop(fn.decoders.image(stored, **_decoding(job)), crop=size, **place)
+
+
 def _translate_cutout(job: Job, stored: Any) -> Any:
     side, fill = job.workload.side, [float(level) for level in FILL]
     shift = fn.random.uniform(values=list(range(-TRANSLATE_PIXELS, TRANSLATE_PIXELS + 1)), shape=[2], dtype=types.INT32)
@@ -118,6 +135,7 @@ def _finish(job: Job, images: Any) -> Any:
 
 _GEOMETRY = {
     Recipe.RANDOM_CROP: _random_crop,
+    Recipe.PLAIN_CROP: _plain_crop,
     Recipe.CENTRE_CROP: _centre_crop,
     Recipe.TRANSLATE_CUTOUT: _translate_cutout,
 }

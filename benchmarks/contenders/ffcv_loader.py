@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ _DEFAULT_PAGE_BYTES = 1 << 23
 
 
 def settings(workload: Workload) -> list[Settings]:
-    return [{"batches_ahead": 3}, {"batches_ahead": 1}]
+    store = {"store": "raw pixels"} if workload.images.is_png else {}  # FFCV cannot read PNGs.
+    return [{"batches_ahead": 3, **store}, {"batches_ahead": 1, **store}]
 
 
 def file_name(workload: Workload) -> str:
@@ -34,26 +36,32 @@ def file_name(workload: Workload) -> str:
 def write(job: Job, target: Path) -> None:
     """Store the corpus's own bytes, so that FFCV decodes what the others do."""
     field = RGBImageField("raw")
-    if not job.workload.images.is_raw:
+    if job.workload.images.is_png:
+        field = _decoding(field)
+    elif not job.workload.images.is_raw:
         field.encode = _store_jpeg  # A subclass would be recorded in the file as a custom type.
     _write(job, target, field)
 
 
 def write_reencoded(job: Job, target: Path) -> None:
     """FFCV's stock way to store JPEGs, which takes pixels."""
-    field = RGBImageField("jpg", jpeg_quality=90)
+    _write(job, target, _decoding(RGBImageField("jpg", jpeg_quality=90)))
+
+
+def _decoding(field: RGBImageField) -> RGBImageField:
+    """The field, made to take a file's bytes in place of pixels."""
     encode_pixels = field.encode
 
-    def encode(destination: Any, jpeg: bytes, malloc: Callable[[int], Any]) -> None:
-        encode_pixels(destination, cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR_RGB), malloc)
+    def encode(destination: Any, data: bytes, malloc: Callable[[int], Any]) -> None:
+        encode_pixels(destination, cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB), malloc)
 
     field.encode = encode
-    _write(job, target, field)
+    return field
 
 
 def build(job: Job) -> Epochs:
     pipelines = {
-        "image": image_pipeline(job.workload, decoders, transforms),
+        "image": image_pipeline(job, decoders, transforms),
         "label": [decoders.IntDecoder(), transforms.ToTensor()],
     }
     loader = Loader(
@@ -65,7 +73,7 @@ def build(job: Job) -> Epochs:
         seed=0,
         drop_last=False,
         pipelines=pipelines,
-        **job.settings,
+        batches_ahead=job.settings["batches_ahead"],
     )
 
     # FFCV allocates its buffers anew each epoch. That is nothing in a real epoch, but much in one this short.
@@ -87,6 +95,8 @@ def _store_jpeg(destination: Any, jpeg: bytes, malloc: Callable[[int], Any]) -> 
 
 def _write(job: Job, target: Path, field: RGBImageField) -> None:
     largest = max(path.stat().st_size for path in job.corpus.files)
+    if job.workload.images.is_png:
+        largest = max(3 * math.prod(job.corpus.size(index)) for index in range(len(job.corpus.files)))
     page_size = max(_DEFAULT_PAGE_BYTES, 2 << largest.bit_length())  # A sample must fit a page.
     writer = DatasetWriter(str(target), {"image": field, "label": IntField()}, page_size, job.workers)
     writer.from_indexed_dataset(job.corpus)

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 
 from ..workload import CUTOUT_PIXELS, FILL, MEAN, STD, TRANSLATE_PIXELS, Job, Recipe, Settings, Workload
-from .crop_decoders import Pixels, centre_box, crop_decoder, installed_decoders, random_box
+from .crop_decoders import Pixels, centre_box, crop_decoder, installed_decoders, plain_box, random_box
 
 
 def decoder_settings(workload: Workload) -> list[Settings]:
@@ -42,7 +41,7 @@ class BatchMaker:
         self._decode = crop_decoder(job.settings.get("decoder", "pillow"))
         # Held in memory, as the page cache holds the others' files.
         self._raw = [np.load(path) for path in job.corpus.files] if job.workload.images.is_raw else []
-        self._sizes = [raw.shape[1::-1] for raw in self._raw] or [_size(path) for path in job.corpus.files]
+        self._sizes = [job.corpus.size(index) for index in range(len(job.corpus.files))]
         if self._recipe is Recipe.TRANSLATE_CUTOUT:
             self._padded = _padded(np.stack(self._raw))
 
@@ -51,26 +50,29 @@ class BatchMaker:
         images = self._allocate((len(labels), self._side, self._side, 3), np.float32 if self._normalise else np.uint8)
         out = images.numpy()
         if self._recipe is Recipe.TRANSLATE_CUTOUT:
-            self._store(self._translate_cutout(labels), out)
+            self.store(self._translate_cutout(labels), out)
         else:
             for row, label in enumerate(labels):
-                self._store(self._crop(label), out[row])
+                stored = self._raw[label] if self._raw else self._corpus.files[label].read_bytes()
+                self.store(self.crop(stored, label), out[row])
         return images.permute(0, 3, 1, 2), torch.from_numpy(labels)
 
     def _allocate(self, shape: tuple[int, ...], dtype: type) -> torch.Tensor:
         return torch.from_numpy(np.empty(shape, dtype))
 
-    def _store(self, pixels: Pixels, out: NDArray[Any]) -> None:
+    def store(self, pixels: Pixels, out: NDArray[Any]) -> None:
         if self._normalise:
             self._normalise(pixels, out)
         else:
             out[:] = pixels
 
-    def _crop(self, label: int) -> Pixels:
-        stored = self._raw[label] if self._raw else self._corpus.files[label].read_bytes()
+    def crop(self, stored: Any, label: int) -> Pixels:
+        """The workload's crop of a file's bytes, or of pixels."""
+        size, side = self._sizes[label], self._side
         if self._recipe is Recipe.CENTRE_CROP:
-            return self._decode(stored, centre_box(*self._sizes[label]), self._side)
-        pixels = self._decode(stored, random_box(*self._sizes[label]), self._side)
+            return self._decode(stored, centre_box(*size), side)
+        box = plain_box(*size, side) if self._recipe is Recipe.PLAIN_CROP else random_box(*size)
+        pixels = self._decode(stored, box, side)
         return _flip(pixels) if random.random() < 0.5 else pixels
 
     def _translate_cutout(self, labels: NDArray[np.int64]) -> Pixels:
@@ -81,11 +83,6 @@ class BatchMaker:
         rows, columns = draws.integers(self._side - CUTOUT_PIXELS + 1, size=(2, count, 1)) + np.arange(CUTOUT_PIXELS)
         images[np.arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]] = FILL
         return images
-
-
-def _size(path: Any) -> tuple[int, int]:
-    with Image.open(path) as image:
-        return image.size
 
 
 def _padded(images: Pixels) -> Pixels:

@@ -1,4 +1,4 @@
-"""Stoker, through its public API and with its defaults, checksums included."""
+"""Stoker, through its public API and with its defaults, checksums included. Encoded images are stored as tiles."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .ffcv_api import image_pipeline
 
 
 def settings(workload: Workload) -> list[Settings]:
-    return [{}]
+    return [{"codec": "raw" if workload.images.is_raw else "tiled"}]
 
 
 def file_name(workload: Workload) -> str:
@@ -22,12 +22,12 @@ def file_name(workload: Workload) -> str:
 
 
 def write(job: Job, target: Path) -> None:
-    fields = {"image": ImageField(codec="raw" if job.workload.images.is_raw else "auto"), "label": IntField()}
+    fields = {"image": ImageField(codec=job.settings["codec"]), "label": IntField()}
     DatasetWriter(target, fields, num_workers=job.workers, progress=False).from_indexed_dataset(job.corpus)
 
 
 def build(job: Job) -> Epochs:
-    return open_loader(job, {"image": image_pipeline(job.workload, decoders, transforms)})
+    return open_loader(job, {"image": image_pipeline(job, decoders, transforms)})
 
 
 def open_loader(job: Job, pipelines: Mapping[str, Any]) -> Epochs:

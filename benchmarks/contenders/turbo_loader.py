@@ -18,7 +18,9 @@ from ..workload import Epochs, Job, Recipe, Settings, UnsupportedError, Workload
 
 def settings(workload: Workload) -> list[Settings]:
     if workload.recipe is not Recipe.RANDOM_CROP:
-        raise UnsupportedError("its fused pass has no centre crop, translation or cutout")
+        raise UnsupportedError("its fused pass has only the random-resized crop")
+    if workload.images.is_png:
+        raise UnsupportedError("it reads no PNGs, and its table of raw pixels holds images of one size only")
     if not workload.normalised:
         raise UnsupportedError("its fused pass gives only floats")
     if workload.images.is_raw:

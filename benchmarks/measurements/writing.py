@@ -7,13 +7,14 @@ from typing import Any
 from ..bench import Bench
 from ..race import Entrant, race
 from ..ratios import Races, rate_cell, ratio_cell, table
-from ..roster import STOKER
+from ..roster import STOKER, STOKER_AUTO
 from ..workloads.original import WORKLOAD
 
 TITLE = "Writing and file size"
 
 _WRITERS = {
     "Stoker": (STOKER, "write"),
+    "Stoker, auto": (STOKER_AUTO, "write"),
     "FFCV, its own `jpg` mode": ("ffcv", "write_reencoded"),
     "FFCV, with a pass-through field": ("ffcv", "write"),
 }

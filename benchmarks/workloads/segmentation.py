@@ -51,9 +51,9 @@ def with_stoker(job: Job) -> Epochs:
 
     from ..contenders.stoker_loader import open_loader
 
-    file = job.file.with_name("masks.stoker")
+    file = job.file.with_name(f"masks-{job.file.name}")
     if not file.exists():
-        fields = {"image": ImageField(), "mask": MaskField(), "label": IntField()}
+        fields = {"image": ImageField(job.settings["codec"]), "mask": MaskField(), "label": IntField()}
         DatasetWriter(file, fields, num_workers=job.workers, progress=False).from_indexed_dataset(_Samples(job.corpus))
     augment = [RandomResizedCropRGBImageDecoder(SIDE, SCALE), RandomHorizontalFlip()]
     image = [*augment, NormalizeImage(MEAN, STD), ToTensor(), ToTorchImage()]
