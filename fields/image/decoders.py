@@ -14,6 +14,7 @@ from ...dataset_format.common.errors import PipelineError, UsageError
 from ...dataset_format.common.limits import IMAGE_PIXELS
 from ...dataset_format.common.memory import Array, array_address
 from ...dataset_format.description import Range
+from ...dataset_format.layout import align
 from ...dataset_format.sample import StoredSample
 from ...pipeline.builtin import BuiltinOperation, Finish, is_unmodified
 from ...pipeline.imaging.formats import UINT8, format_of
@@ -23,15 +24,15 @@ from ...pipeline.imaging.resize import scratch_size
 from ...pipeline.moves import CENTRE, LETTERBOX, RANDOM, SHORTER_SIDE, WHOLE, Move
 from ...pipeline.state import Allocation, AllocationQuery, SharedQuery, State
 from ..builtin_decoder import BuiltinDecoder
-from ..jpeg.idct import planes_size
-from ..jpeg.workspace import WORKSPACE_SIZE
-from .kernel import NOTE_SIZE, decode_images
-from .record import INDEXED_JPEG
+from .kernel import PLANES_START, decode_images, planes_size
+from .kinds import decoder_addresses, plane_decoders
 
-#: Several outputs of one field decode the whole JPEG once, and share it, if their crops add up to more than this
+#: Several outputs of one field decode the whole image once, and share it, if their crops add up to more than this
 #: share of its area on average. Below that, decoding each crop on its own is less work.
 _SHARE_FROM = 1.0
-_LONGEST_JPEG_SIDE = 65535
+#: The most scratch that a thread reserves for decoded planes: enough for all of a 16-megapixel image. A crop that
+#: needs more takes it from the heap while it is being decoded.
+_MOST_PLANES_SIZE = 48 << 20
 
 
 class ImageDecoder(BuiltinDecoder):
@@ -43,6 +44,7 @@ class ImageDecoder(BuiltinDecoder):
 
     _field_types = ("image",)
     _sees_bytes = True
+    _checks_parts = True
     _finish = Finish()
     _absorbed: tuple[str, ...] = ()
 
@@ -64,6 +66,10 @@ class ImageDecoder(BuiltinDecoder):
     def generate_code(self) -> Callable[..., Any]:
         return decode_images
 
+    def linked_kernels(self) -> list[Any]:
+        """The plane decoders that the kernel calls for this file's kinds of images."""
+        return list(plane_decoders(self._entry.range_of("codec")).values())
+
     def settings(self) -> dict[str, Any]:
         finish = self._finish
         gain, bias = np.ones(4, np.float32), np.zeros(4, np.float32)
@@ -76,6 +82,8 @@ class ImageDecoder(BuiltinDecoder):
             **self._move().settings(),
             "interpolation": interpolation_code(self.interpolation),
             "fill_row": array_address(self._fill_row),
+            "decoders": decoder_addresses(self._entry.range_of("codec")),
+            "planes_size": self._planes_size(),
             "shares": self._shares,
             "flip_probability": finish.flip_probability or 0.0,
             "flip_stream": np.uint64(finish.flip_stream ^ self._stream),
@@ -105,16 +113,15 @@ class ImageDecoder(BuiltinDecoder):
         return Range(*(min(max(side, 1), 2**31 - 1) for side in self._entry.range_of(member)))
 
     @property
-    def _may_hold_jpegs(self) -> bool:
-        codecs = self._entry.range_of("codec")
-        return codecs.low <= INDEXED_JPEG <= codecs.high
+    def _may_hold_compressed(self) -> bool:
+        return bool(self.linked_kernels())
 
     @property
     def _shares(self) -> bool:
-        """Whether this decoder shares one decoding of each JPEG with the other outputs of its field."""
+        """Whether this decoder shares one decoding of each image with the other outputs of its field."""
         views = [view for view in self._views if isinstance(view, ImageDecoder) and _can_share(view)]
         is_worth_it = len(views) > 1 and sum(map(_mean_area, views)) > _SHARE_FROM
-        return is_worth_it and self._may_hold_jpegs and _can_share(self)
+        return is_worth_it and self._may_hold_compressed and _can_share(self)
 
     def _finished_fill(self) -> Array:
         """The border's colour as it must appear in the output, after any normalisation that was fused in."""
@@ -129,12 +136,15 @@ class ImageDecoder(BuiltinDecoder):
     def _scratch_size(self) -> int:
         """The bytes of scratch for the largest image. A thread touches only the part that its current image needs."""
         move, tallest, widest = self._move(), self._sides("height").high, self._sides("width").high
-        planes = planes_size(min(tallest, _LONGEST_JPEG_SIDE), min(widest, _LONGEST_JPEG_SIDE))
         # These moves round a side to whole pixels, which can double its scale if it is only a pixel or two long.
         rounding = 2 if move.kind in (LETTERBOX, SHORTER_SIDE) else 1
         most_scale = rounding * max(tallest / move.height, widest / move.width)
         resizing = scratch_size(widest, move.height, move.width, most_scale)
-        return int(NOTE_SIZE + WORKSPACE_SIZE + planes * self._may_hold_jpegs + resizing)
+        return int(PLANES_START + self._planes_size() + resizing)
+
+    def _planes_size(self) -> int:
+        size = planes_size(self._sides("height").high, self._sides("width").high, self.field.channels)
+        return align(min(size, _MOST_PLANES_SIZE), 64) if self._may_hold_compressed else 0
 
 
 def _can_share(decoder: ImageDecoder) -> bool:
@@ -166,7 +176,7 @@ class SimpleRGBImageDecoder(ImageDecoder, builtin="SimpleRGBImageDecoder"):
 
     def _absorb(self, following: BuiltinOperation) -> bool:
         # Raw pixels are only copied. Fusing would send them through the resize, which is slower than separate steps.
-        return self._may_hold_jpegs and super()._absorb(following)
+        return self._may_hold_compressed and super()._absorb(following)
 
 
 class ResizingDecoder(ImageDecoder):

@@ -1,7 +1,8 @@
 """The one kernel behind all image decoders. They differ only in their settings, so they share its compiled code.
 
-When several decoders take views of one JPEG, the first decodes the whole image and the others resize from its planes.
-They share each thread's scratch memory, and a *note* in that memory says which sample's planes it holds and where.
+The kernel chooses the crop and resizes it. The pixels of a compressed image come from the plane decoder of its kind
+(`kinds.py`), a strip at a time. When several decoders take views of one image, they share each thread's scratch memory:
+the first has the whole image decoded there, and the others resize from the same planes.
 """
 
 from __future__ import annotations
@@ -12,32 +13,54 @@ import numpy as np
 
 from ...dataset_format.common.errors import CorruptDatasetError
 from ...dataset_format.common.memory import Array
+from ...dataset_format.layout import align
 from ...pipeline.context import NEEDS_PYTHON, Context
-from ...pipeline.imaging.arena import open_arena
-from ...pipeline.imaging.bands import Layer
+from ...pipeline.imaging.arena import OVERHEAD, open_arena
 from ...pipeline.imaging.canvas import Canvas
-from ...pipeline.imaging.filters import ALL, mirrored, whole_axis
+from ...pipeline.imaging.decoding import (
+    DECODING,
+    OPEN,
+    SCRATCH_SIZE,
+    band_of,
+    decoding_at,
+    free_heap,
+    layer_of,
+    set_stored_value,
+)
+from ...pipeline.imaging.filters import ALL, mirrored, samples_to_keep
 from ...pipeline.imaging.formats import UINT8, item_size
 from ...pipeline.imaging.frames import frame_of, placed_axis
-from ...pipeline.imaging.resize import Geometry, resize, rows_layer
+from ...pipeline.imaging.resize import FINISHED, Geometry, add_band, resize, rows_layer, start_resize, write_rows
 from ...pipeline.jit.draws import Key, uniform
-from ...pipeline.jit.kernels import inline, kernel
-from ...pipeline.memory import prepared_span, value_span
+from ...pipeline.jit.kernels import inline, kernel, routine
+from ...pipeline.memory import prepared_span
 from ...pipeline.moves import WHOLE
+from ...pipeline.parts import check_parts, value_in_parts
+from ...pipeline.simd.control import rethrow, try_call
 from ...pipeline.simd.scalars import i64
-from ...pipeline.simd.span import Span, address_of, cast, copy, span_at, span_of
-from ..jpeg.decoder import decode_jpeg
+from ...pipeline.simd.span import Span, address_of, copy, span_at, span_of
 from ..jpeg.workspace import WORKSPACE_SIZE
-from .record import ENCODED, INDEXED_JPEG
+from .record import ENCODED, INDEXED_JPEG, RAW
 
-NOTE_SIZE = 128
+# A thread's scratch memory holds a `DECODING` record, the plane decoders' own memory, the planes (as many bytes as the
+# setting `planes_size` says), and the resize's arena.
+_DECODERS_START = align(DECODING.itemsize, 64)
+PLANES_START = _DECODERS_START + SCRATCH_SIZE + WORKSPACE_SIZE
 
-_NOTE = np.dtype([(name, "i8") for name in ("sample", "arena_used", "has_chroma")])
-_LAYER = np.dtype([(name, "i8") for name in ("address", "size", "stride", "subsampling_x", "subsampling_y")])
-_LAYERS_START = _NOTE.itemsize
+#: Views of a larger tiled image each decode their own crop: its planes would not stay in cache, and views that shrink
+#: it can skip most of its frequencies.
+_MOST_SHARED_TILED_PIXELS = 1 << 20
 
 # Bit n is set if EXIF orientation n mirrors that axis, after any transposition.
 _MIRRORS_ACROSS, _MIRRORS_DOWN = 0b011001100, 0b110011000
+
+
+def planes_size(height: int, width: int, channels: int) -> int:
+    """The most bytes that the planes of a whole image take, with their padding to whole tiles or MCUs."""
+    return max(channels, 3) * (height + 32) * (width + 32) + 4 * OVERHEAD
+
+
+_planes_size = inline(planes_size)
 
 
 @kernel
@@ -49,13 +72,19 @@ def decode_images(indices: Array, dst: Any, metadata: Array, storage_state: Arra
         if record.codec == ENCODED and not len(prepared):
             context.errors[sample, 0] = NEEDS_PYTHON
             continue
-        data = prepared if record.codec == ENCODED else value_span(record.data_ptr, storage_state)
-        index = value_span(record.index_ptr, storage_state) if record.codec == INDEXED_JPEG else data
         canvas = _canvas(context.settings, span_of(out[sample]))
         geometry = _geometry(i64(record.height), i64(record.width), context.settings, context.keys[sample])
         if geometry.down.size < canvas.height or geometry.across.size < canvas.width:
             _paint_borders(canvas, geometry, context.settings.fill_row)
-        _decode(indices[sample], record, data, index, context.settings, geometry, canvas, span_of(scratch[sample]))
+        own, settings = span_of(scratch[sample]), context.settings
+        arena = open_arena(own[PLANES_START + settings.planes_size :])
+        if record.codec == ENCODED or record.codec == RAW:
+            pixels = prepared if record.codec == ENCODED else _checked_value(record.data_ptr, storage_state)
+            _resize_pixels(pixels, settings, geometry, canvas, arena)
+        else:
+            geometry, decoder = _unmirrored(geometry, i64(record.orientation)), settings.decoders[record.codec]
+            _open_planes(own, indices[sample], record, storage_state, settings, geometry)
+            _resize_planes(address_of(own), decoder, geometry, canvas, arena)
     return out  # type: ignore[no-any-return]
 
 
@@ -64,7 +93,8 @@ def _check(record: Any, settings: Any) -> None:
     if not (
         settings.heights[0] <= record.height <= settings.heights[1]
         and settings.widths[0] <= record.width <= settings.widths[1]
-        and record.codec <= ENCODED
+        and record.codec < len(settings.decoders)
+        and (record.codec == RAW or record.codec == ENCODED or settings.decoders[record.codec] != 0)
         and record.channels == settings.channels
         and record.bit_depth == 8
         and 1 <= record.orientation <= 8
@@ -88,33 +118,88 @@ def _canvas(settings: Any, out: Span) -> Canvas:
 
 
 @inline
-def _decode(
-    sample: int, record: Any, data: Span, index: Span, settings: Any, geometry: Geometry, canvas: Canvas, scratch: Span
-) -> None:
-    is_jpeg = record.codec == INDEXED_JPEG
-    if not is_jpeg and (
-        len(data) % canvas.channels or len(data) // canvas.channels != geometry.height * geometry.width
-    ):
+def _checked_value(pointer: int, storage_state: Array) -> Span:
+    value = value_in_parts(pointer, storage_state)
+    check_parts(value, 0, len(value.data))
+    return value.data
+
+
+@inline
+def _resize_pixels(pixels: Span, settings: Any, geometry: Geometry, canvas: Canvas, arena: Span) -> None:
+    if len(pixels) % canvas.channels or len(pixels) // canvas.channels != geometry.height * geometry.width:
         raise CorruptDatasetError("the pixels do not fit the image's size")
-    if not is_jpeg and _is_copy(geometry, settings):
-        copy(data, canvas.out)
-        return
-    workspace, note = scratch[:WORKSPACE_SIZE], scratch[WORKSPACE_SIZE:]
-    arena = open_arena(note[NOTE_SIZE:])
-    main = chroma = rows_layer(data, geometry.width, canvas.channels)
-    has_chroma = False
-    if is_jpeg:
-        geometry = _unmirrored(geometry, i64(record.orientation))
-    if settings.shares and _holds(note, sample):
-        main, chroma, has_chroma = _recall(note, arena)
+    if _is_copy(geometry, settings):
+        copy(pixels, canvas.out)
     else:
-        _forget(note)
-        if is_jpeg:
-            wanted = _whole(geometry) if settings.shares else geometry
-            planes = decode_jpeg(data, index, wanted, record.orientation >= 5, canvas.channels > 1, workspace, arena)
-            main, chroma, has_chroma = planes.luma, planes.chroma, planes.has_chroma
-            _remember(note, sample, main, chroma, has_chroma, arena)
-    resize(main, chroma, has_chroma, geometry, canvas, arena)
+        layer = rows_layer(pixels, geometry.width, canvas.channels)
+        resize(layer, layer, False, geometry, canvas, arena)
+
+
+@inline
+def _open_planes(scratch: Span, index: int, record: Any, storage_state: Array, settings: Any, crop: Geometry) -> None:
+    """Have the image's plane decoder declare its planes, unless an earlier view of the same sample has left them."""
+    address, height, width = address_of(scratch), crop.height, crop.width
+    job, decoder = decoding_at(address), settings.decoders[record.codec]
+    shares = settings.shares and _planes_size(height, width, settings.channels) <= settings.planes_size
+    shares = shares and (record.codec == INDEXED_JPEG or height * width <= _MOST_SHARED_TILED_PIXELS)
+    if shares and job.shared_sample == index + 1:
+        return
+    job.shared_sample = job.num_planes = 0
+    job.height, job.width, job.transposed, job.channels = height, width, record.orientation >= 5, settings.channels
+    if shares:
+        job.top, job.bottom, job.left, job.right, job.kept = 0, height, 0, width, ALL
+    else:
+        job.top, job.bottom, job.left, job.right = crop.down.low, crop.down.high, crop.across.low, crop.across.high
+        job.kept = samples_to_keep(crop.down, crop.across, crop.interpolation)
+    set_stored_value(job, value_in_parts(record.data_ptr, storage_state))
+    if record.codec == INDEXED_JPEG:
+        jpeg_index = _checked_value(record.index_ptr, storage_state)
+        job.index, job.index_size = address_of(jpeg_index), len(jpeg_index)
+    job.scratch, job.scratch_size = address + _DECODERS_START, PLANES_START - _DECODERS_START
+    job.free_start, job.free_stop = address + PLANES_START, address + PLANES_START + settings.planes_size
+    job.keeps_all = shares
+    _call(decoder, address, OPEN)
+    if shares:
+        for number in range(job.num_planes):
+            plane = job.planes[number]
+            while plane.decoded < plane.top + plane.rows:
+                _decode_strip(decoder, address, number, plane.decoded)
+        job.shared_sample = index + 1
+
+
+@inline
+def _resize_planes(address: int, decoder: int, geometry: Geometry, canvas: Canvas, arena: Span) -> None:
+    job = decoding_at(address)
+    main, last = layer_of(job.planes[0]), layer_of(job.planes[job.num_planes - 1])
+    resizer = start_resize(main, last, job.num_planes > 1, geometry, canvas, arena)
+    while True:
+        number, row = write_rows(resizer)
+        if number == FINISHED:
+            break
+        if row >= job.planes[number].decoded:
+            _decode_strip(decoder, address, number, row)
+        add_band(resizer, number, band_of(job.planes[number], row))
+    free_heap(job)
+
+
+@routine
+def _decode_strip(decoder: int, address: int, number: int, row: int) -> None:
+    """Have the strip decoded that holds this row of a plane."""
+    job = decoding_at(address)
+    plane = job.planes[number]
+    plane.row = row - (row - plane.top) % plane.strip_rows
+    plane.decoded = plane.row + plane.strip_rows
+    if not job.keeps_all:
+        plane.first_held = plane.row
+    _call(decoder, address, number)
+
+
+@routine
+def _call(decoder: int, address: int, step: int) -> None:
+    status, exception = try_call(decoder, address, step)
+    if status:
+        free_heap(decoding_at(address))
+        rethrow(status, exception)
 
 
 @inline
@@ -124,13 +209,6 @@ def _geometry(height: int, width: int, settings: Any, key: Key) -> Geometry:
     down, top = placed_axis(frame[0], settings.height, False)
     across, left = placed_axis(frame[1], settings.width, is_flipped)
     return Geometry(height, width, down, across, settings.interpolation, top, left)
-
-
-@inline
-def _whole(geometry: Geometry) -> Geometry:
-    height, width = geometry.height, geometry.width
-    down, across = whole_axis(0, height, height, False), whole_axis(0, width, width, False)
-    return Geometry(height, width, down, across, geometry.interpolation, 0, 0)
 
 
 @inline
@@ -156,42 +234,3 @@ def _unmirrored(geometry: Geometry, orientation: int) -> Geometry:
     down = mirrored(geometry.down, geometry.height) if _MIRRORS_DOWN >> orientation & 1 else geometry.down
     across = mirrored(geometry.across, geometry.width) if _MIRRORS_ACROSS >> orientation & 1 else geometry.across
     return Geometry(geometry.height, geometry.width, down, across, geometry.interpolation, geometry.top, geometry.left)
-
-
-@inline
-def _holds(note: Span, index: int) -> bool:
-    """Whether the scratch holds this sample's planes. The note stores `index + 1`, so zeroed memory holds none."""
-    return bool(cast(note, _NOTE)[0].sample == index + 1)
-
-
-@inline
-def _forget(note: Span) -> None:
-    cast(note, _NOTE)[0].sample = 0
-
-
-@inline
-def _remember(note: Span, index: int, luma: Layer, chroma: Layer, has_chroma: bool, arena: Span) -> None:
-    head, layers = cast(note, _NOTE)[0], cast(note[_LAYERS_START:], _LAYER)
-    head.sample, head.arena_used, head.has_chroma = index + 1, cast(arena, np.int64)[0], has_chroma
-    _write(layers[0], luma)
-    _write(layers[1], chroma)
-
-
-@inline
-def _recall(note: Span, arena: Span) -> tuple[Layer, Layer, bool]:
-    """The noted luma and chroma layers, and whether chroma exists. Later memory from the arena comes after them."""
-    head, layers = cast(note, _NOTE)[0], cast(note[_LAYERS_START:], _LAYER)
-    cast(arena, np.int64)[0] = head.arena_used
-    return _read(layers[0], 1), _read(layers[1], 2), head.has_chroma != 0
-
-
-@inline
-def _write(entry: Any, layer: Layer) -> None:
-    entry.address, entry.size, entry.stride = address_of(layer.data), len(layer.data), layer.stride
-    entry.subsampling_x, entry.subsampling_y = layer.subsampling_x, layer.subsampling_y
-
-
-@inline
-def _read(entry: Any, channels: int) -> Layer:
-    data = span_at(entry.address, entry.size, np.uint8)
-    return Layer(data, True, entry.stride, channels, 0, 0, entry.subsampling_x, entry.subsampling_y, ALL)

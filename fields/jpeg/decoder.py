@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...dataset_format.common.errors import CorruptDatasetError
+from ...pipeline.imaging.decoding import SCRATCH_SIZE, add_decoded_plane, decoding_at, scratch_of, stored_value
 from ...pipeline.imaging.filters import ALL
-from ...pipeline.imaging.resize import Geometry
 from ...pipeline.jit.kernels import inline, routine
+from ...pipeline.jit.linking import linked
+from ...pipeline.parts import check_parts
 from ...pipeline.simd.access import prefetch, store
 from ...pipeline.simd.scalars import i64
-from ...pipeline.simd.span import Span, address_of, cast, clear
+from ...pipeline.simd.span import Span, address_of, cast, clear, span_at
 from ...pipeline.simd.target import LANES
 from ...pipeline.simd.vector import splat
 from .entropy import read_until_one_stops
@@ -58,36 +60,37 @@ class _Scan(NamedTuple):
     workspace: Span
 
 
-@routine
-def decode_jpeg(
-    jpeg: Span, index: Span, geometry: Geometry, transposed: bool, wants_colour: bool, workspace: Span, arena: Span
-) -> Planes:
-    """Decode the MCUs that the crop in `geometry` reads, into planes taken from `arena`.
-
-    `transposed` swaps rows and columns, for EXIF orientations 5 to 8. `geometry` must describe the image after that
-    swap and before any mirroring, which is left to the resize.
-    """
-    header = _checked_header(index, geometry, transposed)
+@linked
+def decode_indexed_jpeg(address: int, step: int) -> int:
+    """The plane decoder (see `imaging/decoding.py`). It decodes the whole crop when it opens the image."""
+    job = decoding_at(address)
+    value, index = stored_value(job), span_at(job.index, job.index_size, np.uint8)
+    check_parts(value, 0, len(value.data))
+    # The states in the workspace are kept from one image to the next, so it lies beyond what other decoders use.
+    jpeg, workspace, header = value.data, scratch_of(job)[SCRATCH_SIZE:], _checked_header(index, job)
     grid, entries = grid_of(header), cast(index[HEADER_SIZE:], ENTRY)
     if len(entries) != grid.rows * grid.entries_per_row or grid.step * grid.blocks > MOST_BLOCKS:
         raise CorruptDatasetError("the JPEG's index has the wrong number of entries")
     if not build_tables(jpeg, header, symbols_in(workspace), codes_in(workspace)):
         raise CorruptDatasetError("the JPEG's Huffman tables are invalid")
-    planes = make_planes(header, geometry, transposed, wants_colour, arena)
+    planes = make_planes(header, job)
     make_scales(jpeg, header, grid, planes, scales_in(workspace))
-    build_states(workspace, grid, transposed, planes.luma.kept, planes.chroma.kept)
+    build_states(workspace, grid, planes.transposed, planes.luma.kept, planes.chroma.kept)
     if planes.luma.kept < ALL:
         build_multi_symbol_tables(symbols_in(workspace), codes_in(workspace))
     _decode_runs(_Scan(jpeg, entries, i64(header.scan_end), grid, planes, workspace))
-    return planes
+    add_decoded_plane(job, planes.luma)
+    if planes.has_chroma:
+        add_decoded_plane(job, planes.chroma)
+    return 0
 
 
 @inline
-def _checked_header(index: Span, geometry: Geometry, transposed: bool) -> Any:
+def _checked_header(index: Span, job: Any) -> Any:
     if len(index) < HEADER_SIZE:
         raise CorruptDatasetError("the JPEG's index is cut short")
     header = cast(index, HEADER)[0]
-    height, width = (geometry.width, geometry.height) if transposed else (geometry.height, geometry.width)
+    height, width = (job.width, job.height) if job.transposed else (job.height, job.width)
     most_sampling = 2 if header.components == 3 else 1
     if not (
         header.height == height

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...dataset_format.common.errors import CorruptDatasetError
-from ...pipeline.imaging.arena import OVERHEAD, take
 from ...pipeline.imaging.bands import BAND_ROWS, Layer
-from ...pipeline.imaging.filters import ALL, CONTRAST, Axis, sample_range, samples_to_keep
-from ...pipeline.imaging.resize import Geometry
+from ...pipeline.imaging.decoding import crop_axes, plane_memory
+from ...pipeline.imaging.filters import ALL, CONTRAST, Axis, sample_range
 from ...pipeline.jit.kernels import inline, routine
 from ...pipeline.simd.access import load, store
 from ...pipeline.simd.lanewise import convert, saturate_to_bytes
@@ -54,25 +53,21 @@ class Planes(NamedTuple):
     stop_column: int
 
 
-def planes_size(height: int, width: int) -> int:
-    """The most arena bytes that `make_planes` takes for an image of this size."""
-    return 3 * (height + 32) * (width + 32) + DISCARD_BYTES + OVERHEAD
-
-
 @inline
-def make_planes(header: Any, geometry: Geometry, transposed: bool, wants_colour: bool, arena: Span) -> Planes:
+def make_planes(header: Any, job: Any) -> Planes:
+    """Take the memory for the MCUs under the crop that `job`, a `DECODING` record, asks for."""
+    transposed, kept = job.transposed != 0, job.kept
     sampling_x, sampling_y = i64(header.sampling_x), i64(header.sampling_y)
     across, down = (sampling_y, sampling_x) if transposed else (sampling_x, sampling_y)
-    left, right = _mcu_range(geometry.across, across, geometry.width)
-    top, bottom = _mcu_range(geometry.down, down, geometry.height)
-    has_chroma = wants_colour and header.components == 3
-    kept = samples_to_keep(geometry.down, geometry.across, geometry.interpolation)
+    left, right = _mcu_range(crop_axes(job)[1], across, job.width)
+    top, bottom = _mcu_range(crop_axes(job)[0], down, job.height)
+    has_chroma = job.channels > 1 and header.components == 3
     # An MCU gives `wide` × `tall` luma samples and `side` × `side` chroma samples. Subsampled chroma has half the
     # resolution already, so it keeps twice as many samples of each block as luma does.
     wide, tall, side = kept * across, kept * down, min(kept * max(across, down), ALL)
     luma_stride, chroma_stride = (right - left) * wide * BAND_ROWS, (right - left) * side * 2 * BAND_ROWS
     chroma_offset = DISCARD_BYTES + luma_stride * -(-(bottom - top) * tall // BAND_ROWS)
-    pixels = take(arena, chroma_offset + has_chroma * chroma_stride * -(-(bottom - top) * side // BAND_ROWS), np.uint8)
+    pixels = plane_memory(job, chroma_offset + has_chroma * chroma_stride * -(-(bottom - top) * side // BAND_ROWS))
     luma = Layer(pixels[DISCARD_BYTES:chroma_offset], True, luma_stride, 1, left * wide, top * tall, 1, 1, kept)
     chroma = Layer(pixels[chroma_offset:], True, chroma_stride, 2, left * side, top * side, across, down, side)
     mcus = (left, right, top, bottom) if transposed else (top, bottom, left, right)

@@ -1,0 +1,29 @@
+"""Kernels that other kernels call through an address, which they receive as data.
+
+An ordinary call compiles the callee into its caller. A linked kernel is compiled and cached on its own, and only if
+someone asks for its address, so a caller that can reach several of them costs only those that a dataset needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numba import types
+
+from .kernels import OPTIONS, cache_on_disk
+
+_SIGNATURE = (types.int64, types.int64)
+
+
+def linked(function: Callable[[int, int], int]) -> Any:
+    """Declare a kernel that compiled code calls with `simd.control.try_call`. Python cannot call it."""
+    return cache_on_disk(numba.njit(**OPTIONS, no_cpython_wrapper=True)(function))
+
+
+def linked_address(function: Any) -> int:
+    """Compile or load a linked kernel, and return its address."""
+    function.compile(_SIGNATURE)
+    compiled = function.overloads[_SIGNATURE]
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
