@@ -69,7 +69,7 @@ class Piece:
         if self._selection is not None and not self.has_values:
             self.places = np.zeros_like(self.places)
             self.attach(self._selection.zeros(int((self.segments["stop"] - self.segments["start"]).max())))
-            self._flags[:] = 0xFF  # There is nothing to check.
+            self.segments["verified"] = 0
             return
         data = reserve(self.data_size) if self._gapped else allocate(self.data_size)
         view, ranges = data.data, self.segments[["start", "stop"]].tolist()

@@ -19,7 +19,7 @@ from itertools import pairwise
 from typing import TypeAlias
 
 from ..common.memory import Array, reserve
-from ..description import Description
+from ..description import Description, FieldEntry
 from ..layout import (
     ALIGNMENT,
     KEY_FIELD,
@@ -53,9 +53,7 @@ class Selection:
         #: Text that differs between selections that read different bytes, for the keys of a cache.
         self.key = f"{sorted(self.fields)} {smallest_skip}"
         #: False if the index rows hold all that is wanted, as for labels. No byte of any sample is then read.
-        self.has_values = any(
-            number == KEY_FIELD or description.fields[number].size_range.high for number in self.fields
-        )
+        self.has_values = any(number == KEY_FIELD or stores_values(description.fields[number]) for number in fields)
         others = [entry for number, entry in enumerate(description.fields) if number not in self.fields]
         least = smallest_skip if self.has_values else 1
         #: Whether any sample has bytes to skip.
@@ -110,6 +108,12 @@ class Selection:
         if len(zeros) < size:
             self._zeros = zeros = reserve(2 * size)
         return zeros[:size]
+
+
+def stores_values(entry: FieldEntry) -> bool:
+    """Whether any sample has a value of this field. Empty values show only by the pointers to them."""
+    has_pointers = any(bounds.high >> POINTER_OFFSET_BITS == POINTER_TAG for bounds in entry.ranges.values())
+    return has_pointers or entry.size_range.high != 0
 
 
 def memory_saved(gap_size: int) -> int:

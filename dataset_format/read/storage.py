@@ -22,7 +22,7 @@ from ..files.local_file import LocalFile
 from ..layout import HEADER, PART_SIZE, Buffer, record_name
 from ..sample import StoredSample
 from ..shard import Shard
-from .selection import Selection, memory_saved
+from .selection import Selection, memory_saved, stores_values
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +36,8 @@ SEGMENT = np.dtype(
         ("data", "<i8"),  # The address of the file's bytes `start` to `stop`.
         ("start", "<i8"),
         ("stop", "<i8"),
-        ("verified", "<i8"),  # The address of one bit for each sample, which is set once its values have been checked.
+        # The address of one bit for each sample, which is set once its values are checked, or 0 if none are used.
+        ("verified", "<i8"),
         # The address of bits that are set as parts of large values are checked, or 0 if all have been checked.
         ("part_flags", "<i8"),
     ]
@@ -268,6 +269,11 @@ class MappedStorage(Storage):
         self._segments = np.array([self._segment(number) for number in range(len(shards))], SEGMENT)
         self._flags = attach_flags(self._segments, reserve)
         self._is_index_checked = False
+
+    def select(self, fields: Collection[int]) -> None:
+        """Checking a sample's headers makes the system read the pages around them, which labels alone do not need."""
+        if not any(stores_values(self.description.fields[number]) for number in fields):
+            self._segments["verified"] = 0
 
     def acquire(self, indices: Array) -> Resident:
         return Resident(self._segments, self.shard_numbers(indices), (self._mappings(), self._flags))

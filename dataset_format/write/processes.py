@@ -26,6 +26,7 @@ from collections.abc import Callable, Generator, Iterable
 from multiprocessing.connection import wait
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from ..common.errors import StokerError, is_out_of_files, open_files_error
 from ..files.local_file import open_file_limit
 
 Task = TypeVar("Task")
@@ -167,6 +168,19 @@ def _portable(error: BaseException) -> BaseException:
     return copy
 
 
+def _start_worker(work: Callable[[Task, Any, memoryview], Result], num_running: int) -> Worker[Task, Result]:
+    try:
+        return Worker(work, _RESULTS_AHEAD)
+    except OSError as error:
+        subject = f"cannot start worker process number {num_running + 1}"
+        if is_out_of_files(error):
+            raise open_files_error(subject) from error
+        raise StokerError(
+            f"{subject}: {error.strerror}. Memory or the limit on processes (`ulimit -u`) has run out, "
+            f"so use fewer workers, such as {max(num_running, 1)}"
+        ) from error
+
+
 def _wait_for_any(busy: list[Worker[Any, Any]], seconds: float) -> None:
     """Wait for a reply or a death. There is a timeout because a dead worker's own children may keep its pipe open."""
     oldest = sorted(busy, key=lambda worker: worker.task_number or 0)[:_MOST_AWAITED]
@@ -220,7 +234,7 @@ def ordered_map(
                     exhausted = True
                     break
                 if idle is None:
-                    workers.append(idle := Worker(work, _RESULTS_AHEAD))
+                    workers.append(idle := _start_worker(work, len(workers)))
                 idle.send(sent, task, delivered)
                 sent, is_slow = sent + 1, time.monotonic() > deadline
             if delivered == sent:

@@ -99,7 +99,7 @@ def verify(job: Job, sample: int) -> bool:
     segment = _segment_of(job, sample)
     number = _number_in(segment, job, sample)
     verified, bit = span_at(segment.verified + (number >> 3), 1, np.uint8), 1 << (number & 7)
-    if verified[0] & bit:
+    if segment.verified == 0 or verified[0] & bit:
         return True
     state = state_of(job, sample)
     data, wanted = (

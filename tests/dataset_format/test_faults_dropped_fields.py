@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 import time
 from dataclasses import replace
@@ -66,6 +67,14 @@ def test_labels_alone_are_read_from_the_index(path, reads):
     reads.clear()
     assert np.concatenate([numbers for (numbers,) in loader]).tolist() == list(range(COUNT))
     assert sum(reads) == COUNT * (24 + 4 * 16 + 8)
+
+
+def test_labels_alone_touch_no_sample_of_a_mapped_file(path, tmp_path):
+    path = shutil.copy(path, tmp_path / "not mapped yet")
+    loader = Loader(path, pipelines=DROPPED | {"text": None})
+    assert np.concatenate([numbers for (numbers,) in loader]).tolist() == list(range(COUNT))
+    mapping = Path("/proc/self/smaps").read_text().partition(f"{path}\n")[2]
+    assert 0 < int(re.search(r"Rss:\s*(\d+)", mapping)[1]) <= 2048
 
 
 def test_filtering_by_a_label_reads_no_values(path, reads):
