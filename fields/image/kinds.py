@@ -14,11 +14,13 @@ from ...dataset_format.description import Range
 from ...pipeline.jit.linking import linked_address
 from ..jpeg.decoder import decode_indexed_jpeg
 from ..tiles.coefficient_decoder import decode_coefficient_tiles
-from .record import COEFFICIENT_TILES, INDEXED_JPEG, STORAGE_KINDS
+from ..tiles.sample_crops import decode_sample_tiles
+from .record import COEFFICIENT_TILES, INDEXED_JPEG, SAMPLE_TILES, STORAGE_KINDS
 
 _PLANE_DECODERS = {
     INDEXED_JPEG: decode_indexed_jpeg,
     COEFFICIENT_TILES: decode_coefficient_tiles,
+    SAMPLE_TILES: decode_sample_tiles,
 }
 
 

@@ -33,8 +33,8 @@ from .sample_layout import (
     tiles_start,
 )
 
-_DAMAGED = "the image's sample tiles are damaged"
-_WRONG_SIZE = "the image's sample tiles do not have the size that its record gives"
+DAMAGED = "the image's sample tiles are damaged"
+WRONG_SIZE = "the image's sample tiles do not have the size that its record gives"
 
 
 _RECIPE_SIZE = 128
@@ -69,11 +69,11 @@ def unpack_samples(value: Array, shape: tuple[int, int, int], dtype: Any) -> Arr
     check_image_size(height, width)
     header = value[:HEADER_SIZE].view(HEADER)[0].item() if len(value) >= HEADER_SIZE else None
     if header != (*shape, dtype.itemsize) or 0 in shape:
-        raise CorruptDatasetError(_WRONG_SIZE)
+        raise CorruptDatasetError(WRONG_SIZE)
     # Checked before allocating, so that a small value cannot claim a huge image.
     planes = channels * dtype.itemsize
     if len(value) < tiles_start(height, width) + count_tiles(height, width) * planes * PLANE_HEADER_SIZE + PADDING:
-        raise CorruptDatasetError(_DAMAGED)
+        raise CorruptDatasetError(DAMAGED)
     value = value.view()
     value.flags.writeable = False  # numba would otherwise compile a version for each state of this flag.
     pixels = np.empty((height, width, planes), np.uint8)
@@ -103,16 +103,16 @@ def _unpack_image(value: Array, item_size: int, scratch: Array, pixels: Array) -
 def unpack_tile(value: Span, start: int, stop: int, planes: int, item_size: int, out: Span) -> None:
     """Decode `value[start:stop]`. Plane `p` of column `x` goes to the 16 bytes from `(x * planes + p) * 16`."""
     if not HEADER_SIZE <= start <= stop <= len(value) - PADDING:
-        raise CorruptDatasetError(_DAMAGED)
+        raise CorruptDatasetError(DAMAGED)
     for number in range(planes):
         plane = _read_plane(value, start, stop)
         reference = number - item_size * plane.is_relative
         if reference < 0:
-            raise CorruptDatasetError(_DAMAGED)
+            raise CorruptDatasetError(DAMAGED)
         _add_differences(plane, out[reference * TILE_ROWS :], out[number * TILE_ROWS :], planes * TILE_ROWS)
         start += plane.size
     if start != stop:
-        raise CorruptDatasetError(_DAMAGED)
+        raise CorruptDatasetError(DAMAGED)
 
 
 @inline
@@ -120,13 +120,13 @@ def _read_plane(value: Span, start: int, stop: int) -> _Plane:
     """Read the header and the widths of the plane at `start`, and check that it ends by `stop`."""
     control, base, count = value[start], value[start + 1], value[start] & ~RELATIVE
     if start + PLANE_HEADER_SIZE > stop or count > TILE_COLUMNS:
-        raise CorruptDatasetError(_DAMAGED)
+        raise CorruptDatasetError(DAMAGED)
     stored = value[start + PLANE_HEADER_SIZE :]
     widths = select(ramp(np.uint8, TILE_COLUMNS) < count, load(stored, 0, TILE_COLUMNS), 0)
     upper, lower = widths & 15, widths >> 4
     size = PLANE_HEADER_SIZE + count + sum_lanes(upper + lower)  # A group takes as many bytes as its width.
     if start + size > stop or first_true(maximum(upper, lower) > WIDEST) < TILE_COLUMNS:
-        raise CorruptDatasetError(_DAMAGED)
+        raise CorruptDatasetError(DAMAGED)
     return _Plane(control >= RELATIVE, base, stored[:count], stored[count:], size)
 
 
