@@ -151,6 +151,7 @@ class Loader:
         )
         #: The number of threads that decode.
         self.num_workers = thread_count(num_workers, agreement.neighbours)
+        storage.share_cache(agreement.on_node)
         self._reads_own_share = self._schedule.keeps_to_blocks and agreement.spans_nodes
         self._progress = Progress(storage, self._schedule, agreement.seed)
         chains = resolve_outputs(storage, {} if pipelines is None else pipelines, custom_fields)

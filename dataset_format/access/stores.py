@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import IO, Any, Protocol
 
-from ..common.threads import Memo
 from ..files.atomic import atomic_write
-from ..files.local_file import MOST_OPEN_FILES, Descriptor, LocalFile
+from ..files.local_file import LocalFile, check_free_descriptor, descriptor_table
 from ..files.locations import is_url, natural_order
 from ..remote.objects import RemoteStore
 from ..shard_sets import shard_number, shard_stem
@@ -32,7 +31,7 @@ class LocalStore:
     """Local files. Those that one store opens share a limited number of file descriptors."""
 
     def __init__(self) -> None:
-        self._descriptors: Memo[Descriptor] = Memo(MOST_OPEN_FILES)
+        self._descriptors = descriptor_table()
 
     def open(self, path: str) -> LocalFile:
         return LocalFile(path, self._descriptors)
@@ -41,7 +40,10 @@ class LocalStore:
         return os.path.exists(path)
 
     def glob(self, pattern: str, expects_matches: bool = False) -> list[str]:
-        return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
+        found = [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
+        if not found:
+            check_free_descriptor(pattern)
+        return found
 
     def create(self, path: str) -> AbstractContextManager[IO[bytes]]:
         return atomic_write(path)

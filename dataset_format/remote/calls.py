@@ -14,7 +14,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, TypeVar
 
-from ..common.errors import StokerError, UsageError, describe_exception
+from ..common.errors import StokerError, UsageError, describe_exception, is_out_of_files, open_files_error
 from ..common.threads import give_up_at_exit
 from ..files.locations import credentials_in, public_name, without_credentials
 
@@ -78,6 +78,8 @@ class Caller:
                 return outcome.result()
             if isinstance(error, StokerError):
                 raise error
+            if is_out_of_files(error):
+                raise open_files_error(f"cannot {action} {public_name(url)}")
             if not retries or isinstance(error, _LASTING_ERRORS) or attempt == self.attempts:
                 break
             _log.debug("Attempt %d to %s %s failed: %s", attempt, action, public_name(url), self._redact(error, url))

@@ -7,8 +7,9 @@ requests for samples therefore need no version check of their own.
 
 from __future__ import annotations
 
+import io
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import IO, NamedTuple, TypeAlias
 
@@ -19,15 +20,17 @@ from ..common.memory import Array
 from ..common.threads import Memo
 from ..description import Description
 from ..layout import align
-from ..read.read_ahead import Piece, Runs
+from ..read.piece import Piece, Runs
+from ..read.selection import Selection
 from ..read.storage import Storage
 from .disk_cache import DiskCache
 from .objects import RemoteFile
 
 _log = logging.getLogger(__name__)
 
-#: Returns whether every sample in an array of segments passes its checksums, and marks those samples as verified.
-SegmentCheck: TypeAlias = Callable[[Array, Description], bool]
+#: Returns whether the given fields (None for all) pass their checksums in every sample of an array of segments, and
+#: marks those samples as verified.
+SegmentCheck: TypeAlias = Callable[[Array, Description, Collection[int] | None], bool]
 
 # Index rows are fetched in pages, each of which costs two requests: the rows and the version check. A run uses the
 # largest page size that is at most 1/32 of its samples' bytes.
@@ -75,11 +78,11 @@ class Fetcher:
         pages = b"".join(page(start) for start in range(first - skipped, first + count, length))
         return pages[skipped * row_size : (skipped + count) * row_size]
 
-    def locate(self, storage: Storage, run: Runs) -> Piece:
+    def locate(self, storage: Storage, run: Runs, selection: Selection | None = None) -> Piece:
         """Fetch the index rows of one run, which say where its bytes are. `fill` fetches those."""
         first, count = int(run.firsts[0]), int(run.counts[0])
         rows = self.rows(storage, storage.shard_number(first), first, count)
-        return Piece(storage, run, np.frombuffer(rows, np.uint8))
+        return Piece(storage, run, np.frombuffer(rows, np.uint8), selection)
 
     def fill(self, storage: Storage, piece: Piece, key: str | None = None) -> None:
         """Fetch a piece's bytes: into the disk cache if `key` is given, and otherwise into memory.
@@ -105,12 +108,36 @@ class Fetcher:
                 self._cache.remove(key)
             file.check_unchanged()
 
+    def fill_selected(self, storage: Storage, piece: Piece, selection: Selection, uses_cache: bool) -> None:
+        """As `fill`, but skip the large values that `selection` does not want.
+
+        A piece asks for the same ranges each time, so its cache entry is just the replies, one after another.
+        """
+        file, key = self._files[piece.shard_numbers[0]], self._key(storage, *_extent(piece), selection.key)
+        replies: list[memoryview] = []
+
+        def fetch(shard_number: int, start: int, out: memoryview) -> None:
+            _log.debug("Fetching bytes %d to %d of %s", start, start + len(out), file.name)
+            out[:] = file.read(start, start + len(out))
+            replies.append(out)
+
+        if uses_cache and (entry := self._cache.get(key)) is not None:
+            stored = io.BytesIO(entry.data)
+            piece.fill(lambda shard_number, start, out: stored.readinto(out))
+            if self._is_intact(storage, piece, selection.fields):
+                return
+        for _ in range(file.attempts):
+            replies.clear()
+            piece.fill(fetch)
+            if not piece.has_values or self._is_intact(storage, piece, selection.fields):
+                if uses_cache and replies:
+                    self._cache.put(key, sum(map(len, replies)), lambda target: target.writelines(replies))
+                return
+            file.check_unchanged()
+
     def block(self, storage: Storage, run: Runs) -> Piece:
         """One run, from the disk cache or else fetched into it. A cache entry holds the rows and then the samples."""
-        first, count = int(run.firsts[0]), int(run.counts[0])
-        number = storage.shard_number(first)
-        file, shard = self._files[number], storage.shards[number]
-        key = f"{file.name} {file.size} {file.version} {storage.description.digest} {first - shard.first_index} {count}"
+        key = self._key(storage, int(run.firsts[0]), int(run.counts[0]))
         if (cached := self._cached(storage, run, self._cache.get(key))) is not None:
             return cached
         with self._cache.fetching(key):  # Another process may have fetched it while this one waited.
@@ -119,6 +146,11 @@ class Fetcher:
             piece = self.locate(storage, run)
             self.fill(storage, piece, key)
         return piece
+
+    def _key(self, storage: Storage, first: int, count: int, selection: str = "") -> str:
+        number = storage.shard_number(first)
+        file, position = self._files[number], first - storage.shards[number].first_index
+        return f"{file.name} {file.size} {file.version} {storage.description.digest} {position} {count} {selection}"
 
     def _cached(self, storage: Storage, run: Runs, entry: Array | None) -> Piece | None:
         """The piece in a cache entry, or None if the entry is missing, cut short or damaged."""
@@ -139,13 +171,18 @@ class Fetcher:
                 return _Rows(rows, True)
         return _Rows(rows, False)
 
-    def _is_intact(self, storage: Storage, piece: Piece) -> bool:
+    def _is_intact(self, storage: Storage, piece: Piece, fields: Collection[int] | None = None) -> bool:
         if self._check is not None:
-            return self._check(piece.segments, storage.description)
-        first, count = piece.segments[0][["first_index", "count"]].tolist()
+            return self._check(piece.segments, storage.description, fields)
+        first, count = _extent(piece)
         try:
             for index in range(first, first + count):
-                piece.sample(storage, 0, index).verify()
+                piece.sample(storage, 0, index).verify(fields)
         except CorruptDatasetError:
             return False
         return True
+
+
+def _extent(piece: Piece) -> tuple[int, int]:
+    """The index of the first sample of a one-run piece, and the number of its samples."""
+    return int(piece.segments["first_index"][0]), int(piece.segments["count"][0])

@@ -1,6 +1,7 @@
 """A dataset in object storage, and the choice of what to fetch for an order.
 
-A *block* is a power of two of consecutive samples. It is fetched with one request and kept in the disk cache.
+A *block* is a power of two of consecutive samples. It is fetched with one request and kept in the disk cache. If
+large values are to be skipped, each sample needs requests of its own anyway, and is fetched and cached by itself.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import contextlib
 import itertools
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -18,19 +19,19 @@ from ..common.errors import StokerError
 from ..common.memory import Array
 from ..common.threads import Memo, ranks_on_node
 from ..description import Description
-from ..layout import Buffer
+from ..layout import KEY_FIELD, Buffer
+from ..read.piece import Piece, Runs
 from ..read.read_ahead import (
     PendingRead,
-    Piece,
     ReadAhead,
     ReadAheadLimits,
     RunLimits,
-    Runs,
     draw_window,
     longest_dense_block,
     whole_blocks,
 )
-from ..read.storage import BatchT, Claim, Resident, power_of_two_within
+from ..read.selection import Selection
+from ..read.storage import BatchT, Claim, Resident, Storage, power_of_two_within
 from ..read.streamed import DEFAULT_MEMORY, StreamedStorage
 from ..sample import StoredSample
 from ..shard import Shard
@@ -54,12 +55,20 @@ _SMALLEST_BLOCK_BYTES = 128 << 10
 _EFFICIENT_BLOCK_BYTES = 1 << 20
 # Enough to cover 100 ms of latency at 1 GB/s. More would slow down the blocks that are needed first.
 _BYTES_IN_FLIGHT = 128 << 20
+# Single samples are cached only up to this number, since each is a file that every eviction has to list.
+_MOST_CACHED_SAMPLES = 1 << 18
+# The disk space that a file of the cache may take beyond its size.
+_FILE_OVERHEAD = 4096
 # Each epoch checks the versions of this many shards, taking them in turn.
 _SHARDS_COMPARED_EACH_EPOCH = 4
 
 
 class RemoteStorage(StreamedStorage):
     """Fetches whole blocks into the disk cache or, if an order would use little of each block, only its samples."""
+
+    # Skipping a value costs a request. 32 requests at once that take 50 ms each make 640 a second, so skipping values
+    # of this size is faster than fetching them on links of up to about 330 MB/s, and skipping larger ones on faster.
+    smallest_skip = 512 << 10
 
     def __init__(
         self,
@@ -84,6 +93,25 @@ class RemoteStorage(StreamedStorage):
         self._cached_length: int | None = None
         self._next_compared, self._last_index = itertools.cycle(files), -2
 
+    def share_cache(self, ranks: int) -> None:
+        self._share = max(self._cache.size // ranks, 1)
+        self._memory = min(self._share, DEFAULT_MEMORY)
+
+    def select(self, fields: Collection[int]) -> None:
+        super().select(fields)
+        if self.selection is not None:  # No blocks of samples will be kept, but those of index rows may.
+            self._blocks = Memo(_MOST_BLOCKS)
+
+    def verified_sample(self, index: int, fields: Collection[int]) -> StoredSample:
+        self.check_open()
+        # With the key among the fields, the values' headers are always read, and the sample can be checked as usual.
+        if (selection := self._selection_of({*fields, KEY_FIELD})) is None:
+            return super().verified_sample(index, fields)
+        piece = self._filled(self._fetcher.locate(self, _single(index), selection), selection)
+        sample = piece.sample(self, 0, index)
+        sample.verify(fields)
+        return sample
+
     def close(self) -> None:
         self._fetcher.close()  # First, so that reader threads stop waiting for their replies.
         super().close()
@@ -99,26 +127,55 @@ class RemoteStorage(StreamedStorage):
     def read_ahead(self, batches: Iterator[BatchT], own_share: bool = False) -> Iterator[tuple[BatchT, Claim]]:
         files = list(itertools.islice(self._next_compared, min(len(self._files), _SHARDS_COMPARED_EACH_EPOCH)))
         watch = _VersionWatch(files)
-        if self._cached_length is None and (drawn := draw_window(batches, self.window_length(self._share))):
-            self._cached_length = self._choose_length(np.concatenate([batch.indices for batch in drawn]), own_share)
-            _log.debug("Caching %s in blocks of %d samples in %s", self.name, self._cached_length, self._cache.folder)
-            batches = itertools.chain(drawn, batches)
-        length = 0 if self._cache.is_failing else self._cached_length
-        policy = self._block_policy(length) if length else self.exact_policy()
-        claims = ReadAhead(self, policy, self._held).claims(batches)
-        return watch.guard(claims)
+        if self.selection is not None:
+            policy = self._index_policy() if self._keeps_index() else self.exact_policy()
+        else:
+            if self._cached_length is None and (drawn := draw_window(batches, self.window_length(self._share))):
+                self._cached_length = self._choose_length(np.concatenate([each.indices for each in drawn]), own_share)
+                _log.debug("Caching %s in %s, %d samples a block", self.name, self._cache.folder, self._cached_length)
+                batches = itertools.chain(drawn, batches)
+            length = 0 if self._cache.is_failing else self._cached_length
+            policy = self._block_policy(length) if length else self.exact_policy()
+        return watch.guard(ReadAhead(self, policy, self._held).claims(batches))
 
     def exact_policy(self) -> ReadAheadLimits:
-        cut = self.exact_run_limits(MOST_REQUESTS, groups_runs=False)
+        has_gaps = self.selection is not None and self.selection.has_values
+        cut = RunLimits(1) if has_gaps else self.exact_run_limits(MOST_REQUESTS, groups_runs=False)
         # Each run gets its own task object, which takes more memory than a tiny sample, so their number is capped.
         length = min(self.window_length(self._memory), 1 << 16)
         return ReadAheadLimits(cut, self._prepare_run, self._threads_for(cut.block_length), length, self._memory)
+
+    def _selection_of(self, fields: Collection[int]) -> Selection | None:
+        """Giving up blocks pays only if a typical sample has something to skip, and not just a few samples."""
+        selection = super()._selection_of(fields)
+        return selection if selection is not None and (selection.mean_gaps or not selection.has_values) else None
+
+    def _keeps_index(self) -> bool:
+        """Whether only the index is wanted, as for labels, and all of it fits in memory."""
+        return self.selection is not None and not self.selection.has_values and self.selected_size <= self._memory
+
+    def _index_policy(self) -> ReadAheadLimits:
+        def fetch(run: Runs) -> Piece:
+            return self._filled(self._fetcher.locate(self, run), self.selection)
+
+        def is_intact(piece: Piece) -> bool:
+            shard, first = self.shards[piece.shard_numbers[0]], int(piece.segments["first_index"][0])
+            return bool(shard.intact_rows(piece.rows.data, first, self.description.row_type).all())
+
+        def prepare(run: Runs) -> PendingRead:
+            return PendingRead(0, partial(self._blocks.get, _key(run), partial(fetch, run), is_intact))
+
+        return self._block_policy(self._covering_length())._replace(prepare=prepare)
+
+    def _covering_length(self) -> int:
+        """A length of blocks at which all of them can be kept at once."""
+        return max(self.block_length, 2 * power_of_two_within(len(self) // _MOST_BLOCKS))
 
     def _choose_length(self, wanted: Array, own_share: bool) -> int:
         """How many samples a block should have, given the first indices of the order. 0 means to fetch no blocks."""
         length = longest_dense_block(wanted, len(self), self.block_length)
         if self._fits and not own_share and length * self.sample_size < _EFFICIENT_BLOCK_BYTES:
-            return max(self.block_length, 2 * power_of_two_within(len(self) // _MOST_BLOCKS))
+            return self._covering_length()
         return length if length * self.sample_size >= _SMALLEST_BLOCK_BYTES else 0
 
     def _block_policy(self, length: int) -> ReadAheadLimits:
@@ -140,22 +197,32 @@ class RemoteStorage(StreamedStorage):
 
     def _prepare_run(self, run: Runs) -> PendingRead:
         piece = self._fetcher.locate(self, run)
-        return PendingRead(piece.data_size + len(piece.rows), partial(self._filled, piece))
+        return PendingRead(piece.cost + len(piece.rows), partial(self._filled, piece, self.selection))
 
-    def _filled(self, piece: Piece) -> Piece:
-        self._fetcher.fill(self, piece)
+    def _filled(self, piece: Piece, selection: Selection | None = None) -> Piece:
+        if selection is None:
+            self._fetcher.fill(self, piece)
+        else:
+            disk_space = self.size + (_FILE_OVERHEAD - sum(selection.mean_gaps)) * len(self)
+            fits = selection.has_values and len(self) <= _MOST_CACHED_SAMPLES and disk_space <= self._cache.size
+            self._fetcher.fill_selected(self, piece, selection, uses_cache=fits)
         return piece
 
     def _unannounced_sample(self, index: int) -> StoredSample:
         """A sample that no epoch has read ahead. Its whole block is fetched if the rest is likely to be used."""
+        if self.selection is not None:  # Blocks would bring the unwanted values of other samples too.
+            return Storage.sample(self, index)
         is_in_sequence, self._last_index = 0 <= index - self._last_index <= 1, index
-        indices = np.array([index], np.int64)
         if (self._fits and not self._cache.is_failing) or is_in_sequence:
-            run = whole_blocks(self, indices, self.block_length)
+            run = whole_blocks(self, _single(index).firsts, self.block_length)
             piece = self._last_block.get(_key(run), partial(self._block, run))
         else:
-            piece = self._filled(self._fetcher.locate(self, Runs(indices, np.ones(1, np.int64))))
+            piece = self._filled(self._fetcher.locate(self, _single(index)))
         return piece.sample(self, 0, index)
+
+
+def _single(index: int) -> Runs:
+    return Runs(np.array([index], np.int64), np.ones(1, np.int64))
 
 
 def _key(run: Runs) -> tuple[int, int]:
