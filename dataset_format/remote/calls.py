@@ -73,8 +73,11 @@ class Caller:
         seconds = self._seconds * (1 + size / _BYTES_PER_TIME_LIMIT)
         for attempt in range(1, self.attempts + 1):
             outcome = _run_within(seconds, function, partial(self._check_wanted, url))
-            error = outcome.exception() if outcome.done() else TimeoutError(f"no reply in {seconds:.3g} s")
-            if error is None:
+            if not outcome.done():
+                error: BaseException = TimeoutError(f"no reply in {seconds:.3g} s")
+            elif (raised := outcome.exception()) is not None:
+                error = raised
+            else:
                 return outcome.result()
             if isinstance(error, StokerError):
                 raise error

@@ -172,7 +172,7 @@ def test_shards_behind_a_password_are_checked_for_an_unfinished_marker(server, t
 
 
 FORKS = """
-import os, random, sys, threading, time
+import atexit, os, random, sys, threading, time
 from support.storage import payload
 from stoker import Dataset
 
@@ -192,7 +192,8 @@ for number in range(int(sys.argv[2])):
     time.sleep(rng.random() / 100)
     if not (child := os.fork()):
         read(number % 100)
-        sys.exit()  # Unlike multiprocessing, this runs the finalizers of all that the child inherited.
+        atexit._run_exitfuncs()  # As a normal exit does, this runs the finalizers of all that the child inherited.
+        os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
 done.set()
 """
@@ -202,4 +203,4 @@ done.set()
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot fork")
 def test_forks_during_requests_stall_neither_the_child_nor_the_parent(url, monkeypatch):
     monkeypatch.setenv("STOKER_REMOTE_ATTEMPTS", "1")
-    subprocess.run([sys.executable, "-c", FORKS, url, "8"], cwd=Path(__file__).parents[1], check=True, timeout=300)
+    subprocess.run([sys.executable, "-c", FORKS, url, "200"], cwd=Path(__file__).parents[1], check=True, timeout=300)

@@ -10,7 +10,7 @@ import pytest
 from support import write
 from support.storage import FaultyFileSystem, epoch, open_loader, payload
 
-from stoker import CorruptDatasetError, Dataset, StokerError
+from stoker import CorruptDatasetError, StokerError
 from stoker.fields import BytesField, IntField
 
 URL, COUNT, SIZE, LARGE = "faulty://bucket/data.stoker", 40, 3000, 600_000
@@ -100,8 +100,10 @@ def test_one_large_value_among_small_ones_does_not_cost_a_request_for_each_sampl
     assert len(remote.requests) < 20
 
 
-def test_viewing_one_field_of_a_dataset_skips_the_large_one(remote):
-    assert Dataset(URL).view("data", 5).tobytes() == payload(5, SIZE)
+def test_one_field_of_one_sample_is_fetched_without_the_large_one(remote):
+    from stoker.dataset_format.access.opening import open_storage
+
+    assert payload(5, SIZE) in bytes(open_storage(URL).verified_sample(5, [0]).data)
     assert sum(remote.requests) < 50_000
 
 
