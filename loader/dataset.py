@@ -110,9 +110,7 @@ class Dataset:
 
     def _checked_sample(self, field: str, index: int) -> tuple[StoredSample, int]:
         number = self._storage.description.field_number(field)
-        sample = self._storage.sample(_position(index, self._storage))
-        sample.verify([number])
-        return sample, number
+        return self._storage.verified_sample(_position(index, self._storage), [number]), number
 
     def _decode(self, sample: StoredSample, number: int, field: Field) -> Any:
         try:
@@ -161,7 +159,7 @@ class _Keys(Sequence[str | None]):
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
-        return self._storage.sample(_position(index, self._storage)).key()
+        return self._storage.verified_sample(_position(index, self._storage), []).key()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and len(other) == len(self) and list(other) == list(self)

@@ -123,7 +123,7 @@ def _integers(population: Population, field: str, members: tuple[str, ...], rule
     It is the field's record itself or, if the record is a structure, the first of `members` that it has.
     """
     storage = population.storage
-    records = storage.records(storage.description.field_number(field))
+    records = storage.read_records(storage.description.field_number(field))
     values = next((records[name] for name in members if name in (records.dtype.names or ())), records)
     if values.dtype.kind not in "iu" or values.ndim != 1:
         raise UsageError(f"{storage.name}, field {field!r}: {rule}")

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support import write
 
-from stoker import CorruptDatasetError, DatasetWriter, Loader
+from stoker import CorruptDatasetError, Dataset, DatasetWriter, Loader
 from stoker.fields import BytesField, Field, IntField, TextField
 from stoker.pipeline import AllocationQuery, Operation
 
@@ -165,3 +165,12 @@ def test_values_that_no_record_points_at_and_numbers_that_look_like_pointers_cha
     loader = Loader(write(tmp_path / "a", fields, samples), 20, 1, False, cache_size=cache_size, **options)
     ((values, numbers),) = loader
     assert (np.asarray(values) == np.asarray(numbers)[:, None]).all() and sum(reads) < 2 * LARGE
+
+
+def test_a_dataset_reads_one_field_or_a_key_without_the_large_values_beside_it(path, reads):
+    dataset = Dataset(path, os_cache=False)
+    for number in (0, 7, 13):
+        assert dataset.view("text", number).tobytes().decode() == text_of(number)
+        assert dataset.keys[number] == f"key {number}" * (900 if number == 7 else 1)
+    assert sum(reads) < LARGE / 5
+    assert (dataset.read_into("middle", 13, np.empty(LARGE, np.uint8)) == 1).all() and sum(reads) < 1.2 * LARGE

@@ -124,6 +124,18 @@ def test_a_part_is_checked_once_and_vouches_for_no_other(path):
         list(loader)
 
 
+@pytest.mark.parametrize("size", [0, 4 * 73, 4 * 75])
+def test_a_forged_list_of_part_checksums_is_never_read_past_its_end(tmp_path, size):
+    class Forging(BytesField):
+        def encode(self, destination, value, malloc):
+            super().encode(destination, value, malloc)
+            malloc.field_number = spec_reader.PARTS
+            malloc(size)
+
+    with pytest.raises(CorruptDatasetError, match=r"sample 0, field 'blob'.*wrong number of checksums"):
+        list(windows(write(tmp_path / "a.stoker", {"blob": Forging()}, BLOBS[:1]), SIZE - 100))
+
+
 class Novel(BytesField):
     """Needs a feature for values that start with "new"."""
 

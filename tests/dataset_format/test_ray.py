@@ -144,3 +144,11 @@ def test_a_missing_extra_gives_its_install_line(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(StokerError, match=r'pip install "stoker\[ray\]"'):
         writer(tmp_path / "out.stoker").from_iterable([])
+
+
+def test_an_empty_stream_leaves_an_older_set_as_it_is(ray, tmp_path):
+    writer = DatasetWriter(tmp_path / "a.stoker", {"n": IntField()}, ray=True, progress=False)
+    writer.from_iterable([1, 2])
+    with pytest.raises(StokerError, match="no samples"):
+        writer.from_iterable([])
+    assert list(Dataset(tmp_path / "a.stoker")) == [(1,), (2,)]
