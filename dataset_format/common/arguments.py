@@ -46,9 +46,10 @@ def positive_range(name: str, value: Any) -> tuple[float, float]:
 
 
 def image_size(name: str, value: Any) -> tuple[int, int]:
-    """A size given as (height, width) or as the side of a square."""
+    """A size given as (height, width) or as the side of a square, which torchvision also takes in a list."""
     try:
-        height, width = (value, value) if isinstance(value, numbers.Number) else value
+        sides = [value] if isinstance(value, numbers.Number) else list(value)
+        height, width = sides * 2 if len(sides) == 1 else sides
     except (TypeError, ValueError):
         raise UsageError(f"{name} must be (height, width) or one number, not {value!r}") from None
     return whole_number(name, height, 1), whole_number(name, width, 1)
