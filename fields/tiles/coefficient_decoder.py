@@ -60,6 +60,7 @@ _GRIDS, _FREQUENCIES, _ROWS, _FACTORS, _SPARE_TILE = 0, 64, *(64 + n * _VECTORS_
 #: For each frequency in a tile's order, where its vector goes.
 _SLOTS = FREQUENCIES.astype(np.uint16) * PAIR
 _CACHE_LINE = 64
+_MOST_LINES = LONGEST_TILE // _CACHE_LINE
 
 
 class _Run(NamedTuple):
@@ -100,6 +101,7 @@ def _open(job: Any) -> None:
             raise CorruptDatasetError("the coefficient tiles are cut short")
         _make_factors(cast(value.data[HEADER_SIZE:], np.uint16), number, _factors_of(job, number))
         _add_tiles_under_crop(job, number, across if number == CHROMA else 1, down if number == CHROMA else 1)
+        _prefetch_first_row(job, number)
 
 
 @inline
@@ -151,6 +153,23 @@ def _add_tiles_under_crop(job: Any, number: int, across: int, down: int) -> None
 
 
 @inline
+def _first_offset(job: Any, number: int, row: int) -> int:
+    """Where in the value the offset of the plane's leftmost tile is, for the tiles at this row of samples."""
+    plane, grid = job.planes[number], cast(scratch_of(job)[_GRIDS:], _GRID)[number]
+    rows, columns = _tile_size(number, plane.kept)
+    return i64(grid.offsets_start + 4 * (row // rows * grid.columns + plane.left // columns))
+
+
+@inline
+def _prefetch_first_row(job: Any, number: int) -> None:
+    """These tiles then arrive while the resize makes its filters."""
+    plane, data = job.planes[number], stored_value(job).data
+    offsets = cast(data[_first_offset(job, number, plane.top) :], np.uint32)
+    size = offsets[plane.columns // _tile_size(number, plane.kept)[1]] - offsets[0]
+    _prefetch(data, offsets[0], min(size // _CACHE_LINE + 1, _MOST_LINES))
+
+
+@inline
 def _decode_strip(job: Any, number: int) -> None:
     plane, grid, value = job.planes[number], cast(scratch_of(job)[_GRIDS:], _GRID)[number], stored_value(job)
     (rows, columns), bottom = _tile_size(number, plane.kept), plane.top + plane.rows
@@ -158,7 +177,7 @@ def _decode_strip(job: Any, number: int) -> None:
     # Cr lies beside Cb. The lower half of a luma tile is the next band or, if it is reduced, further down in this one.
     half_step = BAND_ROWS if number == CHROMA else plane.stride if plane.kept == ALL else rows // 2
     for row in range(plane.row, min(plane.row + plane.strip_rows, bottom), rows):
-        start = grid.offsets_start + 4 * (row // rows * grid.columns + plane.left // columns)
+        start = _first_offset(job, number, row)
         offsets, out = cast(value.data[start:], np.uint32), strip_of(plane)[row - plane.row :]
         check_parts(value, start, start + 4 * (count + 1))
         check_parts(value, offsets[0], offsets[count])
@@ -171,21 +190,46 @@ def _decode_strip(job: Any, number: int) -> None:
 def _decode_run(run: _Run, scratch: Span) -> None:
     frequencies, rows = cast(scratch[_FREQUENCIES:_ROWS], np.int16), cast(scratch[_ROWS:_FACTORS], np.int16)
     wanted = filled = run.kept * run.kept
+    lines = _lines_of_tile(run.offsets[run.ahead :], run.count, run.kept)
     for number in range(run.count):
         # A crop skips part of each row of tiles, so the CPU cannot foresee where the next row starts.
-        for line in range(6):
-            prefetch(address_of(run.data) + run.offsets[number + run.ahead] + line * _CACHE_LINE)
+        _prefetch(run.data, run.offsets[number + run.ahead], lines)
         tile, size = _tile_at(run.data, run.offsets[number], run.offsets[number + 1], scratch[_SPARE_TILE:])
         count = _unpack_tile(tile, size, wanted, run.factors, frequencies)
         for n in range(count, filled):  # Beyond these, the tile before left zeros.
             store(frequencies, span_of(_SLOTS)[n], splat(0, np.int16, PAIR))
         filled, out = count, run.out[number * TILE_COLUMNS * run.kept * run.step :]
         if run.kept == ALL:
-            transform_eight(frequencies, rows, out, run.step, run.half_step)
+            _transform_whole(frequencies, count, rows, out, run.half_step)
         elif run.kept == 4:
             transform_four(frequencies, rows, out, run.step, run.half_step)
         else:
             transform_two(frequencies, out, run.step, run.half_step)
+
+
+@inline
+def _lines_of_tile(offsets: Span, count: int, kept: int) -> int:
+    """About how many cache lines of each of these tiles will be read. A reduced decoding reads only their starts."""
+    lines = (offsets[count] - offsets[0]) // (count * _CACHE_LINE) + 2
+    return i64(min(lines, _MOST_LINES if kept == ALL else 2 + kept // 2))
+
+
+@inline
+def _prefetch(data: Span, start: int, lines: int) -> None:
+    """Any address is harmless, so `start` need not have been checked."""
+    for line in range(lines):
+        prefetch(address_of(data) + start + line * _CACHE_LINE)
+
+
+@inline
+def _transform_whole(frequencies: Span, count: int, rows: Span, out: Span, half_step: int) -> None:
+    """Each of these calls is compiled for its own constants. Most of chroma's smooth tiles end within 4×4."""
+    if half_step != BAND_ROWS:
+        transform_eight(frequencies, 8, rows, out, BAND_ROWS, half_step)
+    elif count > 4 * 4:
+        transform_eight(frequencies, 8, rows, out, 2 * BAND_ROWS, BAND_ROWS)
+    else:
+        transform_eight(frequencies, 4, rows, out, 2 * BAND_ROWS, BAND_ROWS)
 
 
 @inline

@@ -12,6 +12,7 @@ coefficients whose weights have a norm of at most one, in levels for each unit o
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -22,12 +23,12 @@ from ...pipeline.simd.lanewise import reinterpret
 from ...pipeline.simd.packed import multiply_rounded, narrow_to_bytes, zip_lanes
 from ...pipeline.simd.shuffles import piece
 from ...pipeline.simd.span import Span
-from ...pipeline.simd.vector import Vector
+from ...pipeline.simd.vector import Vector, splat
 from .coefficients import FREQUENCIES
 from .groups import PAIR
 
 _FRACTION_BITS = 4
-#: JPEG's level shift of 128, and a half for rounding. Adding it to the lowest frequency adds it to every pixel.
+#: JPEG's level shift of 128, and a half for rounding.
 _LEVEL_SHIFT = 257 << _FRACTION_BITS - 1
 
 #: The factor, beside the quantiser, for each frequency in a tile's order. It has the DCT's division by eight, and it
@@ -59,21 +60,19 @@ _ROW = 8 * PAIR  # From one vertical frequency to the next.
 
 
 @inline
-def transform_eight(frequencies: Span, rows: Span, out: Span, step: int, half_step: int) -> None:
+def transform_eight(frequencies: Span, extent: int, rows: Span, out: Span, step: int, half_step: int) -> None:
     """Write the tile's 32 columns of 16 bytes, `step` apart. Those of its second half lie `half_step` further on.
 
-    `frequencies` holds a vector for each frequency, row by row, and `rows` is as much memory to work in.
+    `frequencies` holds a vector for each frequency, row by row, and `rows` is as much memory to work in. Only the
+    lowest `extent` × `extent` frequencies are read. Pass a constant 4 or 8, so that the work on the others is left out.
     """
-    for at in range(0, 8 * _ROW, _ROW):
-        x0, x1, x2, x3, x4, x5, x6, x7 = _eight_points(_load_eight(frequencies[at:], PAIR))
-        _store_four(rows[at:], x0, x1, x2, x3)
-        _store_four(rows[at + 4 * PAIR :], x4, x5, x6, x7)
+    shift = _level_shift(frequencies)
+    for at in range(0, extent * _ROW, _ROW):
+        row = _eight_points(_load_eight(frequencies[at:], PAIR, extent), splat(0, np.int16, PAIR))
+        _store_four(rows[at:], row[0], row[1], row[2], row[3])
+        _store_four(rows[at + 4 * PAIR :], row[4], row[5], row[6], row[7])
     for x in range(8):
-        v = _load_eight(rows[x * PAIR :], _ROW)
-        y = _eight_points((v[0] + _LEVEL_SHIFT, v[1], v[2], v[3], v[4], v[5], v[6], v[7]))
-        upper = _zip_four(_whole(y[0]), _whole(y[1]), _whole(y[2]), _whole(y[3]))
-        lower = _zip_four(_whole(y[4]), _whole(y[5]), _whole(y[6]), _whole(y[7]))
-        columns = zip_lanes(upper[0], lower[0]) + zip_lanes(upper[1], lower[1])
+        columns = _to_columns(_eight_points(_load_eight(rows[x * PAIR :], _ROW, extent), shift))
         _store_halves(out, x * step, half_step, columns[0])
         _store_halves(out, (x + 8) * step, half_step, columns[1])
         _store_halves(out, (x + 16) * step, half_step, columns[2])
@@ -88,9 +87,11 @@ def transform_four(frequencies: Span, rows: Span, out: Span, step: int, half_ste
         _store_four(rows[at:], x0, x1, x2, x3)
     for x in range(4):
         y0, y1, y2, y3 = _four_points(_load_four(rows[x * PAIR :], _ROW))
-        pairs = _zip_four(_reduced(y0), _reduced(y1), _reduced(y2), _reduced(y3))
+        even, odd = narrow_to_bytes(_reduced(y0), _reduced(y2)), narrow_to_bytes(_reduced(y1), _reduced(y3))
+        upper, lower = zip_lanes(even, odd)
+        sides = _zip_as(upper, lower, np.uint16)  # Each half of each is two columns of the tile.
         for side in range(2):
-            levels, at = reinterpret(pairs[side], np.uint8), (x + 8 * side) * step
+            levels, at = sides[side], (x + 8 * side) * step
             store(out, at, piece(levels, 0, 8))
             store(out, at + 4 * step, piece(levels, 8, 8))
             store(out, at + half_step, piece(levels, 16, 8))
@@ -111,9 +112,20 @@ def transform_two(frequencies: Span, out: Span, step: int, half_step: int) -> No
 
 
 @inline
-def _eight_points(v: tuple[Vector, ...]) -> tuple[Vector, ...]:
-    """The one-dimensional inverse DCT."""
-    sum04, difference04 = v[0] + v[4], v[0] - v[4]
+def _level_shift(frequencies: Span) -> Vector:
+    """What is added to each block's pixels before their fractions are cut off.
+
+    A sixteenth of all values end in exactly a half, so always rounding those up would brighten the image by 1/32 of a
+    level. They are rounded down in the blocks that slope one way. Flat blocks round up, as they do in libjpeg.
+    """
+    slope = load(frequencies, PAIR, PAIR) + load(frequencies, _ROW, PAIR)
+    return (slope >> 15) + _LEVEL_SHIFT
+
+
+@inline
+def _eight_points(v: tuple[Vector, ...], shift: Vector) -> tuple[Vector, ...]:
+    """The one-dimensional inverse DCT, plus `shift`."""
+    sum04, difference04 = v[0] + shift + v[4], v[0] + shift - v[4]
     outer, inner = _rotated(v[2], v[6], _C2, _C6)
     even0, even1, even2, even3 = sum04 + outer, difference04 + inner, difference04 - inner, sum04 - outer
     (first17, last17), (first35, last35) = _rotated(v[1], v[7], _C1, _C7), _rotated(v[3], v[5], _C3, _C5)
@@ -145,8 +157,27 @@ def _two_points(mean: Vector, slope: Vector) -> tuple[Vector, Vector]:
 
 
 @inline
-def _whole(values: Vector) -> Vector:
-    return values >> _FRACTION_BITS
+def _to_columns(rows: tuple[Vector, ...]) -> tuple[Vector, ...]:
+    """Turn eight rows into bytes, and transpose them so that each block's eight lie together.
+
+    Each half of each result is one column of the tile: the bytes of a block, then those of the block below it.
+    """
+    first, second = zip_lanes(_two_rows(rows[0], rows[4]), _two_rows(rows[1], rows[5]))
+    third, fourth = zip_lanes(_two_rows(rows[2], rows[6]), _two_rows(rows[3], rows[7]))
+    upper, lower = _zip_as(first, third, np.uint16), _zip_as(second, fourth, np.uint16)
+    return _zip_as(upper[0], lower[0], np.uint32) + _zip_as(upper[1], lower[1], np.uint32)
+
+
+@inline
+def _two_rows(first: Vector, second: Vector) -> Vector:
+    return narrow_to_bytes(first >> _FRACTION_BITS, second >> _FRACTION_BITS)
+
+
+@inline
+def _zip_as(first: Vector, second: Vector, dtype: Any) -> tuple[Vector, Vector]:
+    """`zip_lanes` for vectors of bytes, in units of `dtype`."""
+    low, high = zip_lanes(reinterpret(first, dtype), reinterpret(second, dtype))
+    return reinterpret(low, np.uint8), reinterpret(high, np.uint8)
 
 
 @inline
@@ -156,21 +187,14 @@ def _reduced(values: Vector) -> Vector:
 
 
 @inline
-def _zip_four(y0: Vector, y1: Vector, y2: Vector, y3: Vector) -> tuple[Vector, Vector]:
-    """Clamp four rows to bytes, and gather each block's four in a uint32: for a half's blocks 0 to 3, then 4 to 7."""
-    upper, lower = zip_lanes(narrow_to_bytes(y0, y2), narrow_to_bytes(y1, y3))
-    left, right = zip_lanes(reinterpret(upper, np.uint16), reinterpret(lower, np.uint16))
-    return reinterpret(left, np.uint32), reinterpret(right, np.uint32)
-
-
-@inline
 def _load_four(span: Span, step: int) -> tuple[Vector, ...]:
     return load(span, 0, PAIR), load(span, step, PAIR), load(span, 2 * step, PAIR), load(span, 3 * step, PAIR)
 
 
 @inline
-def _load_eight(span: Span, step: int) -> tuple[Vector, ...]:
-    return _load_four(span, step) + _load_four(span[4 * step :], step)
+def _load_eight(span: Span, step: int, extent: int) -> tuple[Vector, ...]:
+    zero = splat(0, np.int16, PAIR)
+    return _load_four(span, step) + (_load_four(span[4 * step :], step) if extent > 4 else (zero, zero, zero, zero))
 
 
 @inline
@@ -182,10 +206,12 @@ def _store_four(span: Span, a: Vector, b: Vector, c: Vector, d: Vector) -> None:
 
 
 @inline
-def _store_halves(out: Span, at: int, half_step: int, column: Vector) -> None:
-    levels = reinterpret(column, np.uint8)
-    store(out, at, piece(levels, 0, 16))
-    store(out, at + half_step, piece(levels, 16, 16))
+def _store_halves(out: Span, at: int, half_step: int, levels: Vector) -> None:
+    if half_step == 16:
+        store(out, at, levels)
+    else:
+        store(out, at, piece(levels, 0, 16))
+        store(out, at + half_step, piece(levels, 16, 16))
 
 
 @inline
