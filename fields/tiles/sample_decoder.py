@@ -36,18 +36,17 @@ from .sample_layout import (
 DAMAGED = "the image's sample tiles are damaged"
 WRONG_SIZE = "the image's sample tiles do not have the size that its record gives"
 
-
-_RECIPE_SIZE = 128
+# A recipe is what `_unpack_column` needs for one byte of widths: three vectors, and the size of the two groups.
+_PICKS, _SHIFT_UP, _SHIFT_DOWN, _GROUPS_SIZE, _RECIPE_SIZE = range(0, 160, 32)
 
 
 def _recipes() -> bytes:
-    """For each byte of widths, the three vectors that `_unpack_column` needs, and then the column's size in bytes."""
-    widths = np.minimum(np.arange(256)[:, None] >> np.repeat([0, 4], 8) & 15, WIDEST)
+    """The recipes for all 256 bytes, so that a lookup is always in bounds. Those of invalid widths are never used."""
+    widths = np.minimum(np.arange(256)[:, None] >> np.repeat([0, 4], 8) & 15, WIDEST)  # One for each row of a column.
     first_byte, first_bit = np.divmod(widths.cumsum(axis=1) - widths, 8)
     picks = np.minimum(first_byte, 15) | np.minimum(first_byte + 1, 15) << 8
-    vectors = np.hstack([picks, 1 << 16 - widths - first_bit, 1 << widths]).astype("<u2")
-    sizes = (widths.sum(axis=1, keepdims=True) // 8).repeat(4, axis=1).astype("<i8")
-    return np.hstack([vectors, sizes.view("<u2")]).tobytes()
+    sizes = np.pad(widths.sum(axis=1, keepdims=True) // 8, ((0, 0), (0, 15)))
+    return np.hstack([picks, 1 << 16 - widths - first_bit, 1 << widths, sizes]).astype("<u2").tobytes()
 
 
 _recipes_address = aligned_constant(_recipes())
@@ -147,11 +146,13 @@ def _add_differences(plane: _Plane, reference: Span, out: Span, step: int) -> No
 def _unpack_column(data: Vector, widths: int) -> tuple[Vector, int]:
     """The differences in the two groups at the start of `data`, modulo 256, and the number of bytes that they take.
 
-    This works as `groups.unpack_pair` does. With widths of at most 8, one load serves both groups, which saves a
-    sixth of the time.
+    Each 16-bit lane picks the two bytes that hold its number, shifts the number to the top of the lane, and shifts it
+    down again with its sign. The shifts are multiplications, since AVX2 cannot shift such lanes by different amounts.
+    `groups.unpack_pair` does the same for wider groups, but needs a second load, which costs a fifth more time.
     """
     recipe = span_at(_recipes_address() + widths * _RECIPE_SIZE, _RECIPE_SIZE, np.uint8)
-    words, factors = reinterpret(shuffle_bytes(join(data, data), load(recipe, 0, 32)), np.int16), cast(recipe, np.int16)
-    differences = multiply_high(words * load(factors, 16, 16), load(factors, 32, 16))
-    # They are in this range already. Saying so lets the CPU narrow them with one saturating instruction.
-    return convert(minimum(maximum(differences, -128), 127), np.uint8), cast(recipe, np.int64)[12]
+    up, down = load(cast(recipe[_SHIFT_UP:], np.int16), 0, 16), load(cast(recipe[_SHIFT_DOWN:], np.int16), 0, 16)
+    words = reinterpret(shuffle_bytes(join(data, data), load(recipe, _PICKS, 32)), np.int16)
+    # The numbers are in this range already. Saying so lets the CPU narrow them with one saturating instruction.
+    differences = minimum(maximum(multiply_high(words * up, down), -128), 127)
+    return convert(differences, np.uint8), cast(recipe[_GROUPS_SIZE:], np.int64)[0]

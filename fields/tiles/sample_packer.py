@@ -54,7 +54,7 @@ class _Differences(NamedTuple):
     """One plane of a tile, ready to be packed."""
 
     base: int
-    count: int  # Columns up to the last one that differs from the column before it.
+    columns: int  # Those up to the last one that differs from the column before it.
     values: Span
     widths: Span
     size: int  # The bytes that its widths and groups will take.
@@ -116,7 +116,7 @@ def _pack_tile(tile: _Tile, item_size: int, out: Span) -> int:
             relative = _take_differences(tile, plane, item_size, second)
             if relative.size < best.size:
                 best, flag = relative, RELATIVE
-        out[at], out[at + 1] = best.count | flag, best.base
+        out[at], out[at + 1] = best.columns | flag, best.base
         _write_columns(best, out[at + PLANE_HEADER_SIZE :])
         at += PLANE_HEADER_SIZE + best.size
     return at
@@ -164,7 +164,7 @@ def _find_widths(differences: Span, out: Span) -> int:
 @inline
 def _write_columns(differences: _Differences, out: Span) -> None:
     """Write the widths and then the groups. Up to `MARGIN` bytes after them are overwritten."""
-    at = differences.count
-    for x in range(differences.count):
+    at = differences.columns
+    for x in range(differences.columns):
         widths = out[x] = differences.widths[x]
         at = pack_pair(convert(load(differences.values, x * TILE_ROWS, TILE_ROWS), np.int16), widths, out, at)
