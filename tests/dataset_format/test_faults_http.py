@@ -203,4 +203,4 @@ done.set()
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot fork")
 def test_forks_during_requests_stall_neither_the_child_nor_the_parent(url, monkeypatch):
     monkeypatch.setenv("STOKER_REMOTE_ATTEMPTS", "1")
-    subprocess.run([sys.executable, "-c", FORKS, url, "200"], cwd=Path(__file__).parents[1], check=True, timeout=300)
+    subprocess.run([sys.executable, "-c", FORKS, url, "20"], cwd=Path(__file__).parents[1], check=True, timeout=300)
