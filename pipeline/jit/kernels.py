@@ -7,10 +7,16 @@ helpers made by `inline` and `routine` stop at LLVM IR, and the kernel that link
 
 from __future__ import annotations
 
+import contextlib
+import importlib
+import os
+import sys
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import llvmlite.binding as llvm
 import numba
 from numba.core import errors
 from numba.extending import is_jitted
@@ -96,3 +102,31 @@ def compile_for(function: Any, *arguments: Any) -> None:
     """Compile or load `function` for arguments of these types, without calling it."""
     if getattr(function, "_can_compile", True):  # Not if the user gave numba a signature.
         function.compile(tuple(numba.typeof(argument) for argument in arguments))
+
+
+def _make_forks_safe() -> None:
+    """A forked child has only the thread that forked, so it would wait for ever for a lock that another one held.
+
+    A fork therefore waits until no other thread is compiling or loading a kernel.
+    """
+    with contextlib.suppress(ImportError, AttributeError):
+        from numba.core.compiler_lock import global_compiler_lock
+
+        # Handlers run before a fork in reverse order. The compiler's lock must be taken first, as numba does.
+        for lock in (llvm.ffi.lib._lock._lock, global_compiler_lock._lock):
+            os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    os.register_at_fork(after_in_child=_forget_unfinished_imports)
+
+
+def _forget_unfinished_imports() -> None:
+    """numba and Pillow import modules on first use, and Python leaves their locks held in a forked child."""
+    locks = getattr(importlib._bootstrap, "_module_locks", {})
+    for name, reference in list(locks.items()):
+        if getattr(reference(), "owner", None) not in (None, threading.get_ident()):
+            del locks[name]
+            if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+                del sys.modules[name]
+
+
+if hasattr(os, "register_at_fork"):
+    _make_forks_safe()

@@ -14,7 +14,7 @@ from .span import element_pointer
 from .vector import VectorType
 
 
-def _joined(builder: Any, vectors: Sequence[Any]) -> Any:
+def joined(builder: Any, vectors: Sequence[Any]) -> Any:
     """The vectors end to end. The last ones are repeated until their number is a power of two."""
     parts = list(vectors)
     while len(parts) > 1:
@@ -29,7 +29,7 @@ def _rearrange(vectors: Any, source_of: Callable[[int], int]) -> Any:
     lanes = vectors.dtype.lanes
 
     def emit(context: Any, builder: Any, value: Any) -> Any:
-        whole = _joined(builder, cgutils.unpack_tuple(builder, value))
+        whole = joined(builder, cgutils.unpack_tuple(builder, value))
         picks = [lane_list([source_of(k * lanes + n) for n in range(lanes)]) for k in range(len(vectors))]
         return context.make_tuple(builder, vectors, [builder.shuffle_vector(whole, whole, pick) for pick in picks])
 

@@ -8,8 +8,9 @@ from llvmlite import ir
 from numba import types
 
 from .emit import I8, I32, I64, call_llvm, lane_list, primitive
+from .shuffles import joined
 from .span import SpanType, element_pointer
-from .target import FEATURES
+from .target import FEATURES, IS_ARM
 from .vector import VectorType
 
 
@@ -46,6 +47,21 @@ def _by_shuffles(builder: Any, table: Any, indices: Any) -> Any:
     return found
 
 
+def _by_neon(builder: Any, table: Any, indices: Any) -> Any:
+    """`tbl` looks up 16 lanes in 64 entries. `tbx` does too, and keeps the lanes whose index lies outside them."""
+    found = []
+    for first in range(0, indices.type.count, 16):
+        picks = builder.shuffle_vector(indices, indices, lane_list(range(first, first + 16)))
+        name, so_far = "tbl4", list[Any]()
+        for start in range(0, 256, 64):
+            entries = [_part(builder, table, start + offset, 16) for offset in range(0, 64, 16)]
+            arguments = [*so_far, *entries, builder.sub(picks, _bytes(start, 16))]
+            name, so_far = "tbx4", [call_llvm(builder, f"llvm.aarch64.neon.{name}.v16i8", picks.type, arguments)]
+        found += so_far
+    whole = joined(builder, found)
+    return builder.shuffle_vector(whole, whole, lane_list(range(indices.type.count)))
+
+
 def _by_loads(builder: Any, table: Any, indices: Any) -> Any:
     found = indices
     for lane in map(I32, range(indices.type.count)):
@@ -63,6 +79,8 @@ def look_up(table: Any, indices: Any) -> Any:
         method = _by_permutes
     elif {64: "avx512bw", 32: "avx2"}.get(indices.lanes) in FEATURES:
         method = _by_shuffles
+    elif IS_ARM and indices.lanes % 16 == 0:
+        method = _by_neon
     else:
         method = _by_loads
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 import llvmlite.binding as llvm
 import numba
@@ -21,6 +22,9 @@ def _features() -> set[str]:
 
 _TRIPLE = llvm.get_process_triple()
 FEATURES = _features()
+# On macOS, LLVM reports no features and takes them from the CPU's name. All of these have the CRC instruction.
+if re.match(r"apple-(m\d|a1\d)", numba.config.CPU_NAME or llvm.get_host_cpu_name()):
+    FEATURES |= {"neon", "crc"}
 
 IS_X86 = _TRIPLE.startswith("x86_64")
 IS_ARM = _TRIPLE.startswith(("aarch64", "arm64"))
