@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+CACHE_TESTS = ("test_fingerprint", "test_kernel_cache", "test_parallel_compiling", "test_compile_kernels")
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -23,7 +25,7 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     """These files test the cache, which the fallback does not have."""
-    if config.getoption("without_numba_hooks") and collection_path.stem in ("test_fingerprint", "test_kernel_cache"):
+    if config.getoption("without_numba_hooks") and collection_path.stem in CACHE_TESTS:
         return True
 
 

@@ -17,10 +17,12 @@ from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.memory import Array
 from ...dataset_format.read.storage import Claim, Storage
 from ...pipeline.jit.draws import fill_sample_keys
+from ...pipeline.jit.kernels import compile_for, compile_together
 from ...pipeline.memory import STATE_COLUMNS
 from ...pipeline.planning.mixing_plan import plan_with_mixing
 from ...pipeline.planning.planner import Chain, Planner
 from ..order.orders import Draw
+from ..workers.workers import load_kernels
 from .batch import Batch, Cancellation
 from .buffers import Pools
 from .damage import DamageLog, DamageReplacer
@@ -94,13 +96,20 @@ class BatchMaker:
         self._storage, self._chains, self._num_workers = storage, chains, num_workers
         self._planner, self._pools, self._streams = Planner(recompile), Pools(), SideStreams()
         self._threads: ThreadPools | None = None
-        plan = self.plan(batch_size)  # Planning now makes a faulty pipeline fail when the loader is built.
+        plan = compile_together(partial(self._first_plan, batch_size))
         if batches_ahead is None:
             batch_bytes = batch_size * sum(step.state.nbytes for step in plan.last_steps if step.state.on_cpu)
             affordable = _BATCH_BYTES_PER_WORKER * num_workers // max(batch_bytes, 1) - _HELD_BY_LOOP
             batches_ahead = max(1, min(affordable, _MOST_BATCHES_AHEAD))
         self.batches_ahead = whole_number("batches_ahead", batches_ahead, 0)
         self._pools.keep = self.batches_ahead + _HELD_BY_LOOP
+
+    def _first_plan(self, batch_size: int) -> Plan:
+        """A plan that is never run. It makes a faulty pipeline fail now, and asks for the kernels that epochs need."""
+        plan, numbers = self.plan(batch_size), np.zeros(1, np.int64)
+        load_kernels()
+        compile_for(fill_sample_keys, np.uint64(0), numbers, numbers, numbers.view(np.uint64))
+        return plan
 
     def plan(self, batch_size: int) -> Plan:
         """Plan the stages. Each epoch does so, since operations' settings may have changed; nothing compiles twice."""

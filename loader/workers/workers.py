@@ -173,7 +173,7 @@ class Workers:
         self._free_slots: queue.SimpleQueue[int] = queue.SimpleQueue()
         for slot in range(most_jobs):
             self._free_slots.put(slot)
-        _load_kernels(self._slots, self._states)
+        load_kernels()
         threads: list[threading.Thread] = []
         #: Ends the threads. No job may be in progress.
         self.close = weakref.finalize(self, _stop, threads, self._slots, self._states, os.getpid())
@@ -198,8 +198,9 @@ def _held_lock() -> int:
     return lock
 
 
-def _load_kernels(slots: Array, states: Array) -> None:
+def load_kernels() -> None:
     """Compile the workers' kernels on the caller's thread, where Ctrl-C works and an error is seen."""
+    slots = states = np.zeros((1, _WIDTH), np.int64)
     compile_for(_serve, slots, states, 0)
     compile_for(_submit_and_wait, slots, states, 0, 0, 0)
     compile_for(_tell_to_stop, states)

@@ -24,7 +24,8 @@ from ...dataset_format.common.memory import Array, bytes_at
 from ..simd.arrays import is_borrowed, make_unpacker
 from ..simd.span import Span, address_of, copy, span_at, span_of
 from .draws import seed_generators
-from .kernels import OPTIONS, cache_on_disk, inline, is_kernel, is_on_disk
+from .kernels import OPTIONS, inline, is_kernel, is_on_disk
+from .linking import linked, linked_address
 
 (
     ABSOLUTE,  # Always zero.
@@ -96,7 +97,6 @@ def view_of(tree: Any, registers: Array) -> Any:
     return None if tree is None else tree.view(registers)
 
 
-_SIGNATURE = (types.int64, types.int64)
 _UNKNOWN_LENGTH = 1 << 20  # The planner wrote these words and registers, so their length need not be checked.
 
 
@@ -107,14 +107,17 @@ def entry_address(function: Any, argument_types: Any, result_type: Any, *, seeds
     of its result in the VALUE register. A result that would not outlast the call is copied to `spill`.
     With `seeds_generators`, it first seeds `np.random` and `random` from the sample's key.
     """
-    entries = function.__dict__.setdefault("stoker_entries", {})
-    key = types.Tuple([argument_types, result_type]), seeds_generators
+    return linked_address(_entry_for(function, argument_types, result_type, seeds_generators))
+
+
+def _entry_for(function: Any, argument_types: Any, result_type: Any, seeds_generators: bool) -> Any:
+    entries, key = function.__dict__.setdefault("stoker_entries", {}), (argument_types, result_type, seeds_generators)
     if key not in entries:
         if not is_kernel(function):
             _check_result_type(function, argument_types, result_type)
-        entries[key] = _compile_entry(function, *key)
-    compiled = entries[key].overloads[_SIGNATURE]
-    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+        entries[key] = _make_entry(function, types.Tuple([argument_types, result_type]), seeds_generators)
+        entries[key].stoker_recipe = _entry_for, (function, *key)  # How `parallel` makes it in another process.
+    return entries[key]
 
 
 def _check_result_type(function: Any, argument_types: Any, expected: Any) -> None:
@@ -127,7 +130,7 @@ def _check_result_type(function: Any, argument_types: Any, expected: Any) -> Non
         )
 
 
-def _compile_entry(function: Any, operand_types: Any, seeds_generators: bool) -> Any:
+def _make_entry(function: Any, operand_types: Any, seeds_generators: bool) -> Any:
     unpack = make_unpacker(operand_types)
     # Inlining a kernel's body saves compiling it a second time as a function of its own.
     step = inline(function.py_func) if is_kernel(function) else function
@@ -144,11 +147,7 @@ def _compile_entry(function: Any, operand_types: Any, seeds_generators: bool) ->
         return 0
 
     entry.__name__ = entry.__qualname__ = f"{function.__name__}_entry"
-    dispatcher = numba.njit(**OPTIONS, no_cpython_wrapper=True)(entry)
-    if is_on_disk(function):
-        cache_on_disk(dispatcher)
-    dispatcher.compile(_SIGNATURE)
-    return dispatcher
+    return linked(entry) if is_on_disk(function) else numba.njit(**OPTIONS, no_cpython_wrapper=True)(entry)
 
 
 @inline

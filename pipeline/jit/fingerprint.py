@@ -65,6 +65,15 @@ def confirm(function: Any) -> bool:
     return False
 
 
+def code_size(function: Any) -> int:
+    """The bytes of bytecode in a compiled function and those that it calls, as a measure of the time to compile it."""
+    found = [function]
+    for caller in found:
+        parts = dict.fromkeys(_remembered_summary(caller).parts)
+        found += [part for part in parts if internals.is_compiled(part) and part not in found]
+    return sum(len(part.py_func.__code__.co_code) for part in found)
+
+
 def _digest(values: tuple[Any, ...], summarise: Any) -> str:
     """Functions may refer to each other in a circle, so each is numbered and references are hashed as numbers."""
     digest, numbers = hashlib.sha256(), dict[int, int]()

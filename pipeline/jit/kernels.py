@@ -22,6 +22,7 @@ from numba.core import errors
 from numba.extending import is_jitted
 
 try:
+    from . import parallel
     from .internals import Helper, has_cache
     from .kernel_cache import KernelCache
 except ImportError as error:
@@ -38,6 +39,7 @@ else:
 #: What numba raises for a function that it cannot compile.
 COMPILE_ERRORS = (errors.NumbaError, getattr(errors, "UnsupportedBytecodeError", errors.NumbaError), TypeError)
 
+Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # numba hands `forceinline` and `fastmath` down to whatever is compiled on the way, unless that sets its own.
@@ -62,6 +64,11 @@ def inline(function: Function) -> Function:
 def routine(function: Function) -> Function:
     """A larger helper that only compiled code can call. It stays a function of its own."""
     return _helper(function, OPTIONS)
+
+
+def linked_kernel(function: Function) -> Function:
+    """A kernel that only compiled code calls, through its address. See `linking`."""
+    return _kernel(function, {**OPTIONS, "no_cpython_wrapper": True})
 
 
 def _kernel(function: Function, options: dict[str, Any]) -> Function:
@@ -101,7 +108,17 @@ def python_function(function: Any) -> Any:
 def compile_for(function: Any, *arguments: Any) -> None:
     """Compile or load `function` for arguments of these types, without calling it."""
     if getattr(function, "_can_compile", True):  # Not if the user gave numba a signature.
-        function.compile(tuple(numba.typeof(argument) for argument in arguments))
+        compile_signature(function, tuple(numba.typeof(argument) for argument in arguments))
+
+
+def compile_signature(function: Any, signature: tuple[Any, ...]) -> None:
+    if signature not in function.overloads and not (HAS_HOOKS and parallel.postpone(function, signature)):
+        function.compile(signature)
+
+
+def compile_together(prepare: Callable[[], Result]) -> Result:
+    """Call `prepare`, and only then compile the kernels that it asked for, on all cores. See `parallel`."""
+    return parallel.compile_together(prepare) if HAS_HOOKS else prepare()
 
 
 def _make_forks_safe() -> None:

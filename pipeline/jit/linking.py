@@ -9,21 +9,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numba
 from numba import types
 
-from .kernels import OPTIONS, cache_on_disk
+from .kernels import compile_signature, linked_kernel
 
 _SIGNATURE = (types.int64, types.int64)
 
 
 def linked(function: Callable[[int, int], int]) -> Any:
     """Declare a kernel that compiled code calls with `simd.control.try_call`. Python cannot call it."""
-    return cache_on_disk(numba.njit(**OPTIONS, no_cpython_wrapper=True)(function))
+    return linked_kernel(function)
 
 
 def linked_address(function: Any) -> int:
-    """Compile or load a linked kernel, and return its address."""
-    function.compile(_SIGNATURE)
-    compiled = function.overloads[_SIGNATURE]
+    """Compile or load a linked kernel, and return its address. That is 0 while `compile_together` postpones it."""
+    compile_signature(function, _SIGNATURE)
+    if (compiled := function.overloads.get(_SIGNATURE)) is None:
+        return 0
     return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))

@@ -130,11 +130,12 @@ with pytest.warns(RuntimeWarning, match="JITCodeLibrary.*pip install"):
     assert not (tmp_path / "cache").exists()
 
 
-def test_only_entries_that_were_long_unused_are_removed(script, tmp_path):
+def test_a_cache_that_is_too_large_loses_the_entries_that_were_used_longest_ago(script, tmp_path):
     (tmp_path / "cache").mkdir()
     old, recent, foreign = (tmp_path / "cache" / name for name in (*(f"{n}-{32 * 'a'}.kernel" for n in "ab"), "notes"))
-    for path in (old, recent, foreign):
-        path.touch()
-        os.utime(path, None if path is recent else (0, 0))
-    script(CALL, top=TOP, constants="VALUE = 1")
+    for path, last_use in ((old, 1), (recent, 2), (foreign, 0)):
+        path.write_bytes(bytes(600_000))
+        os.utime(path, (last_use, 0))
+    limit = "from stoker.pipeline.jit import kernel_cache; kernel_cache._MOST_BYTES = 10**6; "
+    script(limit + CALL, top=TOP, constants="VALUE = 1")
     assert [path.exists() for path in (old, recent, foreign)] == [False, True, True]
