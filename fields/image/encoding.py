@@ -1,6 +1,7 @@
 """Deciding how each image is stored: as pixels, as a JPEG with a seek index, or as a file that Pillow decodes.
 
-`ImageEncoder` follows `ImageField`'s options, and `FfcvEncoder` follows FFCV's write modes.
+`ImageEncoder` follows `ImageField`'s options, and `FfcvEncoder` follows FFCV's write modes. The encoder for tiles is in
+`tiling.py`.
 """
 
 from __future__ import annotations
@@ -69,7 +70,7 @@ class ImageEncoder:
         size = source.shape[1], source.shape[0]
         codec = self._codec_for(source, size)
         if codec != "jpeg" and source.shape[2] == CHANNELS[self.mode] and self.stored_size(size) == size:
-            return _raw(source)
+            return self._store_array(source)
         return self._store_pixels(self._prepared(self._accounted(pillow.image_from(source)), False), codec)
 
     def _accounted(self, image: Image.Image, data: bytes | None = None) -> Image.Image:
@@ -114,7 +115,7 @@ class ImageEncoder:
             size = pillow.upright_size(image.size, orientation)
             return StoredImage(ENCODED, np.frombuffer(data, np.uint8), *size, orientation)
         if codec == "auto":
-            codec = "jpeg" if _is_lossy(image, data) and self.mode != "RGBA" else "png"
+            codec = "jpeg" if is_lossy(image, data) and self.mode != "RGBA" else "png"
         return self._store_pixels(self._prepared(image, self.apply_orientation, may_draft=True), codec)
 
     def _kept_jpeg(self, data: bytes) -> StoredImage | None:
@@ -141,16 +142,21 @@ class ImageEncoder:
 
     def _store_pixels(self, image: Image.Image, codec: str) -> StoredImage:
         if codec == "jpeg":
-            # Stoker's decoder does not take subsampled JPEGs of only a few columns, and subsampling those saves
-            # nothing.
-            data = pillow.encoded(image, "JPEG", quality=self.quality, subsampling=2 if image.width >= 8 else 0)
+            data = self._as_jpeg(image)
             if (frame := jpeg_kernels().parse_frame(data)) and (stored := _indexed(data, frame, 1)):
                 return stored
         elif codec == "png":
             data = pillow.encoded(image, "PNG", compress_level=1)
         else:
-            return _raw(pillow.pixels_of(image))
+            return self._store_array(pillow.pixels_of(image))
         return StoredImage(ENCODED, np.frombuffer(data, np.uint8), image.height, image.width)
+
+    def _store_array(self, pixels: Array) -> StoredImage:
+        return StoredImage(RAW, pixels, pixels.shape[0], pixels.shape[1])
+
+    def _as_jpeg(self, image: Image.Image) -> bytes:
+        # Stoker's decoders do not take subsampled JPEGs of only a few columns, and subsampling those saves nothing.
+        return pillow.encoded(image, "JPEG", quality=self.quality, subsampling=2 if image.width >= 8 else 0)
 
     def stored_size(self, size: Size) -> Size:
         """The size that an image is stored at, once it is shrunk to `max_resolution`."""
@@ -169,10 +175,6 @@ class ImageEncoder:
         return orientation
 
 
-def _raw(pixels: Array) -> StoredImage:
-    return StoredImage(RAW, pixels, pixels.shape[0], pixels.shape[1])
-
-
 @functools.cache
 def jpeg_kernels() -> ModuleType:
     """Import the JPEG indexer on first use, because it imports numba, which `stoker.fields` must not."""
@@ -189,7 +191,7 @@ def _indexed(data: bytes, frame: Frame, orientation: int) -> StoredImage | None:
     return StoredImage(INDEXED_JPEG, np.frombuffer(data, np.uint8), height, width, orientation, index)
 
 
-def _is_lossy(image: Image.Image, data: bytes) -> bool:
+def is_lossy(image: Image.Image, data: bytes) -> bool:
     if image.format == "WEBP":
         lossy, lossless = data.find(b"VP8 "), data.find(b"VP8L")
         return lossy >= 0 and not 0 <= lossless < lossy

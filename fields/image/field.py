@@ -12,27 +12,32 @@ from ...dataset_format.common.arguments import one_of, probability, real_number,
 from ...dataset_format.common.errors import CorruptDatasetError, StokerError, UsageError
 from ...dataset_format.common.limits import check_image_size
 from ...dataset_format.common.memory import Array
-from ...dataset_format.write.encoder import Arena, Malloc
+from ...dataset_format.layout import TILES
+from ...dataset_format.write.encoder import Arena, Malloc, require_features
 from ..base import BuiltinField, Read
 from . import losses, pillow
 from .encoding import WRITE_MODES, FfcvEncoder, ImageEncoder, StoredImage, jpeg_kernels
 from .inputs import read_input
-from .record import CHANNELS, ENCODED, IMAGE_RECORD, RAW, STORAGE_KINDS
+from .record import CHANNELS, COEFFICIENT_TILES, ENCODED, IMAGE_RECORD, RAW, SAMPLE_TILES, STORAGE_KINDS
 
 if TYPE_CHECKING:
     from ...pipeline.operation import Operation
+
+_TILED_CODECS = ("tiled", "tiled-jpeg")
+CODECS = ("auto", *_TILED_CODECS, "jpeg", "raw")
 
 
 class ImageField(BuiltinField):
     """An 8-bit image of any size: encoded bytes, a path, a PIL image, or a uint8 array or tensor.
 
     Args:
-        codec: "auto" adds no loss: it keeps encoded files as they are, and stores arrays, PIL images
-            and tiny images as pixels. "jpeg" keeps the JPEGs that Stoker's fast decoder can read, and
-            encodes all else as such. "raw" stores pixels.
+        codec: "tiled" loads fastest and adds no loss: it stores a JPEG's coefficients, and any other
+            image's pixels, in tiles. "tiled-jpeg" first encodes those other images as JPEGs. "auto" keeps
+            encoded files as they are, and stores arrays, PIL images and tiny images as pixels. "jpeg" keeps
+            the JPEGs that Stoker's decoder can read, and encodes all else as such. "raw" stores pixels.
         mode: "RGB", "L" or "RGBA": the channels that decoders deliver.
-        max_resolution: The longest side. Larger images are shrunk, and with "auto" stored as JPEG if
-            they were lossy, and without loss if not.
+        max_resolution: The longest side. Larger images are shrunk, and with "auto" or "tiled" encoded
+            as JPEG if they were lossy, and stored without loss if not.
         quality: The quality of the JPEGs that are encoded.
         layout: The order of an array's axes, "hwc" or "chw".
         apply_orientation: Whether images are turned upright as their EXIF data says.
@@ -54,7 +59,7 @@ class ImageField(BuiltinField):
         apply_orientation: bool = True,
         background: str | tuple[int, int, int] | None = None,
     ) -> None:
-        self.codec = one_of("codec", codec, ("auto", "jpeg", "raw"))
+        self.codec = one_of("codec", codec, CODECS)
         self.mode = one_of("mode", mode, tuple(CHANNELS))
         self.max_resolution = None if max_resolution is None else whole_number("max_resolution", max_resolution, 1)
         self.quality = whole_number("quality", quality, 1, 100)
@@ -63,8 +68,8 @@ class ImageField(BuiltinField):
         self.background = None if background is None else colour_of(background)
         if background is not None and mode == "RGBA":
             raise UsageError("a background replaces the transparency, and the mode RGBA keeps it. Choose one of them")
-        if (codec, mode) == ("jpeg", "RGBA"):
-            raise UsageError("JPEG has no alpha channel. Use codec='auto' or 'raw' with mode='RGBA'")
+        if codec in ("jpeg", "tiled-jpeg") and mode == "RGBA":
+            raise UsageError("JPEG has no alpha channel. Use codec='auto', 'tiled' or 'raw' with mode='RGBA'")
 
     @property
     def channels(self) -> int:
@@ -74,12 +79,20 @@ class ImageField(BuiltinField):
     def metadata_type(self) -> np.dtype[Any]:
         return IMAGE_RECORD
 
+    @property
+    def possible_features(self) -> int:
+        return TILES if self.codec in _TILED_CODECS else 0
+
     def parameters(self) -> dict[str, Any]:
         return {"mode": self.mode}
 
     def prepare_to_write(self) -> None:
-        # Load the compiled JPEG indexer and checksum once, so that forked workers inherit them.
-        if self.codec != "raw":
+        # Load the compiled code once, so that forked workers inherit it.
+        if self.codec in _TILED_CODECS:
+            for codec in _TILED_CODECS:
+                stored = ImageField(codec)._encoder().store(Image.new("RGB", (8, 8)))
+            jpeg_kernels().crc32_of(stored.data, 0)
+        elif self.codec != "raw":
             stored = ImageEncoder("jpeg", "L", None, self.quality, False).store(Image.new("L", (8, 8)))
             jpeg_kernels().crc32_of(stored.data, 0)
 
@@ -91,7 +104,7 @@ class ImageField(BuiltinField):
             if isinstance(value, str | os.PathLike):
                 raise type(error)(f"{os.fspath(value)}: {error}") from error.__cause__
             raise
-        if stored.codec == ENCODED:
+        if stored.codec == ENCODED and self.codec not in _TILED_CODECS:
             losses.report_slow(stored.data.data, self.mode)
         size = stored.height, stored.width
         destination[0] = *_pointers(stored, malloc), *size, stored.codec, self.channels, 8, stored.orientation
@@ -103,15 +116,19 @@ class ImageField(BuiltinField):
     def pixels(self, record: Any, read: Read) -> Array:
         # This is `decode` for the loader's decoders. The result is read-only, and raw pixels are not copied.
         data, shape = read(record["data_ptr"]), (int(record["height"]), int(record["width"]), self.channels)
-        if record["codec"] > ENCODED or record["channels"] != self.channels or not 1 <= record["orientation"] <= 8:
-            raise CorruptDatasetError("the image's record does not fit the file's description")
+        self._check_record(record)
+        if record["codec"] == SAMPLE_TILES:
+            from .tiling import unpack_samples
+
+            check_image_size(*shape[:2])
+            return unpack_samples(data, shape, np.uint8)
         if record["codec"] == RAW:
             check_image_size(*shape[:2])
             if len(data) != shape[0] * shape[1] * shape[2] or not len(data):
                 raise CorruptDatasetError("the pixels do not fit the image's size")
             return data.reshape(shape)
         try:
-            image = pillow.open_image(data.data)
+            image = pillow.open_image(data.data if record["codec"] <= ENCODED else self.as_file(record, read))
             if sorted(image.size) == sorted(shape[:2]):
                 image = pillow.in_mode(pillow.loaded(image), self.mode, int(record["orientation"]))
         except UsageError as error:
@@ -120,6 +137,22 @@ class ImageField(BuiltinField):
             raise CorruptDatasetError(f"the image's size is {image.height}x{image.width}, not that in its record")
         return pillow.pixels_of(image)
 
+    def as_file(self, record: Any, read: Read) -> bytes:
+        # The image as a file: its stored bytes, a JPEG with the coefficients of its tiles, or a PNG of its pixels.
+        self._check_record(record)
+        if record["codec"] == COEFFICIENT_TILES:
+            from .tiling import jpeg_of
+
+            return jpeg_of(read(record["data_ptr"]), int(record["orientation"]))
+        if record["codec"] in (RAW, SAMPLE_TILES):
+            return pillow.encoded(pillow.image_from(self.pixels(record, read)), "PNG")
+        return read(record["data_ptr"]).tobytes()
+
+    def _check_record(self, record: Any) -> None:
+        is_known = record["codec"] <= self.last_codec and 1 <= record["orientation"] <= 8
+        if not is_known or record["channels"] != self.channels:
+            raise CorruptDatasetError("the image's record does not fit the file's description")
+
     def get_decoder_class(self) -> type[Operation]:
         from .decoders import SimpleRGBImageDecoder
 
@@ -127,6 +160,10 @@ class ImageField(BuiltinField):
 
     def _encoder(self) -> ImageEncoder:
         options = self.codec, self.mode, self.max_resolution, self.quality, self.apply_orientation
+        if self.codec in _TILED_CODECS:
+            from .tiling import TileEncoder
+
+            return TileEncoder(*options, background=self.background)
         return ImageEncoder(*options, background=self.background)
 
 
@@ -186,6 +223,10 @@ def colour_of(colour: Any) -> tuple[int, ...]:
 
 def _pointers(stored: StoredImage, malloc: Malloc) -> tuple[int, int]:
     """Store an image's data and its seek index, if it has one, and return the pointers to them."""
+    if stored.codec in (COEFFICIENT_TILES, SAMPLE_TILES):
+        require_features(malloc, TILES)
+        if isinstance(malloc, Arena):
+            return malloc.adopt(stored.data, jpeg_kernels().crc32_of, in_parts=True), 0
     if stored.seek_index is None:
         return _place(stored.data, malloc), 0
     # The writer's own `malloc` can take arrays without a copy. A field that wraps this one may pass another.

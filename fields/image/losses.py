@@ -79,7 +79,7 @@ def report_depth(image: Image.Image, data: bytes | None) -> None:
 
 def report_transparency(codec: str) -> None:
     """JPEG has no alpha channel, so with that codec the cure cannot be to keep it."""
-    report(_TRANSPARENT_AS_JPEG if codec == "jpeg" else _TRANSPARENT)
+    report(_TRANSPARENT_AS_JPEG if codec.endswith("jpeg") else _TRANSPARENT)
 
 
 def report_slow(data: Any, mode: str) -> None:

@@ -27,7 +27,7 @@ _REDUCING_GAP = 3
 
 #: Written into the images that Stoker encodes. An export then knows to correct their extension, and leaves the names of
 #: unchanged source files alone.
-_SIGNATURE = "Stoker"
+SIGNATURE = "Stoker"
 
 _ORIENTATION_TAG = 0x0112
 _TURNS = {
@@ -123,6 +123,13 @@ def orientation_of(image: Image.Image) -> int:
     return int(orientation) if orientation in _TURNS else 1
 
 
+def exif_of(orientation: int) -> bytes:
+    """The content of a JPEG's EXIF segment that holds only an orientation. An upright image needs none."""
+    exif = Image.Exif()
+    exif[_ORIENTATION_TAG] = orientation
+    return exif.tobytes() if orientation in _TURNS else b""
+
+
 def upright_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
     """Return (height, width) after `orientation` is applied, given Pillow's (width, height) before."""
     return size if orientation >= 5 else (size[1], size[0])
@@ -195,12 +202,12 @@ def encoded(image: Image.Image, file_format: str, **options: Any) -> bytes:
     image.info = {}
     if file_format == "PNG":
         options["pnginfo"] = text = PngImagePlugin.PngInfo()
-        text.add_text("Software", _SIGNATURE)
+        text.add_text("Software", SIGNATURE)
     else:
-        options["comment"] = _SIGNATURE
+        options["comment"] = SIGNATURE
     image.save(file, file_format, **options)
     return file.getvalue()
 
 
 def is_own_encoding(image: Image.Image) -> bool:
-    return bool(image.info.get("Software") == _SIGNATURE or image.info.get("comment") == _SIGNATURE.encode())
+    return bool(image.info.get("Software") == SIGNATURE or image.info.get("comment") == SIGNATURE.encode())
