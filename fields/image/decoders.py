@@ -66,10 +66,6 @@ class ImageDecoder(BuiltinDecoder):
     def generate_code(self) -> Callable[..., Any]:
         return decode_images
 
-    def linked_kernels(self) -> list[Any]:
-        """The plane decoders that the kernel calls for this file's kinds of images."""
-        return list(plane_decoders(self._entry.range_of("codec")).values())
-
     def settings(self) -> dict[str, Any]:
         finish = self._finish
         gain, bias = np.ones(4, np.float32), np.zeros(4, np.float32)
@@ -114,7 +110,7 @@ class ImageDecoder(BuiltinDecoder):
 
     @property
     def _may_hold_compressed(self) -> bool:
-        return bool(self.linked_kernels())
+        return bool(plane_decoders(self._entry.range_of("codec")))
 
     @property
     def _shares(self) -> bool:
