@@ -45,19 +45,28 @@ def fingerprint(*values: Any) -> str:
     return _digest(values, _remembered_summary)
 
 
-def confirm(function: Any) -> bool:
+def confirm(function: Any, current: dict[Any, _Summary] | None = None) -> bool:
     """Call this when numba has compiled `function`. It tells whether the fingerprint describes that code.
 
     It does not if a global has changed since the function was first seen. The function then loses its
     fingerprint for good, and so do its callers, since numba keeps the code even if the global changes back.
+    Functions that are compiled in one go may share a dict as `current`, so that what they share is read once.
     """
+    current = {} if current is None else current
 
-    def summarise(part: Any) -> _Summary:
-        is_confirmed = part is not function and internals.is_compiled(part) and internals.has_cache(part)
-        return _remembered_summary(part) if is_confirmed and part.overloads else _Summary(part)
+    def current_summary(part: Any) -> _Summary:
+        return current.get(part) or current.setdefault(part, _Summary(part))
+
+    def digest(summarise: Any) -> str:
+        # The helpers that it calls were confirmed when they were compiled.
+        return _digest((function,), lambda part: _Summary(None) if is_confirmed(part) else summarise(part))
+
+    def is_confirmed(part: Any) -> bool:
+        is_watched = part is not function and internals.is_compiled(part) and internals.has_cache(part)
+        return bool(is_watched and part.overloads and _remembered_summary(part))
 
     try:
-        if fingerprint(function) == _digest((function,), summarise):
+        if digest(_remembered_summary) == digest(current_summary):
             return True
     except NoFingerprintError:
         pass

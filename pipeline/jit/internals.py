@@ -34,6 +34,7 @@ _HOOKS = (
     (JITCodeLibrary, "add_ir_module finalize _ensure_finalized _finalize_dynamic_globals _get_module_for_linking"),
     (cpu_target.target_context.codegen().create_library(""), "_final_module _linking_libraries _dynamic_globals"),
     (Compiler, "compile_extra define_pipelines"),
+    (cpu_target.typing_context, "resolve_value_type _lookup_global"),
     (CompileResult, "_reduce _rebuild"),
     (FunctionIdentity, "_unique_ids"),
     (numba.njit(lambda: None), "_cache _can_compile _compiler.pipeline_class get_call_template add_overload"),
@@ -104,6 +105,47 @@ def _link(pieces: list[bytes]) -> Any:
     return module
 
 
+class _RememberingFunction(types.Function):  # type: ignore[misc]
+    """An operator's type, which resolves each combination of operand types once."""
+
+    def __init__(self, operator_templates: tuple[Any, ...]) -> None:
+        super().__init__(operator_templates)
+        self._resolved: dict[tuple[Any, ...], Any] = {}
+
+    def get_call_type(self, context: Any, arguments: Any, keywords: Any) -> Any:
+        if keywords or not all(argument.is_precise() for argument in arguments):
+            return super().get_call_type(context, arguments, keywords)
+        if (key := tuple(arguments)) not in self._resolved:
+            self._resolved[key] = super().get_call_type(context, arguments, keywords)
+        return self._resolved[key]
+
+
+default_manager.register(_RememberingFunction, numba.extending.models.OpaqueModel)
+_remembering_function = functools.cache(_RememberingFunction)
+
+
+class _HelperTyping:
+    """numba's typing context, with operators that remember their types.
+
+    numba tries dozens of rules for each `a + b`, several times over, which takes a tenth of the time to compile.
+    """
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def resolve_value_type(self, value: Any) -> Any:
+        is_operator = value is bool or getattr(value, "__module__", None) == "_operator"
+        if is_operator and (found := self._lookup_global(value)) is not None:
+            return _remembering_function(found.templates)
+        return self._context.resolve_value_type(value)
+
+
+_helper_typing = functools.cache(_HelperTyping)  # numba compiles an overload anew for each context that it sees.
+
+
 class _LinkOnlyCompiler(Compiler):  # type: ignore[misc]
     def define_pipelines(self) -> Any:
         """Leave out two slow passes: one fuses expressions of arrays, and the other inlines inner functions."""
@@ -114,7 +156,8 @@ class _LinkOnlyCompiler(Compiler):  # type: ignore[misc]
         return [pipeline]
 
     def compile_extra(self, function: Callable[..., Any]) -> Any:
-        context = self.state.targetctx
+        context = self.state.targetctx  # A copy, which only this compilation uses.
+        self.state.typingctx = context.typing_context = _helper_typing(self.state.typingctx)
         self.state.library = _LinkOnlyLibrary(context.codegen(), function.__qualname__)
         self.state.flags.no_compile = True
         result = super().compile_extra(function)

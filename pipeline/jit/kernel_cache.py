@@ -23,7 +23,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import llvmlite
 import numba
@@ -50,15 +50,19 @@ _has_waited_too_long = False
 class KernelCache(internals.NullCache):  # type: ignore[misc]
     """Loads and stores the code of one compiled function. numba calls the methods that end in `_overload`."""
 
+    #: For each compilation in progress, outermost first, what must be undone when it ends. numba's lock guards these.
+    _in_progress: ClassVar[list[contextlib.ExitStack]] = []
+    _current_values: ClassVar[dict[Any, Any]] = {}
+
     def __init__(self, dispatcher: Any) -> None:
         self._dispatcher = dispatcher
-        #: For each compilation of this function that is in progress, what must be undone when it ends.
-        self._in_progress: list[contextlib.ExitStack] = []
         dispatcher.stoker_cache = self
         internals.attach_cache(dispatcher, self)
 
     def compile(self, compile_or_load: Callable[[Any], Any], signature: Any) -> Any:
         with internals.global_compiler_lock, contextlib.ExitStack() as cleanup:
+            if not self._in_progress:
+                cleanup.callback(self._current_values.clear)
             self._in_progress.append(cleanup)
             cleanup.callback(self._in_progress.pop)
             return compile_or_load(signature)
@@ -85,7 +89,7 @@ class KernelCache(internals.NullCache):  # type: ignore[misc]
             return is_locked is not False and self.is_missing(signature)
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        name = confirm(self._dispatcher) and self._entry_name(signature)
+        name = confirm(self._dispatcher, self._current_values) and self._entry_name(signature)
         if name and (entry := internals.serialise(result)):
             for folder in _folders():
                 with contextlib.suppress(OSError):

@@ -40,7 +40,8 @@ class _SpanModel(models.StructModel):  # type: ignore[misc]
 
 
 def _item_size(context: Any, dtype: Any) -> Any:
-    return I64(context.get_abi_sizeof(context.get_data_type(dtype)))
+    is_number = isinstance(dtype, types.Number)  # Asking LLVM is slow.
+    return I64(dtype.bitwidth // 8 if is_number else context.get_abi_sizeof(context.get_data_type(dtype)))
 
 
 def _make(context: Any, builder: Any, dtype: Any, data: Any, length: Any) -> Any:
