@@ -1,7 +1,7 @@
 """The types that a sample's parts can have. Their decoders are in `stoker.fields.decoders`."""
 
 from .array.bytes_fields import BytesField, JSONField, TextField
-from .array.field import NDArrayField, TorchTensorField
+from .array.field import MultiLabelField, NDArrayField, TorchTensorField
 from .base import Field
 from .box.field import BoxField
 from .image.field import ImageField, RGBImageField
@@ -17,6 +17,7 @@ __all__ = [
     "IntField",
     "JSONField",
     "MaskField",
+    "MultiLabelField",
     "NDArrayField",
     "RGBImageField",
     "TextField",

@@ -3,6 +3,7 @@
 from .array.decoders import BytesDecoder, NDArrayDecoder
 from .array.sequence_decoders import (
     LengthDecoder,
+    MultiHotDecoder,
     OffsetsDecoder,
     PackedDecoder,
     PaddedDecoder,
@@ -30,6 +31,7 @@ __all__ = [
     "IntDecoder",
     "LengthDecoder",
     "MaskDecoder",
+    "MultiHotDecoder",
     "NDArrayDecoder",
     "OffsetsDecoder",
     "PackedDecoder",

@@ -11,9 +11,9 @@ from ..fields.base import Field
 from ..fields.image.field import ImageField
 from ..fields.registry import load_field
 from ..pipeline.branching import Fork
-from ..pipeline.operation import Operation, PipelineSpec, StoredField
+from ..pipeline.operation import Operation, PipelineSpec, StoredField, wrapping_advice
 from ..pipeline.planning.chains import Chain, as_operation
-from ..pipeline.planning.following import Follower
+from ..pipeline.planning.following import warn_of_unfollowed, with_leaders
 from ..pipeline.transforms.tensors import ToTensor
 
 Pipelines: TypeAlias = Mapping[str, Sequence[Any] | PipelineSpec | None]
@@ -41,12 +41,15 @@ def resolve_outputs(
         elif given is not None:
             number = names.index(spec.source)
             source = StoredField(storage, number, load_field(storage, number, custom_fields))
-            chains[name] = Chain(name, source, _operations(name, spec, source))
+            is_image = isinstance(source.field, ImageField)
+            chains[name] = Chain(name, source, _operations(name, spec, source), is_image=is_image)
     decoders = [(chain.source.number, chain.operations[0]) for chain in chains.values()]
     for name, chain in chains.items():
         chains[name] = chain._replace(views=[decoder for number, decoder in decoders if number == chain.source.number])
     _add_forks(storage, chains, forked)
-    return [chains[name]._replace(leader=_leader(chains[name], chains)) for name in order if name in chains]
+    outputs = with_leaders([chains[name] for name in order if name in chains])
+    warn_of_unfollowed(outputs)
+    return outputs
 
 
 def _operations(name: str, spec: PipelineSpec, source: StoredField) -> list[Operation]:
@@ -62,7 +65,9 @@ def _operations(name: str, spec: PipelineSpec, source: StoredField) -> list[Oper
 
 def _given_operations(place: str, spec: PipelineSpec) -> list[Operation]:
     if not isinstance(spec.transforms, Sequence | None):
-        raise PipelineError(f"{place}: a pipeline is a list of operations, not {spec.transforms!r}")
+        is_plain = callable(spec.transforms) and not isinstance(spec.transforms, Operation | type)
+        cure = ". To call that on each sample, give [PythonTransform(...)]" if is_plain else ""
+        raise PipelineError(f"{place}: a pipeline is a list of operations, not {spec.transforms!r}{cure}")
     given = [*([] if spec.decoder is None else [spec.decoder]), *(spec.transforms or ())]
     operations = [as_operation(operation) for operation in given]
     for position, operation in enumerate(operations):
@@ -71,7 +76,9 @@ def _given_operations(place: str, spec: PipelineSpec) -> list[Operation]:
                 f"{place}: {operation.__name__} is a class. Give an instance: {operation.__name__}(...)"
             )
         if not isinstance(operation, Operation):
-            raise PipelineError(f"{place}: {operation!r} is not a stoker.pipeline.Operation")
+            raise PipelineError(
+                f"{place}: {operation!r} is not a stoker.pipeline.Operation{wrapping_advice(operation)}"
+            )
         if position and operation.is_decoder:
             raise PipelineError(f"{place}: {type(operation).__name__} is a decoder, so it must come first")
     return operations
@@ -112,26 +119,6 @@ def _places_of(wanted: Any, chains: dict[str, Chain]) -> list[tuple[Chain, int]]
                 own.append((chain, end))
         places += own
     return places
-
-
-def _leader(chain: Chain, chains: dict[str, Chain]) -> Chain | None:
-    """For a mask or boxes, the image output that they follow."""
-    decoder = chain.operations[0]
-    if not isinstance(decoder, Follower) or decoder.follow is False:
-        return None
-    images = [name for name, other in chains.items() if isinstance(other.source.field, ImageField)]
-    place = f"{chain.source.storage.name}, field {chain.name!r}"
-    if decoder.follow is True:
-        if len(images) > 1:
-            raise PipelineError(
-                f"{place} could follow any of {_listed(images)}. Name one: {type(decoder).__name__}({images[0]!r})"
-            )
-        return chains[images[0]] if images else None
-    if decoder.follow not in images:
-        raise PipelineError(
-            f"{place} cannot follow {decoder.follow!r}: the outputs that are images are {_listed(images) or 'none'}"
-        )
-    return chains[decoder.follow]
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -19,7 +19,7 @@ from .context import SKIP, Context
 from .interop.dtypes import is_tensor
 from .jit.draws import uniform
 from .jit.kernels import kernel
-from .operation import Operation
+from .operation import Operation, wrapping_advice
 from .state import Allocation, State
 
 
@@ -98,7 +98,8 @@ def _operations(transforms: Any) -> list[Operation]:
         raise UsageError(f"transforms must be a list of at least one operation, not {transforms!r}")
     for transform in transforms:
         if not isinstance(transform, Operation):
-            raise UsageError(f"transforms must be instances of stoker.pipeline.Operation, and {transform!r} is not")
+            rule = "transforms must be instances of stoker.pipeline.Operation"
+            raise UsageError(f"{rule}, and {transform!r} is not{wrapping_advice(transform)}")
     return list(transforms)
 
 

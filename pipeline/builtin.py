@@ -6,23 +6,30 @@ them into one step, and repeat their geometry on masks and boxes.
 
 from __future__ import annotations
 
+import copy
 import functools
+import inspect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, ClassVar, TypeGuard
+from typing import Any, ClassVar, Self, TypeGuard
 
 import numpy as np
 
 from ..dataset_format.common.errors import UsageError
 from ..dataset_format.common.memory import Array
 from ..dataset_format.sample import StoredSample
+from .interop.dtypes import is_tensor
 from .moves import Move
 from .operation import Operation
 
 #: The functions that built-in operations have generated, by their `id`.
 _BUILTIN_CODE: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakValueDictionary()
+
+
+class _ArgumentOrderError(UsageError, TypeError):
+    """Arguments were given in another library's order. Python itself reports that as a `TypeError`."""
 
 
 class Role(Enum):
@@ -58,6 +65,10 @@ class BuiltinOperation(Operation):
 
     fills_dst = True
     uses_global_random = False
+    _mismatch_advice = (
+        "A step before it, such as a module whose output size varies, gave another shape or dtype than was planned. "
+        "Put the operations that follow before that step"
+    )
     _role = Role.OPAQUE
     #: The random stream of this copy, which the planner sets. `jit.draws` explains streams.
     _stream = 0
@@ -68,6 +79,9 @@ class BuiltinOperation(Operation):
     _writes_batch = True
     #: What `settings` returns, for a class that works it out in `declare_state_and_memory`.
     _settings: dict[str, Any] | Array | None = None
+
+    #: What to tell a user whose call does not fit the constructor, where one mistake is likely.
+    _argument_advice = ""
 
     #: The nearest class that has the `builtin` keyword, and the methods of the protocol as it defined them.
     _builtin_class: ClassVar[type] = Operation
@@ -85,6 +99,28 @@ class BuiltinOperation(Operation):
 
     def settings(self) -> dict[str, Any] | Array | None:
         return self._settings
+
+    def _planned_copy(self) -> Self:
+        """A copy for one plan.
+
+        Users may assign to any of the constructor's arguments between epochs. The constructor is therefore run
+        again on the current values, so that they are checked and converted as the first ones were.
+        """
+        planned, kind = copy.copy(self), self._builtin_class
+        if not is_unmodified(self) or inspect.isabstract(kind):
+            return planned
+        arguments, keywords = [], {}
+        for name, parameter in _parameters(kind).items():
+            if not hasattr(self, name):
+                if parameter.default is parameter.empty:
+                    return planned
+            elif parameter.kind == parameter.VAR_POSITIONAL:
+                arguments = np.ravel(getattr(self, name)).tolist()
+            else:
+                value = getattr(self, name)
+                keywords[name] = value.item() if is_tensor(value) and not value.ndim else value
+        vars(planned).update(vars(kind(*arguments, **keywords)))
+        return planned
 
     def _is_overridden(self, name: str) -> bool:
         """Whether a user's subclass, and not the built-in class, defines the attribute."""
@@ -128,6 +164,11 @@ def is_builtin_code(function: Any) -> bool:
     return id(function) in _BUILTIN_CODE
 
 
+@functools.cache
+def _parameters(kind: type) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(kind).parameters
+
+
 def _recording_code(generate_code: Callable[..., Any]) -> Any:
     """Record what `generate_code` returns, since a subclass's override may pass it on unchanged."""
 
@@ -149,6 +190,10 @@ def _naming_errors(initialise: Callable[..., None]) -> Any:
         except UsageError as error:
             if not str(error).startswith(name := type(self).__name__):
                 error.args = (f"{name}: {error}",)
+            raise
+        except TypeError as error:
+            if self._argument_advice and "multiple values" in str(error):
+                raise _ArgumentOrderError(f"{error}. {self._argument_advice}") from None
             raise
 
     return named

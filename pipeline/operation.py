@@ -92,6 +92,10 @@ class Operation(ABC):
     _reads_metadata = True
     #: Whether this decoder checks the parts that it reads of large values, so that the loader need not check them all.
     _checks_parts: ClassVar[bool] = False
+    #: What a user is told when `f` returns another shape or dtype than was declared.
+    _mismatch_advice = "Make declare_state_and_memory and the function agree"
+    #: Whether a whole-batch `f` goes wrong on a batch of another shape than was declared, as a torch module may give.
+    _needs_declared_shape = False
     #: What a user is told when `f` does not compile.
     _python_advice = (
         "To run it as Python, declare its state with jit_mode=False, or call Compiler.set_enabled(False) "
@@ -147,6 +151,15 @@ class Operation(ABC):
     def accept_globals(self, metadata: Array, memory_read: Callable[[int, Array], Array]) -> None:
         """Called before `declare_state_and_memory`, if a subclass overrides it."""
         self.metadata, self.memory_read = metadata, memory_read
+
+
+def wrapping_advice(given: Any) -> str:
+    """The end of a message about something in a pipeline that is not an operation."""
+    if isinstance(given, type):
+        return f". Give an instance: {given.__name__}(...)"
+    if callable(given):
+        return ". To call it on each sample, wrap it: stoker.transforms.PythonTransform(...)"
+    return ". Give its operations one by one, as with *steps" if isinstance(given, list | tuple) else ""
 
 
 @dataclass(repr=False)

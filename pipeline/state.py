@@ -4,14 +4,26 @@ from __future__ import annotations
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from ..dataset_format.common.arguments import one_of
 from .interop.dtypes import dtype_name, storage_dtype
 
 if TYPE_CHECKING:
     import torch
+
+
+class AssumedLayout(str):
+    """A layout that no field or operation has stated. It equals the plain string, so most code need not care.
+
+    `dataclasses.replace` carries it along, until a step states the layout by giving a plain string.
+    """
+
+
+def checked_layout(layout: str | None) -> str | None:
+    return None if layout is None else str(one_of("layout", layout, ("hwc", "chw")))
 
 
 @dataclass
@@ -28,8 +40,8 @@ class State:
     _: KW_ONLY
     #: Whether batches are torch tensors. Compiled code sees them as arrays all the same.
     is_tensor: bool = False
-    #: The order of an image's axes.
-    layout: Literal["hwc", "chw"] = "hwc"
+    #: The order of an image's axes: "hwc" or "chw". An operation that reorders them should declare it.
+    layout: str = AssumedLayout("hwc")
     #: Whether the samples' sequences are joined end to end, so that a batch has a row for each of their elements.
     is_packed: bool = False
 
@@ -49,6 +61,19 @@ class State:
     @property
     def on_cpu(self) -> bool:
         return str(self.device).partition(":")[0] == "cpu"
+
+    def _layout_for(self, shape: tuple[int, ...]) -> str:
+        """The layout after a step that turns this state into one of `shape`, and does not say what it did."""
+        if shape == self.shape:
+            return self.layout
+        if len(shape) == len(self.shape) == 3:
+            # Reversing a channels-first shape lets one rule serve both layouts.
+            (*size, channels), new = (axes[:: 1 if self.layout == "hwc" else -1] for axes in (self.shape, shape))
+            if new == (channels, *size):
+                return "chw" if self.layout == "hwc" else "hwc"
+            if new[2] == channels or list(new[:2]) == size:
+                return self.layout
+        return AssumedLayout(self.layout)
 
     def __str__(self) -> str:
         kind = "array" if not self.is_tensor else "tensor" if self.on_cpu else f"tensor on {self.device}"

@@ -26,7 +26,12 @@ from ..pipeline.transforms.tensors import ToTensor
 from .decoders import for_image_field
 from .reading import STOCK_ORDERS, OrderSampler, Reader, StockOrder, TraversalOrder
 
-__all__ = ["EpochIterator", "Loader"]
+__all__ = ["DEFAULT_OS_CACHE", "DEFAULT_PROCESS_CACHE", "ORDER_MAP", "ORDER_TYPE", "EpochIterator", "Loader"]
+
+#: What `order` takes, for annotations, and the class behind each option.
+ORDER_TYPE = TraversalOrder | OrderOption
+ORDER_MAP = STOCK_ORDERS
+DEFAULT_OS_CACHE, DEFAULT_PROCESS_CACHE = True, 0
 
 
 class Loader(loader.Loader):

@@ -54,7 +54,8 @@ _NAMES = {
     "libffcv": "imdecode memcpy read resize_crop",
     "loader": "Loader OrderOption",
     "loader.epoch_iterator": "EpochIterator",
-    "loader.loader": "Loader OrderOption",
+    "loader.loader": "DEFAULT_OS_CACHE DEFAULT_PROCESS_CACHE EpochIterator Loader ORDER_MAP ORDER_TYPE OrderOption "
+    "PipelineSpec QuasiRandom Random Reader Sequential TraversalOrder",
     "pipeline": "Compiler PipelineSpec",
     "pipeline.allocation_query": "Allocation AllocationQuery",
     "pipeline.compiler": "Compiler",

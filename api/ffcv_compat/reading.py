@@ -28,6 +28,9 @@ __all__ = ["QuasiRandom", "Random", "Reader", "Sequential", "TraversalOrder"]
 class Reader:
     """What a dataset holds: `num_samples`, `num_fields`, `field_names`, each field in `handlers`, and `metadata`."""
 
+    #: FFCV's default. Stoker's files have no pages, so the number describes nothing in them.
+    page_size = 1 << 23
+
     def __init__(self, fname: DatasetSource, custom_handlers: Mapping[str, Any] | None = None) -> None:
         self._describe(fname, open_storage(fname), custom_handlers)
 

@@ -14,15 +14,24 @@ from ...pipeline.jit.kernels import kernel
 from ...pipeline.memory import value_span
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import cast, clear, copy, span_of
-from ...pipeline.state import Allocation, AllocationQuery, State
+from ...pipeline.state import Allocation, AllocationQuery, State, checked_layout
 from ..builtin_decoder import BuiltinDecoder
 
 
 class NDArrayDecoder(BuiltinDecoder, builtin="NDArrayDecoder"):
-    """Decodes an `NDArrayField` or a `TorchTensorField` of fixed shape."""
+    """Decodes an `NDArrayField` or a `TorchTensorField` of fixed shape.
+
+    Args:
+        layout: For an image, the order of its three axes: "hwc" or "chw". By default the field's. If neither
+            states it, it is taken to be "hwc", unless the shape makes that implausible.
+    """
 
     _field_types = ("array",)
     _sees_bytes = True
+    layout: str | None = None
+
+    def __init__(self, *, layout: str | None = None) -> None:
+        self.layout = checked_layout(layout)
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         field = self.field
@@ -33,7 +42,9 @@ class NDArrayDecoder(BuiltinDecoder, builtin="NDArrayDecoder"):
             )
         if len(self._source.storage):
             self._check_size(field._row_size, self._entry.size_range.high)
-        return replace(previous_state, shape=field.shape, dtype=field.dtype), AllocationQuery(field.shape, field.dtype)
+        layout = self.layout or field.layout or previous_state.layout
+        state = replace(previous_state, shape=field.shape, dtype=field.dtype, layout=layout)
+        return state, AllocationQuery(field.shape, field.dtype)
 
     def generate_code(self) -> Callable[..., Any]:
         return decode_arrays

@@ -19,6 +19,8 @@ from ...pipeline.interop.dtypes import (
     to_array,
 )
 
+#: The most classes that multi-hot batches may have. A file states the number, and a row takes four bytes for each.
+MOST_CLASSES = 1 << 24
 #: The types that mean the same on every machine, all of which torch has too.
 _PORTABLE = {
     "bool",

@@ -1,11 +1,11 @@
-"""`NDArrayField` and `TorchTensorField`."""
+"""`NDArrayField`, `TorchTensorField`, and `MultiLabelField`, which is an array of class numbers."""
 
 from __future__ import annotations
 
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +14,12 @@ from ...dataset_format.common.errors import CorruptDatasetError, UsageError
 from ...dataset_format.common.memory import Array
 from ...dataset_format.layout import POINTER_OFFSET_MASK
 from ...dataset_format.write.encoder import Malloc
-from ...pipeline.interop.dtypes import array_dtype, describe_type, to_tensor
+from ...pipeline.interop.dtypes import array_dtype, describe_type, is_tensor, to_array, to_tensor
 from ...pipeline.operation import Operation
+from ...pipeline.state import checked_layout
 from ..base import BuiltinField, Read
 from .elements import (
+    MOST_CLASSES,
     as_elements,
     clear_padding,
     element_from_parameters,
@@ -38,12 +40,18 @@ class NDArrayField(BuiltinField):
         dtype: Any numeric, bool or structured NumPy dtype, in either byte order, or a torch dtype.
             NumPy has no bfloat16 or float8, so `Dataset` gives those as tensors.
         shape: One sample's shape. If it starts with None, the first axis may differ between samples.
+        layout: For an image, the order of its three axes: "hwc" or "chw". Crops, flips and the like go by it.
     """
 
     type_name = "array"
+    layout: str | None = None
 
-    def __init__(self, dtype: Any, shape: Sequence[int | None] | int) -> None:
+    def __init__(self, dtype: Any, shape: Sequence[int | None] | int, *, layout: str | None = None) -> None:
         self.dtype, self.shape = element_type(dtype), _checked_shape(shape)
+        if layout is not None:
+            self.layout = checked_layout(layout)
+            if len(self.shape) != 3:
+                raise UsageError(f"layout is for images, with three axes, but the shape is {self.shape}. Leave it out")
         self._held = array_dtype(self.dtype)
         # A row is one element along the free axis or, if there is no free axis, the whole array.
         self._row_shape = tuple(extent for extent in self.shape if extent is not None)
@@ -71,11 +79,17 @@ class NDArrayField(BuiltinField):
         return _FREE_RECORD if self._is_ragged else _FIXED_RECORD
 
     def parameters(self) -> dict[str, Any]:
-        return {**element_parameters(self.dtype), "shape": list(self.shape)}
+        layout = {"layout": self.layout} if self.layout in ("hwc", "chw") else {}
+        return {**element_parameters(self.dtype), "shape": list(self.shape), **layout}
 
     @classmethod
-    def from_parameters(cls, parameters: dict[str, Any]) -> Self:
-        return cls(element_from_parameters(parameters), parameters["shape"])
+    def from_parameters(cls, parameters: dict[str, Any]) -> NDArrayField:
+        if "num_classes" in parameters:
+            field = MultiLabelField(parameters["num_classes"])
+            if field.parameters() != parameters:
+                raise ValueError("class numbers are int64 with one free axis")
+            return field
+        return cls(element_from_parameters(parameters), parameters["shape"], layout=parameters.get("layout"))
 
     def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
         array = self._as_array(value)
@@ -118,13 +132,53 @@ class TorchTensorField(NDArrayField):
 
     type_name = "tensor"
 
-    def __init__(self, dtype: Any, shape: Sequence[int | None] | int) -> None:
-        super().__init__(dtype, shape)
+    def __init__(self, dtype: Any, shape: Sequence[int | None] | int, *, layout: str | None = None) -> None:
+        super().__init__(dtype, shape, layout=layout)
         if not self._has_tensor_form:
             raise UsageError(f"torch has no counterpart of the dtype {describe_type(self.dtype)}. Use NDArrayField")
 
     def decode(self, record: Any, read: Read) -> Any:
         return to_tensor(super().decode(record, read), self.dtype)
+
+
+class MultiLabelField(NDArrayField):
+    """Any number of classes for each sample, given as a list or an array of class numbers.
+
+    A batch is multi-hot: float32 of shape (B, num_classes), with 1 for each of a sample's classes and 0 elsewhere.
+    `Dataset` gives the class numbers, as an int64 array.
+
+    Args:
+        num_classes: The number of classes. Their names go in `DatasetWriter(classes=...)`.
+    """
+
+    type_name = "array"
+
+    def __init__(self, num_classes: int) -> None:
+        self.num_classes = whole_number("num_classes", num_classes, 1, MOST_CLASSES)
+        super().__init__(np.int64, (None,))
+
+    def parameters(self) -> dict[str, Any]:
+        return {**super().parameters(), "num_classes": self.num_classes}
+
+    def _as_array(self, value: Any) -> Array:
+        given: Any = sorted(value) if isinstance(value, set | frozenset) else value
+        labels = np.atleast_1d(to_array(given.cpu() if is_tensor(given) else given))
+        if labels.ndim != 1 or (labels.size and labels.dtype.kind not in "iu"):
+            raise UsageError(
+                f"expected a list of class numbers, but got {value!r:.60}. For a multi-hot row, use np.flatnonzero"
+            )
+        for label in labels[(labels < 0) | (labels >= self.num_classes)][:1]:
+            raise UsageError(
+                f"the label {label} is outside 0 to {self.num_classes - 1}. Renumber it, or raise num_classes"
+            )
+        if len(labels) == self.num_classes > 2 and labels.max() <= 1:
+            raise UsageError(f"{labels.tolist()!r:.60} looks like a multi-hot row. Give np.flatnonzero(row)")
+        return labels.astype(np.int64)
+
+    def get_decoder_class(self) -> type[Operation]:
+        from .sequence_decoders import MultiHotDecoder
+
+        return MultiHotDecoder
 
 
 def _checked_shape(shape: Any) -> tuple[int | None, ...]:

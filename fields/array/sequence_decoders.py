@@ -1,7 +1,7 @@
 """The decoders of sequences: arrays with a free first axis, and bytes and text, which count as sequences of uint8.
 
-`LengthDecoder` and `RandomWindowDecoder` give every batch the same shape. The others size each batch by its own
-samples, so that one long sample enlarges only the batch that holds it.
+`LengthDecoder`, `RandomWindowDecoder` and `MultiHotDecoder` give every batch the same shape. The others size each
+batch by its own samples, so that one long sample enlarges only the batch that holds it.
 """
 
 from __future__ import annotations
@@ -23,11 +23,12 @@ from ...pipeline.interop.dtypes import describe_type
 from ...pipeline.jit.draws import derive_key, integer
 from ...pipeline.jit.kernels import brief_kernel, inline, kernel
 from ...pipeline.memory import ROW, value_span
-from ...pipeline.simd.span import Span, cast, copy, span_at, span_of
+from ...pipeline.simd.scalars import i64
+from ...pipeline.simd.span import Span, cast, clear, copy, span_at, span_of
 from ...pipeline.state import Allocation, AllocationQuery, State
 from ..base import BUILTIN_FIELDS, Field
 from ..builtin_decoder import BuiltinDecoder
-from .elements import as_elements, parse_text
+from .elements import MOST_CLASSES, as_elements, parse_text
 
 #: Stands in for `max_length=None`.
 _LONGEST = 1 << 62
@@ -113,7 +114,8 @@ class RandomWindowDecoder(SequenceDecoder, builtin="RandomWindowDecoder"):
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         shape, dtype = (whole_number("length", self.length, 1), *self._array._row_shape), self._array.dtype
-        return replace(previous_state, shape=shape, dtype=dtype), AllocationQuery(shape, dtype)
+        layout = self._array.layout or previous_state.layout
+        return replace(previous_state, shape=shape, dtype=dtype, layout=layout), AllocationQuery(shape, dtype)
 
     def settings(self) -> dict[str, Any]:
         # XOR with this turns the decoder's own key into one that all windows of the sample share.
@@ -122,6 +124,39 @@ class RandomWindowDecoder(SequenceDecoder, builtin="RandomWindowDecoder"):
 
     def generate_code(self) -> Callable[..., Any]:
         return decode_windows
+
+
+class MultiHotDecoder(SequenceDecoder, builtin="MultiHotDecoder"):
+    """Turns each sample's class numbers into float32 of shape (B, num_classes), with 1 for each class that it has.
+
+    It decodes a `MultiLabelField`, or any integer array of shape (None,).
+
+    Args:
+        num_classes: By default that of the `MultiLabelField`, or else the number of class names in the file.
+    """
+
+    with_context = True
+    _field_types = ("array",)
+
+    def __init__(self, num_classes: int | None = None) -> None:
+        self.num_classes = None if num_classes is None else whole_number("num_classes", num_classes, 1, MOST_CLASSES)
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        field, names = self._array, self._source.storage.description.classes
+        if isinstance(field.dtype, str) or field.dtype.kind not in "iu" or field._row_shape:
+            raise PipelineError(f"it needs lists of whole numbers, but the field is {field!r}. Use PaddedDecoder")
+        self._count = self.num_classes or getattr(field, "num_classes", 0) or len(names or ())
+        if not self._count:
+            raise PipelineError("the file stores no class names to count. Give num_classes")
+        self._settings = {**self._layout(), "is_signed": field.dtype.kind == "i"}
+        shape, dtype = (self._count,), np.dtype(np.float32)
+        return replace(previous_state, shape=shape, dtype=dtype), AllocationQuery(shape, dtype)
+
+    def generate_code(self) -> Callable[..., Any]:
+        return decode_multi_hot
+
+    def describe_error(self, code: int, value: int) -> str:
+        return f"the label {value} is outside 0 to {self._count - 1}, since num_classes is {self._count}"
 
 
 class RaggedDecoder(SequenceDecoder):
@@ -296,6 +331,24 @@ def decode_windows(indices: Array, dst: Array, metadata: Array, storage_state: A
         start = integer(context.keys[sample] ^ layout.to_shared_stream, 0, 0, spare_steps + 1) * layout.row_size
         copy(data[start : start + size], window)
         fill(window[size:], span_of(layout.padding))
+    return dst
+
+
+@kernel
+def decode_multi_hot(indices: Array, dst: Array, metadata: Array, storage_state: Array, context: Context) -> Array:
+    layout = context.settings
+    for sample in range(len(indices)):
+        data, row = sequence_span(storage_state, sample, layout.record_offset, layout.row_size), span_of(dst[sample])
+        clear(row)
+        for start in range(0, len(data), layout.row_size):
+            # The number is put together from its bytes, highest first, so that one kernel reads integers of any width.
+            label = -1 if layout.is_signed and data[start + layout.row_size - 1] >= 128 else 0
+            for at in range(start + layout.row_size - 1, start - 1, -1):
+                label = label << 8 | i64(data[at])
+            if 0 <= label < len(row):
+                row[label] = 1
+            else:
+                context.errors[sample, 0], context.errors[sample, 1] = 1, label
     return dst
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...dataset_format.common.arguments import image_size, positive_range, real_number, whole_number
-from ...dataset_format.common.errors import PipelineError, UsageError
+from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.limits import IMAGE_PIXELS
 from ...dataset_format.common.memory import Array, array_address
 from ...dataset_format.description import Range
@@ -23,7 +23,7 @@ from ...pipeline.imaging.painting import fill_row
 from ...pipeline.imaging.resize import scratch_size
 from ...pipeline.moves import CENTRE, LETTERBOX, RANDOM, SHORTER_SIDE, WHOLE, Move
 from ...pipeline.state import Allocation, AllocationQuery, SharedQuery, State
-from ..builtin_decoder import BuiltinDecoder
+from ..builtin_decoder import BuiltinDecoder, MixedSizesError
 from .kernel import PLANES_START, decode_images, planes_size
 from .kinds import decoder_addresses, plane_decoders
 
@@ -162,7 +162,7 @@ class SimpleRGBImageDecoder(ImageDecoder, builtin="SimpleRGBImageDecoder"):
     def _move(self) -> Move:
         heights, widths = self._sides("height"), self._sides("width")
         if heights.low != heights.high or widths.low != widths.high:
-            raise PipelineError(
+            raise MixedSizesError(
                 f"the images' sizes differ (heights {heights.low} to {heights.high}, widths {widths.low} to "
                 f"{widths.high}), so they cannot share a batch. Start the pipeline with "
                 "RandomResizedCropRGBImageDecoder or CenterCropRGBImageDecoder, with ResizeCenterCropRGBImageDecoder "

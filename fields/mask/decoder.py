@@ -114,7 +114,7 @@ class MaskDecoder(FollowingDecoder, builtin="MaskDecoder"):
             f"the mask's height and width are {divmod(value, 2**32)}, but those of its image, in the field "
             f"{self._followed.source.entry.name!r}, are {divmod(code, 2**32)}. Write them at one size: give both "
             "fields the same max_resolution, and mind that ImageField turns photos upright unless "
-            "apply_orientation=False"
+            "apply_orientation=False. If the mask does not belong to that image, pass follow=False"
         )
 
     def _as_stored(self) -> Move:

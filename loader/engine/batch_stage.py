@@ -71,6 +71,12 @@ class BatchStage:
         if self.step.is_decoder:
             return batch_records(self.step.source, batch) if self.step.operation._reads_metadata else None
         value = batch.values[self.step.output]
+        expected, shape = self.step.input_state, tuple(getattr(value, "shape", ()))[1:]
+        if self.step.operation._needs_declared_shape and not expected.is_ragged and shape != expected.shape:
+            raise PipelineError(
+                f"it was planned for samples of shape {expected.shape}, but the steps before it gave {shape}. "
+                "Put it before the step whose output size varies"
+            )
         if not self._takes_arrays or not (is_tensor(value) or isinstance(value, np.ndarray)):
             return value
         array = to_array(value)

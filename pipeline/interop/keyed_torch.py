@@ -33,6 +33,10 @@ class KeyedTorch(TorchFunctionMode):
         self._key = key
         self._generators: dict[torch.device, torch.Generator] = {}
 
+    @property
+    def has_drawn(self) -> bool:
+        return bool(self._generators)
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _TAKE_GENERATOR and kwargs.get("generator") is None:

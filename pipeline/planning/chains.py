@@ -37,6 +37,8 @@ class Chain(NamedTuple):
     leader: Chain | None = None
     #: The decoders of all outputs that read this field.
     views: Sequence[Operation] = ()
+    #: Whether the field is an `ImageField`.
+    is_image: bool = False
 
 
 class OperationUse(NamedTuple):
@@ -113,7 +115,7 @@ class Instances:
 
     def of(self, use: OperationUse, is_decoder: bool) -> Operation:
         if isinstance(use.operation, BuiltinOperation):
-            return copy.copy(use.operation)
+            return use.operation._planned_copy()
         key = id(use.operation), use.stream
         if key not in self._places:
             self._places[key] = _Instance(use.operation, is_decoder)

@@ -9,20 +9,25 @@ import contextlib
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
+from ...dataset_format.common.arguments import one_of
 from ...dataset_format.common.errors import CorruptDatasetError, PipelineError, describe_exception
 from ..branching import Branching
 from ..builtin import BuiltinOperation, is_unmodified
 from ..memory import memory_read
 from ..moves import GATE, Move
 from ..operation import Operation
-from ..state import Allocation, AllocationQuery, State
+from ..state import Allocation, AllocationQuery, AssumedLayout, State
+from ..transforms.base import UnsuitableInputError, image_shape
 from .chains import Chain, Instances, OperationUse, uses_of
 from .following import FollowedImage, Follower, check_replayable, moves_of
+
+#: The name of each step so far, with the state before it. Steps that were fused are listed one by one.
+History: TypeAlias = Sequence[tuple[str, State]]
 
 
 class Declared(NamedTuple):
@@ -43,11 +48,11 @@ class Declared(NamedTuple):
 
 def declare(chain: Chain, instances: Instances) -> list[Declared]:
     state = State(jit_mode=True, device=torch.device("cpu"), shape=(), dtype=np.dtype(np.uint8))
-    return _declare_all(chain, instances, uses_of(chain), state, starts_chain=True)
+    return _declare_all(chain, instances, uses_of(chain), state, [])
 
 
 @contextlib.contextmanager
-def locating_errors(chain: Chain, operation: Operation) -> Iterator[None]:
+def locating_errors(chain: Chain, operation: Operation, history: History = ()) -> Iterator[None]:
     """Turn any error in the block into a `PipelineError` that names the file, the output and the operation."""
     try:
         yield
@@ -55,23 +60,29 @@ def locating_errors(chain: Chain, operation: Operation) -> Iterator[None]:
         raise
     except Exception as error:
         place = f"{chain.source.storage.name}, field {chain.name!r}, {type(operation).__name__}"
-        cause = None if isinstance(error, PipelineError) else error
-        raise PipelineError(f"{place}: {describe_exception(error)}") from cause
+        if isinstance(error, UnsuitableInputError):
+            # The first entry is the decoder, before which nothing can go.
+            places = [f"Put it before {name}" for name, before in history[1:] if error.accepts(before)]
+            raise PipelineError(f"{place}: {error}. {places[-1] if places else error.otherwise}") from None
+        if isinstance(error, PipelineError):
+            error.args = (f"{place}: {error}",)
+            raise
+        raise PipelineError(f"{place}: {describe_exception(error)}") from error
 
 
 def _declare_all(
-    chain: Chain, instances: Instances, uses: Sequence[OperationUse], state: State, starts_chain: bool = False
+    chain: Chain, instances: Instances, uses: Sequence[OperationUse], state: State, history: History
 ) -> list[Declared]:
     done: list[Declared] = []
     fusing: BuiltinOperation | None = None  # The previous step, if it may take over the work of the next.
     for use in uses:
         if isinstance(use.operation, Branching):
-            done += _declare_branches(chain, instances, use, state)
+            done += _declare_branches(chain, instances, use, state, history)
             fusing = None
             continue
-        is_decoder = starts_chain and not done
+        is_decoder = not history
         followed = _followed_image(chain, instances, use.operation) if is_decoder else None
-        with locating_errors(chain, use.operation):
+        with locating_errors(chain, use.operation, history):
             operation = _bound(instances.of(use, is_decoder), use.stream, chain, followed)
             after, allocation = _declared(operation, state)
             declared = Declared(operation, use.stream, state, after, allocation, moves_of(operation, use.stream))
@@ -80,15 +91,18 @@ def _declare_all(
                 after, allocation = _declared(last.operation, last.before)
                 declared = last._replace(after=after, allocation=allocation, moves=last.moves + declared.moves)
         done.append(declared)
+        history = [*history, (type(operation).__name__, state)]
         state, fusing = after, declared.operation if is_unmodified(declared.operation) else None
     return done
 
 
-def _declare_branches(chain: Chain, instances: Instances, use: OperationUse, state: State) -> list[Declared]:
+def _declare_branches(
+    chain: Chain, instances: Instances, use: OperationUse, state: State, history: History
+) -> list[Declared]:
     """For each branch, a gate followed by the branch's operations."""
     done, low = [], 0.0
     for number, (probability, uses) in enumerate(use.branches, 1):
-        children = _declare_all(chain, instances, uses, state)
+        children = _declare_all(chain, instances, uses, state, history)
         high = low + probability
         if number == len(use.branches) and abs(high - 1) < 1e-9:
             high = 1.0  # Rounding must not let a sample miss every choice.
@@ -105,10 +119,15 @@ def _declare_branches(chain: Chain, instances: Instances, use: OperationUse, sta
 def _followed_image(chain: Chain, instances: Instances, decoder: Operation) -> FollowedImage | None:
     if chain.leader is None:
         return None
+    leader = chain.leader
     with locating_errors(chain, decoder):
-        check_replayable(chain.leader.name, uses_of(chain.leader))
-    moves = [move for declared in declare(chain.leader, instances) for move in declared.moves]
-    return FollowedImage(chain.leader.name, chain.leader.source, moves)
+        # Any decoder of an array gives the image as stored. One of an `ImageField` may crop it.
+        check_replayable(leader.name, uses_of(leader)[0 if leader.is_image else 1 :])
+    steps = declare(leader, instances)
+    with locating_errors(chain, decoder):
+        unmoved = next((step.before for step in steps if step.moves), steps[-1].after)
+        size = None if leader.is_image else image_shape(unmoved)[:2]
+    return FollowedImage(leader.name, leader.source, [move for step in steps for move in step.moves], size)
 
 
 def _bound(operation: Operation, stream: int, chain: Chain, followed: FollowedImage | None) -> Operation:
@@ -128,10 +147,16 @@ def _bound(operation: Operation, stream: int, chain: Chain, followed: FollowedIm
 
 def _declared(operation: Operation, previous: State) -> tuple[State, Allocation]:
     """Call `declare_state_and_memory`, and check what it returns."""
-    declared = operation.declare_state_and_memory(replace(previous))
+    # A user's operation gets the layout marked as assumed. If the mark comes back, it did not state a layout.
+    is_users = not isinstance(operation, BuiltinOperation)
+    layout = AssumedLayout(previous.layout) if is_users else previous.layout
+    declared = operation.declare_state_and_memory(replace(previous, layout=layout))
     if not (isinstance(declared, tuple) and len(declared) == 2 and isinstance(declared[0], State)):
         raise PipelineError(f"declare_state_and_memory must return (State, AllocationQuery or None), not {declared!r}")
     state, asked = replace(declared[0], shape=_checked_shape(declared[0].shape)), declared[1]
+    one_of("the declared layout", state.layout, ("hwc", "chw"))
+    if is_users and isinstance(state.layout, AssumedLayout):
+        state.layout = previous._layout_for(state.shape)
     if state.jit_mode and not state.on_cpu:
         raise PipelineError(f"it is compiled, so it cannot work on {state.device}. Put it before ToDevice")
     are_several = isinstance(asked, tuple | list)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...dataset_format.common.errors import PipelineError, UsageError
@@ -10,7 +11,7 @@ from ..branching import Branching
 from ..builtin import BuiltinOperation, is_unmodified
 from ..moves import Move
 from ..operation import Operation, StoredField
-from .chains import OperationUse
+from .chains import Chain, OperationUse, uses_of
 
 
 class FollowedImage(NamedTuple):
@@ -19,6 +20,8 @@ class FollowedImage(NamedTuple):
     output: str
     source: StoredField
     moves: Sequence[Move]
+    #: The height and width of an image that is stored as an array. An `ImageField` has them in each record.
+    size: tuple[int, int] | None
 
 
 class Follower(BuiltinOperation):
@@ -35,6 +38,33 @@ class Follower(BuiltinOperation):
         self.follow = follow
 
 
+def with_leaders(chains: Sequence[Chain]) -> list[Chain]:
+    """The chains, with the image output that each mask and each output of boxes follows."""
+    return [chain._replace(leader=_leader(chain, chains)) for chain in chains]
+
+
+def warn_of_unfollowed(chains: Sequence[Chain]) -> None:
+    """Warn of outputs that seem to belong to the pixels of an image, and that will not move with them."""
+    for chain in chains:
+        decoder = chain.operations[0]
+        if isinstance(decoder, Follower):
+            if decoder.follow is True and chain.leader is None:
+                for other in (other for other in chains if len(_stored_shape(other)) == 3 and _may_move(other)):
+                    _warn(
+                        chain,
+                        f"it does not follow {other.name!r}, whose pipeline has steps that may move pixels. Give its "
+                        f"decoder follow={other.name!r} if that is its image, and otherwise follow=False",
+                    )
+            continue
+        for other in chains:
+            if other.source.number != chain.source.number and _is_left_behind(chain, other) and _moves(other):
+                _warn(
+                    chain,
+                    f"it has the height and width of {other.name!r}, but is not cropped or flipped with it. "
+                    "If it holds a label for each pixel, store it in a MaskField, which follows its image",
+                )
+
+
 def moves_of(operation: Operation, stream: int) -> tuple[Move, ...]:
     move = operation._move() if is_unmodified(operation) else None
     return () if move is None else (move._replace(stream=stream),)
@@ -42,12 +72,8 @@ def moves_of(operation: Operation, stream: int) -> tuple[Move, ...]:
 
 def check_replayable(output: str, uses: Sequence[OperationUse]) -> None:
     """Refuse an image's pipeline if one of its operations may move pixels without describing how."""
-    for use in uses:
-        operation = use.operation
-        if isinstance(operation, Branching):
-            for _, children in use.branches:
-                check_replayable(output, children)
-        elif not _can_be_followed(operation):
+    for operation in _all_operations(uses):
+        if not _can_be_followed(operation):
             raise PipelineError(
                 f"it cannot follow {output!r} past {type(operation).__name__}, which may move pixels in a way that "
                 "cannot be replayed. If that operation leaves every pixel in its place, set its keeps_geometry to "
@@ -55,9 +81,81 @@ def check_replayable(output: str, uses: Sequence[OperationUse]) -> None:
             )
 
 
+def _warn(chain: Chain, message: str) -> None:
+    warnings.warn(f"{chain.source.storage.name}, field {chain.name!r}: {message}", stacklevel=1)
+
+
+def _leader(chain: Chain, chains: Sequence[Chain]) -> Chain | None:
+    decoder, place = chain.operations[0], f"{chain.source.storage.name}, field {chain.name!r}"
+    if not isinstance(decoder, Follower) or decoder.follow is False:
+        return None
+    arrays = [other for other in chains if not other.is_image and not isinstance(other.operations[0], Follower)]
+    images, moved = [other for other in chains if other.is_image], [other for other in arrays if _moves(other)]
+    if decoder.follow is True:
+        found = images or moved
+        if len(found) > 1:
+            example = f"{type(decoder).__name__}({found[0].name!r})"
+            raise PipelineError(f"{place} could follow any of {_listed(found)}. Name one: {example}")
+        return found[0] if found else None
+    images += [other for other in arrays if len(_stored_shape(other)) == 3 or _moves(other)]
+    for image in images:
+        if image.name == decoder.follow:
+            return image
+    raise PipelineError(
+        f"{place} cannot follow {decoder.follow!r}: the outputs that are images are {_listed(images) or 'none'}"
+    )
+
+
+def _listed(chains: Sequence[Chain]) -> str:
+    return ", ".join(repr(chain.name) for chain in chains)
+
+
+def _stored_shape(chain: Chain) -> tuple[Any, ...]:
+    """The shape of an array field. It is empty for other fields."""
+    return tuple(chain.source.entry.parameters.get("shape", ()))
+
+
+def _is_left_behind(chain: Chain, image: Chain) -> bool:
+    """Whether `chain` has the size of `image`. A second image with moves of its own is taken for an unrelated one."""
+    return bool(_stored_sizes(chain) & _stored_sizes(image)) and not (chain.is_image and _moves(chain))
+
+
+def _stored_sizes(chain: Chain) -> set[tuple[Any, ...]]:
+    """The (height, width) that all values of the field may have. For an array, that depends on its layout."""
+    if chain.is_image:
+        heights, widths = (chain.source.entry.range_of(side) for side in ("height", "width"))
+        return {(heights.low, widths.low)} if heights.low == heights.high and widths.low == widths.high else set()
+    shape = _stored_shape(chain)
+    return {shape[:2], shape[-2:]} if len(shape) in (2, 3) else set()
+
+
+def _all_operations(uses: Sequence[OperationUse]) -> Iterator[Operation]:
+    """The operations, with those inside a random choice in its place."""
+    for use in uses:
+        if isinstance(use.operation, Branching):
+            yield from _all_operations([child for _, children in use.branches for child in children])
+        else:
+            yield use.operation
+
+
+def _has_move(operation: Operation) -> bool:
+    return isinstance(operation, BuiltinOperation) and type(operation)._move is not BuiltinOperation._move
+
+
+def _moves(chain: Chain) -> bool:
+    """Whether a built-in step crops, flips, resizes or warps the output."""
+    decoder, *transforms = _all_operations(uses_of(chain))
+    is_cropped = chain.is_image and not isinstance(decoder, chain.source.field.get_decoder_class())
+    return is_cropped or any(map(_has_move, transforms))
+
+
+def _may_move(chain: Chain) -> bool:
+    return not all(map(_can_be_followed, _all_operations(uses_of(chain)[1:])))
+
+
 def _can_be_followed(operation: Operation) -> bool:
     """A subclass that replaces a built-in operation's code must set `keeps_geometry` itself."""
     if is_unmodified(operation):
-        return operation.keeps_geometry or type(operation)._move is not BuiltinOperation._move
+        return operation.keeps_geometry or _has_move(operation)
     is_inherited = isinstance(operation, BuiltinOperation) and not operation._is_overridden("keeps_geometry")
     return operation.keeps_geometry and ("keeps_geometry" in vars(operation) or not is_inherited)

@@ -28,6 +28,8 @@ _DESCRIBE_THE_FUNCTION = (
     "_sees_bytes",
     "_checks_parts",
     "_reads_metadata",
+    "_needs_declared_shape",
+    "_mismatch_advice",
 )
 
 

@@ -75,8 +75,8 @@ class Step:
         if not fits or array.shape != (count, *self.state.shape):
             found = f"{dtype_name(result.dtype)} {array.shape}" if hasattr(result, "dtype") else repr(result)
             raise PipelineError(
-                f"it returned {found} for {count} samples, but declared {self.state} for each. "
-                "Make declare_state_and_memory and the function agree"
+                f"it returned {found} for {count} samples, but was planned to give {self.state} for each. "
+                f"{self.operation._mismatch_advice}"
             )
         return array
 

@@ -7,8 +7,9 @@ from __future__ import annotations
 import contextlib
 import pickle
 import random
+import warnings
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -19,26 +20,75 @@ from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Role
 from ..interop.dtypes import array_dtype, dtype_name
 from ..moves import Move
-from ..state import Allocation, AllocationQuery, State
+from ..state import Allocation, AllocationQuery, AssumedLayout, State
+
+#: An axis of at most this length is taken for an image's channels: gray, RGB or RGBA.
+_USUAL_CHANNELS = 4
+_STATE_THE_LAYOUT = (
+    "Give layout='chw' or layout='hwc' to the step that makes them: NDArrayDecoder, PythonTransform, ModuleWrapper, "
+    "compiled_transform, or the State of your own operation"
+)
+_USE_TORCHVISION = "Use Convert(np.float32), and then torchvision's transform inside PythonTransform"
 
 
-def image_shape(state: State) -> tuple[int, int, int]:
-    """The (height, width, channels) of an image in either layout. Data that is not an image is refused."""
+class UnsuitableInputError(PipelineError):
+    """A transform cannot work on the state before it.
+
+    The planner completes the message. If a state earlier in the pipeline passes the test `accepts`, it advises
+    moving the transform there. If none does, it gives the advice `otherwise`.
+    """
+
+    def __init__(self, problem: str, accepts: Callable[[State], bool], otherwise: str) -> None:
+        super().__init__(problem)
+        self.accepts, self.otherwise = accepts, otherwise
+
+
+def require(state: State, accepts: Callable[[State], bool], rule: str, otherwise: str) -> None:
+    if not accepts(state):
+        raise UnsuitableInputError(f"{rule}, but is given {state}", accepts, otherwise)
+
+
+def likely_layout(state: State) -> str | None:
+    """The layout of a state with three axes: as stated, or else as its shape suggests. None if it could be either."""
+    first, middle, last = state.shape
+    if not isinstance(state.layout, AssumedLayout) or state.layout == "chw":
+        return state.layout
+    if last <= _USUAL_CHANNELS or (first > _USUAL_CHANNELS and last < min(first, middle)):
+        return "hwc"
+    return "chw" if first <= _USUAL_CHANNELS < middle or first != middle == last else None
+
+
+def warn_of_layout(state: State, taken_for: str) -> None:
+    message = f"Nothing says which axis of {state} holds the channels, so samples are taken for {taken_for!r}"
+    warnings.warn(f"{message}. {_STATE_THE_LAYOUT}", stacklevel=1)
+
+
+def image_shape(state: State, needs_layout: bool = True) -> tuple[int, int, int]:
+    """The (height, width, channels) of an image in either layout. Data that is not an image is refused.
+
+    So is data whose assumed layout is implausible, unless the caller's result does not depend on the layout.
+    """
     if len(state.shape) != 3 or state.is_ragged:
         raise PipelineError(f"it works on images, with three axes, but is given {state}")
     first, second, third = state.shape
+    if needs_layout and likely_layout(state) is None:
+        warn_of_layout(state, state.layout)
+    elif needs_layout and likely_layout(state) != state.layout:
+        raise PipelineError(
+            f"it would take samples of {state} for {first} rows of {third} channels, but they look as if their "
+            f"channels come first. {_STATE_THE_LAYOUT}"
+        )
     return (first, second, third) if state.layout == "hwc" else (second, third, first)
 
 
 def pixel_layout(state: State) -> tuple[int, int]:
     """For kernels that see an image as bytes: its number of planes, and the bytes of one pixel in a plane."""
-    channels, item_size = image_shape(state)[2], state.storage_dtype.itemsize
+    channels, item_size = image_shape(state, needs_layout=False)[2], state.storage_dtype.itemsize
     return (1, channels * item_size) if state.layout == "hwc" else (channels, item_size)
 
 
 def require_cpu(state: State) -> None:
-    if not state.on_cpu:
-        raise PipelineError(f"it runs on the CPU, but is given {state}. Put it before ToDevice")
+    require(state, lambda state: state.on_cpu, "it runs on the CPU", "Let the decoder give its batches on the CPU")
 
 
 def require_fixed_shape(state: State) -> None:
@@ -53,15 +103,12 @@ def require_bytes(state: State, channels: tuple[int, ...] = (1, 3)) -> None:
     """Refuse all but uint8 images on the CPU, with their channels last and one of the given numbers of them."""
     require_cpu(state)
     found = image_shape(state)[2]
-    if dtype_name(state.dtype) != "uint8":
-        raise PipelineError(f"it works on uint8 pixels, but is given {state}. Put it before NormalizeImage or Convert")
-    if state.layout != "hwc":
-        raise PipelineError(f"it needs the channels last, but is given {state}. Put it before ToTorchImage")
+    require(state, lambda state: dtype_name(state.dtype) == "uint8", "it works on uint8 pixels", _USE_TORCHVISION)
+    require(state, lambda state: state.layout == "hwc", "it needs the channels last", _USE_TORCHVISION)
     if found not in channels:
-        counts = ", ".join(map(str, channels[:-1]))
         raise PipelineError(
-            f"it works on images of {counts} or {channels[-1]} channels, but these have {found}. "
-            "Write the dataset with mode='RGB' or 'L'"
+            f"it works on images of {', '.join(map(str, channels[:-1]))} or {channels[-1]} channels, but these have "
+            f"{found}. For an ImageField, write the dataset with mode='RGB' or 'L'. For arrays: {_USE_TORCHVISION}"
         )
 
 

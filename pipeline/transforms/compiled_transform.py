@@ -16,7 +16,7 @@ from ...dataset_format.common.memory import Array
 from ..compiler import Compiler
 from ..interop.dtypes import dtype_name, torch_dtype
 from ..operation import Operation
-from ..state import Allocation, AllocationQuery, State
+from ..state import Allocation, AllocationQuery, State, checked_layout
 from .base import leaving_no_draws, require_cpu, require_fixed_shape, trial_batch
 
 
@@ -28,6 +28,7 @@ class CompiledTransform(Operation):
 
     per_sample = True
     fills_dst = True
+    layout: str | None = None
     _python_advice = (
         "To run it as Python, wrap the plain function in PythonTransform, or call Compiler.set_enabled(False) "
         "to debug every operation that way"
@@ -39,6 +40,7 @@ class CompiledTransform(Operation):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Self:
         configured = type(self)(self._function, self.keeps_geometry, *args, **kwargs)
+        configured.layout = self.layout
         configured._arguments()
         return configured
 
@@ -52,7 +54,7 @@ class CompiledTransform(Operation):
         if named is self:
             return str(self._function.__qualname__)
         is_decorated = isinstance(named, CompiledTransform) and named._function is self._function
-        return _restore, (named if is_decorated else self._function, self.keeps_geometry, *self._given)
+        return _restore, (named if is_decorated else self._function, self.keeps_geometry, self.layout, *self._given)
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         require_cpu(previous_state)
@@ -68,11 +70,11 @@ class CompiledTransform(Operation):
         dtype = previous_state.dtype if result is None else result.dtype
         if {dtype_name(previous_state.dtype), dtype_name(dtype)} & {"float16", "bfloat16"}:
             raise PipelineError("numba has no 16-bit floats on the CPU. Work in float32, and Convert afterwards")
+        state = replace(previous_state, jit_mode=True, layout=self.layout or previous_state.layout)
         if result is None:
-            return replace(previous_state, jit_mode=True), None
+            return state, None
         dtype = torch_dtype(dtype) if previous_state.is_tensor else dtype
-        state = replace(previous_state, jit_mode=True, shape=result.shape, dtype=dtype)
-        return state, AllocationQuery(result.shape, result.dtype)
+        return replace(state, shape=result.shape, dtype=dtype), AllocationQuery(result.shape, result.dtype)
 
     def generate_code(self) -> Callable[..., Any]:
         function, arguments = Compiler.compile(self._function), self._arguments()
@@ -106,8 +108,12 @@ class CompiledTransform(Operation):
 @overload
 def compiled_transform(function: Callable[..., Any], /) -> CompiledTransform: ...
 @overload
-def compiled_transform(*, keeps_geometry: bool) -> Callable[[Callable[..., Any]], CompiledTransform]: ...
-def compiled_transform(function: Callable[..., Any] | None = None, /, *, keeps_geometry: bool = False) -> Any:
+def compiled_transform(
+    *, keeps_geometry: bool = False, layout: str | None = None
+) -> Callable[[Callable[..., Any]], CompiledTransform]: ...
+def compiled_transform(
+    function: Callable[..., Any] | None = None, /, *, keeps_geometry: bool = False, layout: str | None = None
+) -> Any:
     """Turns a function of one sample, which numba can compile, into an operation.
 
     The function returns an array or a number, or changes its sample in place and returns None. It is
@@ -118,19 +124,22 @@ def compiled_transform(function: Callable[..., Any] | None = None, /, *, keeps_g
     Args:
         function: The function.
         keeps_geometry: Whether every pixel stays in its place, so that masks and boxes can follow the image.
+        layout: The order of the axes of the images that it returns, "hwc" or "chw", if their shape does not show it.
     """
     if function is None:
-        return functools.partial(compiled_transform, keeps_geometry=keeps_geometry)
+        return functools.partial(compiled_transform, keeps_geometry=keeps_geometry, layout=layout)
     plain = getattr(function, "py_func", function)
     if not inspect.isfunction(plain):
         raise UsageError(f"compiled_transform takes a plain function, not {function!r}. Use PythonTransform for it")
     # The class is named after the function, since errors, `explain` and the random stream all use the class's name.
     kind = type(plain.__name__, (CompiledTransform,), {"__doc__": plain.__doc__, "__module__": plain.__module__})
-    return kind(plain, keeps_geometry)
+    operation = kind(plain, keeps_geometry)
+    operation.layout = checked_layout(layout)
+    return operation
 
 
-def _restore(function: Any, keeps_geometry: bool, args: Any, kwargs: Any) -> CompiledTransform:
+def _restore(function: Any, keeps_geometry: bool, layout: str | None, args: Any, kwargs: Any) -> CompiledTransform:
     plain = function._function if isinstance(function, CompiledTransform) else function
-    operation = compiled_transform(keeps_geometry=keeps_geometry)(plain)
+    operation = compiled_transform(keeps_geometry=keeps_geometry, layout=layout)(plain)
     operation._given = args, kwargs
     return operation

@@ -122,7 +122,7 @@ class RandomErasing(BuiltinOperation, builtin="RandomErasing"):
         else:
             raise PipelineError(
                 f"value='random' is normal noise, which needs floats, but it is given {previous_state}. "
-                "Put it after NormalizeImage"
+                "Put it after NormalizeImage, or give a number as the value"
             )
         sizes = [height, width, *pixel_layout(previous_state), item_size if colour is None else 0]
         self._settings = pack(np.array(sizes, np.int64), self._ranges(), pattern)

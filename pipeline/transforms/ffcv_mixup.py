@@ -52,6 +52,7 @@ class ImageMixup(_Mixup, builtin="ImageMixup"):
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         self._dtype, self._gives_tensor = previous_state.dtype, previous_state.is_tensor
         self._has_kernel = previous_state.on_cpu and dtype_name(self._dtype) in ("uint8", "float32")
+        self._needs_declared_shape = self._has_kernel
         self._format: Any = format_of(self._dtype)
         if self._has_kernel:
             return previous_state, AllocationQuery(previous_state.shape, previous_state.storage_dtype)

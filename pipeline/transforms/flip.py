@@ -32,7 +32,15 @@ class RandomHorizontalFlip(BuiltinOperation, builtin="RandomHorizontalFlip"):
     _sees_bytes = True
 
     def __init__(self, flip_prob: float = 0.5, *, p: float | None = None) -> None:
-        self.flip_prob = probability("flip_prob", flip_prob if p is None else p)
+        self.flip_prob = probability("flip_prob", flip_prob) if p is None else probability("p (or flip_prob)", p)
+
+    @property
+    def p(self) -> float:
+        return self.flip_prob
+
+    @p.setter
+    def p(self, value: float) -> None:
+        self.flip_prob = value
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         require_cpu(previous_state)

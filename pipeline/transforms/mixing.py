@@ -88,6 +88,7 @@ class Mixing(BuiltinOperation):
         self._state = previous_state
         self._ways = [(chance, option._cuts, option._alpha()) for chance, option in self._options()]
         self._size = image_shape(previous_state)[:2] if any(cuts for _, cuts, _ in self._ways) else (0, 0)
+        self._needs_declared_shape = any(self._size)
         return previous_state, None
 
     def generate_code(self) -> Callable[..., Any]:

@@ -99,8 +99,16 @@ class NormalizeImage(Scaling, builtin="NormalizeImage"):
         if "float" not in dtype_name(type):
             raise UsageError(f"type must be a float type, such as np.float32; got {dtype_name(type)}")
 
+    @property
+    def type(self) -> Any:
+        return self.dtype
+
+    @type.setter
+    def type(self, dtype: Any) -> None:
+        self.dtype = dtype
+
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        channels = image_shape(previous_state)[2]
+        channels = image_shape(previous_state, needs_layout=len(self.mean) > 1 or len(self.std) > 1)[2]
         if not {len(self.mean), len(self.std)} <= {1, channels}:
             raise PipelineError(
                 f"mean and std have {len(self.mean)} and {len(self.std)} values, for images of {channels} channels"

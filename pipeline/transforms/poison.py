@@ -17,7 +17,7 @@ from ..interop.dtypes import dtype_name, to_array
 from ..jit.kernels import inline, kernel
 from ..simd.span import Span, copy, span_of
 from ..state import Allocation, State
-from .base import image_shape, require_cpu
+from .base import image_shape, require, require_cpu
 
 
 class Poison(BuiltinOperation, builtin="Poison"):
@@ -45,9 +45,9 @@ class Poison(BuiltinOperation, builtin="Poison"):
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         require_cpu(previous_state)
-        if dtype_name(previous_state.dtype) in ("float16", "bfloat16"):
-            raise PipelineError(f"it cannot work on {previous_state}. Put it before the change to 16-bit floats")
-        shape = image_shape(previous_state)
+        rule, cure = "it cannot work on 16-bit floats", "Put Convert(np.float32) before it"
+        require(previous_state, lambda state: dtype_name(state.dtype) not in ("float16", "bfloat16"), rule, cure)
+        shape = image_shape(previous_state, needs_layout=self.alpha.ndim > 0 or 0 < self.mask.ndim < 3)
         try:
             alpha, mask = np.broadcast_to(self.alpha[..., None], shape), np.broadcast_to(self.mask, shape)
         except ValueError:

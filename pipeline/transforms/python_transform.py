@@ -23,8 +23,16 @@ from ..context import Context
 from ..interop.dtypes import array_dtype, dtype_name, to_array, to_tensor, torch_dtype
 from ..interop.keyed_torch import KeyedTorch
 from ..jit.draws import derive_key
-from ..state import Allocation, State
-from .base import leaving_no_draws, require_cpu, require_fixed_shape, trial_batch
+from ..state import Allocation, State, checked_layout
+from .base import (
+    image_shape,
+    leaving_no_draws,
+    likely_layout,
+    require_cpu,
+    require_fixed_shape,
+    trial_batch,
+    warn_of_layout,
+)
 
 #: For each global generator that a function may draw from, how to make it follow the loader's seed instead.
 _ADVICE = {
@@ -48,23 +56,34 @@ class PythonTransform(BuiltinOperation, builtin="PythonTransform"):
             tensor, and all else an array. After `ToTensor`, all but albumentations get a tensor.
         example: A sample to try it on, if it cannot work on a made-up one.
         keeps_geometry: Whether every pixel stays in its place, so that masks and boxes can follow the image.
+        layout: The order of the axes of the images that it returns, "hwc" or "chw", if their shape does not show it.
     """
 
     per_sample = True
     with_context = True
+    layout: str | None = None
+    _mismatch_advice = (
+        "A batch has one shape and dtype, so make it return the same for every sample: resize or pad last"
+    )
 
     def __init__(
-        self, function: Callable[..., Any], *, input: str = "auto", example: Any = None, keeps_geometry: bool = False
+        self,
+        function: Callable[..., Any],
+        *,
+        input: str = "auto",
+        example: Any = None,
+        keeps_geometry: bool = False,
+        layout: str | None = None,
     ) -> None:
         if isinstance(function, type) or not callable(function):
             raise UsageError(f"function must be a function or an instance of a transform, not {function!r}")
         self.function, self.input = function, one_of("input", input, ("auto", "array", "tensor", "pil"))
-        self.example, self.keeps_geometry = example, keeps_geometry
+        self.example, self.keeps_geometry, self.layout = example, keeps_geometry, checked_layout(layout)
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         require_cpu(previous_state)
         require_fixed_shape(previous_state)
-        self._call = call = _Call(self.function, self.input, previous_state)
+        self._call = call = _Call(self.function, self.input, previous_state, self.layout)
         sample = trial_batch(previous_state, 1)[0] if self.example is None else to_array(self.example).copy()
         try:
             with leaving_no_draws() as generators:
@@ -102,16 +121,19 @@ class PythonTransform(BuiltinOperation, builtin="PythonTransform"):
 class _Call:
     """Calls the user's function on one sample, in the form that it takes, with its random draws derived from a key."""
 
-    def __init__(self, function: Any, form: str, state: State) -> None:
+    def __init__(self, function: Any, form: str, state: State, layout: str | None) -> None:
         self._function, self._state, self._local = function, state, threading.local()
+        self._stated_layout = layout
         libraries = {kind.__module__.partition(".")[0] for kind in type(function).__mro__}
         libraries.add(str(getattr(function, "__module__", "")).partition(".")[0])
         self._is_albumentations, self._takes_rng = "albumentations" in libraries, _takes_rng(function)
         self._is_image = len(state.shape) == 3
+        wants_images = bool(libraries & {"torchvision", "timm"})
+        if self._is_image and (wants_images or self._is_albumentations):
+            image_shape(state)  # These libraries must be told which axis holds the channels.
         channels = state.shape[2 if state.layout == "hwc" else 0] if self._is_image else 0
         suits_pillow = channels in (1, 3, 4) and dtype_name(state.dtype) == "uint8"
         if form == "auto" and not self._is_albumentations:
-            wants_images = bool(libraries & {"torchvision", "timm"})
             if wants_images and suits_pillow and not state.is_tensor:
                 form = "pil"
             elif wants_images or state.is_tensor or isinstance(function, torch.nn.Module):
@@ -122,6 +144,8 @@ class _Call:
         self._given_layout = "chw" if form == "tensor" else "hwc" if form == "pil" else state.layout
         if self._is_albumentations:
             self._given_layout = "hwc"
+        elif self._is_image and form == "tensor" and not wants_images and likely_layout(state) != state.layout:
+            warn_of_layout(state, state.layout)
 
     def __call__(self, sample: Array, key: int) -> Any:
         """The result, as an array or a tensor."""
@@ -137,20 +161,22 @@ class _Call:
                 result = self._function(value, **({"rng": np.random.default_rng(key)} if self._takes_rng else {}))
         return self._received(result)
 
-    def layout_of(self, result: Array | torch.Tensor) -> Any:
-        """A tensor made from a PIL image, or by albumentations, has its channels first. All else keeps its layout."""
+    def layout_of(self, result: Array | torch.Tensor) -> str:
+        """A tensor made from a PIL image, or by albumentations, has its channels first."""
         is_converted = isinstance(result, torch.Tensor) and (self.form == "pil" or self._is_albumentations)
-        return "chw" if is_converted and result.ndim == 3 else self._state.layout
+        found = "chw" if is_converted and result.ndim == 3 else self._state._layout_for(tuple(result.shape))
+        return self._stated_layout or found
 
     def _received(self, result: Any) -> Any:
         if isinstance(result, Image.Image):
-            return self._moved(np.atleast_3d(np.asarray(result)), "hwc", self._state.layout)
+            return self._moved(np.atleast_3d(np.asarray(result)), "hwc", self._stated_layout or self._state.layout)
         if isinstance(result, torch.Tensor):
             tensor = result.detach().as_subclass(torch.Tensor)
-            return self._moved(tensor, "chw", self._state.layout) if self.form == "tensor" else tensor
+            is_moved = self.form == "tensor" and self._stated_layout is None
+            return self._moved(tensor, "chw", self._state.layout) if is_moved else tensor
         if isinstance(result, tuple | dict) or (array := np.asarray(result)).dtype.kind not in "biufc":
             raise PipelineError(f"it must return one array, tensor, PIL image or number, not {result!r:.80}")
-        return self._moved(array, self._given_layout, self._state.layout)
+        return array if self._stated_layout else self._moved(array, self._given_layout, self._state.layout)
 
     def _moved(self, image: Any, source: str, target: str) -> Any:
         if source == target or image.ndim != 3 or not self._is_image:

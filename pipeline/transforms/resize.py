@@ -24,6 +24,9 @@ from ..simd.span import span_of
 from ..state import Allocation, AllocationQuery, State
 from .base import GeometricTransform, require_bytes
 
+#: A `scale` of whole numbers from this on is taken for a size that was given first, as torchvision has it.
+_LEAST_SIDE = 8
+
 
 class _Resizing(GeometricTransform):
     def __init__(self, interpolation: Any, antialias: bool | None) -> None:
@@ -99,6 +102,8 @@ class RandomResizedCrop(_Resizing, builtin="RandomResizedCrop"):
         antialias: Must not be False.
     """
 
+    _argument_advice = "The size comes third, as in FFCV, so name it: RandomResizedCrop(size=224, scale=(0.08, 1.0))"
+
     def __init__(
         self,
         scale: tuple[float, float] = (0.08, 1.0),
@@ -109,7 +114,13 @@ class RandomResizedCrop(_Resizing, builtin="RandomResizedCrop"):
     ) -> None:
         super().__init__(interpolation, antialias)
         if size is None:
-            raise UsageError("size is missing. It comes third, as in FFCV, so name it: RandomResizedCrop(size=224)")
+            raise UsageError(f"size is missing. {self._argument_advice}")
+        if all(
+            isinstance(side, numbers.Integral) and int(side) >= _LEAST_SIDE for side in np.array(scale, object).flat
+        ):
+            raise UsageError(
+                f"scale must be a pair of shares, but {scale!r} looks like a size. {self._argument_advice}"
+            )
         self.scale, self.ratio, self.size = scale, ratio, size
         self._move_for(1, 1)
 

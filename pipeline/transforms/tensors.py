@@ -50,7 +50,10 @@ class ToDevice(BuiltinOperation, builtin="ToDevice"):
 
     def __init__(self, device: torch.device | str | int, non_blocking: bool = True) -> None:
         self.device = parse_device(device)
-        self._role = Role.WRAPPER if self.device.type == "cpu" else Role.OPAQUE
+
+    @property
+    def _role(self) -> Role:  # type: ignore[override]
+        return Role.WRAPPER if str(self.device).startswith("cpu") else Role.OPAQUE
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         self._target, self._dtype = available_device(self.device), torch_dtype(previous_state.dtype)
@@ -79,7 +82,9 @@ class ToTorchImage(BuiltinOperation, builtin="ToTorchImage"):
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         if previous_state.layout == "chw":
-            raise PipelineError("the images already have their channels first. Use it once")
+            raise PipelineError(
+                "the images already have their channels first. Use it once, or not at all if they start so"
+            )
         height, width, self._channels = image_shape(previous_state)
         self._item_size = previous_state.storage_dtype.itemsize
         self.per_sample = not self.channels_last and previous_state.on_cpu and self._item_size <= 8
@@ -123,11 +128,19 @@ class Squeeze(BuiltinOperation, builtin="Squeeze"):
                 raise PipelineError(f"it cannot remove axis {dim} from a batch of {previous_state}; 0 is the batch")
         chosen = {dim % count for dim in self.dims} or set(range(1, count))
         self._shape = tuple(size for dim, size in enumerate(shape, 1) if size != 1 or dim not in chosen)
+        self._removed = tuple(dim for dim in sorted(chosen) if shape[dim - 1] == 1)
         return replace(previous_state, shape=self._shape), None
 
     def generate_code(self) -> Callable[..., Any]:
-        shape = self._shape
-        return lambda batch, dst: batch.reshape(len(batch), *shape)
+        shape, removed = self._shape, self._removed
+
+        def squeeze(batch: Any, dst: None) -> Any:
+            # After a module whose output size varies, the other axes differ from those that were declared.
+            if batch.ndim == 1 + len(shape) + len(removed) and all(batch.shape[dim] == 1 for dim in removed):
+                return batch.reshape([size for dim, size in enumerate(batch.shape) if dim not in removed])
+            return batch.reshape(len(batch), *shape)
+
+        return squeeze
 
 
 class View(BuiltinOperation, builtin="View"):

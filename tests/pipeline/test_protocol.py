@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support import load, write, write_images
+from support.operations import Custom
 
 from stoker import Dataset, Loader, PipelineError, PipelineSpec, fields, transforms
 from stoker.fields import BytesField, IntField, NDArrayField, decoders
-from stoker.pipeline import AllocationQuery, Operation
+from stoker.pipeline import AllocationQuery, Compiler, Operation
 from stoker.pipeline.builtin import BuiltinOperation
 from stoker.transforms import ImageMixup, LabelMixup, NormalizeImage, RandomApply, RandomHorizontalFlip, Squeeze
 
@@ -141,6 +142,22 @@ def test_a_users_decoder_sizes_each_batch(sequences, decoder, expected):
         assert [batch.tolist() for (batch,) in loader] == expected
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_dataset_runs_a_users_variable_length_decoder(tmp_path, packed):
+    class Decoder(Backwards):
+        def __init__(self):
+            super().__init__(packed)
+
+    class Reversed(BytesField):
+        decode = fields.Field.decode
+
+        def get_decoder_class(self):
+            return Decoder
+
+    file = write(tmp_path / "a.stoker", {"data": Reversed()}, [([1, 2, 3],), ([4],)])
+    assert [value.tolist() for (value,) in Dataset(file, custom_fields={"data": Reversed})] == [[3, 2, 1], [4]]
+
+
 def test_a_free_axis_needs_a_valid_measure(sequences):
     class Unmeasured(Backwards):
         measure_batch = Operation.measure_batch
@@ -153,6 +170,23 @@ def test_a_free_axis_needs_a_valid_measure(sequences):
         Loader(sequences, pipelines={"data": [Unmeasured()]})
     with pytest.raises(PipelineError, match=r"Negative.*measure_batch must be at least 0"):
         load(sequences, [Negative()], "data")
+
+
+@pytest.mark.parametrize("per_sample", [True, False])
+def test_an_operation_can_do_without_the_seeding_of_the_global_generators(numbers, per_sample):
+    @Compiler.compile
+    def draw(batch, dst):
+        for i in range(len(batch)):
+            dst[i, 0] = np.random.randint(0, 1 << 30)
+        return dst
+
+    def repeats(uses_global_random):
+        operation = Custom(draw, per_sample)
+        operation.uses_global_random = uses_global_random
+        first, second = (load(numbers, [decoders.IntDecoder(), operation], "n") for _ in range(2))
+        return np.array_equal(first, second)
+
+    assert repeats(True) and not repeats(False)
 
 
 def test_cached_code_is_loaded_by_the_next_process(numbers, tmp_path):
@@ -200,7 +234,7 @@ def test_reprs_show_the_current_settings():
         "decoder=CenterCropRGBImageDecoder(output_size=16, ratio=0.5, interpolation='bilinear'), "
         "transforms=[RandomApply(transforms=[RandomInvert(p=0.5)], p=0.25), Squeeze(1)])"
     )
-    assert repr(NDArrayField(np.float32, (None, 2))) == "NDArrayField(dtype=float32, shape=(None, 2))"
+    assert repr(NDArrayField(np.float32, (None, 2))) == "NDArrayField(dtype=float32, shape=(None, 2), layout=None)"
     assert repr(fields.BoxField("xywh")) == "BoxField(format='xywh', normalized=False)"
     assert repr(IntField()) == "IntField()" and repr(Backwards(True)) == "Backwards(packed=True, compiled=False)"
     assert "mask=<uint8 array of shape (9, 11, 3)>" in repr(transforms.Poison(IMAGES[0], 1, [3]))
