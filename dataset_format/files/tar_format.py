@@ -10,6 +10,7 @@ from __future__ import annotations
 import bz2
 import contextlib
 import gzip
+import io
 import lzma
 import os
 import tarfile
@@ -30,9 +31,10 @@ _BLOCK = 4 << 20
 class TarReader:
     """Iterate over it for the members. `read` returns the bytes of the member that was yielded last."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._packed_size = path, os.path.getsize(path)
-        self._packed = open(path, "rb")  # noqa: SIM115 - `close` does it.
+    def __init__(self, path: Path | str, within: _Member | None = None) -> None:
+        """`within` is for `open_member`, and `path` is then only the name for messages."""
+        self._path, self._packed_size = path, os.path.getsize(path) if within is None else within.size
+        self._packed = open(path, "rb") if within is None else io.BufferedReader(within)  # noqa: SIM115 - see `close`.
         head = self._packed.peek(tarfile.BLOCKSIZE)
         opener: Any = next((opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), None)
         self.is_compressed = opener is not None and head[257:262] != b"ustar"
@@ -74,6 +76,10 @@ class TarReader:
                 raise EOFError(f"it ends inside {member.name}")
         return b"".join(blocks)
 
+    def open_member(self, member: tarfile.TarInfo) -> TarReader:
+        """A reader for the member that was yielded last, which is itself a tar archive."""
+        return TarReader(f"{self._path}: {member.name}", _Member(self, member))
+
     def _check_expansion_so_far(self) -> None:
         """Compare the bytes unpacked so far with those read, so that a bomb in a large archive is refused early."""
         if self.is_compressed and (unpacked := self._file.tell()) > EXPANSION_ALLOWANCE:
@@ -95,6 +101,29 @@ class TarReader:
         except _DAMAGE as error:
             advice = "Copy or download it again" + (", or unpack it if it is no tar" if self.is_compressed else "")
             raise SourceError(f"{self._path} is cut short, damaged or not a tar archive ({error}). {advice}") from None
+
+
+class _Member(io.RawIOBase):
+    """One member of an archive as a file."""
+
+    def __init__(self, reader: TarReader, member: tarfile.TarInfo) -> None:
+        self._reader, self._member, self._position, self.size = reader, member, 0, member.size
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._reader.read(self._member, self._position + len(buffer), self._position)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 class _Headers:

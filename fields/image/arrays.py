@@ -16,7 +16,7 @@ from ...dataset_format.common.limits import IMAGE_PIXELS, check_image_size
 from ...dataset_format.common.memory import Array
 from . import formats, pillow
 
-_OTHER_PAGES = Remark("warning", "TIFFs whose further pages have another size or type, and are left out")
+_OTHER_PAGES = Remark("warning", "images whose further pages have another size or type, and are left out")
 #: For each EXIF orientation: whether to swap rows and columns, and then the steps along the two.
 _TURNS = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
 #: Pillow keeps only the high bytes of a 16-bit colour PNG. Told the other byte order, it keeps the low ones.
@@ -45,6 +45,9 @@ def _read_with_pillow(data: bytes) -> tuple[Array, int]:
     with pillow.errors_explained():
         for frame in [image] if image.format in ("MPO", "HEIF") else ImageSequence.Iterator(image):
             IMAGE_PIXELS.check(image.height * image.width * (len(frames) + 1), "the image's frames have")
+            if frames and (frame.height, frame.width) != frames[0].shape[:2]:
+                report(_OTHER_PAGES)
+                break
             frames.append(pillow.pixels_of(frame if frame.mode == mode else frame.convert(mode)))
     values = np.concatenate(frames, axis=2)
     return values != 0 if mode == "1" else values, orientation
@@ -63,6 +66,8 @@ def _read_tiff(data: bytes) -> tuple[Array, int]:
             series, page = file.series[0], file.pages.first
             check_image_size(page.imagelength, page.imagewidth)
             IMAGE_PIXELS.check(math.prod(series.shape) // 4, "the TIFF's bands are as large as")
+            if page.photometric == tifffile.PHOTOMETRIC.PALETTE:  # tifffile would give the indices without the colours.
+                return _read_with_pillow(data)
             if len(file.series) > 1:
                 report(_OTHER_PAGES)
             if page.compression not in tifffile.TIFF.DECOMPRESSORS or page.predictor not in tifffile.TIFF.UNPREDICTORS:

@@ -85,7 +85,7 @@ def report_transparency(codec: str) -> None:
 def report_slow(data: Any, mode: str) -> None:
     """Report why Pillow, and not Stoker's own decoder, will have to decode this stored file."""
     cures = () if mode == "RGBA" else ("", "codec='jpeg' would load faster, at some loss in those images")
-    report(Remark("slow", f"{_kind_of(pillow.open_image(data))} that Pillow decodes", *cures))
+    report(Remark("slow", f"{_kind_of(pillow.open_image(data))}, which Pillow decodes", *cures))
 
 
 def note_orientation(role: str, orientation: int, size: tuple[int, int]) -> None:

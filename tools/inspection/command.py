@@ -118,7 +118,7 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
     if "" in (arguments.salvage, arguments.export, arguments.preview):
         raise UsageError("an output's name is empty")
     if any(map(is_url, filter(None, (arguments.export, arguments.preview)))):
-        raise UsageError("--export and --preview write to a local path, not to a URL")
+        raise UsageError("an export or a preview is written to a local path, not to a URL")
     for path in filter(None, (arguments.salvage, tensor_file)):
         if not arguments.overwrite and output_exists(path, arguments.storage_options):
             raise UsageError(f"{public_name(path)} exists. Name another file, or pass --overwrite")

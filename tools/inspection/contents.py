@@ -12,6 +12,7 @@ import numpy as np
 from ...dataset_format.common.limits import SCHEMA_DEPTH, check_json_depth
 from ...dataset_format.read.storage import Storage
 from ...dataset_format.sample import StoredSample
+from ...fields import MultiLabelField
 from ...fields.registry import BUILTIN_FIELDS, load_field
 from ...pipeline.interop.dtypes import is_tensor
 from ..console import printable
@@ -30,8 +31,11 @@ class Contents:
         self.images = self.of_type("image")
         integers = self.of_type("int")
         named = [number for number in integers if self.entries[number].name.lower() in ("label", "cls", "target")]
+        lists = [number for number, field in self.fields.items() if isinstance(field, MultiLabelField)]
+        #: The number of the field that the class names belong to, if each sample has several labels.
+        self.label_list = None if named else next(iter(lists), None)
         #: The number of the field that holds the labels. A file does not record it, so it is chosen by name.
-        self.label = next(iter(named or (integers if storage.description.classes else [])), None)
+        self.label = next(iter(named or (integers if storage.description.classes and not lists else [])), None)
 
     def of_type(self, *types: str) -> list[int]:
         return [number for number, entry in enumerate(self.entries) if entry.type in types]
@@ -58,6 +62,8 @@ class Contents:
         return classes[label] if 0 <= label < len(classes) else None
 
     def class_of(self, sample: StoredSample) -> str | None:
+        if self.label_list is not None:
+            return ", ".join(self.class_name(label) or str(label) for label in self.value(sample, self.label_list))
         return None if self.label is None else self.class_name(int(sample.record(self.label)))
 
 

@@ -215,7 +215,10 @@ class _Files:
         data, suffix, is_source = self._encode(sample, number)
         home = PurePosixPath(safe_name(self._contents.entries[number].name) if len(self.numbers) > 1 else "")
         numbered = f"{sample.position:0{len(str(len(self._contents.storage)))}}{suffix}"
-        path, class_name = safe_path(key or ""), self._contents.class_of(sample)
+        path, class_name = (
+            safe_path(key or ""),
+            None if self._contents.label is None else self._contents.class_of(sample),
+        )
         if not path.parts:
             path = PurePosixPath(safe_name(class_name) if class_name else "", numbered)
         elif not (is_source and number == self.numbers[0] and path.suffix):

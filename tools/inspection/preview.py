@@ -23,7 +23,8 @@ def spread_indices(length: int, count: int) -> list[int]:
 def write_preview(contents: Contents, indices: Sequence[int], path: str) -> None:
     if not contents.images:
         names = ", ".join(f"{entry.name} ({entry.type})" for entry in contents.entries)
-        raise UsageError(f"--preview needs an image field, but {contents.storage.name} has {names}. Try --sample 0")
+        advice = ". Try --sample 0 in its place" if len(contents.storage) else ""
+        raise UsageError(f"--preview needs an image field, but {contents.storage.name} has {names}{advice}")
     side = _SIDE_OF_ONE if len(indices) == 1 else _SIDE_WITH_BOXES if contents.of_type("boxes") else _SIDE
     samples = map(contents.sample, indices)
     tiles = [_tile(contents, sample, number).fitted(side) for sample in samples for number in contents.images]
@@ -46,7 +47,9 @@ def _tile(contents: Contents, sample: StoredSample, number: int) -> Tile:
 
 def _caption(contents: Contents, sample: StoredSample, number: int) -> str:
     lines = []
-    if contents.label is not None:
+    if contents.label_list is not None:
+        lines.append(contents.class_of(sample) or "no labels")
+    elif contents.label is not None:
         lines.append(contents.class_of(sample) or f"label {sample.record(contents.label)}")
     else:
         for other in contents.of_type("int", "float", "text")[:1]:

@@ -115,7 +115,9 @@ def sample_lines(contents: Contents, report: dict[str, Any]) -> Iterator[str]:
             text = f"shape {tuple(value['shape'])}, {value['format']} of {format_size(value['size'])}{turn}"
             text += f" ({value['storage']})"
         else:
-            text = brief(value) + (f" ({report['class']})" if number == contents.label and report["class"] else "")
+            text = brief(value) + (
+                f" ({report['class']})" if number in (contents.label, contents.label_list) and report["class"] else ""
+            )
         rows.append((name, text))
     yield from columns(rows)
 

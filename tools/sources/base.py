@@ -6,12 +6,12 @@ To add a kind of source, write a module with `open_source(paths, options) -> Sou
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...dataset_format.common.account import Account
 from ...dataset_format.common.errors import SourceError as SourceError
 from ...dataset_format.write.encoder import Keyed
 from ...fields.base import Field
@@ -30,6 +30,12 @@ class SourceOptions:
     background: str | None = None
     #: The class names of `--classes-from`, in label order.
     classes: Sequence[str] | None = None
+    #: Whether the number that a class folder is named by is its label.
+    numeric_labels: bool = False
+    #: Whether each of several folders or archives is one class.
+    class_per_source: bool = False
+    #: Whether the files that go with images, such as 1.txt and metadata.jsonl, become fields.
+    sidecars: bool = False
     masks: Path | None = None
     mask_dtype: str | None = None
     #: The folder that a table's paths start from, or the folder to take from an archive.
@@ -38,6 +44,8 @@ class SourceOptions:
     webdataset: bool | None = None
     image_column: str | None = None
     label_column: str | None = None
+    #: What stands between the labels in a cell, if a sample can have several.
+    label_separator: str | None = None
     #: The types that `--column` gives to fields, by lower-case name.
     column_types: Mapping[str, str] = field(default_factory=dict)
     #: The fields of images that `--column NAME=array` stores as arrays, by lower-case name.
@@ -86,8 +94,10 @@ class Source:
         self.fields, self.classes, self.metadata = fields, classes, metadata or {}
         #: Printed before writing starts. Those that a stream adds while it is read are printed at the end.
         self.warnings: list[str] = []
-        #: Counts of the entries that are not stored, by a description such as "system files". The summary shows them.
-        self.ignored: Counter[str] = Counter()
+        #: The files, columns and rows that are not stored. For a stream, it is complete once that has been read.
+        self.account = Account()
+        #: Files that may hold the real labels. They are named if all samples turn out to have one class.
+        self.label_tables: list[str] = []
         #: The bad samples that were found while the source was opened.
         self.unreadable: list[Unreadable] = []
         #: For a table or a shard, the name of the column that each field comes from.

@@ -27,8 +27,8 @@ from ...fields.array.bytes_fields import BytesField, JSONField
 from ...fields.array.field import NDArrayField, TorchTensorField
 from ...fields.base import Field
 from ...fields.scalar_fields import FloatField, IntField
+from ..spool import UnpackedFiles
 from .base import IndexedSource, Source, SourceError, SourceOptions
-from .spool import UnpackedFiles
 
 _HEADER = struct.Struct("<HHIQQ")  # version, fields, page size, samples, offset of the allocation table
 _DESCRIPTOR = struct.Struct("<B16s1024s")  # type, name, arguments

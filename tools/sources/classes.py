@@ -1,8 +1,12 @@
-"""Turning class names into labels: in sorted order, or in the order that `--classes-from` gives."""
+"""Turning class names into labels: in sorted order, by number, or in the order that `--classes-from` gives."""
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import json
+import re
+import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -10,9 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from ...dataset_format.common.errors import UsageError
+from ...fields import Field, MultiLabelField
 from .base import SourceError
+from .manifest_rows import decode_file
 from .names import composed, some
-from .text import decode_file
+
+#: Names that are larger numbers are identifiers, and not labels.
+_LARGEST_LABEL = 100_000
+#: What copying leaves around a name: a terminal's colour codes, and HTML's tags and spaces.
+_MARKUP = re.compile(r"\x1b\[[\d;]*m|</?[a-z]+>|&nbsp;")
+_LABEL_SEPARATORS = ",|;/+ "
 
 
 def label_names(
@@ -31,6 +42,30 @@ def label_names(
             f"It has {some(given)}. Rename or remove them"
         )
     return list(given), {name: known.get(name, known[composed(name)]) for name in found}
+
+
+def numbered_classes(found: Collection[str]) -> list[str]:
+    """For `--numeric-labels`: a list of classes in which each name is at the position that it spells."""
+    if others := sorted(name for name in found if not _is_label_number(name)):
+        raise UsageError(f"--numeric-labels needs classes named 0 to {_LARGEST_LABEL:,}, but there is {some(others)}")
+    by_number = {int(name): name for name in found}
+    if twins := sorted(set(found) - set(by_number.values())):
+        raise UsageError(f"--numeric-labels would give '{twins[0]}' the same label as '{by_number[int(twins[0])]}'")
+    return [by_number.get(number, str(number)) for number in range(max(by_number) + 1)]
+
+
+def warn_of_numbered_classes(labels: dict[str, int], warnings: list[str]) -> None:
+    """Names are sorted as text, as torchvision sorts them, so "10" comes before "2"."""
+    if all(map(_is_label_number, labels)) and len(set(map(int, labels))) == len(labels):
+        for name in [name for name, label in labels.items() if int(name) != label][:1]:
+            warnings.append(
+                f"the classes are numbered in the order of their names as text, as in torchvision, so '{name}' gets "
+                f"the label {labels[name]}. --numeric-labels gives each class the number that it is named by"
+            )
+
+
+def _is_label_number(name: str) -> bool:
+    return name.isascii() and name.isdigit() and len(name) < 20 and int(name) <= _LARGEST_LABEL
 
 
 class TableLabels:
@@ -66,6 +101,26 @@ class TableLabels:
         classes, self._labels = label_names(self._found, self._given, warnings)
         return classes
 
+    def warn_of_combinations(self, warnings: list[str]) -> None:
+        """Warn if the names look like combinations of fewer labels, as "fog", "rain" and "fog rain" do."""
+        for separator in (mark for mark in _LABEL_SEPARATORS if any(mark in name for name in self._found)):
+            split = {name: LabelLists.split(name, separator) for name in sorted(self._found)}
+            parts = Counter(part for each in split.values() for part in set(each))
+            combined = [name for name, each in split.items() if len(each) > 1]
+            # "golden retriever" shares a word with other breeds, so a space needs more evidence than a bar does.
+            is_evident = len(parts) < len(split) or separator in "|;" or any(name.startswith("[") for name in combined)
+            examples = [
+                name
+                for name in combined
+                if set(split[name]) <= self._found or (is_evident and any(parts[part] > 1 for part in split[name]))
+            ]
+            if examples:
+                warnings.append(
+                    f"'{examples[0]}' becomes a class of its own, but looks like several labels. "
+                    f"For multi-label data, pass --label-separator {shlex.quote(separator)}"
+                )
+                return
+
     def label_of(self, value: Any) -> Any:
         if value is None or value == "":
             raise UsageError("it has no label")
@@ -75,6 +130,41 @@ class TableLabels:
         if self._given is not None and value >= len(self._given):
             raise UsageError(f"its label is {value}, but --classes-from has only {len(self._given)} classes")
         return value
+
+
+class LabelLists:
+    """Numbers the labels of a column whose cells hold any number of them. It is used as `TableLabels` is."""
+
+    def __init__(self, given: Sequence[str] | None, separator: str | None) -> None:
+        self._labels, self._separator = TableLabels(given), separator
+        self._has_names, self._largest = False, 0
+
+    @staticmethod
+    def split(cell: Any, separator: str | None) -> list[str]:
+        """The different labels in a list, in a list that pandas or JSON wrote as text, or between separators."""
+        if isinstance(cell, str) and cell.startswith("["):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                cell = ast.literal_eval(cell)
+        if not isinstance(cell, list):
+            cell = [] if cell is None else str(cell).split(separator) if separator else [cell]
+        return list(dict.fromkeys(name for part in cell if part is not None and (name := composed(str(part).strip()))))
+
+    def observe(self, cell: Any) -> None:
+        for name in self.split(cell, self._separator):
+            self._labels.observe(name)
+            if _is_label_number(name):
+                self._largest = max(self._largest, int(name))
+            else:
+                self._has_names = True
+
+    def settle(self, warnings: list[str]) -> tuple[Field, list[str] | None]:
+        """Return the field, and the class names to store."""
+        classes = self._labels.settle(self._has_names, warnings)
+        return MultiLabelField(len(classes) if classes else self._largest + 1), classes
+
+    def labels_of(self, cell: Any) -> list[int]:
+        names = self.split(cell, self._separator)
+        return [self._labels.label_of(name if self._labels.are_names else int(name)) for name in names]
 
 
 def read_class_list(path: Path) -> list[str]:
@@ -97,12 +187,12 @@ def _warn_of_lookalikes(classes: list[str], warnings: list[str]) -> None:
     first: dict[str, str] = {}
     pairs = []
     for name in classes:
-        letters = "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
+        letters = "".join(filter(str.isalnum, unicodedata.normalize("NFKC", _MARKUP.sub("", name)).casefold()))
         twin = first.setdefault(letters if any(map(str.isalpha, letters)) else name, name)
         if twin != name:
             pairs.append(f"{twin}' and '{name}")
     if pairs:
         warnings.append(
-            f"some classes differ only in letter case, punctuation or the form of a letter: {some(pairs, 3)}. "
+            f"some classes differ only in letter case, punctuation, markup or the form of a letter: {some(pairs, 3)}. "
             "They get different labels; spell them alike if they are one class"
         )

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+import shlex
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from ...dataset_format.common.account import Remark
 from ...dataset_format.common.errors import UsageError
 from ...fields.array.bytes_fields import BytesField, JSONField, TextField
 from ...fields.array.field import NDArrayField
@@ -45,7 +47,11 @@ IMAGE_NAMES = frozenset(
     | {"path", "relpath", "relativepath", "fname", "photo", "picture"}
 )
 _LABEL_NAMES = ("label", "labels", "class", "classname", "classid", "category", "target", "labelid", "finelabel")
-_MASK_NAME = re.compile(r"mask|annotation|label|(^|[^a-z])seg", re.IGNORECASE)
+#: A word that names a mask, perhaps run together with others as in "segmap". "masked" and "unlabeled" do not match.
+_MASK_WORD = re.compile(
+    r"(gt|sem|semantic|instance|panoptic|binary|pixel)?(mask|annotation|label|seg|segm|segment|segmentation)s?"
+    r"((map|mask|class|id|image|img|path|file|name)s?)*"
+)
 _PLAIN_FIELDS: dict[str, Callable[[], Field]] = {
     "int": IntField,
     "float": FloatField,
@@ -55,6 +61,7 @@ _PLAIN_FIELDS: dict[str, Callable[[], Field]] = {
 }
 
 _USUAL_EXTENSIONS = (".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif", ".webp")
+DROPPED_COLUMNS = Remark("ignored", "columns that were to be dropped")
 
 
 def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -91,7 +98,8 @@ def bare(name: str) -> str:
 
 
 def is_mask_name(name: str) -> bool:
-    return _MASK_NAME.search(name) is not None
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
+    return any(_MASK_WORD.fullmatch(word.lower()) for word in words)
 
 
 def named_column(flag: str, wanted: str, names: Sequence[str], table: object) -> str:
@@ -110,6 +118,9 @@ def label_column(names: Sequence[str], options: SourceOptions, table: object) ->
     found.sort(key=lambda name: _LABEL_NAMES.index(bare(name)))
     if len(found) > 1 and bare(found[0]) != "label":
         raise UsageError(f"any of {some(found)} in {table} could be the label. Choose one with --label-column")
+    found = found or [name for name in names if forced_type(name, options) == "multilabel"]
+    if not found and options.label_separator is not None:
+        raise UsageError(f"--label-separator needs labels. Say which of {some(names, 20)} has them with --label-column")
     return found[0] if found else None
 
 
@@ -118,9 +129,27 @@ def forced_type(name: str, options: SourceOptions) -> str | None:
     return options.column_types.get(field_name(name))
 
 
+def chosen_type(name: str, inferred: str, options: SourceOptions) -> str:
+    """A column's type. One that `--column` makes an array is first read as images, if it holds paths or files."""
+    is_image = inferred in ("text", "bytes") and field_name(name) in options.array_columns
+    return forced_type(name, options) or ("image" if is_image else inferred)
+
+
 def check_forced_types(names: Sequence[str], options: SourceOptions, table: object) -> None:
     for name in options.column_types:
         named_column("--column", name, names, table)
+
+
+def column_flag(name: str, kind: str) -> str:
+    """The flag that gives a column a type, as it must be typed in a shell."""
+    return f"--column {shlex.quote(name)}={kind}"
+
+
+def label_lists_warning(name: str) -> str:
+    return (
+        f"column '{name}' holds lists, which are stored as they are. If each list is a sample's classes, "
+        f"{column_flag(name, 'multilabel')} gives multi-hot batches"
+    )
 
 
 def free_name(name: str, taken: Collection[str]) -> str:

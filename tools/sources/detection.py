@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import logging
+import os
+import re
+import shlex
 import zlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ...dataset_format.common.account import Account
 from ...dataset_format.common.errors import UsageError
+from ...dataset_format.common.progress import progress_bar
+from ...dataset_format.files.locations import natural_order
 from ...dataset_format.layout import MAGIC, is_beton
+from ...fields.image.formats import LFS_ADVICE, LFS_START
 from .base import Source, SourceError, SourceOptions
+from .names import SPLITS, archive_stem, head_of, is_hidden_folder, is_image_file, is_system_file, some
+from .tree import OTHER_FILES
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +55,7 @@ class Kind(NamedTuple):
 
 
 def _is_tar(head: bytes) -> bool:
-    return head[257:262] == b"ustar" or head.startswith(_COMPRESSED) or head == bytes(_HEAD_SIZE)
+    return head[257:262] == b"ustar" or head.startswith(_COMPRESSED) or (len(head) >= 1024 and not any(head))
 
 
 def _is_tensors(head: bytes) -> bool:
@@ -67,9 +78,12 @@ def _is_text(head: bytes) -> bool:
     return head.startswith(_UTF_16_OR_32) or not (has_controls or head.startswith(b"%PDF"))
 
 
-_TABLE_OPTIONS = ("root", "image_column", "label_column", "column_types")
+_TABLE_OPTIONS = ("root", "image_column", "label_column", "label_separator", "column_types")
+_FOLDER_OPTIONS = ("masks", "sidecars", "numeric_labels", "class_per_source")
+#: With `--sidecars`, these apply to the tables and the text files in a folder or an archive.
+SIDECAR_OPTIONS = ("image_column", "label_column", "label_separator", "column_types", "decimal", "encoding")
 
-FOLDER = Kind("folder", "folder", lambda head: False, ("masks",))
+FOLDER = Kind("folder", "folder", lambda head: False, _FOLDER_OPTIONS)
 #: Stoker files are merged by copying their samples, so they need no source module.
 STOKER = Kind("Stoker file", "", lambda head: head.startswith(MAGIC))
 TENSORS = Kind("file of tensors", "tensors", _is_tensors)
@@ -78,9 +92,11 @@ _FILE_KINDS = (
     STOKER,
     Kind("Parquet file", "parquet", lambda head: head.startswith(b"PAR1"), _TABLE_OPTIONS),
     TENSORS,
-    Kind("zip archive", "zip_archive", lambda head: head.startswith((b"PK\3\4", b"PK\5\6")), ("masks", "root")),
+    Kind(
+        "zip archive", "zip_archive", lambda head: head.startswith((b"PK\3\4", b"PK\5\6")), (*_FOLDER_OPTIONS, "root")
+    ),
     Kind("FFCV file", "beton", _is_beton),
-    Kind("tar archive", "tar_archive", _is_tar, ("masks", "root", "webdataset", "column_types")),
+    Kind("tar archive", "tar_archive", _is_tar, (*_FOLDER_OPTIONS, "root", "webdataset", "column_types")),
     MANIFEST,
 )
 
@@ -97,6 +113,56 @@ def detect(paths: Sequence[Path]) -> Kind:
     return kinds[0]
 
 
+def files_in_place_of(folder: Path, account: Account, progress: bool) -> list[Path]:
+    """Return the archives or Parquet files of a downloaded folder that has no images of its own, or else nothing.
+
+    Archives come first, since img2dataset writes a Parquet file of metadata beside each shard. The other files
+    are added to `account`.
+    """
+    with progress_bar("scanning", None, progress, " files") as bar:
+        bar.leave = False  # It usually ends at the first file, and the folder's own scan follows.
+        files = sorted(_files_unless_images(folder, bar), key=natural_order)
+    usable = [path for path in files if not is_system_file(os.path.basename(path))]
+    chosen = [path for path in usable if archive_stem(path) != path] or [
+        path for path in usable if path.endswith(".parquet")
+    ]
+    by_split: dict[str, list[str]] = {}
+    for path in chosen:
+        words = re.findall(r"[a-z]+", os.path.relpath(path, folder).lower())
+        by_split.setdefault(next((word for word in words if word in SPLITS), "other"), []).append(path)
+    if len(by_split) > 1:
+        commands = [
+            shlex.join(["write_dataset", *_shortened(paths), f"{split}.stoker"]) for split, paths in by_split.items()
+        ]
+        raise UsageError(
+            f"{folder} holds the splits {some(by_split)}. To convert each on its own, run: {' && '.join(commands)}"
+        )
+    for path in sorted(set(files) - set(chosen)) if chosen else ():
+        account.add(OTHER_FILES, os.path.relpath(path, folder))
+    return list(map(Path, chosen))
+
+
+def _files_unless_images(folder: Path, bar: Any) -> list[str]:
+    files = []
+    for parent, folders, names in os.walk(folder):
+        if any(os.path.islink(os.path.join(parent, name)) for name in folders):
+            return []  # It may lead to images.
+        folders[:] = [name for name in folders if not is_hidden_folder(name)]
+        for name in names:
+            files.append(path := os.path.join(parent, name))
+            read_head = partial(head_of, path) if os.path.isfile(path) else bytes
+            if not is_system_file(name) and is_image_file(name, read_head):
+                return []
+            bar.update()
+    return files
+
+
+def _shortened(paths: list[str]) -> list[str]:
+    """One wildcard pattern for the paths, if there is one that matches nothing else."""
+    pattern = f"{os.path.commonprefix(paths)}*{os.path.splitext(paths[0])[1]}"  # noqa: RUF071 - a part of a name is meant.
+    return [pattern] if len(paths) > 1 and set(glob.glob(pattern)) == set(paths) else paths
+
+
 def kind_of(path: Path) -> Kind:
     if path.is_dir():
         return FOLDER
@@ -107,6 +173,11 @@ def kind_of(path: Path) -> Kind:
         head = file.read(_HEAD_SIZE)
     if not head:
         raise SourceError(f"{path} is empty (0 bytes)")
+    if head.startswith(b"PK\7\x08") or (path.suffix == ".zip" and path.with_suffix(".z01").exists()):
+        command = shlex.join(["zip", "-s", "0", str(path.with_suffix(".zip")), "--out", "joined.zip"])
+        raise SourceError(f"{path} is one part of a split archive. `{command}` joins the parts")
+    if head.startswith(LFS_START):
+        raise SourceError(f"{path} is {LFS_ADVICE}")
     for kind in _FILE_KINDS:
         if kind.recognises(head):
             return kind

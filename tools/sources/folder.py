@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from array import array
 from bisect import bisect_right
@@ -14,14 +15,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...dataset_format.common.account import Remark
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.progress import progress_bar
 from ...fields.scalar_fields import IntField
+from .arrangement import Arrangement
 from .base import IndexedSource, Source, SourceOptions, Unreadable
-from .classes import label_names
+from .classes import label_names, numbered_classes, warn_of_numbered_classes
 from .masks import MaskFinder, check_sizes_match, mask_field
-from .names import Names, is_hidden_folder, is_system_file, native, portable
-from .tree import HEAD_SIZE, HIDDEN_FOLDERS, Arrangement, Tree, joined
+from .names import Names, archive_stem, has_image_extension, head_of, is_hidden_folder, is_system_file, native, portable
+from .sidecars import Sidecars
+from .tree import HIDDEN_FOLDERS, OTHER_FILES, Tree, joined
+
+_LOOSE_IMAGES = Remark("warning", "left-out images outside class folders", "Move them into a class folder")
+_EMPTY_ARCHIVES = Remark("ignored", "empty archives")
+_BROKEN_LINKS = Remark("ignored", "broken hidden links")
+#: ImageNet's training set has an archive for each class, which is named by the class's WordNet ID.
+_WORDNET_ID = re.compile(r"n\d{8}")
 
 
 class _Part(NamedTuple):
@@ -44,10 +54,15 @@ class ImageFolder(IndexedSource):
         for tree in [*trees, *([masks.tree] if masks else [])]:
             self.unreadable += tree.unreadable
         if self.unreadable and not options.skip_bad:
-            raise self.unreadable[0].as_error(any(tree.count_in(folder) for tree in trees for folder in tree.folders))
+            raise self.unreadable[0].as_error(any(tree.has_images for tree in trees))
+        self._trees = trees = self._without_empty(trees)
         arrangements = [Arrangement(tree, options.classes or (), len(trees) == 1) for tree in trees]
+        self._sidecars = Sidecars(trees, options, self.account)
+        self._consider_class_per_source(arrangements, options)
         labels = self._number_classes(arrangements, options)
-        if labels:
+        # A folder such as train/ around all images is no label, if a table of metadata has some.
+        self._has_labels = len(labels) > 1 or (bool(labels) and not self._sidecars.has_labels)
+        if self._has_labels:
             self.fields["label"] = IntField()
         if masks:
             self.fields["mask"] = mask_field(options, masks.examples())
@@ -58,8 +73,10 @@ class ImageFolder(IndexedSource):
         self._parts: list[_Part] = []
         for arrangement, prefix in zip(arrangements, _key_prefixes(trees), strict=True):
             self._add(arrangement, prefix, labels)
+        self._sidecars.add_fields(self)
+        self.label_tables = self._sidecars.label_tables
         if masks:
-            self.ignored += masks.finish()
+            self.account.merge(masks.finish())
         elif len(trees) == 2 and not labels and any("mask" in tree.path.name.lower() for tree in trees):
             self.warnings.append("both folders are stored as images. To pair images with masks, pass --masks FOLDER")
 
@@ -70,16 +87,34 @@ class ImageFolder(IndexedSource):
         part = self._parts[bisect_right(self._starts, index) - 1]
         name = joined(part.top, self._keys[index][len(part.key_prefix) :])
         image = part.tree.read(name, self._numbers[index])
-        values = (image, self._labels[index]) if "label" in self.fields else (image,)
-        if self._masks is None:
-            return values
-        mask = self._masks.read(self._mask_numbers[index])
-        check_sizes_match(image, mask, self._apply_orientation)
-        return (*values, mask)
+        values: list[Any] = [image, self._labels[index]] if self._has_labels else [image]
+        if self._masks is not None:
+            values.append(self._masks.read(self._mask_numbers[index]))
+            check_sizes_match(image, values[-1], self._apply_orientation)
+        return (*values, *self._sidecars.values(index, part.tree))
 
     def close(self) -> None:
         for tree in self._trees:
             tree.close()
+
+    def _without_empty(self, trees: Sequence[Tree]) -> Sequence[Tree]:
+        """Programs that write a set of archives leave an empty one if all of its downloads failed."""
+        kept = [tree for tree in trees if not tree.is_archive or tree.has_images or tree.others]
+        for tree in trees:
+            if kept and tree not in kept:
+                self.account.add(_EMPTY_ARCHIVES, str(tree.path))
+        return kept or trees
+
+    def _consider_class_per_source(self, arrangements: list[Arrangement], options: SourceOptions) -> None:
+        names = [archive_stem(portable(os.path.basename(os.path.abspath(each.tree.path)))) for each in arrangements]
+        are_unlabelled = len(names) > 1 and not any(each.classes for each in arrangements)
+        if options.class_per_source or (are_unlabelled and all(map(_WORDNET_ID.fullmatch, names))):
+            for arrangement, name in zip(arrangements, names, strict=True):
+                arrangement.make_one_class(name)
+        elif are_unlabelled and not self._sidecars.has_labels:
+            self.warnings.append(
+                "the sources have no class folders. If each source is a class, pass --class-per-source"
+            )
 
     def _number_classes(self, arrangements: list[Arrangement], options: SourceOptions) -> dict[str, int]:
         flat = [each.tree.path for each in arrangements if not each.classes]
@@ -93,26 +128,33 @@ class ImageFolder(IndexedSource):
             for each in arrangements
             for name in each.classes.keys() - (each.empty_classes if options.classes is not None else ())
         }
-        self.classes, labels = label_names(found, options.classes, self.warnings)
+        given = numbered_classes(found) if options.numeric_labels else options.classes
+        self.classes, labels = label_names(found, given, self.warnings)
+        if given is None:
+            warn_of_numbered_classes(labels, self.warnings)
         return labels
 
     def _add(self, arrangement: Arrangement, key_prefix: str, labels: dict[str, int]) -> None:
         tree, start = arrangement.tree, arrangement.key_start()
         self._starts.append(len(self))
         self._parts.append(_Part(tree, arrangement.top, key_prefix))
+        self._sidecars.start_tree(tree)
         for class_name, folders in (arrangement.classes or {"": [arrangement.top]}).items():
             for folder in folders:
                 for name, number in tree.images_in(folder):
                     self._keys.append(key_prefix + name[start:])
                     self._numbers.append(number)
                     self._labels.append(labels.get(class_name, 0))
+                    self._sidecars.add(name)
                     if self._masks:
                         self._mask_numbers.append(self._masks.find(name[start:]))
         self.warnings += arrangement.doubts()
-        self.ignored += tree.ignored
-        if arrangement.classes:
-            self.ignored["images outside class folders"] += tree.count_in(arrangement.top)
+        self._sidecars.end_tree()
+        self.account.merge(tree.account)
+        if num_loose := arrangement.num_loose_images():
+            self.account.add(_LOOSE_IMAGES, joined(arrangement.top, min(tree.folders[arrangement.top][0])), num_loose)
         tree.folders.clear()
+        tree.others.clear()
 
 
 def _key_prefixes(trees: Sequence[Tree]) -> list[str]:
@@ -175,22 +217,24 @@ class FolderTree(Tree):
             mode = entry.stat().st_mode if entry.is_symlink() else None
         except OSError as error:
             if is_hidden_folder(name) or is_system_file(name):
-                self.ignored["broken hidden links"] += 1
+                self.account.add(_BROKEN_LINKS, joined(folder, name))
                 return None
             # A broken link is always reported, because it may lead to a whole class on a disk that is not mounted.
             return f"it is a link to {os.readlink(entry.path)}, which is missing or a loop ({error.strerror})"
         if entry.is_dir():
             return self._take_folder(joined(folder, name), entry.path, mode is not None, trail)
         is_file = entry.is_file() if mode is None else stat.S_ISREG(mode)
-        if self.wants(name, partial(_head, entry.path) if is_file else bytes):
-            if not is_file:  # Reading a pipe would wait for ever.
-                return "it is a pipe, a socket or a device, and not a file"
-            self.add_image(folder, name)
+        if is_file:
+            self.add_file(folder, name, 0, partial(head_of, entry.path))
+        elif has_image_extension(name) and not is_system_file(name):  # Reading a pipe would wait for ever.
+            return "it is a pipe, a socket or a device, and not a file"
+        else:
+            self.account.add(OTHER_FILES, joined(folder, name))
         return None
 
     def _take_folder(self, folder: str, path: str, is_link: bool, trail: tuple[str, ...]) -> str | None:
         if is_hidden_folder(folder.rpartition("/")[2]):
-            self.ignored[HIDDEN_FOLDERS] += 1
+            self.account.add(HIDDEN_FOLDERS, folder)
             return None
         real = os.path.realpath(path) if is_link else path
         if is_link and any(Path(visited).is_relative_to(real) for visited in trail):
@@ -198,11 +242,3 @@ class FolderTree(Tree):
         if real != self._left_out:
             self._pending.append((folder, (*trail, real)))
         return None
-
-
-def _head(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read(HEAD_SIZE)
-    except OSError:
-        return b""

@@ -10,19 +10,21 @@ import contextlib
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from ...dataset_format.common.account import Remark
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.limits import FIELDS
 from ...dataset_format.common.progress import progress_bar
 from ...dataset_format.write.encoder import Keyed
+from ...fields.base import Field
 from . import columns
 from .base import Source, SourceError, SourceOptions, StreamSource, Unreadable
-from .classes import TableLabels
-from .columns import MISSING, ArrayShape, PathFinder, is_code, is_mask_name, read_number
+from .classes import LabelLists, TableLabels
+from .columns import MISSING, ArrayShape, PathFinder, column_flag, is_code, is_mask_name, read_number
 from .manifest_rows import Row, open_rows
 from .names import composed, has_image_extension, some
 
@@ -125,7 +127,9 @@ class Column:
         if counts["path"] and counts["path"] == counts["text"] and is_mask_name(self.name) and not missing:
             return "mask"
         if counts["quoted number"] == counts["text"] > 0 and not counts["number"]:
-            warnings.append(f"{self._first['text']} is in quotes, and stays text unless --column {self.name}=float")
+            warnings.append(
+                f"{self._first['text']} is in quotes, and stays text unless {column_flag(self.name, 'float')}"
+            )
         # A column with gaps is stored as floats, which would round long identifiers, so those stay text.
         if counts["code"] or (counts["long"] and missing) or not (counts["number"] or counts["truth"]):
             return "text"
@@ -135,7 +139,7 @@ class Column:
             if not self._is_label:
                 raise SourceError(
                     f"{self._first['text']} is not a number, as most of that column's values are. "
-                    f"Correct it, or pass --column {self.name}=text"
+                    f"Correct it, or pass {column_flag(self.name, 'text')}"
                 )
             warnings.append(f"{self._first['text']} is not a number, so all labels are taken as names of classes")
         return "text"
@@ -143,11 +147,19 @@ class Column:
     def _find_decimal(self, decimal: str | None) -> str:
         counts = self._counts
         if decimal is None and (counts["either"] or counts["only ,"]):
+            labels = ". If it is several labels, pass --label-separator ," if self._is_label and counts["comma"] else ""
             raise SourceError(
                 f"{self._first['either' if counts['either'] else 'only ,']} can be read in more than one way. "
-                f"Say which mark starts a fraction, with --decimal . or --decimal , or pass --column {self.name}=text"
+                "Say which mark starts a fraction, with --decimal . or --decimal , "
+                f"or pass {column_flag(self.name, 'text')}" + labels
             )
         return decimal or "."
+
+    def holds_image_names(self) -> bool:
+        return self._counts["path"] == self._counts["text"] > 0
+
+    def holds_lists(self) -> bool:
+        return self._counts["list"] > 0 and not self._counts["object"]
 
     def needs_decimal(self) -> bool:
         """Whether some numbers have commas. A column without any is read with a decimal point by default."""
@@ -179,37 +191,55 @@ def open_source(paths: list[Path], options: SourceOptions) -> Source:
     return Manifest(paths, options)
 
 
+class Finder(Protocol):
+    def find(self, written: Any) -> tuple[str, str]:
+        """Return a sample's key and its file, given the path in a cell."""
+
+
 class Manifest(StreamSource):
     """The fields are `image`, `label` if a column holds labels, and then the other columns in their order."""
 
-    def __init__(self, paths: list[Path], options: SourceOptions) -> None:
+    def __init__(self, paths: list[Path], options: SourceOptions, finders: Sequence[Finder] | None = None) -> None:
+        """`finders` is for tables that only describe images that are found otherwise. No file is then opened."""
         super().__init__({"image": options.image_field()})
-        self._options, self._name = options, paths[0]
-        self._tables = [(open_rows(path, options, self.warnings), PathFinder(path, options)) for path in paths]
+        self._options, self._name, self._opens_files = options, paths[0], finders is None
+        finders = finders or [PathFinder(path, options) for path in paths]
+        self._tables = list(zip((open_rows(path, options, self.warnings) for path in paths), finders, strict=True))
         self._image, self._label = self._choose_columns()
+        self.columns["image"] = self._image
+        self._lists: dict[str, LabelLists] = {}
         self._labels = TableLabels(options.classes)
         self._columns: dict[str, Column] = {}
         self._add_fields(self._survey())
-        if self._label is None and (others := [n for n, each in self._columns.items() if each.kind in ("int", "text")]):
+        others = [name for name, column in self._columns.items() if column.kind in ("int", "text")]
+        if self._label is None and others and self._opens_files:
             self.warnings.append(
                 f"{self._name} gives no labels. If one of {some(others)} has them, pass --label-column"
             )
 
     def __iter__(self) -> Iterator[Keyed | Unreadable]:
+        fields = list(self.fields)
         for row, finder in self._rows():
+            values: list[Any] = []
             try:
                 if row.problem:
                     raise UsageError(row.problem)
                 key, path = finder.find(row.cells.get(self._image))
-                yield Keyed(key, (path, *(self._value(column, row, finder) for column in self._columns.values())))
+                values.append(path)
+                for column in self._columns.values():
+                    values.append(self._value(column, row, finder))
             except UsageError as error:
-                yield Unreadable(row.place, str(error))
+                yield Unreadable(row.place, str(error), fields[len(values)])
+            else:
+                yield Keyed(key, tuple(values))
 
-    def _rows(self) -> Iterator[tuple[Row, PathFinder]]:
+    def _rows(self) -> Iterator[tuple[Row, Finder]]:
         return ((row, finder) for table, finder in self._tables for row in table)
 
-    def _value(self, column: Column, row: Row, finder: PathFinder) -> Any:
+    def _value(self, column: Column, row: Row, finder: Finder) -> Any:
         value = row.cells.get(column.name)
+        if column.name in self._lists:
+            return self._lists[column.name].labels_of(value)
         if column.kind in ("image", "mask"):
             return finder.find(value)[1]
         if column.name == self._label and column.kind in ("int", "text"):
@@ -242,13 +272,18 @@ class Manifest(StreamSource):
         """
         self.total = surveyed = 0
         is_typed = all(table.is_typed for table, _ in self._tables)
+        bad: Unreadable | None = None
         with progress_bar("scanning", None, self._options.progress, " rows") as bar:
             for row, finder in self._rows():
                 self.total += 1
                 bar.update()
-                if problem := row.problem or self._path_problem(row, finder):
-                    if not self._options.skip_bad:
-                        raise Unreadable(row.place, problem).as_error(True)
+                problem = row.problem or self._path_problem(row, finder)
+                if problem and not self._options.skip_bad:
+                    bad = bad or Unreadable(row.place, problem)
+                # The error waits for a good row, since only that shows that skipping the bad ones would help.
+                if bad and (surveyed or not problem):
+                    raise bad.as_error(True)
+                if problem:
                     continue
                 surveyed += 1
                 for name, value in row.cells.items():
@@ -257,12 +292,22 @@ class Manifest(StreamSource):
                     if name not in self._columns:
                         self._columns[name] = Column(name, is_typed, name == self._label)
                         FIELDS.check(len(self._columns), f"{self._name} has")
+                        self._add_lists_if_asked(name)
                     self._columns[name].observe(value, row.place)
-                if self._label is not None:
+                    if name in self._lists:
+                        self._lists[name].observe(value)
+                if self._label is not None and self._label not in self._lists:
                     self._labels.observe(_class_name(row.cells.get(self._label)))
+        if bad:
+            raise bad.as_error(False)
         return surveyed
 
-    def _path_problem(self, row: Row, finder: PathFinder) -> str | None:
+    def _add_lists_if_asked(self, name: str) -> None:
+        options, is_label = self._options, name == self._label
+        if columns.forced_type(name, options) == "multilabel" or (is_label and options.label_separator is not None):
+            self._lists[name] = LabelLists(options.classes if is_label else None, options.label_separator)
+
+    def _path_problem(self, row: Row, finder: Finder) -> str | None:
         written = row.cells.get(self._image)
         if self._options.skip_bad and has_image_extension(str(written)):
             return None  # A missing file's row still counts, so that the labels do not depend on which files exist.
@@ -278,19 +323,47 @@ class Manifest(StreamSource):
         if columns.forced_type(self._image, options) not in (None, "image"):
             raise UsageError(f"--column cannot change '{self._image}', which holds the images. See --image-column")
         kept = [column for name, column in self._columns.items() if columns.forced_type(name, options) != "drop"]
+        for name in sorted(self._columns.keys() - {column.name for column in kept}):
+            self.account.add(columns.DROPPED_COLUMNS, name)
         self._columns = {column.name: column for column in sorted(kept, key=lambda each: each.name != self._label)}
         for name, column in self._columns.items():
-            column.settle(num_rows, columns.forced_type(name, options), self._decimal_for(column), self.warnings)
-            if name == self._label and column.kind in ("int", "text"):
-                self.classes = self._labels.settle(column.kind == "text", self.warnings)
-                field = columns.make_field("int", options)
-            else:
-                is_array = column.kind == "array"
-                field = (is_array and column.shape.field()) or columns.make_field(
-                    column.kind, options, self._files(name)
-                )
-            is_label = name == self._label and column.kind != "mask"
-            self.fields["label" if is_label else columns.free_name(name, self.fields)] = field
+            forced = "multilabel" if name in self._lists else columns.forced_type(name, options)
+            column.settle(num_rows, forced, self._decimal_for(column), self.warnings)
+            column.kind = forced or columns.chosen_type(name, column.kind, options)
+            if column.kind in ("image", "mask") and not self._opens_files:
+                column.kind = "text"
+            field_name = (
+                "label" if name == self._label and column.kind != "mask" else columns.free_name(name, self.fields)
+            )
+            self.fields[field_name], self.columns[field_name] = self._field_for(column), name
+
+    def _field_for(self, column: Column) -> Field:
+        name, options = column.name, self._options
+        if name in self._lists:
+            field, classes = self._lists[name].settle(self.warnings)
+            if name == self._label:
+                self.classes = classes
+            elif classes:
+                self.metadata.setdefault("class_names", {})[name] = classes
+            return field
+        if name == self._label and column.kind in ("int", "text"):
+            self.classes = self._labels.settle(column.kind == "text", self.warnings)
+            self._labels.warn_of_combinations(self.warnings)
+            return columns.make_field("int", options)
+        is_inferred = columns.forced_type(name, options) is None
+        if is_inferred and name == self._label and column.holds_lists():
+            self.warnings.append(columns.label_lists_warning(name))
+        if (
+            is_inferred
+            and self._opens_files
+            and column.kind == "text"
+            and column.holds_image_names()
+            and any(self._files(name))
+        ):
+            cure = f"{column_flag(name, 'image')} stores the images"
+            self.account.add(Remark("warning", "columns that name images, and are stored as text", cure), name)
+        array_field = column.shape.field() if column.kind == "array" else None
+        return array_field or columns.make_field(column.kind, options, self._files(name))
 
     def _decimal_for(self, column: Column) -> str | None:
         """The decimal mark for a column, or None if the file does not show which it is.

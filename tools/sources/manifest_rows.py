@@ -1,9 +1,10 @@
-"""Splitting a manifest into rows: JSON lines, or delimited text whose separator and header are found here."""
+"""Reading a manifest and splitting it into rows: JSON lines, or cells whose separator and header are found here."""
 
 from __future__ import annotations
 
 import csv
 import json
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
@@ -13,14 +14,65 @@ from typing import Any, NamedTuple
 
 from ...dataset_format.common.limits import FIELDS, SCHEMA_DEPTH, check_json_depth
 from .base import SourceError, SourceOptions
-from .columns import IMAGE_NAMES, bare, field_name
+from .columns import IMAGE_NAMES, bare, field_name, read_number
 from .names import has_image_extension, some
-from .text import LONGEST_LINE, find_encoding, read_lines
 
 #: A space is tried last, for lists of "path label" such as Caffe's.
 _SEPARATORS = ",\t;| "
 _LINES_FOR_A_HEADER = 100
 _FENCE = "`" * 3
+_COCO_LIST = re.compile(r'"(images|licenses)"\s*:\s*\[\s*\{|"annotations"\s*:\s*\[\s*\{[^}]*"image_id"')
+_SHORT_LISTS = (["path"], ["path", "label"], ["label", "path"])
+#: A row without a header that has this many numbers is taken for a class and a box.
+_CLASS_AND_BOX = 5
+#: The limit on a line's length, so that a large file without line ends is not read into memory.
+LONGEST_LINE = 16 << 20
+#: Western European text has single accented letters. Runs of bytes above 127 mean another script, or damaged UTF-8.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{3}|[\xc2-\xdf][\x80-\x9f\xa1-\xbf]|[\x81\x8d\x8f\x90\x9d]")
+
+
+def find_encoding(path: Path, warnings: list[str]) -> str:
+    """Return UTF-8, UTF-16 or UTF-32, or with a warning Windows-1252, which is what Excel saves CSV in."""
+    with open(path, "rb") as file:
+        encoding = json.detect_encoding(file.read(4)).removesuffix("-sig")  # It works on any text, not only JSON.
+        file.seek(0)
+        example = None
+        for line in iter(lambda: file.readline(LONGEST_LINE), b"") if encoding == "utf-8" else ():
+            if not line.isascii() and _NOT_WESTERN.search(line):
+                return encoding
+            if example is None and line.decode(errors="ignore").encode() != line:
+                example = line.decode("cp1252").strip()
+    if example is None:
+        return encoding
+    warnings.append(
+        f"{path} is not UTF-8, and was read as Windows-1252: '{example:.80}'. If that is wrong, pass --encoding"
+    )
+    return "cp1252"
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Yield each line, ending in "\\n" whichever line end the file uses."""
+    number = 0
+    try:
+        # Invalid bytes are escaped here and found by `encode` below. A strict decoder reads ahead, so its error could
+        # not name the line.
+        with open(path, encoding=encoding, errors="surrogateescape") as file:
+            while line := file.readline(LONGEST_LINE):
+                number += 1
+                if len(line) == LONGEST_LINE:
+                    raise SourceError(f"{path}, line {number} has over {LONGEST_LINE:,} characters; it is no table")
+                if not line.isascii():
+                    line.encode()
+                yield line.removeprefix("\ufeff")
+    except UnicodeError:
+        raise SourceError(
+            f"{path}, line {number or 1} is not valid {encoding}. Save the file as UTF-8, "
+            "or name its encoding, as in --encoding cp1251 or --encoding shift_jis"
+        ) from None
+
+
+def decode_file(path: Path) -> str:
+    return "".join(read_lines(path, find_encoding(path, [])))
 
 
 class Row(NamedTuple):
@@ -48,11 +100,28 @@ class Rows(ABC):
         return ("\n" if line.startswith(_FENCE) else line for line in read_lines(self.path, self.encoding))
 
 
+def is_coco(path: Path) -> bool:
+    """Whether a file starts as one of COCO's JSON documents does. A real one is too large to be parsed for this."""
+    with open(path, "rb") as file:
+        head = file.read(1 << 20)
+    text = head.decode(json.detect_encoding(head), errors="replace").strip()
+    first, _, rest = text.partition("\n")
+    is_json_lines = first.rstrip().endswith("}") and rest.lstrip().startswith("{")
+    return text.startswith("{") and not is_json_lines and _COCO_LIST.search(text) is not None
+
+
 def open_rows(path: Path, options: SourceOptions, warnings: list[str]) -> Rows:
+    if is_coco(path):
+        raise SourceError(
+            f"{path} holds annotations in COCO's format, which write_dataset does not read. For the images alone, "
+            "give their folder. To store boxes too, use DatasetWriter with a BoxField"
+        )
     lines = JSONLines(path, options.encoding or find_encoding(path, warnings))
     first = next((line for _, line in lines.contents()), "")
     if first == "[" or first.replace(" ", "").startswith("[{"):
         raise SourceError(f"{path} is one JSON array, but a manifest has one object a line. `jq -c '.[]'` converts it")
+    if first == "{":
+        raise SourceError(f"{path} is one JSON document over several lines, but a manifest has one object a line")
     return lines if first.startswith("{") else Delimited(path, lines.encoding, options, warnings)
 
 
@@ -97,9 +166,13 @@ class Delimited(Rows):
         super().__init__(path, encoding)
         csv.field_size_limit(LONGEST_LINE)  # A run-length encoded mask is often longer than the default limit.
         self._image_names = {bare(options.image_column)} if options.image_column else IMAGE_NAMES
+        self._label_name = field_name(options.label_column or "")
+        self._doubt = ""
         head = list(islice(self._lines(), _LINES_FOR_A_HEADER))
         layouts = [layout for separator in _SEPARATORS[:-1] if (layout := self._find_layout(head, separator))]
-        layout = max(layouts, key=_width, default=None) or self._find_layout(head, " ")
+        layout = max(layouts, key=_width, default=None) or (None if self._doubt else self._find_layout(head, " "))
+        if layout is None and self._doubt:
+            raise SourceError(f"{path} has no header, {self._doubt}")
         if layout is None:
             wanted = f"the column '{options.image_column}'" if options.image_column else "a column of images' paths"
             raise SourceError(
@@ -110,6 +183,8 @@ class Delimited(Rows):
         FIELDS.check(_width(layout), f"{path} has")
         if repeated := [name for name, count in Counter(layout.names).items() if name and count > 1]:
             raise SourceError(f"{path} has more than one column named {some(repeated)}. Rename them")
+        if not layout.has_header and _width(layout) > 2:
+            warnings.append(f"{path} has no header, so its columns are named {some(layout.names, 20)}")
         # Many tools write tabs between values and give quotes no meaning.
         self._has_quoting = self.separator != "\t" or self._quotes_are_paired()
         # The first column may be unnamed without a warning, because pandas writes its index there.
@@ -135,7 +210,9 @@ class Delimited(Rows):
     def _records(self, has_quoting: bool) -> Iterator[tuple[int, list[str]]]:
         number = skip = self._layout.skip
         lines = islice(self._lines(), skip, None)
-        if self.separator == " " and not self._layout.has_header:  # The path may hold spaces of its own.
+        if (
+            self.separator == " " and self._layout.names in _SHORT_LISTS and not self._layout.has_header
+        ):  # The path may hold spaces of its own.
             yield from enumerate((line.strip().rsplit(None, 1) for line in lines), skip + 1)
             return
         quoting: Any = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
@@ -172,7 +249,7 @@ class Delimited(Rows):
             if paths := [has_image_extension(cell) for cell in cells if cell]:
                 if any(paths) and not (named is None and len(paths) == 1 and _has_separator(line)):
                     fits = previous is not None and _width(previous) >= max(len(paths), 2)
-                    return named or (previous if fits else _without_header(line, number, separator))
+                    return named or (previous if fits else self._without_header(line, number, separator))
                 previous = _Layout(separator, number + 1, [field_name(cell) for cell in cells], True)
                 is_wider = named is None or _width(previous) >= _width(named)
                 if is_wider and any(bare(cell) in self._image_names for cell in cells):
@@ -181,6 +258,31 @@ class Delimited(Rows):
         # No path has an extension, so the start of the data is unknown. The first of the widest candidates is taken,
         # because a later one may be a row of data with a label such as "photo".
         return widest if separator != " " else None
+
+    def _without_header(self, line: str, skip: int, separator: str) -> _Layout | None:
+        """Name the columns by their first values: "path", "label" for the first text, and else "column_3" and so on."""
+        cells = line.strip().rsplit(None, 1) if separator == " " else list(filter(None, _split(line, separator)))
+        names = ["path" if has_image_extension(cell) else "label" for cell in cells]
+        if names in _SHORT_LISTS:
+            return _Layout(separator, skip, names, False)
+        cells = _split(line.rstrip().rstrip(separator), separator)
+        names = [f"column_{number}" for number in range(1, len(cells) + 1)]
+        paths = [place for place, cell in enumerate(cells) if has_image_extension(cell)]
+        if not paths or (separator == " " and paths[0] > 0):  # The latter is more likely a sentence.
+            return None
+        others = [place for place, cell in enumerate(cells) if cell and place not in paths]
+        texts = [place for place in others if all(read_number(cells[place], mark) is None for mark in ".,")]
+        names[paths[0]] = "path"
+        if self._label_name in names or not others:
+            return _Layout(separator, skip, names, False)
+        if texts or len(others) in (1, _CLASS_AND_BOX):
+            names[(texts or others)[0]] = "label"
+            return _Layout(separator, skip, names, False)
+        self._doubt = (
+            "so any of its columns of numbers could be the label. Add a header, "
+            f"or name the column by its place, as in --label-column {names[others[0]]}"
+        )
+        return None
 
 
 def _width(layout: _Layout) -> int:
@@ -197,9 +299,3 @@ def _split(line: str, separator: str) -> list[str]:
 def _has_separator(line: str) -> bool:
     """Whether a line has several cells. "cat;1.jpg" ends in an image's extension, but is not one path."""
     return any(len(list(filter(None, _split(line, separator)))) > 1 for separator in "\t;|")
-
-
-def _without_header(line: str, skip: int, separator: str) -> _Layout | None:
-    cells = line.strip().rsplit(None, 1) if separator == " " else list(filter(None, _split(line, separator)))
-    names = ["path" if has_image_extension(cell) else "label" for cell in cells]
-    return _Layout(separator, skip, names, False) if names in (["path"], ["path", "label"], ["label", "path"]) else None

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ...dataset_format.common.account import Account, Remark
 from ...dataset_format.common.errors import StokerError, UsageError
 from ...fields.base import Field
 from ...fields.image import pillow
+from ...fields.image.formats import without_large_metadata
 from ...fields.mask.field import MaskField
 from .base import SourceError, SourceOptions
 from .names import Names, composed, extension_of
-from .tree import Tree
+from .tree import OTHER_FILES, Tree, joined
 
 _MISSING, _AMBIGUOUS = -1, -2
 _EXAMPLES = 32
-_SUFFIXES = ("", "_mask", "-mask", "_seg")
+MASK_SUFFIXES = ("", "_mask", "-mask", "_seg")
 
 
 def mask_field(options: SourceOptions, examples: Iterable[bytes | None]) -> Field:
@@ -49,7 +50,7 @@ class MaskFinder:
         """Return the number by which `read` finds the image's mask. If there is no single mask, `read` raises."""
         path = _without_extension(image_name)
         folder, _, stem = path.rpartition("/")
-        for suffix in _SUFFIXES:
+        for suffix in MASK_SUFFIXES:
             number = self._by_path.get(path + suffix, _MISSING)
             if number == _MISSING:
                 number = self._by_stem.get(stem + suffix, _MISSING)
@@ -65,8 +66,8 @@ class MaskFinder:
                 return number
         return _MISSING
 
-    def finish(self) -> Counter[str]:
-        """Check the pairing after the last `find`, and return the counts of the files that were not used."""
+    def finish(self) -> Account:
+        """Check the pairing after the last `find`, and return the account of the files that were not used."""
         if not any(self._uses) and not self._is_ambiguous:
             example = f"one there is '{self._names[0]}'" if self._names else "it holds no images"
             raise SourceError(
@@ -78,7 +79,12 @@ class MaskFinder:
                 "Rename them, or arrange the masks in the same folders as the images"
             )
         self._by_path, self._by_stem = {}, {}
-        return self.tree.ignored + Counter({"masks without an image": self._uses.count(0)})
+        account = self.tree.account
+        if num_spare := self._uses.count(0):
+            account.add(Remark("ignored", "masks without an image"), self._names[self._uses.index(0)], num_spare)
+        for folder, (names, _) in self.tree.others.items():
+            account.add(OTHER_FILES, joined(folder, names[0]), len(names))
+        return account
 
     def examples(self) -> Iterator[bytes]:
         for number in range(0, len(self._names), len(self._names) // _EXAMPLES + 1):
@@ -99,7 +105,7 @@ class MaskFinder:
 def check_sizes_match(image: bytes, mask: bytes, apply_orientation: bool) -> None:
     """Refuse a mask whose size differs from its image's, once both are turned as their EXIF data says."""
     try:
-        picture, drawing = pillow.open_image(image), pillow.open_image(mask)
+        picture, drawing = (pillow.open_image(without_large_metadata(data)) for data in (image, mask))
     except UsageError:
         return  # The field reports an unreadable file when it encodes it.
     image_size, mask_size = (_upright(each, apply_orientation) for each in (picture, drawing))

@@ -7,7 +7,7 @@ import re
 import sys
 import unicodedata
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 #: HEIC and JPEG XL need plug-ins for Pillow. They are listed so that without one they are an error, and not ignored.
@@ -15,11 +15,15 @@ IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "jif", "pjpeg", "mpo", "png", "apng", "webp", "avif", "gif", "bmp", "dib", "tif"}
     | {"tiff", "ppm", "pgm", "pbm", "pnm", "jp2", "j2k", "tga", "qoi", "heic", "heif", "jxl"}
 )
-#: Files with these extensions are never opened: they are not images, or are backups that would duplicate a sample.
-OTHER_EXTENSIONS = frozenset(
-    {"txt", "json", "jsonl", "xml", "csv", "tsv", "md", "yaml", "yml", "cls", "npy", "bak", "orig", "old", "tmp"}
-    | {"part", "crdownload", "thm"}
-)
+#: Copies and unfinished downloads, which are neither samples nor sidecars.
+BACKUP_EXTENSIONS = frozenset({"bak", "orig", "old", "tmp", "part", "crdownload", "thm"})
+#: Files with these extensions are not opened to see whether they are images.
+_OTHER_EXTENSIONS = BACKUP_EXTENSIONS | {"txt", "json", "jsonl", "xml", "csv", "tsv", "md", "yaml", "yml", "cls", "npy"}
+#: The usual names of the parts of a dataset, and of a folder of images that is not a class.
+SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "eval"}
+IMAGE_FOLDERS = {"images", "image", "imgs", "img", "jpegimages"}
+#: The number of bytes at the start of a file that show whether it is an image.
+HEAD_SIZE = 16
 
 _SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", ".ds_store"}
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
@@ -39,6 +43,28 @@ def has_image_extension(name: str) -> bool:
 
 def starts_as_image(data: bytes) -> bool:
     return _IMAGE_START.match(data) is not None
+
+
+def is_image_file(name: str, read_head: Callable[[], bytes]) -> bool:
+    """Whether a file is meant as an image. `read_head` is called only if the extension does not tell."""
+    extension = extension_of(name)
+    if extension in IMAGE_EXTENSIONS or extension in _OTHER_EXTENSIONS or name.endswith("~"):
+        return extension in IMAGE_EXTENSIONS
+    return starts_as_image(read_head())
+
+
+def head_of(path: str) -> bytes:
+    """The first bytes of a regular file, or none if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(HEAD_SIZE)
+    except OSError:
+        return b""
+
+
+def archive_stem(name: str) -> str:
+    """A file's name without the extensions of an archive: "n01" for "n01.tar.gz"."""
+    return re.sub(r"(?i)\.(tar(\.(gz|xz|bz2))?|tgz|zip)$", "", name)
 
 
 def is_system_file(name: str) -> bool:

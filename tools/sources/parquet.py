@@ -1,149 +1,33 @@
-"""Parquet files as a source, read with pyarrow.
-
-Hugging Face's conventions are understood: an image is a struct of `bytes` and `path`, and the class names are in the
-schema's metadata.
-"""
+"""Parquet files as a source, with Hugging Face's conventions for images, class names and lists of them."""
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
 import math
-import os
-from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ...dataset_format.common.errors import UsageError, describe_exception
-from ...dataset_format.common.lazy import import_extra
-from ...dataset_format.common.limits import ARCHIVE_EXPANSION, EXPANSION_ALLOWANCE, FIELDS, check_expansion
+from PIL import Image
+
+from ...dataset_format.common.errors import UsageError
+from ...dataset_format.common.limits import FIELDS
 from ...dataset_format.common.progress import progress_bar
 from ...dataset_format.write.encoder import Keyed
+from ...fields import MultiLabelField
 from ...fields.base import Field
+from ...fields.image import pillow
 from . import columns
 from .base import Source, SourceError, SourceOptions, StreamSource, Unreadable
-from .classes import TableLabels, label_names
-from .columns import IMAGE_NAMES, PathFinder, bare, is_mask_name
-from .names import has_image_extension, some, starts_as_image
-
-_BATCH_BYTES = 4 << 20
-_MOST_ROWS = 256
+from .classes import LabelLists, TableLabels, label_names
+from .columns import PathFinder, column_flag
+from .names import some
+from .parquet_table import ParquetTable
 
 _EMPTY = {"float": math.nan, "text": "", "bytes": b""}
-
-
-class ParquetTable:
-    """One Parquet file: the types of its columns, and its rows, which are read a few at a time to bound memory."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._parquet = import_extra("pyarrow.parquet", "parquet", "reading Parquet")
-        self._arrow = import_extra("pyarrow", "parquet", "reading Parquet")
-        with self._opened() as file:
-            schema, self.num_rows = file.schema_arrow, int(file.metadata.num_rows)
-            groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
-            size = sum(group.total_byte_size for group in groups)
-            chunks = (group.column(number) for group in groups for number in range(group.num_columns))
-            largest = max((chunk.total_uncompressed_size for chunk in chunks), default=0)
-        self._file_size = os.path.getsize(path)
-        check_expansion(size, self._file_size, str(path))
-        # Dictionary encoding stores a repeated value once, so one decoded row may be as large as its whole stored
-        # column.
-        safe_rows = max(EXPANSION_ALLOWANCE, ARCHIVE_EXPANSION.value * self._file_size) // max(largest, 1)
-        self._batch_size = max(min(_BATCH_BYTES * self.num_rows // max(size, 1), safe_rows, _MOST_ROWS), 1)
-        self.types: dict[str, Any] = {field.name: field.type for field in schema}
-        if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
-            raise SourceError(f"{path} has more than one column named {some(repeated)}. Rename them")
-        try:
-            self._features = dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
-        except (KeyError, TypeError, ValueError, RecursionError):
-            self._features = {}
-
-    def rows(self, names: list[str]) -> Iterator[dict[str, Any]]:
-        for batch in self._batches(names):
-            with self._reporting_damage():
-                rows = batch.to_pylist()
-            yield from rows
-
-    def has_nulls(self, name: str) -> bool:
-        return any(batch.column(0).null_count for batch in self._batches([name]))
-
-    def class_names(self, name: str) -> list[str]:
-        feature = self._features.get(name)
-        names = feature.get("names") if isinstance(feature, dict) else None
-        return [str(each) for each in names] if isinstance(names, list) else []
-
-    def kind_of(self, name: str) -> str:
-        """The column's type, as one of the words that `--column` takes or "array"."""
-        tests, kind = self._arrow.types, self.types[name]
-        kind = kind.value_type if tests.is_dictionary(kind) else kind
-        is_file = tests.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}
-        if is_file or tests.is_binary(kind) or tests.is_large_binary(kind) or tests.is_fixed_size_binary(kind):
-            if is_file or any(starts_as_image(value) for value in self._first_values(name)):
-                return "mask" if is_mask_name(name) else "image"
-            return "image" if bare(name) in IMAGE_NAMES else "bytes"
-        if tests.is_integer(kind) or tests.is_boolean(kind):
-            return "int"
-        if tests.is_floating(kind) or tests.is_decimal(kind):
-            return "float"
-        if self.element_type(name) is not None:
-            return "array"
-        return "json" if tests.is_nested(getattr(kind, "storage_type", kind)) else "text"
-
-    def holds_paths(self, name: str) -> bool:
-        is_named = bare(name) in IMAGE_NAMES and self.kind_of(name) == "text"
-        return is_named and any(has_image_extension(str(value)) for value in self._first_values(name))
-
-    def element_type(self, name: str) -> Any:
-        """The NumPy type of the numbers in a column of lists, or None."""
-        tests, outer = self._arrow.types, self.types[name]
-        kind = getattr(outer, "storage_type", outer)
-        while tests.is_list(kind) or tests.is_large_list(kind) or tests.is_fixed_size_list(kind):
-            kind = kind.value_type
-        if kind == outer or not (tests.is_integer(kind) or tests.is_floating(kind)):
-            return None
-        letter = "f" if tests.is_floating(kind) else "i" if tests.is_signed_integer(kind) else "u"
-        return f"{letter}{kind.bit_width // 8}"
-
-    def _first_values(self, name: str) -> list[Any]:
-        return [row[name] for row in islice(self.rows([name]), 8) if row[name] is not None]
-
-    def _batches(self, names: list[str]) -> Iterator[Any]:
-        unpacked = 0
-        with self._opened() as file:
-            # One row group at a time, since pyarrow holds on to what it has read for one call.
-            for group in range(file.num_row_groups):
-                for batch in file.iter_batches(self._batch_size, [group], names, use_threads=False):
-                    unpacked += sum(map(self._unpacked_size, batch.columns))
-                    check_expansion(unpacked, self._file_size, str(self.path))
-                    yield batch
-
-    def _unpacked_size(self, column: Any) -> int:
-        """A column's size in memory. The sizes in the file's metadata do not count repeats of a dictionary's values."""
-        return int((column.dictionary_decode() if self._arrow.types.is_dictionary(column.type) else column).nbytes)
-
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[Any]:
-        """Open the file with a read buffer, without which pyarrow reads a row group's whole column at once."""
-        with (
-            open(self.path, "rb") as handle,
-            self._reporting_damage(),
-            self._parquet.ParquetFile(
-                handle, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-            ) as file,
-        ):
-            yield file
-
-    @contextlib.contextmanager
-    def _reporting_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except (self._arrow.ArrowException, OSError, ValueError, OverflowError) as error:
-            raise SourceError(
-                f"{self.path} cannot be read as Parquet ({describe_exception(error)}). Copy or download it again"
-            ) from None
 
 
 def open_source(paths: list[Path], options: SourceOptions) -> Source:
@@ -164,27 +48,66 @@ class ParquetSource(StreamSource):
         FIELDS.check(len(first.types), f"{self._name} has")
         columns.check_forced_types(list(first.types), options, self._name)
         self.total = sum(table.num_rows for table in self._tables)
-        kinds = {name: columns.forced_type(name, options) or first.kind_of(name) for name in first.types}
-        self._kinds = {name: kind for name, kind in kinds.items() if kind != "drop"}
+        self._kinds: dict[str, str] = {}
+        #: For each column that stands for one place in a column of lists of images: that column, and the place.
+        #: The place is None for the column of the lists' lengths.
+        self._places: dict[str, tuple[str, int | None]] = {}
+        self._lists: dict[str, LabelLists] = {}
+        for name in first.types:
+            self._add_column(
+                name, columns.forced_type(name, options) or columns.chosen_type(name, first.kind_of(name), options)
+            )
+        FIELDS.check(len(self._kinds), f"{self._name} has")
         self._image, self._label = self._choose_columns()
         self._labels, self._relabelled = TableLabels(options.classes), dict[Path, list[int]]()
         self._order = sorted(self._kinds, key=lambda name: (name != self._image, name != self._label))
         for name in self._order:
             role = "image" if name == self._image else "label" if name == self._label else name
-            self.fields[columns.free_name(role, self.fields)] = self._field_for(name)
+            role = columns.free_name(role, self.fields)
+            self.fields[role], self.columns[role] = self._field_for(name), self._places.get(name, (name,))[0]
 
     def __iter__(self) -> Iterator[Keyed | Unreadable]:
         for table in self._tables:
             finder = PathFinder(table.path, self._options)
-            for number, row in enumerate(table.rows(self._order)):
+            for number, row in enumerate(self._rows(table, self._order)):
+                values: list[Any] = []
                 try:
-                    values = tuple(self._value(name, row[name], table, finder) for name in self._order)
+                    for name in self._order:
+                        values.append(self._value(name, row[name], table, finder))
                 except UsageError as error:
-                    yield Unreadable(f"{table.path}, row {number}", str(error))
+                    yield Unreadable(f"{table.path}, row {number}", str(error), list(self.fields)[len(values)])
                     continue
                 image = row.get(self._image or "")
                 path = image.get("path") if isinstance(image, dict) else image
-                yield Keyed(path if path and isinstance(path, str) else f"{table.path.stem}/{number}", values)
+                yield Keyed(path if path and isinstance(path, str) else f"{table.path.stem}/{number}", tuple(values))
+
+    def _add_column(self, name: str, kind: str) -> None:
+        """A field holds one image, so a column of lists of images becomes a column for each place in the lists."""
+        if kind == "drop":
+            self.account.add(columns.DROPPED_COLUMNS, name)
+        elif kind not in ("images", "masks"):
+            self._kinds[name] = kind
+        else:
+            lengths = {len(items or ()) for items in self._scan(name)} or {0}
+            FIELDS.check(max(lengths), f"the longest list of images in column '{name}' makes")
+            for place in [*range(max(lengths)), *[None] * (len(lengths) > 1 or lengths == {0})]:
+                part = f"{name}_{'count' if place is None else place}"
+                part = columns.free_name(part, {*self._kinds, *self._tables[0].types})
+                self._kinds[part], self._places[part] = "int" if place is None else kind[:-1], (name, place)
+            if len(lengths) > 1:
+                self.warnings.append(
+                    f"column '{name}' has {min(lengths)} to {max(lengths)} images in a row, and each gets a field. "
+                    f"A row with fewer has a black pixel in the others, and the field '{part}' says how many are real"
+                )
+
+    def _rows(self, table: ParquetTable, names: list[str]) -> Iterator[dict[str, Any]]:
+        parts = {name: self._places[name] for name in names if name in self._places}
+        filler = pillow.encoded(Image.new("L", (1, 1)), "PNG") if parts else None
+        for row in table.rows(list(dict.fromkeys(parts.get(name, (name,))[0] for name in names))):
+            for name, (column, place) in parts.items():
+                items = row[column] or []
+                row[name] = len(items) if place is None else items[place] if place < len(items) else filler
+            yield row
 
     def _choose_columns(self) -> tuple[str | None, str | None]:
         first, options = self._tables[0], self._options
@@ -192,7 +115,7 @@ class ParquetSource(StreamSource):
             images = [columns.named_column("--image-column", options.image_column, list(self._kinds), self._name)]
         else:
             images = [name for name, kind in self._kinds.items() if kind == "image"]
-            images = images or [name for name in self._kinds if first.holds_paths(name)]
+            images = images or [name for name in self._kinds if name in first.types and first.holds_paths(name)]
             images.sort(key=lambda name: columns.bare(name) not in columns.IMAGE_NAMES)
         if images:
             self._kinds[images[0]] = "image"
@@ -204,11 +127,26 @@ class ParquetSource(StreamSource):
 
     def _field_for(self, name: str) -> Field:
         kind, first = self._kinds[name], self._tables[0]
-        if name == self._label and kind in ("int", "text"):
+        options, is_label = self._options, name == self._label
+        is_asked = kind == "multilabel" or (is_label and options.label_separator is not None)
+        if name in self._places:
+            return columns.make_field(kind, options, self._examples(name))
+        if first.class_names(name, of_items=True) and (is_asked or (kind == "array" and self._are_label_sets(name))):
+            return self._declared_lists_field(name)
+        if is_asked and not first.class_names(name):
+            return self._lists_field(name)
+        if is_label and kind in ("int", "text", "multilabel"):
+            self._kinds[name] = "text" if kind == "text" else "int"
             self._settle_labels(name, kind)
-            return columns.make_field("int", self._options)
-        if names := first.class_names(name):
-            self.metadata.setdefault("class_names", {})[name] = names
+            return columns.make_field("int", options)
+        if names := first.class_names(name) or first.class_names(name, of_items=True):
+            self._store_names(name, names)
+        elif is_label and first.is_list(name) and not columns.forced_type(name, options):
+            self.warnings.append(columns.label_lists_warning(name))
+        if kind == "multilabel":
+            self._kinds[name] = kind = "int"  # It is declared to have one label in each row.
+        if kind == "json" and "binary" in str(first.types[name]):
+            self.warnings.append(f"column '{name}' is stored as JSON, in which its bytes are written in Base64")
         if kind == "int" and not columns.forced_type(name, self._options) and self._has_nulls(name):
             self.warnings.append(f"column '{name}' lacks some numbers, so it is stored as floats, with NaN for those")
             self._kinds[name] = kind = "float"
@@ -221,8 +159,49 @@ class ParquetSource(StreamSource):
             self._kinds[name] = kind = "json"
         return columns.make_field(kind, self._options, self._examples(name))
 
-    def _settle_labels(self, name: str, kind: str) -> None:
-        own = {table.path: table.class_names(name) for table in self._tables}
+    def _are_label_sets(self, name: str) -> bool:
+        """Whether declared lists of labels are each sample's classes, and not one for each of its words or boxes."""
+        if self._image is None and name != self._label:
+            return False
+        lists = (labels or [] for labels in self._scan(name))
+        return all(
+            len(set(labels)) == len(labels) and None not in labels and min(labels, default=0) >= 0 for labels in lists
+        )
+
+    def _declared_lists_field(self, name: str) -> Field:
+        self._kinds[name], names = "multilabel", self._tables[0].class_names(name, of_items=True)
+        if name == self._label:
+            self._settle_labels(name, "multilabel", of_items=True)
+            return MultiLabelField(len(self.classes or names))
+        self._store_names(name, names)
+        if self._label is None and self.classes is None:
+            self.classes = names
+        return MultiLabelField(len(names))
+
+    def _lists_field(self, name: str) -> Field:
+        options, is_label = self._options, name == self._label
+        self._kinds[name] = "multilabel"
+        self._lists[name] = lists = LabelLists(options.classes if is_label else None, options.label_separator)
+        for value in self._scan(name):
+            lists.observe(value)
+        field, classes = lists.settle(self.warnings)
+        if is_label:
+            self.classes = classes
+        elif classes:
+            self.metadata.setdefault("class_names", {})[name] = classes
+        return field
+
+    def _store_names(self, name: str, names: list[str]) -> None:
+        """Keep the class names of a column that is not the label. Its numbers are stored as they are."""
+        for table in self._tables:
+            if (table.class_names(name) or table.class_names(name, of_items=True)) != names:
+                raise SourceError(
+                    f"{table.path} and {self._name} differ in the classes of '{name}'. Convert them separately"
+                )
+        self.metadata.setdefault("class_names", {})[name] = names
+
+    def _settle_labels(self, name: str, kind: str, of_items: bool = False) -> None:
+        own = {table.path: table.class_names(name, of_items) for table in self._tables}
         names = own[self._name]
         if any(own.values()) and (unnamed := [path for path, each in own.items() if not each]):
             raise SourceError(f"{unnamed[0]} has no class names, but other files have. Convert them separately")
@@ -230,6 +209,7 @@ class ParquetSource(StreamSource):
             for value in self._scan(name):
                 self._labels.observe("" if value is None else str(value))
             self.classes = self._labels.settle(kind == "text", self.warnings)
+            self._labels.warn_of_combinations(self.warnings)
         elif self._options.classes is None and all(each == names for each in own.values()):
             self.classes = names
         elif self._options.classes is None:
@@ -241,31 +221,38 @@ class ParquetSource(StreamSource):
 
     def _value(self, name: str, value: Any, table: ParquetTable, finder: PathFinder) -> Any:
         kind = self._kinds[name]
+        if name in self._lists:
+            return self._lists[name].labels_of(value)
+        if kind == "multilabel":
+            return [self._label_of(label, table) for label in value or ()] if name == self._label else value or []
         if name == self._label and kind in ("int", "text"):
-            labels = self._relabelled.get(table.path)
-            if labels is None or not isinstance(value, int) or value < 0:
-                return self._labels.label_of(value)
-            if value >= len(labels):
-                raise UsageError(f"its label is {value}, but the file names only {len(labels)} classes")
-            return labels[value]
+            return self._label_of(value, table)
         if kind in ("image", "mask"):
             if isinstance(value, dict):
                 value = value.get("path") if value.get("bytes") is None else value["bytes"]
             return value if isinstance(value, bytes) else finder.find(value)[1]
-        if kind == "bytes" and isinstance(value, dict) and value.get("bytes") is not None:
-            return value["bytes"]  # Hugging Face stores sound and video as it does images.
+        if kind == "bytes" and isinstance(value, dict):  # Hugging Face stores sound and video as it does images.
+            return value["bytes"] if value.get("bytes") is not None else _read_file(finder.find(value.get("path"))[1])
         if kind == "json":
-            return json.loads(json.dumps(value, default=_as_text))
+            return json.loads(json.dumps(value, default=_as_json_text))
         if value is None:
             if kind not in _EMPTY:
                 raise UsageError(f"column '{name}' has no value")
             return _EMPTY[kind]
         if kind == "float" and isinstance(value, int) and float(value) != value:
-            raise UsageError(f"no float holds the {value} in column '{name}'. Pass --column {name}=json")
+            raise UsageError(f"no float holds the {value} in column '{name}'. Pass {column_flag(name, 'json')}")
         try:
             return _as_text(value) if kind == "text" else float(value) if kind == "float" else value
         except (TypeError, ValueError):
             raise UsageError(f"'{value!s:.60}' in column '{name}' is not a number") from None
+
+    def _label_of(self, value: Any, table: ParquetTable) -> Any:
+        labels = self._relabelled.get(table.path)
+        if labels is None or not isinstance(value, int) or value < 0:
+            return self._labels.label_of(value)
+        if value >= len(labels):
+            raise UsageError(f"its label is {value}, but the file names only {len(labels)} classes")
+        return labels[value]
 
     def _scan(self, name: str) -> Iterator[Any]:
         with progress_bar(f"scanning {name!r}", self.total, self._options.progress, " rows") as bar:
@@ -279,13 +266,27 @@ class ParquetSource(StreamSource):
 
     def _examples(self, name: str) -> Iterator[bytes]:
         table = self._tables[0]
-        for row in islice(table.rows([name]), 32):
+        for row in islice(self._rows(table, [name]), 32):
             with contextlib.suppress(UsageError, OSError):
                 value = self._value(name, row[name], table, PathFinder(table.path, self._options))
                 yield value if isinstance(value, bytes) else Path(value).read_bytes()
 
 
+def _read_file(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _as_json_text(value: Any) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else _as_text(value)
+
+
 def _as_text(value: Any) -> str:
     if isinstance(value, bytes):
-        raise UsageError("a nested column holds bytes, which JSON cannot. Leave it out with --column NAME=drop")
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise UsageError("a column that is to be text holds bytes that are not UTF-8") from None
     return str(value.isoformat() if hasattr(value, "isoformat") else value)

@@ -1,4 +1,4 @@
-"""Tar archives as a source. One holds either a folder of images, or the samples of a WebDataset shard."""
+"""Tar archives as a source. One holds a folder of images, a tar for each class, or a WebDataset shard's samples."""
 
 from __future__ import annotations
 
@@ -8,37 +8,49 @@ import tarfile
 from array import array
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.progress import progress_bar
 from ...dataset_format.files.tar_format import TarReader
+from ..spool import Spool
 from .base import Source, SourceOptions
 from .folder import ImageFolder, scan_masks
-from .spool import Spool
-from .tree import HEAD_SIZE, OTHER_FILES, ArchiveTree, clean_name
-from .webdataset import WebDatasetShards, is_shard
+from .names import HEAD_SIZE, archive_stem, is_system_file
+from .tree import OTHER_FILES, ArchiveTree, clean_name, joined
+from .webdataset import WebDatasetShards, survey_shards
 
 
 def open_source(paths: list[Path], options: SourceOptions) -> Source:
-    is_folder = options.webdataset is False or options.masks is not None or options.root is not None
+    given = {name: getattr(options, name) for name in ("masks", "root", "class_per_source", "numeric_labels")}
+    folder_flags = [f"--{name.replace('_', '-')}" for name, value in given.items() if value not in (None, False)]
+    is_folder = options.webdataset is False or bool(folder_flags)
     if options.webdataset and is_folder:
-        raise UsageError("--masks and --root are for archives of folders, and do not go with --webdataset")
-    if options.webdataset or (not is_folder and is_shard(paths[0])):
-        return WebDatasetShards(paths, options)
-    if options.column_types:
-        raise UsageError(f"--column is for shards, but {paths[0]} looks like a folder. --webdataset overrules that")
+        raise UsageError(f"{folder_flags[0]} is for archives of folders, and does not go with --webdataset")
+    layout = None if is_folder else survey_shards(paths)
+    if layout is not None and (options.webdataset or layout.is_shard):
+        return WebDatasetShards(paths, options, layout)
+    if options.column_types and not options.sidecars:
+        advice = ". --webdataset overrules that" if layout is not None and layout.has_groups else ""
+        raise UsageError(f"--column is for shards and tables, but {paths[0]} looks like a folder{advice}")
     masks = scan_masks(options)
     with contextlib.ExitStack() as stack:
         spool = Spool(options.scratch)
         stack.callback(spool.close)
-        source = ImageFolder([TarTree(path, options, spool) for path in paths], options, masks)
+        source = ImageFolder([_tree_of(path, options, spool) for path in paths], options, masks)
         stack.pop_all()
-    if not is_folder and source.ignored[OTHER_FILES] >= len(source):
-        source.warnings.append(
-            f"{paths[0]} was read as a folder of images, without its other files. If those hold labels or captions, "
-            "pack it with `tar --sort=name` and pass --webdataset"
-        )
+    if layout is not None and layout.has_groups and not options.sidecars:
+        source.warnings.append(f"{paths[0]} was read as a folder of images. If it is a shard, pass --webdataset")
     return source
+
+
+def _tree_of(path: Path, options: SourceOptions, spool: Spool) -> TarTree:
+    """Inner archives are opened only if there is no image beside them, since they would change the classes."""
+    tree = TarTree(path, options, spool, opens_inner=False)
+    if tree.has_inner_archives and not tree.has_images:
+        tree = TarTree(path, options, spool, opens_inner=True)
+    tree.finish()
+    return tree
 
 
 class TarTree(ArchiveTree):
@@ -47,47 +59,59 @@ class TarTree(ArchiveTree):
     A plain archive is read in place. A compressed one can only be read in order, so its images are copied to `spool`.
     """
 
-    def __init__(self, path: Path, options: SourceOptions, spool: Spool) -> None:
+    def __init__(self, path: Path, options: SourceOptions, spool: Spool, opens_inner: bool) -> None:
+        """With `opens_inner`, a member such as cat.tar is listed as if it were the folder cat."""
         super().__init__(path, options)
-        self._absolute_path = os.path.abspath(path)
+        self._absolute_path, self._spool = os.path.abspath(path), spool
+        #: For each file, its offset in the archive and its size, or its number in the spool and -1.
         self._offsets, self._sizes = array("q"), array("q")
+        self._opens_inner, self.has_inner_archives = opens_inner, False
         with (
             contextlib.closing(TarReader(path)) as reader,
             progress_bar("scanning", None, options.progress, " files") as bar,
         ):
-            self._spool = spool if reader.is_compressed else None
-            self.is_shareable = not reader.is_compressed
-            for member in reader:
-                self._take(member, reader)
-                bar.update()
-        self.finish()
+            self._scan(reader, "", 0, bar)
 
     def read(self, name: str, number: int) -> bytes:
-        if self._spool is not None:
-            return self._spool[number]
+        if self._sizes[number] < 0:
+            return self._spool[self._offsets[number]]
         with open(self._absolute_path, "rb") as file:  # Forked workers would share the position of one handle.
             file.seek(self._offsets[number])
             return file.read(self._sizes[number])
 
     def close(self) -> None:
-        if self._spool is not None:
-            self._spool.close()
+        self._spool.close()
 
-    def _take(self, member: tarfile.TarInfo, reader: TarReader) -> None:
-        name = clean_name(member.name)
-        if member.isdir():
-            self.take_folder(name)
-        elif member.issym() or member.islnk():
-            self.take_link(name, member.linkname if member.issym() else clean_name(member.linkname), member.issym())
-        elif member.issparse():
-            self.refuse(name, "it is stored as a sparse file. Pack it without --sparse")
-        elif not member.isfile():
-            self.ignored[OTHER_FILES] += 1
-        elif self._spool is None:
-            if self.take_file(name, len(self._sizes), partial(reader.read, member, HEAD_SIZE)):
-                self._offsets.append(member.offset_data)
-                self._sizes.append(member.size)
-        else:
-            head = cache(partial(reader.read, member, HEAD_SIZE))
-            if self.take_file(name, len(self._spool), head):
-                self._spool.append(head() + reader.read(member, start=HEAD_SIZE))
+    def _scan(self, reader: TarReader, folder: str, start: int | None, bar: Any) -> None:
+        """List an archive's members in `folder`. `start` is its offset in the file, or None inside compressed data."""
+        start = None if reader.is_compressed else start
+        for member in reader:
+            name = joined(folder, clean_name(member.name))
+            is_archive = not folder and member.isfile() and archive_stem(name) != name and name[-4:].lower() != ".zip"
+            self.has_inner_archives |= is_archive
+            if is_archive and self._opens_inner and not is_system_file(name.rpartition("/")[2]):
+                self.take_folder(archive_stem(name))
+                with contextlib.closing(reader.open_member(member)) as inner:
+                    self._scan(inner, archive_stem(name), None if start is None else member.offset_data, bar)
+            elif member.isdir():
+                self.take_folder(name.removesuffix("/"))
+            elif member.issym() or member.islnk():
+                target = member.linkname if member.issym() else joined(folder, clean_name(member.linkname))
+                self.take_link(name, target, member.issym())
+            elif member.issparse():
+                self.refuse(name, "it is stored as a sparse file. Pack it again, not as a sparse file")
+            elif member.isfile():
+                self._take_file(name, member, reader, start)
+            else:
+                self.account.add(OTHER_FILES, name)
+            bar.update()
+
+    def _take_file(self, name: str, member: tarfile.TarInfo, reader: TarReader, start: int | None) -> None:
+        head = cache(partial(reader.read, member, HEAD_SIZE))
+        if not self.take_file(name, len(self._sizes), head):
+            return
+        self._offsets.append(len(self._spool) if start is None else start + member.offset_data)
+        self._sizes.append(-1 if start is None else member.size)
+        if start is None:
+            self._spool.append(head() + reader.read(member, start=HEAD_SIZE))
+            self.is_shareable = False

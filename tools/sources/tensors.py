@@ -32,9 +32,9 @@ from ...fields.array.field import NDArrayField
 from ...fields.base import Field
 from ...fields.scalar_fields import FloatField, IntField
 from ...pipeline.interop.dtypes import array_dtype, describe_type, is_same_type
+from ..spool import UnpackedFiles
 from .base import IndexedSource, Source, SourceError, SourceOptions
 from .names import some
-from .spool import UnpackedFiles
 
 #: Each mapping holds a file descriptor, and a source may have thousands of files.
 _MOST_MAPPED = 128

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import gzip
 import io
 import json
+import re
 import tarfile
+import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...dataset_format.common.account import Account, Remark
 from ...dataset_format.common.errors import UsageError
-from ...dataset_format.common.limits import FIELDS
+from ...dataset_format.common.limits import FIELDS, check_expansion
 from ...dataset_format.files.tar_format import TarReader
 from ...dataset_format.write.encoder import Keyed
 from . import columns
 from .base import SourceError, SourceOptions, StreamSource, Unreadable
 from .classes import TableLabels
-from .names import IMAGE_EXTENSIONS, is_hidden_folder, is_system_file
+from .names import IMAGE_EXTENSIONS, is_hidden_folder, is_system_file, some
 from .tree import clean_name
 
 #: The first samples decide the fields. Reading them stops at this count or at this many bytes.
@@ -29,6 +33,14 @@ _SURVEYED_SAMPLES, _SURVEYED_BYTES = 64, 32 << 20
 _KINDS = {"cls": "int", "cls2": "int", "class": "int", "index": "int", "json": "json", "npy": "array"}
 _KINDS |= dict.fromkeys(("txt", "text", "transcript"), "text") | dict.fromkeys(IMAGE_EXTENSIONS, "image")
 _NAMES = {"cls": "label", "class": "label", "txt": "text"}
+#: What a sample gets for a member that only some samples have.
+_EMPTY = {"text": "", "json": None, "bytes": b""}
+#: Ways to split a file name into a sample's stem and a suffix. The first is WebDataset's, at the first dot. The others
+#: are for stems with dots of their own: before the last extension, or after the last part that has a digit.
+_AT_FIRST_DOT = re.compile(r"([^.]+)\.(.+)", re.DOTALL)
+_AT_LAST_DOT = re.compile(r"([^.].*?)\.([^.]+(?:\.gz)?)", re.DOTALL)
+_AFTER_DIGITS = re.compile(r"([^.]+(?:.*\.\d[^.]*)?)\.(.+)", re.DOTALL)
+_NO_SAMPLE = Remark("ignored", "hidden members, or members without an extension")
 
 
 class _Sample(NamedTuple):
@@ -39,91 +51,163 @@ class _Sample(NamedTuple):
     problem: str | None
 
 
-def is_shard(path: Path) -> bool:
-    """Whether a tar archive is a WebDataset shard, which it is if its first members come in groups with one stem.
+class ShardLayout(NamedTuple):
+    """What the names of an archive's first members show."""
 
-    An archive of class folders with a text file beside each image is not taken for one.
-    """
-    with contextlib.closing(TarReader(path)) as reader:
-        members = list(islice(reader, 4 * _SURVEYED_SAMPLES))
+    #: The pattern that splits a member's file name into its sample's stem and its suffix.
+    pattern: re.Pattern[str]
+    #: Whether the members come in groups with one stem, as a shard's do.
+    has_groups: bool
+    #: Whether that is reason enough. Class folders with a text file beside each image have groups too.
+    is_shard: bool
+
+
+def survey_shards(paths: list[Path]) -> ShardLayout:
+    """Look at the first archive that is not empty."""
+    for path in paths:
+        with contextlib.closing(TarReader(path)) as reader:
+            members = list(islice(reader, 4 * _SURVEYED_SAMPLES))
+        if names := [member.name for member in members if member.isfile()]:
+            break
     folders = {clean_name(member.name) for member in members if member.isdir()} - {""}
-    names = [split for member in members if member.isfile() and (split := _split(member.name))]
-    groups = [{suffix.lower() for _, suffix in group} for _, group in groupby(names, lambda split: split[0])]
-    if any(stem.rpartition("/")[0] in folders for stem, _ in names) and not any("cls" in group for group in groups):
-        return False
-    suffixes, count = Counter(frozenset(group) for group in groups).most_common(1)[0] if groups else ((), 0)
+    groups = _groups(names, _AT_FIRST_DOT)
+    suffixes, count = _commonest(groups)
     # A suffix that starts with a digit is probably part of a name, as in cat.1.jpg and cat.2.jpg.
-    if len(suffixes) < 2 or 2 * count < len(groups) or all(suffix[0].isdigit() for suffix in suffixes):
-        return False
-    return count > 1 or any(suffix.rpartition(".")[2] not in IMAGE_EXTENSIONS for suffix in suffixes)
+    has_numbers = any(re.search(r"(^|\.)\d[^.]*\.", suffix) for _, group in groups for suffix in group)
+    is_regular = len(suffixes) > 1 and 2 * count >= len(groups) and not all(suffix[0].isdigit() for suffix in suffixes)
+    if has_numbers or not is_regular or (len(groups) > 1 and count == 1):
+        for pattern in (_AT_LAST_DOT, _AFTER_DIGITS):
+            others = _groups(names, pattern)
+            common, common_count = _commonest(others)
+            if common_count > count and len(common) > 1 and common_count >= max(0.9 * (len(others) - 1), 2):
+                return ShardLayout(pattern, True, is_regular and not _are_in_folders(others, folders))
+    has_groups = is_regular and (count > 1 or any(name.rpartition(".")[2] not in IMAGE_EXTENSIONS for name in suffixes))
+    return ShardLayout(_AT_FIRST_DOT, has_groups, has_groups and not _are_in_folders(groups, folders))
+
+
+def _groups(names: list[str], pattern: re.Pattern[str]) -> list[tuple[str, frozenset[str]]]:
+    """The stem and the suffixes of each run of members with one stem."""
+    splits = [split for name in names if (split := _split(name, pattern))]
+    runs = groupby(splits, lambda split: split[0])
+    return [(stem, frozenset(suffix.lower() for _, suffix in run)) for stem, run in runs]
+
+
+def _commonest(groups: list[tuple[str, frozenset[str]]]) -> tuple[frozenset[str], int]:
+    return Counter(suffixes for _, suffixes in groups).most_common(1)[0] if groups else (frozenset(), 0)
+
+
+def _are_in_folders(groups: list[tuple[str, frozenset[str]]], folders: set[str]) -> bool:
+    """Shard writers add no entries for folders, while `tar` on class folders does."""
+    has_labels = any("cls" in suffixes for _, suffixes in groups)
+    return not has_labels and any(stem.rpartition("/")[0] in folders for stem, _ in groups)
 
 
 class WebDatasetShards(StreamSource):
     """The fields are `image` and `label`, and then the others by name. Nothing is ever unpickled."""
 
-    def __init__(self, paths: list[Path], options: SourceOptions) -> None:
+    def __init__(self, paths: list[Path], options: SourceOptions, layout: ShardLayout) -> None:
         super().__init__({}, options.classes)
-        self._paths, self._labels = paths, TableLabels(options.classes)
+        self._paths, self._labels, self._pattern = paths, TableLabels(options.classes), layout.pattern
+        if options.label_separator is not None or "multilabel" in options.column_types.values():
+            raise UsageError("several labels for each sample are read from manifests and Parquet, and not from shards")
         samples = self._first_samples()
         counts = Counter(name for sample in samples for name in sample.parts)
         FIELDS.check(len(counts), f"{paths[0]} has")
-        columns.check_forced_types(list(counts), options, paths[0])
         names = [name for name, count in counts.items() if 2 * count >= len(samples)]
+        #: The members that `--column` asks for although few of the first samples have them, or none.
+        self._optional = {name for name, kind in options.column_types.items() if name not in names and kind in _EMPTY}
+        self._dropped = {name for name, kind in options.column_types.items() if kind == "drop"}
+        columns.check_forced_types([*counts, *self._optional], options, paths[0])
+        names += self._optional
+        self._warn_of_dots(samples, names)
         self._kinds: dict[str, str] = {}
         for name in sorted(names, key=lambda name: (name != "image", name != "label", name)):
             parts = [sample.parts[name] for sample in samples if name in sample.parts]
-            kind = columns.forced_type(name, options) or _kind_of(parts[0][0])
+            kind = columns.forced_type(name, options) or columns.chosen_type(name, _kind_of(parts[0][0]), options)
             if kind == "array" and (field := _array_field([data for _, data in parts])):
                 self._kinds[name], self.fields[name] = kind, field
             elif kind != "drop":
                 self._kinds[name] = kind = "bytes" if kind == "array" else kind
                 self.fields[name] = columns.make_field(kind, options, (data for _, data in parts))
+        self.columns = {name: name for name in self.fields}
         if not self.fields:
             raise SourceError(f"{paths[0]} holds no WebDataset samples: its members need names such as 7.jpg and 7.cls")
 
     def __iter__(self) -> Iterator[Keyed | Unreadable]:
-        for sample in self._samples():
-            self.ignored.update(
-                f"members of no field (.{sample.parts[name][0]})" for name in sample.parts.keys() - self._kinds
-            )
+        self.account = Account()  # Each pass counts anew.
+        for sample in self._samples(lambda name: self.account.add(_NO_SAMPLE, name)):
+            self._account_for(sample)
+            values, name = [], None
             try:
                 if sample.problem:
                     raise UsageError(sample.problem)
-                values = tuple(self._value(name, sample) for name in self._kinds)
+                for name in self._kinds:
+                    values.append(self._value(name, sample))
             except UsageError as error:
-                yield Unreadable(f"{sample.shard}: {sample.stem}", str(error))
+                yield Unreadable(f"{sample.shard}: {sample.stem}", str(error), name)
             else:
-                yield Keyed(
-                    f"{sample.stem}.{sample.parts['image'][0]}" if "image" in self._kinds else sample.stem, values
-                )
+                has_image = "image" in self._kinds and "image" in sample.parts
+                yield Keyed(f"{sample.stem}.{sample.parts['image'][0]}" if has_image else sample.stem, tuple(values))
+
+    def _account_for(self, sample: _Sample) -> None:
+        for name in sorted(sample.parts.keys() - self._kinds):
+            suffix = sample.parts[name][0]
+            if name in self._dropped:
+                remark = Remark("ignored", f"members that were to be dropped (.{suffix})")
+            else:
+                kind = _kind_of(suffix) if _kind_of(suffix) in _EMPTY else "bytes"
+                cure = f"Few of the first samples have one. {columns.column_flag(name, kind)} stores them"
+                remark = Remark("warning", f"members of no field (.{suffix})", cure)
+            self.account.add(remark, f"{sample.stem}.{suffix}")
+        for name in sorted(self._optional - sample.parts.keys()):
+            self.account.add(
+                Remark("warning", "samples without this member, which get an empty value"), sample.stem, field=name
+            )
+
+    def _warn_of_dots(self, samples: list[_Sample], names: list[str]) -> None:
+        if self._pattern is not _AT_FIRST_DOT:
+            self.warnings.append(f"the members' names have dots of their own, so '{samples[0].stem}' is one sample")
+        elif numbered := sorted(name for name in names if name[0].isdigit()):
+            self.warnings.append(
+                f"a sample's name ends at the first dot, so '{samples[0].stem}' is one sample with the fields "
+                f"{some(numbered)}. If those are samples of their own, replace the dots in their names"
+            )
 
     def _value(self, name: str, sample: _Sample) -> Any:
+        if name in self._optional and name not in sample.parts:
+            return _EMPTY[self._kinds[name]]
         if name not in sample.parts:
             raise UsageError(f"it has no member for the field '{name}'. A sample's members must be neighbours")
         (suffix, data), kind = sample.parts[name], self._kinds[name]
         try:
             value = _PARSERS.get(kind, bytes)(data)
         except (ValueError, EOFError, RecursionError, MemoryError) as error:
-            advice = f"--column {name}=bytes keeps it as it is"
+            advice = f"{columns.column_flag(name, 'bytes')} keeps it as it is"
             raise UsageError(f"its .{suffix} member cannot be read as {kind} ({error!s:.100}); {advice}") from None
         return self._labels.label_of(value) if (name, kind) == ("label", "int") else value
 
     def _first_samples(self) -> list[_Sample]:
         samples, size = [], 0
-        for sample in islice(self._samples(), _SURVEYED_SAMPLES):
+        for sample in islice(self._samples(lambda name: None), _SURVEYED_SAMPLES):
             samples.append(sample)
             size += sum(len(data) for _, data in sample.parts.values())
             if size > _SURVEYED_BYTES:
                 break
         return samples
 
-    def _samples(self) -> Iterator[_Sample]:
+    def _samples(self, leave_out: Callable[[str], None]) -> Iterator[_Sample]:
+        """`leave_out` is told the name of each member that is no part of a sample."""
         for path in self._paths:
             with contextlib.closing(TarReader(path)) as reader:
-                files = (member for member in reader if not member.isdir())
-                members = ((*split, _data(member, reader)) for member in files if (split := _split(member.name)))
-                for stem, group in groupby(members, lambda member: member[0]):
+                for stem, group in groupby(self._members(reader, leave_out), lambda member: member[0]):
                     yield _gather(path, stem, [member[1:] for member in islice(group, FIELDS.value + 1)])
+
+    def _members(self, reader: TarReader, leave_out: Callable[[str], None]) -> Iterator[tuple[str, str, bytes | None]]:
+        for member in reader:
+            if not member.isdir() and (split := _split(member.name, self._pattern)):
+                yield *split, _data(member, reader)
+            elif not member.isdir():
+                leave_out(member.name)
 
 
 def _data(member: tarfile.TarInfo, reader: TarReader) -> bytes | None:
@@ -131,12 +215,22 @@ def _data(member: tarfile.TarInfo, reader: TarReader) -> bytes | None:
     return reader.read(member) if member.isfile() and not member.issparse() else None
 
 
-def _split(name: str) -> tuple[str, str] | None:
-    """Split a member's path at the first dot of its file name. Return None for hidden and system files."""
+def _split(name: str, pattern: re.Pattern[str]) -> tuple[str, str] | None:
+    """Split a member's path into its sample's stem and its suffix. Return None for what is no part of a sample."""
     *folders, own_name = clean_name(name).split("/")
-    stem, _, suffix = own_name.partition(".")
-    is_hidden = is_system_file(own_name) or any(map(is_hidden_folder, folders))
-    return ("/".join([*folders, stem]), suffix) if stem and suffix and not is_hidden else None
+    match = pattern.fullmatch(own_name)
+    if match is None or is_system_file(own_name) or any(map(is_hidden_folder, folders)):
+        return None
+    return "/".join([*folders, match[1]]), match[2]
+
+
+def _unzipped(data: bytes, name: str) -> bytes:
+    blocks, size = [], 0
+    with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+        while block := file.read(4 << 20):
+            blocks.append(block)
+            check_expansion(size := size + len(block), len(data), name)
+    return b"".join(blocks)
 
 
 def _gather(shard: Path, stem: str, members: list[tuple[str, bytes | None]]) -> _Sample:
@@ -148,6 +242,12 @@ def _gather(shard: Path, stem: str, members: list[tuple[str, bytes | None]]) -> 
     parts: dict[str, tuple[str, bytes]] = {}
     problem = None
     for suffix, data in sorted(members, key=lambda member: member[0].lower()):
+        if data is not None and suffix.lower().endswith(".gz"):  # The webdataset package unpacks these too.
+            suffix = suffix[:-3]
+            try:
+                data = _unzipped(data, f"{shard}: {stem}.{suffix}.gz")
+            except (OSError, EOFError, zlib.error) as error:
+                problem = f"its .{suffix}.gz member cannot be unpacked ({error})"
         role, _, extension = suffix.lower().rpartition(".")
         name = role or ("image" if extension in IMAGE_EXTENSIONS else _NAMES.get(extension, extension))
         name = suffix.lower() if name in parts else name

@@ -120,7 +120,7 @@ def _find_directory(file: IO[bytes]) -> tuple[int, int]:
     if at_64 >= 0 and tail.startswith(b"PK\6\6", at_64):
         _, _, _, _, disk, _, _, _, size, start = _END_64.unpack_from(tail, at_64)
     if disk:
-        raise ValueError("it is one part of a split archive; `zip -s 0` joins the parts")
+        raise ValueError("it is one part of a split archive, whose other parts are missing")
     if start + size > file_size:
         raise ValueError("its directory lies outside the file")
     return start, start + size

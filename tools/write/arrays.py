@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...dataset_format.common.account import Recorder
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.memory import Array
 from ...dataset_format.common.progress import progress_bar
@@ -41,7 +42,8 @@ class _ImageShapeField(_ImageValuesField):
     """Stores the shape of an image whose values are stored flat."""
 
     def _as_array(self, value: Any) -> Array:
-        return np.array(self._image(value).shape, np.int64)
+        with Recorder([], (-1, -1)):  # The field of the values has already made any remarks on this image.
+            return np.array(self._image(value).shape, np.int64)
 
 
 def store_as_arrays(source: Source, samples: Iterable[Sequence[Any]], options: SourceOptions) -> list[int]:
@@ -53,13 +55,15 @@ def store_as_arrays(source: Source, samples: Iterable[Sequence[Any]], options: S
     names = list(source.fields)
     images = [name for name in names if isinstance(source.fields[name], ImageField | MaskField)]
     by_flag = {field_name(spelling): name for name in images for spelling in (source.columns.get(name, name), name)}
-    if unknown := [name for name in options.array_columns if name not in by_flag]:
+    arrays = {field_name(name) for name in names if isinstance(source.fields[name], NDArrayField)}
+    wanted = [name for name in options.array_columns if name not in arrays]
+    if unknown := [name for name in wanted if name not in by_flag]:
         raise UsageError(
             f"--column names {some(unknown)} as an array, but the images are in {some(images) or 'no field'}"
         )
     if options.max_resolution is not None:
         source.warnings.append("--max-resolution does not shrink the images that are stored as arrays")
-    shapes: dict[int, set[tuple[int, ...]]] = {names.index(by_flag[name]): set() for name in options.array_columns}
+    shapes: dict[int, set[tuple[int, ...]]] = {names.index(by_flag[name]): set() for name in wanted}
     dtypes: dict[int, Any] = dict.fromkeys(shapes, np.dtype(bool))
     with progress_bar("measuring", None, options.progress) as bar:
         for values in samples:

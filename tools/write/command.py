@@ -11,22 +11,34 @@ import time
 from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ...dataset_format.common import limits
+from ...dataset_format.common.account import Account
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.files.locations import is_pattern, is_url, location_text, natural_order, public_name
 from ..console import Parser, json_object, warn
 from ..sources.base import SourceError, SourceOptions
 from ..sources.classes import read_class_list
 from ..sources.columns import field_name
-from ..sources.detection import MANIFEST, STOKER, TENSORS, Kind, detect, kind_of
+from ..sources.detection import (
+    FOLDER,
+    MANIFEST,
+    SIDECAR_OPTIONS,
+    STOKER,
+    TENSORS,
+    Kind,
+    detect,
+    files_in_place_of,
+    kind_of,
+)
 from .destination import Destination
 from .samples import Conversion
 from .summary import print_summary
 
 _LIMITS = [limit for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
-_COLUMN_TYPES = ("int", "float", "text", "json", "bytes", "image", "mask", "array", "drop")
+_COLUMN_TYPES = ("int", "float", "text", "json", "bytes", "image", "mask", "array", "multilabel", "drop")
 _IMAGE_OPTIONS = (
     "codec",
     "mode",
@@ -38,10 +50,11 @@ _IMAGE_OPTIONS = (
     "array_columns",
 )
 #: The options that only some kinds of source take.
-_KINDS_OPTIONS = ("masks", "root", "webdataset", "image_column", "label_column", "column_types", "decimal", "encoding")
+_KINDS_OPTIONS = ("masks", "sidecars", "numeric_labels", "class_per_source", "root", "webdataset", *SIDECAR_OPTIONS)
 #: The flags whose spelling does not follow from their option's name.
 _FLAGS = {"apply_orientation": "--no-orientation", "column_types": "--column", "array_columns": "--column"}
 _RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
+_CHOICES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
 def build_parser() -> Parser:
@@ -74,11 +87,19 @@ def build_parser() -> Parser:
     add("--masks", type=Path, metavar="FOLDER", help="pair each image with the mask of the same stem")
     add("--mask-dtype", choices=("uint8", "uint16"), help="default: the depth of some of the masks")
 
+    add = partial(
+        parser.add_argument_group("folders and archives of them").add_argument, action="store_const", const=True
+    )
+    add("--sidecars", help="store files such as 1.txt beside 1.jpg, and the columns of metadata.jsonl or metadata.csv")
+    add("--numeric-labels", help="give a class folder that is named by a number that number as its label")
+    add("--class-per-source", help="make each folder or archive one class, named as it is")
+
     add = parser.add_argument_group("archives and tables").add_argument
     add("--root", metavar="FOLDER", help="the folder to take from an archive, or where a table's paths start")
     add("--webdataset", action=BooleanOptionalAction, help="whether a tar is a shard (default: by content)")
     add("--image-column", metavar="NAME", help="the column of images, if its name does not tell")
     add("--label-column", metavar="NAME", help="the column of labels, if its name does not tell")
+    add("--label-separator", type=_separator, metavar="TEXT", help="what stands between the labels of multi-label data")
     add(
         "--column",
         dest="column_types",
@@ -88,7 +109,12 @@ def build_parser() -> Parser:
         help=f"{', '.join(_COLUMN_TYPES)}. array keeps every bit and band of an image field, from any source",
     )
     add("--decimal", choices=(".", ","), metavar="MARK", help="the mark before a fraction: . or ,")
-    add("--encoding", metavar="NAME", help="of a manifest that is not Unicode, such as cp1251")
+    add(
+        "--encoding",
+        type=_encoding,
+        metavar="NAME",
+        help="of a manifest or of sidecars whose text is not Unicode, such as cp1251",
+    )
 
     add = parser.add_argument_group("shards, object storage and clusters").add_argument
     add("--shard-size", metavar="SIZE", help="write several files of at most this size, such as 500MB")
@@ -117,8 +143,11 @@ def source_options(arguments: Namespace, scratch: str | None) -> SourceOptions:
 def refuse_unused(arguments: Namespace, kind: Kind) -> None:
     """Refuse a flag that has no effect on this kind of source, before time is spent on the conversion."""
     unused = {STOKER: (*_IMAGE_OPTIONS, "classes_from"), TENSORS: _IMAGE_OPTIONS}.get(kind, ())
+    allowed = (*kind.options, *(SIDECAR_OPTIONS if arguments.sidecars else ()))
+    if arguments.numeric_labels and arguments.classes_from is not None:
+        raise UsageError("--numeric-labels and --classes-from each decide the labels. Leave one out")
     for name in (*_KINDS_OPTIONS, *unused):
-        if getattr(arguments, name) is not None and name not in kind.options:
+        if getattr(arguments, name) is not None and name not in allowed:
             flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
             reason = ", whose samples are copied as they are" if kind == STOKER else ""
             raise UsageError(f"{flag} does not apply to a {kind.name}{reason}")
@@ -142,7 +171,7 @@ def limits_set(arguments: Namespace) -> Iterator[None]:
 
 
 def expand_sources(names: list[str]) -> list[str]:
-    """Expand wildcards, which Windows' shells do not, and WebDataset's ranges, such as shard-{000..127}.tar."""
+    """Expand wildcards, which Windows' shells do not, and braces: shard-{000..127}.tar and {train,extra}.tar."""
     expanded = []
     for name in map(location_text, names):
         if os.path.exists(name):
@@ -150,6 +179,8 @@ def expand_sources(names: list[str]) -> list[str]:
         elif match := _RANGE.search(name):
             numbers = (f"{number:0{len(match[1])}}" for number in range(int(match[1]), int(match[2]) + 1))
             expanded += expand_sources([name.replace(match[0], number, 1) for number in numbers]) or [name]
+        elif match := _CHOICES.search(name):
+            expanded += expand_sources([name.replace(match[0], choice, 1) for choice in match[1].split(",")])
         elif is_pattern(name) and not is_url(name) and not name.endswith(".stoker"):
             expanded += sorted(glob.glob(name), key=natural_order) or [name]
         else:
@@ -166,6 +197,20 @@ def _whole(least: int, most: int | None = None) -> Callable[[str], int]:
         raise ArgumentTypeError(f"must be a whole number {rule}, not {text!r}")
 
     return parse
+
+
+def _separator(text: str) -> str:
+    if not text:
+        raise ArgumentTypeError("must not be empty. For a space, put it in quotes: ' '")
+    return text.replace("\\t", "\t")
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ArgumentTypeError(f"{name!r} is not a text encoding that Python knows") from None
+    return name
 
 
 def _column(text: str) -> tuple[str, str]:
@@ -186,6 +231,10 @@ def run(arguments: Namespace) -> None:
     with limits_set(arguments):
         # What is not a local file or folder may still be a URL, or the name of a set of shards.
         kind = STOKER if all(map(destination.names_dataset, names)) else detect(_local_paths(names))
+        left_out = Account()
+        is_one_folder = kind == FOLDER and len(names) == 1
+        if is_one_folder and (files := files_in_place_of(Path(names[0]), left_out, not arguments.quiet)):
+            kind, names = detect(files), list(map(str, files))
         refuse_unused(arguments, kind)
         _check_output(destination, names, kind, arguments.overwrite)
         if kind == STOKER:
@@ -193,6 +242,7 @@ def run(arguments: Namespace) -> None:
             conversion = None
         else:
             paths, conversion = _convert(arguments, kind, names, destination)
+            conversion.account.merge(left_out)
         print_summary(destination, paths, conversion, time.monotonic() - started, arguments.quiet)
 
 
@@ -208,9 +258,9 @@ def _convert(
     with contextlib.closing(kind.open(_local_paths(names), options)) as source:
         if options.classes is not None and source.classes is None:
             warn(f"--classes-from has no effect, since {names[0]} has no labels")
+        conversion = Conversion(source, options)
         while source.warnings:
             warn(source.warnings.pop(0))
-        conversion = Conversion(source, options)
         paths = conversion.write(destination, arguments.workers, arguments.seed if arguments.shuffle else None)
     return paths, conversion
 

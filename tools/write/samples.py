@@ -19,7 +19,8 @@ from ...dataset_format.write.encoder import Keyed, SampleEncoder
 from ...dataset_format.write.writer import DatasetWriter
 from ...fields.image.formats import ARRAY_ADVICE
 from ..sources.base import IndexedSource, Source, SourceError, SourceOptions, StreamSource, Unreadable
-from ..sources.spool import Spool
+from ..sources.columns import column_flag
+from ..spool import Spool
 from .arrays import store_as_arrays
 from .destination import Destination
 
@@ -59,6 +60,7 @@ class Conversion:
         except StokerError as error:
             raise self._explained(error, writer) from error.__cause__
         self.skipped += map(_as_unreadable, writer.skipped)
+        self.account.merge(self.source.account)
         self.account.merge(writer._account)
         return writer.paths
 
@@ -130,7 +132,7 @@ class Conversion:
             and len(self.source.fields) > 1
             and (column := self.source.columns.get(bad.field or ""))
         ):
-            text += f". --column {shlex.quote(column + '=drop')} leaves that column out"
+            text += f". {column_flag(column, 'drop')} leaves that column out"
         return SourceError(text)
 
     def _count_if_all_are_bad(self) -> int:

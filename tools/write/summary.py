@@ -11,7 +11,9 @@ from ...dataset_format.common.arguments import format_size
 from ...dataset_format.read.storage import Storage
 from ...fields.image.field import ImageField
 from ...fields.image.record import ENCODED, count_kinds
+from ...fields.scalar_fields import IntField
 from ..console import counted, say, warn
+from ..sources.names import some
 from .destination import Destination
 from .samples import Conversion
 
@@ -46,6 +48,7 @@ def print_summary(
 def _print_warnings(conversion: Conversion, storage: Storage) -> None:
     for warning in conversion.source.warnings:
         warn(warning)
+    _warn_of_one_class(conversion, storage)
     for entry in conversion.account:
         if entry.remark.level == "warning":
             warn(entry.text(entry.remark.flag_cure))
@@ -53,8 +56,23 @@ def _print_warnings(conversion: Conversion, storage: Storage) -> None:
         say(f"skipped {bad}", sys.stderr)
 
 
+def _warn_of_one_class(conversion: Conversion, storage: Storage) -> None:
+    """A folder such as images/ around all of the images is taken for a class, while the labels are elsewhere."""
+    labels = [
+        entry for entry in storage.description.fields if (entry.name, entry.type) == ("label", IntField.type_name)
+    ]
+    tables, classes = conversion.source.label_tables, storage.description.classes or []
+    if not labels or len(storage) < (1 if tables else 2):
+        return
+    low, high = labels[0].range_of("")
+    if low == high:
+        name = f"class '{classes[low]}'" if 0 <= low < len(classes) else f"label {low}"
+        hint = f". The labels may be in {some(tables, 3)}" if tables else ""
+        warn(f"all {counted(len(storage), 'sample')} get the one {name}{hint}")
+
+
 def _account_lines(conversion: Conversion) -> list[tuple[str, str]]:
-    lines = [("ignored", f"{what}: {count:,}") for what, count in sorted((+conversion.source.ignored).items())]
+    lines: list[tuple[str, str]] = []
     for entry in sorted(conversion.account, key=lambda entry: (entry.remark.level, entry.remark.what)):
         is_warning = entry.remark.level == "warning"
         lines.append(

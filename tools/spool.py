@@ -11,7 +11,7 @@ from array import array
 from pathlib import Path
 from typing import IO
 
-from ...dataset_format.common.errors import StokerError
+from ..dataset_format.common.errors import StokerError
 
 
 class Spool:

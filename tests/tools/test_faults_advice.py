@@ -1,0 +1,369 @@
+"""Every flag or command that a message of the two commands advises works on the input that got the message.
+
+Each case makes an input, runs a command and finds the message. It then takes the advice out of the message's text
+and follows it. The last test reads the source, so that a new message cannot be added without a case.
+"""
+
+import ast
+import io
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import tarfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import encode, picture, write
+from support.sources import make_tar, pixels, png, put
+
+from stoker.fields import IntField
+from stoker.tools import dump_dataset, write_dataset
+
+ROOT = Path(__file__).parents[2]
+COMMANDS = {"write_dataset": write_dataset.main, "dump_dataset": dump_dataset.main}
+FLAGS_WITHOUT_VALUES = {"--skip-bad", "--overwrite", "--sidecars", "--webdataset", "--no-orientation", "--stats"}
+FLAGS_WITHOUT_VALUES |= {"--numeric-labels", "--class-per-source"}
+
+
+class Case(NamedTuple):
+    #: Words of the message, as they stand in the source.
+    says: str
+    #: The arguments of `write_dataset`, without the output, or a whole command.
+    command: str
+    #: Files to make beside a.png, b.png and the class folders in pets/. A function writes its own file.
+    files: dict | None = None
+    #: The values that the user would give to advised flags, where the message cannot know them.
+    values: dict | None = None
+    #: For advice in backticks: the whole shell command, and the command to run after it.
+    shell: tuple[str, str] | None = None
+    #: Arguments that the advice replaces.
+    replaces: str = ""
+
+
+def tar(members, link=None):
+    def make(path):
+        make_tar(path, members)
+        if link:
+            with tarfile.open(path, "a") as archive:
+                member = tarfile.TarInfo(link[0])
+                member.type, member.linkname = tarfile.LNKTYPE, link[1]
+                archive.addfile(member)
+
+    return make
+
+
+def parquet(names=None, **columns):
+    def make(path):
+        arrow, writer = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+        features = {"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}}
+        writer.write_table(
+            arrow.table(columns, metadata={"huggingface": json.dumps(features)} if names else None), path
+        )
+
+    return make
+
+
+def numbers(damaged=False, **options):
+    def make(path):
+        write(path, {"n": IntField()}, [(n,) for n in range(3)], **options)
+
+    def make_damaged(path):
+        assert write_dataset.main(["pets", str(path), "--workers=1", "--quiet"]) == 0
+        data = bytearray(path.read_bytes())
+        data[100] ^= 1
+        path.write_bytes(data)
+
+    return make_damaged if damaged else make
+
+
+def shell(command):
+    return lambda path: run_shell(command)
+
+
+def heic(path):
+    pytest.importorskip("pillow_heif").from_pillow(Image.fromarray(picture(96, 96))).save(path)
+
+
+def bands(path):
+    pytest.importorskip("tifffile").imwrite(path, np.zeros((4, 4, 13), np.uint16), planarconfig="contig")
+
+
+def turned(orientation):
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[0x0112] = orientation
+    Image.fromarray(pixels(0)).save(file, "JPEG", exif=exif)
+    return file.getvalue()
+
+
+MASK, DEEP = encode(pixels(0)[..., :1], "PNG"), encode(np.full((6, 8, 1), 300, np.uint16), "PNG")
+CLEAR = encode(np.zeros((4, 4, 4), np.uint8), "PNG")
+SHARD = [(f"{n}.{suffix}", data) for n in range(3) for suffix, data in (("png", png(n)), ("cls", b"%d" % n))]
+NOTED = {"c/": b"", "c/1.png": png(0), "c/1.txt": b"a", "c/2.png": png(1), "c/2.txt": b"b"}
+SPLITS = {f"s/{split}/{name}/1.png": png(0) for split in ("train", "val") for name in ("cat", "dog")}
+PAIRED = {"s/images/1.png": png(0), "s/masks/1.png": MASK}
+LATE_DEEP_MASK = {f"{folder}/{n:02}.png": MASK for n in range(40) for folder in "im"} | {"m/01.png": DEEP}
+
+
+def csv(says, text, flags="", **others):
+    return Case(says, f"t.csv {flags}", {"t.csv": text} | others.pop("files", {}), **others)
+
+
+CASES = [
+    # Images and masks.
+    Case("keeps every value, in an array field", "d", {"d/1.png": DEEP}),
+    Case("keeps every value, in an array field", "d", {"d/1.tif": bands}),
+    Case("keeps every value, in an array field", "d --skip-bad", {"d/1.tif": bands}),
+    Case("keeps every value, in an array field", "i --masks m", {"i/1.png": png(0), "m/1.png": png(1)}),
+    Case("keeps the transparency", "d", {"d/1.png": CLEAR}),
+    Case("puts a colour behind them", "d --codec jpeg", {"d/1.png": CLEAR}),
+    Case("stores them in less room", "d", {"d/1.heic": heic}),
+    Case("would load faster", "d", {"d/1.png": encode(picture(100, 100), "PNG")}),
+    Case("masks were drawn without regard", "i --masks m", {"i/1.jpg": turned(3), "m/1.png": MASK}),
+    Case("mask was drawn without regard", "i --masks m", {"i/1.jpg": turned(6), "m/1.png": MASK}),
+    Case("Pass --mask-dtype uint16", "i --masks m", LATE_DEEP_MASK),
+    # Folders and archives.
+    Case("goes on without it", "pets", {"pets/cat/0.png": b"junk"}),
+    Case("look like splits", "s", SPLITS),
+    Case("look like splits", "s", {"s/train/1.png": png(0), "s/test/1.png": png(0)}),
+    Case("look like splits", "s.tar", {"s.tar": tar(SPLITS)}),
+    Case("To pair images with masks, run", "s", PAIRED),
+    Case("To pair images with masks, pass", "s/images s/masks", PAIRED, {"--masks": "s/masks"}, replaces="s/masks"),
+    Case("If the folders in that are the classes", "s", {f"s/all/{name}/1.png": png(0) for name in "abc"}),
+    Case("gives each class the number", "s", {f"s/{n}/1.png": png(0) for n in (2, 10)}),
+    Case("If each source is a class", "pets/cat pets/dog"),
+    Case("stores them as a field", "pets", {"pets/cat/1.txt": "A cat"}),
+    Case("stores their columns", "pets", {"pets/metadata.csv": "file_name,text\ncat/1.png,A cat\n"}),
+    Case("or name its encoding, as in --encoding cp1252", "pets --sidecars", {"pets/cat/1.txt": b"caf\xe9"}),
+    Case("To store this one's columns", "s", {"s/images/1.png": png(0), "s/labels.txt": "1.png\tcat\t0\t0\t4\t4\n"}),
+    Case("holds the splits", "s", {"s/train-0.tar": tar(SHARD), "s/train-1.tar": tar(SHARD), "s/val.tar": tar(SHARD)}),
+    Case("If it is a shard", "a.tar", {"a.tar": tar(NOTED)}),
+    Case("overrules that", "a.tar --column text=drop", {"a.tar": tar(NOTED)}),
+    Case("looks like a folder", "a.tar --column text=drop", {"a.tar": tar(SPLITS)}),
+    Case("Few of the first samples have one", "a.tar", {"a.tar": tar([*SHARD, ("2.json", b"1")])}),
+    Case("keeps it as it is", "a.tar", {"a.tar": tar([*SHARD, ("3.png", png(0)), ("3.cls", b"cat")])}),
+    # Tables.
+    csv("leaves that column out", "path,label\na.png,\nb.png,\n"),
+    csv("looks like several labels", "path,label\na.png,fog\nb.png,rain\na.png,fog rain\n"),
+    csv("If it is several labels", 'path,label\na.png,"1,2"\n', values={"--decimal": ","}),
+    csv("can be read in more than one way", "path;my n\na.png;1.200\n"),
+    csv("gives multi-hot batches", '{"path": "a.png", "labels": ["x", "y"]}\n'),
+    csv("stores the images", "path,other\na.png,b.png\n"),
+    csv("is in quotes, and stays text", '{"path": "a.png", "n": "1.5"}\n'),
+    csv("as most of that column's values are", "path,n\na.png,1\nb.png,2\na.png,few\n"),
+    csv("gives no labels", "path,breed\na.png,pug\n", values={"--label-column": "breed"}),
+    csv("could be the label. Choose", "path,class,category\na.png,x,y\n", values={"--label-column": "class"}),
+    csv("name the column by its place", "a.png,1,2\n"),
+    csv(
+        "needs labels. Say which", "path,tags\na.png,x y\n", "--label-separator ' '", values={"--label-column": "tags"}
+    ),
+    csv("hold the images' paths", "left,right\na.png,b.png\n", values={"--image-column": "left"}),
+    csv("or name the column with", "id,label\na,x\n", values={"--image-column": "id"}),
+    csv("which holds the images", "path,x\na.png,b.png\n", "--column path=text", values={"--image-column": "x"}),
+    csv("names the folder that paths start from", "path\ncat/1.png\n", values={"--root": "pets"}),
+    csv("was read as Windows-1252", "path,label\na.png,čaj\n".encode("cp1250"), values={"--encoding": "cp1250"}),
+    csv("Save the file as UTF-8", "path,label\na.png,кошка\n".encode("cp1251"), values={"--encoding": "cp1251"}),
+    Case("no float holds the", "p", {"p": parquet(n=[2**53 + 1, None])}),
+    Case(
+        "the files' classes differ",
+        "p q",
+        {"p": parquet(["x"], label=[0]), "q": parquet(["y"], label=[0]), "names": "x\ny\n"},
+        {"--classes-from": "names"},
+    ),
+    # Other programs.
+    csv("converts it", '[{"path": "a.png"}]', shell=("jq -c '.[]' t.csv > t.jsonl", "t.jsonl")),
+    Case(
+        "compressed with Zstandard",
+        "a.tar.zst",
+        {"a.tar.zst": shell("tar cf - pets | zstd > a.tar.zst")},
+        shell=("unzstd a.tar.zst", "a.tar"),
+    ),
+    Case(
+        "joins the parts",
+        "a.zip",
+        {"pets/cat/2.png": png(0, 200, 200), "a.zip": shell("zip -qr -s 64k a.zip pets")},
+        shell=("zip -s 0 a.zip --out joined.zip", "joined.zip"),
+    ),
+    Case(
+        "is a link or a sparse file",
+        "a.tar",
+        {"a.tar": tar([*SHARD, ("3.png", png(0))], link=("3.cls", "0.cls"))},
+        shell=("mkdir x && tar xf a.tar -C x && cd x && tar -h --hard-dereference -cf ../b.tar *", "b.tar"),
+    ),
+    # Stoker files.
+    Case("Pass --overwrite to replace it", "write_dataset pets old.stoker", {"old.stoker": numbers()}),
+    Case(
+        "Name another file", "dump_dataset a.stoker --salvage b.stoker", {"a.stoker": numbers(), "b.stoker": numbers()}
+    ),
+    Case("keep the rest with", "dump_dataset a.stoker --verify", {"a.stoker": numbers(True)}, replaces="--verify"),
+    Case("in its place", "dump_dataset a.stoker --preview a.jpg", {"a.stoker": numbers()}, replaces="--preview a.jpg"),
+    Case(
+        "needs an image field",
+        "dump_dataset a.stoker --preview a.jpg",
+        {"a.stoker": numbers()},
+        replaces="--preview a.jpg",
+    ),
+    Case(
+        "Add one of them",
+        "dump_dataset a.stoker --count 1",
+        {"a.stoker": shell("write_dataset pets a.stoker")},
+        {"--preview": "a.jpg"},
+    ),
+    Case(
+        "leaves out damaged samples",
+        "a.stoker --skip-bad",
+        {"a.stoker": numbers(True)},
+        shell=("dump_dataset --salvage b.stoker a.stoker", "b.stoker"),
+    ),
+    Case(
+        "lists every damaged sample",
+        "dump_dataset a.stoker --sample 0",
+        {"a.stoker": numbers(True)},
+        shell=("dump_dataset --verify a.stoker", "dump_dataset a.stoker --salvage b.stoker"),
+    ),
+    Case(
+        "To convert a folder", "dump_dataset pets", shell=("write_dataset pets OUT.stoker", "dump_dataset OUT.stoker")
+    ),
+    Case(
+        "Convert your data with",
+        "dump_dataset t.csv",
+        {"t.csv": "path\n" + "a.png\n" * 50},
+        shell=("write_dataset t.csv b.stoker", "b.stoker"),
+    ),
+    Case(
+        "Write it again with",
+        "dump_dataset a.stoker",
+        {"a.stoker": ""},
+        shell=("write_dataset pets a.stoker --overwrite", "a.stoker"),
+    ),
+    Case(
+        "with the first's classes",
+        "a.stoker b.stoker",
+        {
+            "d/dog/1.png": png(0),
+            "a.stoker": shell("write_dataset pets a.stoker"),
+            "b.stoker": shell("write_dataset d b.stoker"),
+        },
+        shell=("write_dataset --classes-from a.stoker d c.stoker", "a.stoker c.stoker"),
+    ),
+    # These only name flags that were given, so there is no advice to follow. The test holds them to that.
+    Case("as an array, but the images are in", "pets --column x=array"),
+    Case("does not shrink the images", "pets --column image=array --max-resolution 4"),
+    Case("each decide the labels", "pets --numeric-labels --classes-from pets"),
+    Case("JPEG has no alpha channel", "pets --codec jpeg --mode RGBA"),
+    Case("has no class names", "pets --classes-from pets/cat"),
+    Case("has no effect, since", "pets/cat --classes-from pets"),
+    Case("Convert the training set first", "pets --classes-from absent"),
+    Case("are not among those of", "pets --classes-from names", {"names": "cat\n"}),
+    Case("must list class names", "pets --classes-from names", {"names": "[1]"}),
+    Case("Give each class one name", "pets --classes-from names", {"names": "cat\ncat\n"}),
+    Case("is not valid JSON", "pets --classes-from names", {"names": "[cat"}),
+    csv("--classes-from has only", "path,label\na.png,5\n", "--classes-from pets"),
+    csv("has numbers as names", "path,label\na.png,0\n", "--classes-from names", files={"names": "7\n8\n"}),
+    Case("needs classes named", "pets --numeric-labels"),
+    Case("the same label as", "s --numeric-labels", {"s/1/1.png": png(0), "s/01/1.png": png(0)}),
+    Case("no file is named as an image is", "pets --sidecars"),
+    Case("has no images under", "a.tar --root x", {"a.tar": tar(SPLITS)}),
+    Case("is for archives of folders", "a.tar --root x --webdataset", {"a.tar": tar(SPLITS)}),
+    Case("is not a folder", "pets --masks a.png"),
+    csv("is not a folder", "path\na.png\n", "--root a.png"),
+]
+#: Advice that cannot be followed here: one needs a Git server, and test_beton.py and test_ffcv_compat.py run the other.
+NOT_FOLLOWED = ["git lfs pull", "import stoker.ffcv_compat"]
+
+
+def run(words, capsys):
+    code = COMMANDS[words[0]](words[1:] + ["--workers=1"] * (words[0] == "write_dataset"))
+    return code, "\n".join(capsys.readouterr())
+
+
+def run_shell(command):
+    words = shlex.split(command)
+    if words[0] in COMMANDS:
+        assert COMMANDS[words[0]](words[1:]) == ("--verify" in words)  # It exits with 1 when it finds damage.
+        return
+    for program in {"sh", *words} & {"sh", "jq", "zstd", "unzstd", "zip", "tar"}:
+        if not shutil.which(program):
+            pytest.skip(f"needs {program}")
+    subprocess.run(["sh", "-c", command], check=True, capture_output=True)
+
+
+def whole(command, output):
+    words = shlex.split(command)
+    return words if words[0] in COMMANDS else ["write_dataset", *words, output]
+
+
+def advised_flags(message, given, values):
+    """Each flag in the message that was not given, with its value."""
+    for match in re.finditer(r"(--[a-z-]+)(?: ((?:'[^']*'|[^\s'])+))?", re.sub(r"`[^`]*`", "", message)):
+        flag, text = match[1], values.get(match[1], match[2] or "")
+        text = text if len(text) == 1 else text.rstrip(".,;")
+        if flag not in given or (flag == "--column" and "=" in text and text not in given):
+            yield [flag] if flag in FLAGS_WITHOUT_VALUES else [flag, *shlex.split(text)]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.says)
+def test_following_the_advice_works(case, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    put(tmp_path, {"a.png": png(0), "b.png": png(1), "pets/cat/1.png": png(2), "pets/dog/1.png": png(3)})
+    for name, content in (case.files or {}).items():
+        if callable(content):
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            content(tmp_path / name)
+        else:
+            put(tmp_path, {name: content.encode() if isinstance(content, str) else content})
+    given = whole(case.command, "first.stoker")
+    message = max((line for line in run(given, capsys)[1].splitlines() if case.says in line), key=len)
+    message, _, commands = message.partition("run: ")
+    for command in filter(None, commands.split(" && ")):
+        code, output = run(shlex.split(command), capsys)
+        assert code == 0 and case.says not in output, output
+    for advice in re.findall(r"`([^`=]*)`", message.replace("`classes=`", "")):
+        assert re.match(f".*{re.sub('FOLDER|FIRST', '[^ ]+', re.escape(advice))}", case.shell[0])
+        run_shell(case.shell[0])
+        assert run(whole(case.shell[1], "after.stoker"), capsys)[0] == 0
+    for number, flag in enumerate(advised_flags(message, given, case.values or {})):
+        words = [word for word in whole(case.command, f"{number}.stoker") if word not in case.replaces.split()]
+        code, output = run(words + flag, capsys)
+        # A sample that is skipped is still listed with its cause.
+        assert code == 0 and (flag == ["--skip-bad"] or case.says not in output), f"{flag}: {output}"
+
+
+def test_the_variable_that_raises_a_limit_works(tmp_path, monkeypatch, capsys):
+    words = ["write_dataset", str(put(tmp_path / "in", {"a.png": png(0)})), str(tmp_path / "a.stoker")]
+    monkeypatch.setenv("STOKER_MAX_IMAGE_PIXELS", "5")
+    monkeypatch.setenv(*re.search(r"(STOKER_\w+)=(\d+)", run(words, capsys)[1]).groups())
+    assert run(words, capsys)[0] == 0
+
+
+def messages_of(source):
+    """The text of each string that is no docstring and no help, with {} for the parts that are computed."""
+    left_out = set()
+    for node in ast.walk(ast.parse(source.read_text())):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            left_out.add(node.value)
+        elif isinstance(node, ast.FunctionDef) and node.name == "build_parser":
+            left_out.update(ast.walk(node))
+        elif isinstance(node, ast.JoinedStr) and node not in left_out:
+            left_out.update(node.values)
+            computed = ["{--column}" if "column_flag" in ast.dump(part) else "{}" for part in node.values]
+            pairs = zip(node.values, computed, strict=True)
+            yield "".join(part.value if isinstance(part, ast.Constant) else other for part, other in pairs)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in left_out:
+            yield node.value
+
+
+def test_every_message_with_a_flag_or_a_command_has_a_case():
+    sources = [*(ROOT / "tools").rglob("*.py"), *(ROOT / "fields/image").glob("*.py")]
+    messages = {text for source in sources for text in messages_of(source) if re.search(r"--[a-z]|`[a-z{]|run: ", text)}
+    for source in (ROOT / "dataset_format").rglob("*.py"):
+        messages.update(text for text in messages_of(source) if re.search("`(write|dump)_dataset", text))
+    # What has fewer than two words of its own is a piece of a command that another message completes.
+    sentences = {text for text in messages if len(re.findall(r"(?<![\w-])[A-Za-z]\w+", text)) > 1}
+    known = [case.says for case in CASES] + NOT_FOLLOWED
+    assert len(sentences) > 60
+    assert sorted(text for text in sentences if not any(words in text for words in known)) == []
