@@ -81,7 +81,7 @@ def main() -> None:
         root = Path(temporary)
         for seed, (split, per_class) in enumerate((("train", 200), ("val", 50))):
             draw_folder(root / split, per_class, seed)
-            run("write_dataset", root / split, root / f"{split}.stoker")
+            run("write_dataset", root / split, root / f"{split}.stoker", "--codec", "tiled")
         run("dump_dataset", root / "train.stoker")
         train(root / "train.stoker", root / "val.stoker", epochs)
 

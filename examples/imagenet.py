@@ -1,7 +1,7 @@
 """An ImageNet-style loop: ResNet-18 from torchvision, with progressive resizing.
 
-write_dataset imagenet/train train.stoker --shuffle
-write_dataset imagenet/val val.stoker --classes-from train.stoker
+write_dataset imagenet/train train.stoker --codec tiled --shuffle
+write_dataset imagenet/val val.stoker --codec tiled --classes-from train.stoker
 python examples/imagenet.py train.stoker val.stoker
 """
 

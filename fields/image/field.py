@@ -105,7 +105,7 @@ class ImageField(BuiltinField):
                 raise type(error)(f"{os.fspath(value)}: {error}") from error.__cause__
             raise
         if stored.codec == ENCODED and self.codec not in _TILED_CODECS:
-            losses.report_slow(stored.data.data, self.mode)
+            losses.report_slow(stored.data.data)
         size = stored.height, stored.width
         destination[0] = *_pointers(stored, malloc), *size, stored.codec, self.channels, 8, stored.orientation
 

@@ -82,10 +82,10 @@ def report_transparency(codec: str) -> None:
     report(_TRANSPARENT_AS_JPEG if codec.endswith("jpeg") else _TRANSPARENT)
 
 
-def report_slow(data: Any, mode: str) -> None:
+def report_slow(data: Any) -> None:
     """Report why Pillow, and not Stoker's own decoder, will have to decode this stored file."""
-    cures = () if mode == "RGBA" else ("", "codec='jpeg' would load faster, at some loss in those images")
-    report(Remark("slow", f"{_kind_of(pillow.open_image(data))}, which Pillow decodes", *cures))
+    cure = "codec='tiled' would load faster, and adds no loss"  # The command's summary gives its own advice.
+    report(Remark("slow", f"{_kind_of(pillow.open_image(data))}, which Pillow decodes", python_cure=cure))
 
 
 def note_orientation(role: str, orientation: int, size: tuple[int, int]) -> None:

@@ -101,6 +101,7 @@ def turned(orientation):
 
 
 MASK, DEEP = encode(pixels(0)[..., :1], "PNG"), encode(np.full((6, 8, 1), 300, np.uint16), "PNG")
+DRAWING = np.tile(pixels(0, 2, 2).repeat(7, axis=0).repeat(7, axis=1), (30, 30, 1))
 CLEAR = encode(np.zeros((4, 4, 4), np.uint8), "PNG")
 SHARD = [(f"{n}.{suffix}", data) for n in range(3) for suffix, data in (("png", png(n)), ("cls", b"%d" % n))]
 NOTED = {"c/": b"", "c/1.png": png(0), "c/1.txt": b"a", "c/2.png": png(1), "c/2.txt": b"b"}
@@ -123,6 +124,9 @@ CASES = [
     Case("puts a colour behind them", "d --codec jpeg", {"d/1.png": CLEAR}),
     Case("stores them in less room", "d", {"d/1.heic": heic}),
     Case("would load faster", "d", {"d/1.png": encode(picture(100, 100), "PNG")}),
+    Case("adds no loss, and loads", "d", {"d/1.png": encode(picture(100, 100), "PNG")}),
+    Case("puts a colour behind them", "d --codec tiled-jpeg", {"d/1.png": CLEAR}),
+    Case("loads them faster", "d --codec=tiled", {"d/1.png": encode(DRAWING, "PNG")}),
     Case("masks were drawn without regard", "i --masks m", {"i/1.jpg": turned(3), "m/1.png": MASK}),
     Case("mask was drawn without regard", "i --masks m", {"i/1.jpg": turned(6), "m/1.png": MASK}),
     Case("Pass --mask-dtype uint16", "i --masks m", LATE_DEEP_MASK),
@@ -195,6 +199,12 @@ CASES = [
         shell=("mkdir x && tar xf a.tar -C x && cd x && tar -h --hard-dereference -cf ../b.tar *", "b.tar"),
     ),
     # Stoker files.
+    Case(
+        "--codec tiled keeps it",
+        "a.stoker --codec=tiled-jpeg",
+        {"a.stoker": shell("write_dataset pets a.stoker --mode RGBA")},
+    ),
+    Case("has nothing to encode", "a.stoker --codec tiled", {"a.stoker": numbers()}),
     Case("Pass --overwrite to replace it", "write_dataset pets old.stoker", {"old.stoker": numbers()}),
     Case(
         "Name another file", "dump_dataset a.stoker --salvage b.stoker", {"a.stoker": numbers(), "b.stoker": numbers()}

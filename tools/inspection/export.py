@@ -246,7 +246,8 @@ class _Files:
         """Return the file's bytes, its usual suffix, and whether these are the unchanged bytes of the source file."""
         kind, record, file = self._contents.entries[number].type, sample.record(number), io.BytesIO()
         if kind == "image" and record["codec"] != RAW:
-            data = sample.read(record["data_ptr"]).tobytes()
+            field: Any = self._contents.fields[number]
+            data = sample.decode(number, field.as_file)
             try:
                 image = pillow.open_image(data)
             except UsageError as error:

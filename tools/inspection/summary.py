@@ -11,7 +11,7 @@ from ...dataset_format.common.arguments import format_size
 from ...dataset_format.common.errors import CorruptDatasetError
 from ...dataset_format.sample import StoredSample
 from ...fields.image import pillow
-from ...fields.image.record import RAW, STORAGE_KINDS, count_kinds
+from ...fields.image.record import ENCODED, INDEXED_JPEG, RAW, STORAGE_KINDS, count_kinds
 from ..console import counted, warn
 from .contents import Contents, as_array, brief, columns, plain, span
 
@@ -129,11 +129,15 @@ def _describe(contents: Contents, sample: StoredSample, number: int) -> Any:
         return {"record": plain(record), "value_sizes": sizes}
     value = contents.value(sample, number)
     if number in contents.images:
-        data = sample.read(record["data_ptr"])
+        data, is_file = sample.read(record["data_ptr"]), record["codec"] in (INDEXED_JPEG, ENCODED)
         return {
             "shape": list(value.shape),
             "storage": STORAGE_KINDS[record["codec"]],
-            "format": "pixels" if record["codec"] == RAW else pillow.open_image(data.data).format,
+            "format": pillow.open_image(data.data).format
+            if is_file
+            else "pixels"
+            if record["codec"] == RAW
+            else "tiles",
             "size": len(data),
             "orientation": int(record["orientation"]),
         }

@@ -18,6 +18,7 @@ from ...dataset_format.common import limits
 from ...dataset_format.common.account import Account
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.files.locations import is_pattern, is_url, location_text, natural_order, public_name
+from ...fields.image.field import CODECS
 from ..console import Parser, json_object, warn
 from ..sources.base import SourceError, SourceOptions
 from ..sources.classes import read_class_list
@@ -34,6 +35,7 @@ from ..sources.detection import (
     kind_of,
 )
 from .destination import Destination
+from .repack import RepackedSource
 from .samples import Conversion
 from .summary import print_summary
 
@@ -53,6 +55,8 @@ _IMAGE_OPTIONS = (
 _KINDS_OPTIONS = ("masks", "sidecars", "numeric_labels", "class_per_source", "root", "webdataset", *SIDECAR_OPTIONS)
 #: The flags whose spelling does not follow from their option's name.
 _FLAGS = {"apply_orientation": "--no-orientation", "column_types": "--column", "array_columns": "--column"}
+#: With one of these codecs, a Stoker file is repacked, and the options after them apply to it.
+_REPACKING_CODECS, _REPACKING_OPTIONS = ("tiled", "tiled-jpeg"), ("codec", "quality")
 _RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
 _CHOICES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
@@ -78,7 +82,12 @@ def build_parser() -> Parser:
     add("--quiet", action="store_true", help="print only warnings, skipped samples and errors")
 
     add = parser.add_argument_group("images").add_argument
-    add("--codec", choices=("auto", "jpeg", "raw"), help="auto (default) adds no loss; jpeg re-encodes other formats")
+    add(
+        "--codec",
+        choices=CODECS,
+        help="auto (default) keeps files as they are; tiled loads fastest and adds no loss; "
+        "tiled-jpeg and jpeg re-encode other formats; raw stores pixels",
+    )
     add("--max-resolution", type=_whole(1), metavar="N", help="shrink images whose longest side is larger")
     add("--quality", type=_whole(1, 100), metavar="Q", help="of the JPEGs that are encoded (default: 90)")
     add("--mode", type=str.upper, choices=("RGB", "L", "RGBA"), help="the channels to deliver (default: RGB)")
@@ -144,14 +153,16 @@ def refuse_unused(arguments: Namespace, kind: Kind) -> None:
     """Refuse a flag that has no effect on this kind of source, before time is spent on the conversion."""
     unused = {STOKER: (*_IMAGE_OPTIONS, "classes_from"), TENSORS: _IMAGE_OPTIONS}.get(kind, ())
     allowed = (*kind.options, *(SIDECAR_OPTIONS if arguments.sidecars else ()))
+    if is_repacking := kind == STOKER and arguments.codec in _REPACKING_CODECS:
+        allowed = _REPACKING_OPTIONS
     if arguments.numeric_labels and arguments.classes_from is not None:
         raise UsageError("--numeric-labels and --classes-from each decide the labels. Leave one out")
     for name in (*_KINDS_OPTIONS, *unused):
         if getattr(arguments, name) is not None and name not in allowed:
             flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
-            reason = ", whose samples are copied as they are" if kind == STOKER else ""
+            reason = ", whose samples are copied as they are" if kind == STOKER and not is_repacking else ""
             raise UsageError(f"{flag} does not apply to a {kind.name}{reason}")
-    if kind == STOKER and (arguments.skip_bad or arguments.ray):
+    if kind == STOKER and not is_repacking and (arguments.skip_bad or arguments.ray):
         advice = "; `dump_dataset --salvage` leaves out damaged samples" if arguments.skip_bad else ""
         raise UsageError(f"{'--skip-bad' if arguments.skip_bad else '--ray'} does not apply to a Stoker file{advice}")
 
@@ -237,7 +248,10 @@ def run(arguments: Namespace) -> None:
             kind, names = detect(files), list(map(str, files))
         refuse_unused(arguments, kind)
         _check_output(destination, names, kind, arguments.overwrite)
-        if kind == STOKER:
+        conversion: Conversion | None
+        if kind == STOKER and arguments.codec is not None:
+            paths, conversion = _repack(arguments, names, destination)
+        elif kind == STOKER:
             paths = destination.merge(names, arguments.shuffle, arguments.seed, not arguments.quiet)
             conversion = None
         else:
@@ -250,8 +264,10 @@ def _convert(
     arguments: Namespace, kind: Kind, names: list[str], destination: Destination
 ) -> tuple[list[str], Conversion]:
     options = source_options(arguments, destination.scratch)
-    if (options.codec, options.mode) == ("jpeg", "RGBA"):
-        raise UsageError("JPEG has no alpha channel, so --codec jpeg does not go with --mode RGBA. Leave one out")
+    if options.codec.endswith("jpeg") and options.mode == "RGBA":
+        raise UsageError(
+            f"JPEG has no alpha channel, so --codec {options.codec} does not go with --mode RGBA. Leave one out"
+        )
     options.image_field()  # Raises for wrong image flags now, and not after a long scan.
     if arguments.classes_from is not None:
         options = replace(options, classes=_classes_of(arguments.classes_from, destination, options))
@@ -262,6 +278,18 @@ def _convert(
         while source.warnings:
             warn(source.warnings.pop(0))
         paths = conversion.write(destination, arguments.workers, arguments.seed if arguments.shuffle else None)
+    return paths, conversion
+
+
+def _repack(arguments: Namespace, names: list[str], destination: Destination) -> tuple[list[str], Conversion]:
+    options, seed = source_options(arguments, destination.scratch), arguments.seed if arguments.shuffle else None
+    conversion = Conversion(RepackedSource(partial(destination.open_to_scan, names), options, seed), options)
+    paths = conversion.write(destination, arguments.workers, None)
+    # The usual cures are flags for converting the source files, which do not apply here.
+    remarks, conversion.account = conversion.account, Account()
+    for entry in remarks:
+        cure = "To keep that, convert the source files again" if entry.remark.level == "warning" else ""
+        conversion.account.add_entry(entry._replace(remark=entry.remark._replace(flag_cure=cure)))
     return paths, conversion
 
 

@@ -10,12 +10,18 @@ from ...dataset_format.common.account import SLOW_SHARE
 from ...dataset_format.common.arguments import format_size
 from ...dataset_format.read.storage import Storage
 from ...fields.image.field import ImageField
-from ...fields.image.record import ENCODED, count_kinds
+from ...fields.image.record import ENCODED, INDEXED_JPEG, count_kinds
 from ...fields.scalar_fields import IntField
 from ..console import counted, say, warn
 from ..sources.names import some
 from .destination import Destination
 from .samples import Conversion
+
+_GAIN_FOR_INDEXED = "baseline JPEGs about twice as fast, from 1.2 times the bytes"
+_GAIN_FOR_SLOW = (
+    "progressive JPEGs and PNGs over ten times as fast, from about 1.25 and 0.95 times the bytes "
+    "(lossy WebP grows sevenfold)"
+)
 
 
 def print_summary(
@@ -35,14 +41,14 @@ def print_summary(
     classes = storage.description.classes
     lines = [("fields", ", ".join(f"{entry.name} ({entry.type})" for entry in storage.description.fields))]
     lines.append(("classes", "none" if classes is None else f"{len(classes):,}"))
-    advice = _describe_images(storage, lines)
+    advice = _describe_images(storage, lines, conversion is not None and conversion.options.codec == "auto")
     if conversion is not None:
         lines += _account_lines(conversion)
     width = max(len(title) for title, _ in lines)
     for title, text in lines:
         say(f"  {title:{width}}  {text}")
-    if advice and conversion is not None:
-        say(advice)
+    for line in dict.fromkeys(advice):
+        say(line)
 
 
 def _print_warnings(conversion: Conversion, storage: Storage) -> None:
@@ -83,19 +89,23 @@ def _account_lines(conversion: Conversion) -> list[tuple[str, str]]:
     return lines
 
 
-def _describe_images(storage: Storage, lines: list[tuple[str, str]]) -> str | None:
-    """Add a line to `lines` for each image field. Return advice if another codec would load faster."""
-    advice = None
+def _describe_images(storage: Storage, lines: list[tuple[str, str]], is_auto: bool) -> list[str]:
+    """Add a line to `lines` for each image field. If the codec was auto, return what others would gain and cost."""
+    advice = []
     for number, entry in enumerate(storage.description.fields):
         if entry.type != ImageField.type_name or not len(storage):
             continue
         records = storage.records(number)
         lines.append((entry.name, ", ".join(f"{count:,} {kind}" for kind, count in count_kinds(records).items())))
         pixels = records["height"].astype(np.float64) * records["width"]
-        share = pixels[records["codec"] == ENCODED].sum() / pixels.sum()
-        if share >= SLOW_SHARE and entry.parameters.get("mode") != "RGBA":
-            advice = (
-                f"Pillow decodes {share:.0%} of the pixels, which is the slow way. "
-                "--codec jpeg would load faster, at some loss in those images."
+        slow, indexed = (pixels[records["codec"] == codec].sum() / pixels.sum() for codec in (ENCODED, INDEXED_JPEG))
+        if slow >= SLOW_SHARE:
+            advice.append(f"Pillow decodes {slow:.0%} of the pixels, which is the slow way.")
+        gains = [gain for share, gain in ((indexed, _GAIN_FOR_INDEXED), (slow, _GAIN_FOR_SLOW)) if share >= SLOW_SHARE]
+        if gains:
+            advice.append(
+                f"--codec tiled adds no loss, and loads {' and '.join(gains)}. An older Stoker cannot read it."
             )
-    return advice
+        if slow >= SLOW_SHARE and entry.parameters.get("mode") != "RGBA":
+            advice.append("--codec jpeg would load faster too, at some loss in those images.")
+    return advice if is_auto else []
