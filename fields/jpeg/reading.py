@@ -89,14 +89,14 @@ class _Reader:
         for marker, body in self.segments():
             if marker == SCAN:
                 self._read_scan(body)
-                if not self._is_progressive and not self._missing_bits.any():
+                if not self._is_progressive and self._has_all(64):
                     break
             else:
                 self._read_definitions(marker, body)
         _require(self._num_scans > 0)
         # A file that was cut between two scans has no end marker, and Pillow refuses it.
         is_ended = _MARKER.search(self._jpeg, self._at) is not None
-        _require(not self._missing_bits[:, : _SMOOTHED_FREQUENCIES if is_ended else None].any())
+        _require(self._has_all(_SMOOTHED_FREQUENCIES if is_ended else 64))
         quantisers = np.array([self._own_quantisers[number] for number in range(len(self._components))], np.uint16)
         sampling = tuple(component.sampling for component in self._components)
         return Coefficients(self._height, self._width, sampling, quantisers, self._buffer.planes)
@@ -134,14 +134,14 @@ class _Reader:
         self._work = np.empty(len(self._jpeg) + scan_reader.MARGIN, np.uint8)
         self._own_quantisers: dict[int, Array] = {}
         # For each component and frequency, how many of the lowest bits no scan has given yet.
-        self._missing_bits = np.full((count, 64), 16)
+        self._missing_bits = [bytearray([16]) * 64 for _ in range(count)]
 
     def _read_scan(self, body: bytes) -> None:
         self._num_scans += 1
         _require(bool(self._components) and self._num_scans <= _MOST_SCANS and len(body) == 4 + 2 * body[0])
         _require(self._num_scans > 1 or self._is_gray_or_ycbcr())
         kind, first, last, shift = self._scan_kind(body)
-        tables = np.zeros((len(self._components), 2, scan_reader.TABLE_SIZE), np.int32)
+        definitions = [b""] * (2 * len(self._components))
         numbers: list[int] = []
         for identifier, selectors in struct.iter_unpack("BB", body[1:-3]):
             # Some encoders give all components one identifier. They are then taken in turn.
@@ -152,17 +152,18 @@ class _Reader:
             # A component keeps the quantiser of its first scan, even if that table is defined anew later.
             self._own_quantisers.setdefault(number, self._quantisers[self._components[number].quantiser])
             if kind in (scan_reader.SEQUENTIAL, scan_reader.DC_FIRST):
-                self._build_table(selectors >> 4, tables[number, 0])
+                definitions[2 * number] = self._definition(selectors >> 4)
             if last:
-                self._build_table(AC | selectors & 15, tables[number, 1])
+                definitions[2 * number + 1] = self._definition(AC | selectors & 15)
         _require(bool(numbers))
         rows, columns, layout = self._buffer.layout(numbers)
         _require(len(layout) <= MOST_BLOCKS_PER_MCU)
-        scan = scan_reader.Scan(kind, first, last, shift, self._restart_interval, rows, columns)
-        jpeg = np.frombuffer(self._jpeg, np.uint8)
+        scan = tuple(scan_reader.Scan(kind, first, last, shift, self._restart_interval, rows, columns))
+        jpeg, tables = np.frombuffer(self._jpeg, np.uint8), _tables(tuple(definitions))
         self._at = scan_reader.read_scan(jpeg, self._at, scan, layout, tables, self._work, self._buffer.flat)
         _require(self._at >= 0)
-        self._missing_bits[numbers, first : last + 1] = shift
+        for number in numbers:
+            self._missing_bits[number][first : last + 1] = bytes([shift]) * (last + 1 - first)
 
     def _scan_kind(self, body: bytes) -> tuple[int, int, int, int]:
         """The kind of a scan, its first and last coefficients, and their lowest bit."""
@@ -174,9 +175,12 @@ class _Reader:
         kind = scan_reader.AC_FIRST if first else scan_reader.DC_FIRST
         return kind + (earlier_shift > 0), first, last, shift
 
-    def _build_table(self, key: int, table: Array) -> None:
-        definition = self._huffman.get(key) or standard_tables()[key]
-        _require(scan_reader.build_table(np.frombuffer(definition, np.uint8), table))
+    def _definition(self, key: int) -> bytes:
+        return self._huffman.get(key) or standard_tables()[key]
+
+    def _has_all(self, count: int) -> bool:
+        """Whether every bit of the `count` lowest frequencies has been read."""
+        return all(own[:count] == bytes(count) for own in self._missing_bits)
 
     def _is_gray_or_ycbcr(self) -> bool:
         """JPEG has no field that names the colour space. These are libjpeg's rules for guessing it."""
@@ -184,6 +188,15 @@ class _Reader:
             return True
         is_named_rgb = bytes(component.identifier for component in self._components) == b"RGB"
         return self._adobe_transform > 0 if self._adobe_transform >= 0 else not is_named_rgb
+
+
+@functools.lru_cache(8)  # Many files use the standard's tables.
+def _tables(definitions: tuple[bytes, ...]) -> Array:
+    """The look-up tables for these definitions. That of an empty definition is not used."""
+    tables = np.empty((len(definitions), scan_reader.TABLE_SIZE), np.int32)
+    for definition, table in zip(definitions, tables, strict=True):
+        _require(not definition or scan_reader.build_table(np.frombuffer(definition, np.uint8), table))
+    return tables
 
 
 def _huffman_definitions(body: bytes) -> Iterator[tuple[int, bytes]]:

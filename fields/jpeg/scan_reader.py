@@ -6,7 +6,7 @@ gives up, and the image is stored from Pillow's pixels instead.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,9 +26,9 @@ SEQUENTIAL, DC_FIRST, DC_REFINEMENT, AC_FIRST, AC_REFINEMENT = range(5)
 MARGIN = 512 + STRIDE
 
 # A table starts with an entry for each value of the next `_QUICK_BITS` bits, which is zero if the code is longer. An
-# entry is `symbol << 16 | code length << 8 | bits of the code and its value together`. For longer codes there follow,
+# entry is `symbol << 16 | bits of the code and its value together`. For longer codes there follow,
 # for each length, the first code that is too high and the offset from a code to its entry, and then those entries.
-_QUICK_BITS = 10
+_QUICK_BITS = 11
 _LIMITS = 1 << _QUICK_BITS
 _OFFSETS, _ENTRIES = _LIMITS + 17, _LIMITS + 34
 TABLE_SIZE = _ENTRIES + 256
@@ -61,7 +61,7 @@ def build_table(definition: Array, table: Array) -> bool:
         entries[_OFFSETS + length] = _ENTRIES + number - code
         for _ in range(count):
             symbol = i64(given[16 + number])
-            entry = entries[_ENTRIES + number] = symbol << 16 | length << 8 | length + (symbol & 15)
+            entry = entries[_ENTRIES + number] = symbol << 16 | length + (symbol & 15)
             if length <= _QUICK_BITS:
                 for index in range(code << _QUICK_BITS - length, code + 1 << _QUICK_BITS - length):
                     entries[index] = entry
@@ -72,12 +72,14 @@ def build_table(definition: Array, table: Array) -> bool:
 
 
 @kernel
-def read_scan(jpeg_bytes: Array, at: int, scan: Scan, layout: Array, tables: Array, work: Array, out: Array) -> int:
+def read_scan(jpeg_bytes: Array, at: int, members: Any, layout: Array, tables: Array, work: Array, out: Array) -> int:
     """Decode the scan whose data starts at `at`. Returns the position after it, or -1 if it is damaged.
 
-    `layout` is a `ScanLayout`'s blocks, and `tables` has each component's DC table and AC table.
+    `members` is a `Scan` as a plain tuple, which numba takes much faster. `layout` is a `ScanLayout`'s blocks, and
+    `tables` has each component's DC table and AC table.
     """
     jpeg, bits, coefficients, all_tables = span_of(jpeg_bytes), span_of(work), span_of(out), span_of(tables)
+    scan = Scan(*members)
     state = cast(stack_span(32), np.int64)  # Each component's DC predictor, and the number of empty blocks to come.
     position = end = until_restart = restarts = 0
     for mcu in range(scan.rows * scan.columns):
@@ -156,11 +158,12 @@ def _long_entry(table: Span, word: int) -> int:
 @inline
 def _value(word: int, entry: int) -> int:
     """The number that follows a code. It is negative if its first bit is zero."""
-    rest, size = word << (entry >> 8 & 63), entry >> 16 & 15
-    return _top(rest, size) - (~rest >> 63 & (1 << size) - 1)
+    mask = (1 << (entry >> 16 & 15)) - 1
+    bits = word >> (-entry & 63) & mask
+    return bits - mask if bits <= mask >> 1 else bits
 
 
-@inline
+@routine
 def _read_all_ac(bits: Span, position: int, table: Span, block: Span) -> int:
     """The AC coefficients of a sequential block. Most of the writer's time is spent here."""
     word, index = _peek(bits, position), 1
