@@ -2,6 +2,9 @@
 
 import io
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -94,7 +97,7 @@ def test_coefficients_that_the_standard_tables_have_no_code_for(check):
 
 
 def without_huffman_tables(data):
-    return data[: data.index(b"\xff\xc4")] + data[data.index(b"\xff\xda") :]
+    return data[: data.index(b"\xff\xc4")] + data[data.index(b"\xff\xdd") :]
 
 
 @pytest.mark.parametrize(
@@ -144,3 +147,12 @@ def test_real_jpegs(check, real_data, photo_paths):
         if (data := path.read_bytes()).startswith(b"\xff\xd8"):
             refused.append(path.name) if read_coefficients(data) is None else check(data)
     assert [name for name in refused if not re.search("rgb|cmyk|ycck|arithmetic", name)] == []
+
+
+@pytest.mark.integration
+def test_a_seeded_slice_of_the_fuzzer_finds_nothing():
+    command = [sys.executable, "-m", "fuzz", "--module", "coefficient_reader", "--cases", "5000"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    counts = [int(line.split()[-1]) for line in done.stdout.splitlines()]
+    assert len(counts) == 2 and min(counts) > 500  # It both reads and refuses.
