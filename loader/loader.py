@@ -151,7 +151,8 @@ class Loader:
         )
         #: The number of threads that decode.
         self.num_workers = thread_count(num_workers, agreement.neighbours)
-        storage.share_cache(agreement.on_node)
+        self._ranks_on_node = agreement.on_node
+        storage.share_cache(self._ranks_on_node)
         self._reads_own_share = self._schedule.keeps_to_blocks and agreement.spans_nodes
         self._progress = Progress(storage, self._schedule, agreement.seed)
         chains = resolve_outputs(storage, {} if pipelines is None else pipelines, custom_fields)
@@ -302,6 +303,7 @@ class Loader:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._reopen(state["arguments"], state["dataset"])
         vars(self).update(state["attributes"])
+        self._storage.share_cache(self._ranks_on_node)
         self._progress.adopt(state["progress"])
 
     def _start_epoch(self, skip: int = 0) -> EpochIterator:
@@ -374,6 +376,8 @@ class Loader:
         other = object.__new__(type(self))
         vars(other).update(vars(self))  # This carries a subclass's own attributes over.
         other._reopen(self._current_arguments() | changes, dataset_identity(self._storage))
+        other._ranks_on_node = self._ranks_on_node  # A copy cannot count the ranks, since it makes no collective call.
+        other._storage.share_cache(self._ranks_on_node)
         return other
 
     def _reopen(self, arguments: dict[str, Any], dataset: str) -> None:

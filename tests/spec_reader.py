@@ -1,4 +1,4 @@
-"""A reader written from docs/format.md. It uses none of Stoker's code, and none of a file's `record` types."""
+"""A reader written from docs/format.md and its pages on tiles. It uses none of Stoker's code or a file's `record`s."""
 
 import base64
 import hashlib
@@ -9,6 +9,8 @@ from zlib import crc32
 
 import numpy as np
 from PIL import Image
+from spec_sample_tiles import read_sample_tiles
+from spec_tiles import read_pixels
 
 P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
 KEY, PARTS = 0xFFFFFFFF, 0xFFFFFFFE
@@ -99,6 +101,14 @@ def read_value(kind, parameters, record, values):
     assert (kind, depth, bool(index_pointer)) == ("image", 8, codec == 1)
     if codec == 0:
         return np.frombuffer(value, np.uint8).reshape(height, width, channels)
+    if codec == 3:
+        pixels = np.array(read_pixels(value, orientation), np.uint8)
+        image = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
+        return np.atleast_3d(image.convert(parameters["mode"]))
+    if codec == 4:
+        shape, data = read_sample_tiles(value)
+        assert shape == (height, width, channels, 1)
+        return np.frombuffer(data, np.uint8).reshape(height, width, channels)
     if codec == 1:
         check_jpeg_index(value, values[index_pointer])
     pixels = np.atleast_3d(np.asarray(Image.open(io.BytesIO(value)).convert(parameters["mode"])))
