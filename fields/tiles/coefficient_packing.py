@@ -1,6 +1,6 @@
 """Packing a JPEG's coefficients into tiles, and unpacking them again exactly.
 
-Only integers are used, so every CPU writes the same bytes. An image whose EXIF orientation swaps rows and columns is
+All arithmetic is exact, so every CPU writes the same bytes. An image whose EXIF orientation swaps rows and columns is
 stored transposed: that loses nothing in the DCT domain, and leaves the decoder only mirroring to do.
 """
 
@@ -15,10 +15,10 @@ from ...dataset_format.common.limits import check_image_size
 from ...dataset_format.common.memory import Array
 from ...pipeline.jit.kernels import inline, kernel
 from ...pipeline.simd.access import load, store
-from ...pipeline.simd.lanewise import convert, first_true, maximum, minimum
+from ...pipeline.simd.lanewise import convert, first_true
 from ...pipeline.simd.shuffles import transpose_tile
 from ...pipeline.simd.span import Span, cast, clear, span_of, stack_span
-from ...pipeline.simd.vector import splat
+from ...pipeline.simd.vector import Vector, splat
 from .coefficients import (
     CHROMA,
     FREQUENCIES,
@@ -35,13 +35,14 @@ from .coefficients import (
     Coefficients,
     tile_grid,
 )
-from .groups import MARGIN, PAIR, pack_pair, pair_widths, unpack_pair
+from .groups import MARGIN, PAIR, folded, pack_pair, smallest_widths, unpack_pair
 
 # libjpeg repeats chroma samples, and does not interpolate them, if a row of half resolution has only one or two.
 _NARROWEST_SUBSAMPLED = 5
 _FIRST_TRANSPOSING_ORIENTATION = 5
 _LONGEST_VALUE = 2**32 - 1  # Offsets have 32 bits.
 _TILE_BYTES = 2 * 64 * PAIR
+_WEIGHTS_SIZE = 4 * 64 * PAIR
 _REFUSED = -1
 
 #: For each frequency in a tile, its place in the JPEG's zigzag order: as the JPEG is, and transposed.
@@ -147,9 +148,14 @@ def _planes(blocks: tuple[Array, ...], shape: _Shape, transposed: bool) -> list[
         first, second, (rows, columns) = blocks[number], blocks[2 * number], _block_grid(shape, number)
         needed = (columns, rows) if transposed else (rows, columns)
         # The kernels check no bounds.
-        if first.shape != second.shape or first.shape[2:] != (64,) or any(np.less(first.shape[:2], needed)):
+        if (
+            first.shape != second.shape
+            or first.shape[2:] != (64,)
+            or len(first) < needed[0]
+            or first.shape[1] < needed[1]
+        ):
             raise ValueError(f"blocks of shape {first.shape} and {second.shape} do not cover {needed}")
-        first_flat, second_flat = (np.require(own, np.int16, "CW").ravel() for own in (first, second))
+        first_flat, second_flat = (own.astype(np.int16, copy=False).ravel() for own in (first, second))
         row_step, column_step = (64, 64 * first.shape[1]) if transposed else (64 * first.shape[1], 64)
         second_row, places = HALF_ROWS if number == LUMA else 0, _PLACES[int(transposed)]
         planes.append(_Plane(first_flat, second_flat, second_row, rows, columns, row_step, column_step, places))
@@ -163,23 +169,23 @@ def _pack_plane(plane: _Plane, first: Array, second: Array, offsets: Array, out:
     `first` and `second` are the quantisers of the two halves.
     """
     blocks, pairs = cast(stack_span(_TILE_BYTES), np.int16), cast(stack_span(_TILE_BYTES), np.int16)
-    weights, places = cast(stack_span(_TILE_BYTES), np.uint16), span_of(plane.places)
+    weights, widths = cast(stack_span(_WEIGHTS_SIZE), np.float32), stack_span(64)
+    places = span_of(plane.places)
     for n in range(64):
         # A coefficient whose quantiser is zero adds no energy, but it must still fit its group.
-        store(weights, places[n] * PAIR, splat(max(span_of(first)[n], 1), np.uint16, 8))
-        store(weights, places[n] * PAIR + 8, splat(max(span_of(second)[n], 1), np.uint16, 8))
+        store(weights, n * PAIR, splat(max(span_of(first)[n], 1), np.float32, 8))
+        store(weights, n * PAIR + 8, splat(max(span_of(second)[n], 1), np.float32, 8))
     number = 0
     for row in range(0, plane.rows, HALF_ROWS + plane.second_row):
         for column in range(0, plane.columns, TILE_COLUMNS):
-            for lane in range(PAIR):
-                block = _block_of(plane, row, column, lane)
-                store(blocks, 64 * lane, load(block, 0, 64) if len(block) else splat(0, np.int16, 64))
+            first_widths = _gather_half(plane, row, column, 0, blocks)
+            store(widths, 0, first_widths | _gather_half(plane, row, column, 8, blocks) << 4)
             for start in range(0, 64, PAIR):
                 transpose_tile(blocks[start:], 64, pairs[start * PAIR :], PAIR, PAIR)
-            if not _has_allowed_energy(pairs, weights):
-                return _REFUSED
-            span_of(offsets)[number] = at
-            at, number = _pack_tile(pairs, places, span_of(out), at), number + 1
+            span_of(offsets)[number], number = at, number + 1
+            at = _pack_tile(pairs, widths, weights, places, span_of(out), at)
+            if at == _REFUSED:
+                return at
     return at
 
 
@@ -195,27 +201,34 @@ def _block_of(plane: _Plane, row: int, column: int, lane: int) -> Span:
 
 
 @inline
-def _has_allowed_energy(pairs: Span, weights: Span) -> bool:
-    energy = splat(0, np.int32, PAIR)
-    for at in range(0, 64 * PAIR, PAIR):
-        values = convert(load(pairs, at, PAIR), np.int32) * convert(load(weights, at, PAIR), np.int32)
-        values = minimum(maximum(values, -4096), 4096)  # Still too large, and 64 such squares do not overflow.
-        energy += values * values
-    return bool(first_true(energy > MOST_ENERGY) == PAIR)
+def _gather_half(plane: _Plane, row: int, column: int, first_lane: int, blocks: Span) -> Vector:
+    """Copy the eight blocks of half a tile to `blocks`, and return the width of each frequency's group."""
+    bits = splat(0, np.uint16, 64)
+    for lane in range(first_lane, first_lane + 8):
+        block = _block_of(plane, row, column, lane)
+        coefficients = load(block, 0, 64) if len(block) else splat(0, np.int16, 64)
+        store(blocks, 64 * lane, coefficients)
+        bits = bits | folded(coefficients)
+    return smallest_widths(bits)
 
 
 @inline
-def _pack_tile(pairs: Span, places: Span, out: Span, at: int) -> int:
-    """Write the number of frequencies up to the last that is not all zeros, then their widths, then their groups."""
-    widths, count = out[at + 1 :], 0
+def _pack_tile(pairs: Span, widths: Span, weights: Span, places: Span, out: Span, at: int) -> int:
+    """Write a tile and return where it ends, or `_REFUSED`. `pairs` and `widths` are in the JPEG's order."""
+    count = 0
     for n in range(64):
-        widths[n] = both = pair_widths(load(pairs, places[n] * PAIR, PAIR))
+        out[at + 1 + n] = both = widths[places[n]]
         count = n + 1 if both else count
     out[at] = count
     at += 1 + count
+    # Whole numbers below 2**24 are exact in float32, so rounding affects only sums that are far above the limit.
+    energy = splat(0, np.float32, PAIR)
     for n in range(count):
-        at = pack_pair(load(pairs, places[n] * PAIR, PAIR), widths[n], out, at)
-    return at
+        coefficients = load(pairs, places[n] * PAIR, PAIR)
+        values = convert(coefficients, np.float32) * load(weights, n * PAIR, PAIR)
+        energy += values * values
+        at = pack_pair(coefficients, widths[places[n]], out, at)
+    return at if first_true(energy > MOST_ENERGY) == PAIR else _REFUSED
 
 
 @kernel

@@ -11,8 +11,8 @@ import numpy as np
 
 from ...pipeline.jit.kernels import inline
 from ...pipeline.simd.access import load, store
-from ...pipeline.simd.lanewise import reinterpret
-from ...pipeline.simd.packed import aligned_constant, bit_length, join, multiply_high, shuffle_bytes
+from ...pipeline.simd.lanewise import convert, maximum, minimum, reinterpret, select
+from ...pipeline.simd.packed import aligned_constant, join, multiply_high, shuffle_bytes
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.shuffles import lane, piece
 from ...pipeline.simd.span import Span, cast, span_at, span_of
@@ -63,18 +63,17 @@ def pair_size(widths: int) -> int:
 
 
 @inline
-def pair_widths(numbers: Vector) -> int:
-    """The smallest widths that hold these numbers, which must lie in -2048..2047."""
-    # This maps 0, -1, 1, -2, ... to 0, 1, 2, 3, ..., whose bit lengths are the widths that the numbers need.
-    folded = reinterpret(numbers << 1 ^ numbers >> 15, np.int64)
-    return _width(lane(folded, 0) | lane(folded, 1)) | _width(lane(folded, 2) | lane(folded, 3)) << 4
+def folded(numbers: Vector) -> Vector:
+    """Map int16 lanes of 0, -1, 1, -2, ... to 0, 1, 2, 3, ..., whose bit lengths are the widths that they need."""
+    return reinterpret(numbers << 1 ^ numbers >> 15, np.uint16)
 
 
 @inline
-def _width(four: int) -> int:
-    two = four | four >> 32
-    width = bit_length((two | two >> 16) & 0xFFFF)
-    return i64(width + (width == 11))
+def smallest_widths(bits: Vector) -> Vector:
+    """For each lane, the width of a group whose `folded` numbers OR to these bits. Above 12 it is no valid width."""
+    # A float's exponent is its bit length plus 126, and the conversion is exact.
+    lengths = (reinterpret(convert(bits, np.float32), np.int32) >> 23) - 126
+    return convert(select(lengths == 11, 12, minimum(maximum(lengths, 0), 15)), np.uint8)
 
 
 @inline

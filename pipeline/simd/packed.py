@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from .emit import I8, I32, I64, as_index, call_llvm, lane_list, primitive
+from .emit import I8, I32, I64, call_llvm, lane_list, primitive
 from .target import FEATURES, IS_ARM
 from .vector import VectorType, broadcast
 
@@ -154,16 +154,6 @@ def join(low: Any, high: Any) -> Any:
     if not (isinstance(low, VectorType) and high == low):
         return None
     return VectorType(low.dtype, 2 * low.lanes), lambda context, builder, *both: _joined(builder, both)
-
-
-@primitive
-def bit_length(number: Any) -> Any:
-    """As `int.bit_length`, for an integer that is not negative."""
-
-    def emit(context: Any, builder: Any, value: Any) -> Any:
-        return builder.sub(I64(64), builder.ctlz(as_index(context, builder, value, number), cgutils.false_bit))
-
-    return types.int64, emit
 
 
 def aligned_constant(data: bytes) -> Any:

@@ -4,9 +4,10 @@ import numba
 import numpy as np
 import pytest
 
-from stoker.fields.tiles.groups import LONGEST_PAIR, MARGIN, pack_pair, pair_widths, unpack_pair
+from stoker.fields.tiles.groups import LONGEST_PAIR, MARGIN, folded, pack_pair, smallest_widths, unpack_pair
 from stoker.pipeline.simd import packed
 from stoker.pipeline.simd.access import load, store
+from stoker.pipeline.simd.shuffles import lane
 from stoker.pipeline.simd.span import span_of
 
 WIDTHS = [*range(11), 12]
@@ -15,7 +16,12 @@ WIDTHS = [*range(11), 12]
 @numba.njit
 def pack(numbers, out):
     vector = load(span_of(numbers), 0, 16)
-    widths = pair_widths(vector)
+    bits = np.zeros(16, np.uint16)
+    store(span_of(bits), 0, folded(vector))
+    for n in range(16):
+        bits[n & 8] |= bits[n]
+    found = smallest_widths(load(span_of(bits), 0, 16))
+    widths = np.int64(lane(found, 0) | lane(found, 8) << 4)
     return widths, pack_pair(vector, widths, span_of(out), MARGIN)
 
 
