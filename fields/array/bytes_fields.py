@@ -120,7 +120,10 @@ class TextField(BytesField):
         try:
             data = value.encode()
         except UnicodeEncodeError as error:
-            raise UsageError(f"it is not valid Unicode ({error.reason}, at {error.start}). Use BytesField") from None
+            raise UsageError(
+                f"it is not valid Unicode ({error.reason}, at {error.start}). "
+                "To keep it, store text.encode(errors='surrogatepass') in a BytesField"
+            ) from None
         super().encode(destination, data, malloc)
 
     def decode(self, record: Any, read: Read) -> Any:

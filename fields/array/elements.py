@@ -83,7 +83,9 @@ def as_elements(value: Any, element: Any) -> Array:
     array = to_array(value.cpu() if is_tensor(value) else value)
     found = value.dtype if is_tensor(value) else array.dtype
     if not is_same_type(found, element):
-        fix = "value.to(dtype)" if is_tensor(value) or isinstance(element, str) else "value.astype(dtype)"
+        fix = "value.to(dtype)" if is_tensor(value) else "value.astype(dtype)"
+        if isinstance(element, str) and not is_tensor(value):  # NumPy lacks the type.
+            fix = f"torch.as_tensor(value).to(torch.{element})"
         raise UsageError(
             f"expected dtype {describe_type(element)}, but got {describe_type(found)}. "
             f"Convert it with {fix}, or change the field's dtype"

@@ -78,7 +78,9 @@ def uses_of(chain: Chain) -> list[OperationUse]:
 
 def as_operation(given: Any) -> Any:
     """Wrap a torch module in `ModuleWrapper`, and return anything else as it is."""
-    return ModuleWrapper(given) if isinstance(given, torch.nn.Module) and not isinstance(given, Operation) else given
+    if isinstance(given, Operation) or not isinstance(given, torch.nn.Module):
+        return given
+    return ModuleWrapper(given, keeps_geometry=getattr(given, "keeps_geometry", False) is True)
 
 
 def _reordered(uses: list[OperationUse]) -> list[OperationUse]:

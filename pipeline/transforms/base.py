@@ -63,13 +63,25 @@ def warn_of_layout(state: State, taken_for: str) -> None:
     warnings.warn(f"{message}. {_STATE_THE_LAYOUT}", stacklevel=1)
 
 
+def warn_of_frames(state: State) -> None:
+    """Warn if torchvision is about to get a stack of images whose channels seem to come last."""
+    if len(state.shape) > 3 and state.shape[-1] <= _USUAL_CHANNELS < state.shape[-3]:
+        warnings.warn(
+            f"torchvision takes the last two axes for rows and columns, but {state} seems to end in channels. "
+            "Move them first, with ModuleWrapper(lambda batch: batch.movedim(-1, -3))",
+            stacklevel=1,
+        )
+
+
 def image_shape(state: State, needs_layout: bool = True) -> tuple[int, int, int]:
     """The (height, width, channels) of an image in either layout. Data that is not an image is refused.
 
     So is data whose assumed layout is implausible, unless the caller's result does not depend on the layout.
     """
     if len(state.shape) != 3 or state.is_ragged:
-        raise PipelineError(f"it works on images, with three axes, but is given {state}")
+        is_gray = len(state.shape) == 2 and not state.is_ragged
+        cure = ". A mask follows its image without it. A gray image needs PythonTransform(np.atleast_3d) first"
+        raise PipelineError(f"it works on images, with three axes, but is given {state}{cure if is_gray else ''}")
     first, second, third = state.shape
     if needs_layout and likely_layout(state) is None:
         warn_of_layout(state, state.layout)

@@ -24,7 +24,7 @@ from ..context import Context
 from ..interop.dtypes import to_tensor, torch_dtype
 from ..interop.keyed_torch import KeyedTorch
 from ..state import Allocation, State, checked_layout
-from .base import leaving_no_draws, likely_layout, trial_batch, warn_of_layout
+from .base import leaving_no_draws, likely_layout, trial_batch, warn_of_frames, warn_of_layout
 
 #: torchvision's transforms that treat all values alike, or that only call the user's function.
 _ANY_LAYOUT = {"ConvertImageDtype", "Identity", "Lambda", "RandomInvert", "ToDtype", "ToImage", "ToPureTensor"}
@@ -66,6 +66,8 @@ class ModuleWrapper(BuiltinOperation, builtin="ModuleWrapper"):
         is_torchvision = all(_is_torchvision(part) and _name(part) != "Lambda" for part in _parts(self.module))
         if is_torchvision and layout is None:
             warn_of_layout(state, "chw")
+        if is_torchvision:
+            warn_of_frames(state)
         self._reorders = is_torchvision and layout == "hwc"
         result = self._try(state, is_channels_last=layout == "hwc" and not self._reorders)
         if isinstance(result, torch.Tensor) and result.ndim:
@@ -157,7 +159,7 @@ def _needs_channels_first(part: Any) -> bool:
     if _is_torchvision(part):
         return _name(part) not in _ANY_LAYOUT
     is_image_layer = _name(part).endswith("2d") or _name(part) in _IMAGE_LAYERS
-    return is_image_layer and type(part) is getattr(torch.nn, _name(part), None)
+    return (is_image_layer and type(part) is getattr(torch.nn, _name(part), None)) or _is_from(part, "kornia.")
 
 
 def _channels_last(result: Any) -> Any:

@@ -31,6 +31,7 @@ from .base import (
     require_cpu,
     require_fixed_shape,
     trial_batch,
+    warn_of_frames,
     warn_of_layout,
 )
 
@@ -131,6 +132,8 @@ class _Call:
         wants_images = bool(libraries & {"torchvision", "timm"})
         if self._is_image and (wants_images or self._is_albumentations):
             image_shape(state)  # These libraries must be told which axis holds the channels.
+        if wants_images:
+            warn_of_frames(state)
         channels = state.shape[2 if state.layout == "hwc" else 0] if self._is_image else 0
         suits_pillow = channels in (1, 3, 4) and dtype_name(state.dtype) == "uint8"
         if form == "auto" and not self._is_albumentations:

@@ -8,7 +8,7 @@ from support import load, picture, write, write_images
 from torchvision.transforms import v2
 
 import stoker.ffcv_compat as ffcv
-from stoker import Loader, PipelineError, PipelineSpec, UsageError
+from stoker import Loader, PipelineError, PipelineSpec, UsageError, fields
 from stoker import transforms as T
 from stoker.fields import BoxField, ImageField, IntField, MaskField, NDArrayField
 from stoker.fields import decoders as D
@@ -18,7 +18,7 @@ IMAGES = np.stack([picture(16, 20, n) for n in range(8)])
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    fields = {
+    kinds = {
         "image": ImageField(),
         "deep": NDArrayField(np.uint16, (18, 18, 3)),
         "bands": NDArrayField(np.uint8, (17, 17, 6)),
@@ -29,9 +29,9 @@ def path(tmp_path_factory):
         "boxes": BoxField(),
         "label": IntField(),
     }
-    arrays = [np.full(field.shape, 7, field.dtype) for field in list(fields.values())[1:5]]
+    arrays = [np.full(field.shape, 7, field.dtype) for field in list(kinds.values())[1:5]]
     samples = [(image, *arrays, [n] * n, image[..., 0], [[1, 1, 5, 5]], n) for n, image in enumerate(IMAGES)]
-    return write(tmp_path_factory.mktemp("advice") / "a.stoker", fields, samples)
+    return write(tmp_path_factory.mktemp("advice") / "a.stoker", kinds, samples)
 
 
 def epoch(path, pipelines):
@@ -118,6 +118,13 @@ CASES = {
         r"sample \d.*same for every sample: resize or pad last$",
         lambda: [T.PythonTransform(lambda n: np.resize(np.zeros(1 + n[0]), 4))],
     ),
+    "gray": (
+        "mask",
+        [T.CenterCrop(4)],
+        r"needs PythonTransform\(np.atleast_3d\) first",
+        lambda: [T.PythonTransform(np.atleast_3d), T.CenterCrop(4)],
+    ),
+    "twice": ("image", [T.ToTorchImage(), T.ToTorchImage()], "Use it once", lambda: [T.ToTorchImage()]),
     "wrong decoder": ("label", [D.BytesDecoder()], "Use IntDecoder", lambda: [D.IntDecoder()]),
     "free axis": ("tokens", [D.NDArrayDecoder()], "Use PaddedDecoder", lambda: [D.PaddedDecoder()]),
     "fixed shape": ("deep", [D.PaddedDecoder()], "Use NDArrayDecoder", lambda: [D.NDArrayDecoder()]),
@@ -153,6 +160,63 @@ def test_the_advice_about_following_works(path):
     with pytest.raises(PipelineError, match=r"Name one: BoxDecoder\('image'\)"):
         epoch(path, views | {"boxes": []})
     assert len(epoch(path, views | {"boxes": [D.BoxDecoder("image")]})) == 2
+
+
+def test_a_bare_module_can_say_that_it_keeps_geometry(path):
+    module = torch.nn.Identity()
+    with pytest.raises(PipelineError, match="keeps_geometry to True"):
+        epoch(path, {"image": [module], "mask": []})
+    module.keeps_geometry = True
+    assert len(epoch(path, {"image": [module], "mask": []})) == 2
+
+
+def test_the_advice_about_padding_and_thresholds_works(path):
+    with pytest.raises(PipelineError, match="Use 'constant'"):
+        epoch(path, {"image": [T.Pad(1, padding_mode="edge")], "boxes": []})
+    assert epoch(path, {"image": [T.Pad(1, padding_mode="constant")], "boxes": []})[0][1][0].tolist() == [[2, 2, 6, 6]]
+    with pytest.raises(UsageError, match="put Pad first"):
+        T.RandomRotation(30, expand=True)
+    assert epoch(path, {"image": [T.Pad(5), T.RandomRotation(30)]})[0][0].shape == (4, 26, 30, 3)
+    with pytest.raises(UsageError, match=r"Give 127\.5"):
+        T.RandomSolarize(0.5)
+    assert epoch(path, {"image": [T.RandomSolarize(127.5, p=1)]})[0][0].max() <= 127
+
+
+#: A field, a value that it refuses, the advice, and the field and the value that follow the advice.
+WRITES = [
+    (IntField(), 1.5, "use FloatField", fields.FloatField(), 1.5),
+    (IntField(), np.ones(2), "Use NDArrayField", NDArrayField(float, 2), np.ones(2)),
+    (fields.BytesField(), "é", r"Use TextField, or encode it first", fields.TextField(), "é"),
+    (fields.BytesField(), np.ones(2), "Use NDArrayField", NDArrayField(float, 2), np.ones(2)),
+    (fields.TextField(), b"a", "or use BytesField", fields.BytesField(), b"a"),
+    (NDArrayField("f4", 2), np.ones(2), r"value.astype\(dtype\)", NDArrayField("f4", 2), np.ones(2).astype("f4")),
+    (
+        NDArrayField("bfloat16", 2),
+        np.ones(2),
+        r"torch.as_tensor\(value\).to\(torch.bfloat16\)",
+        NDArrayField("bfloat16", 2),
+        torch.as_tensor(np.ones(2)).to(torch.bfloat16),
+    ),
+    (NDArrayField("u1", (2, 1)), [[1]], r"use \(None, 1\)", NDArrayField("u1", (None, 1)), [[1]]),
+    (NDArrayField("u1", 1), [300], "Change the field's dtype", NDArrayField("u2", 1), [300]),
+    (BoxField(normalized=True), [[0, 0, 9, 9]], "Use normalized=False", BoxField(), [[0, 0, 9, 9]]),
+    (BoxField(), [[5, 5, 2, 2]], "the right format", BoxField("xywh"), [[5, 5, 2, 2]]),
+    (BoxField(), [[0, 0, 1, 1, 7]], "Labels go apart", BoxField(), {"boxes": [[0, 0, 1, 1]], "labels": [7]}),
+    (
+        fields.TextField(),
+        "\ud800",
+        r"errors='surrogatepass'.*BytesField",
+        fields.BytesField(),
+        "\ud800".encode(errors="surrogatepass"),
+    ),
+]
+
+
+@pytest.mark.parametrize(("field", "value", "advice", "cured_field", "cured_value"), WRITES)
+def test_following_a_fields_advice_stores_the_value(tmp_path, field, value, advice, cured_field, cured_value):
+    with pytest.raises(UsageError, match=advice):
+        write(tmp_path / "a.stoker", {"value": field}, [(value,)])
+    assert len(Loader(write(tmp_path / "a.stoker", {"value": cured_field}, [(cured_value,)]))) == 1
 
 
 @pytest.mark.parametrize("transform", [grey, v2.Pad(0)])

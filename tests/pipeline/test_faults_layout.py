@@ -98,6 +98,15 @@ def test_torchvision_gets_an_array_that_has_its_channels_first_as_it_is(bands):
     np.testing.assert_array_equal(load(bands, [T.Convert(np.int32), v2.CenterCrop(8)]), BANDS[..., 28:36, 28:36])
 
 
+@pytest.mark.parametrize("wrap", [T.ModuleWrapper, T.PythonTransform])
+def test_frames_whose_channels_come_last_get_a_warning_whose_cure_works(tmp_path, wrap):
+    file = write_arrays(tmp_path / "a.stoker", IMAGES[None])
+    with pytest.warns(UserWarning, match=r"seems to end in channels.*movedim\(-1, -3\)"):
+        Loader(file, pipelines={"image": [wrap(v2.CenterCrop(4))]})
+    cured = [T.ModuleWrapper(lambda batch: batch.movedim(-1, -3)), wrap(v2.CenterCrop(4))]
+    np.testing.assert_array_equal(load(file, cured)[0], IMAGES[:, 4:8, 6:10].transpose(0, 3, 1, 2))
+
+
 @pytest.mark.parametrize(
     ("operation", "expected"),
     [

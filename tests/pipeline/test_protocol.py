@@ -195,6 +195,13 @@ import sys
 from numba.core.event import install_recorder
 from stoker import Loader
 from stoker.pipeline import Operation
+from stoker.transforms import compiled_transform
+
+@compiled_transform
+def double(number):
+    number[0] *= 2
+
+double.cache_code = True
 
 class Add(Operation):
     cache_code = True
@@ -209,12 +216,13 @@ class Add(Operation):
         return add
 
 with install_recorder("numba:compile") as compiled:
-    loader = Loader(sys.argv[1], 1, pipelines={"n": [Add()]})
-print(next(iter(loader))[0].item(), any(event.data["dispatcher"].__name__ == "add" for _, event in compiled.buffer))
+    loader = Loader(sys.argv[1], 1, pipelines={"n": [Add(), double]})
+names = {event.data["dispatcher"].__name__ for _, event in compiled.buffer}
+print(next(iter(loader))[0].item(), bool(names & {"add", "double"}))
 """
     (tmp_path / "add.py").write_text(script)
     outputs = [subprocess.check_output([sys.executable, tmp_path / "add.py", numbers], text=True) for _ in range(2)]
-    assert outputs[0].split()[0] == "7" and outputs[1].split() == ["7", "False"]
+    assert outputs[0].split()[0] == "14" and outputs[1].split() == ["14", "False"]
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
