@@ -40,7 +40,8 @@ def _read_with_pillow(data: bytes) -> tuple[Array, int]:
         return values, pillow.orientation_of(image)
     if formats.bands_and_bits(image, data)[1] > 8 and image.mode[0] not in "IF":
         raise UsageError(f"Stoker cannot read more than 8 bits of {image.format} colour. Save it as PNG or TIFF")
-    orientation, frames = pillow.orientation_of(pillow.loaded(image)), []
+    orientation = pillow.orientation_of(pillow.loaded(image))
+    frames: list[Array] = []
     mode = image.mode if image.mode not in ("P", "PA") else "RGBA" if image.has_transparency_data else "RGB"
     with pillow.errors_explained():
         for frame in [image] if image.format in ("MPO", "HEIF") else ImageSequence.Iterator(image):

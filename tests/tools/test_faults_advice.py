@@ -7,10 +7,12 @@ and follows it. The last test reads the source, so that a new message cannot be 
 import ast
 import io
 import json
+import os
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +23,7 @@ from PIL import Image
 from support import encode, picture, write
 from support.sources import make_tar, pixels, png, put
 
-from stoker.fields import IntField
+from stoker.fields import ImageField, IntField
 from stoker.tools import dump_dataset, write_dataset
 
 ROOT = Path(__file__).parents[2]
@@ -348,6 +350,17 @@ def test_the_variable_that_raises_a_limit_works(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("STOKER_MAX_IMAGE_PIXELS", "5")
     monkeypatch.setenv(*re.search(r"(STOKER_\w+)=(\d+)", run(words, capsys)[1]).groups())
     assert run(words, capsys)[0] == 0
+
+
+@pytest.mark.skipif(not sys.platform.startswith("linux"), reason="the workers must be forked")
+def test_the_flag_that_a_dead_worker_advises_works(tmp_path, monkeypatch, capsys):
+    parent, encode_image = os.getpid(), ImageField.encode
+    monkeypatch.setattr(
+        ImageField, "encode", lambda *args: encode_image(*args) if os.getpid() == parent else os._exit(9)
+    )
+    words = [str(put(tmp_path / "in", {"a.png": png(0)})), str(tmp_path / "a.stoker"), "--codec=raw"]
+    assert write_dataset.main([*words, "--workers=2"]) == 1
+    assert write_dataset.main([*words, *re.search(r"--workers \d", capsys.readouterr().err)[0].split()]) == 0
 
 
 def messages_of(source):

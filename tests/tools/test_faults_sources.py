@@ -11,6 +11,7 @@ from support import sources as source_support
 from support.sources import make_tar, make_zip, pixels, png, put
 
 from stoker import Loader
+from stoker.tools.dump_dataset import main as dump_dataset
 
 convert = source_support.convert
 
@@ -85,6 +86,12 @@ def test_numbers_empty_cells_and_json_lists_are_multi_label_too(convert, tmp_pat
     assert lists(convert(rows, "--column", "labels=multilabel")) == [[1, 0], [1]]
     breeds = table(tmp_path, "path,label\na.png,golden retriever\nb.png,labrador retriever\nc.png,pug\n")
     assert "warning" not in convert(breeds).err
+
+
+def test_dump_dataset_names_a_samples_labels(convert, tmp_path, capsys):
+    path = convert(table(tmp_path, "path,label,n\na.png,fog rain,0\nb.png,,1\n"), "--label-separator", " ").path
+    assert dump_dataset([path, "--sample", "0", "--preview", tmp_path / "a.jpg", "--export", tmp_path / "out"]) == 0
+    assert "(fog, rain)" in capsys.readouterr().out
 
 
 def test_parquet_columns_are_typed_by_their_feature_and_then_by_whole_words(convert, tmp_path):

@@ -66,6 +66,7 @@ class Conversion:
 
     def _feed(self, writer: DatasetWriter, seed: int | None) -> None:
         source = self.source
+        assert isinstance(source, IndexedSource | StreamSource)
         if isinstance(source, IndexedSource) and source.is_shareable and not self._repeated:
             writer.from_indexed_dataset(source, shuffle_indices=seed is not None, seed=seed or 0, keys=source.keys)
         elif isinstance(source, IndexedSource):
@@ -87,7 +88,7 @@ class Conversion:
         assert isinstance(source, IndexedSource | StreamSource)
         for sample in source if isinstance(source, StreamSource) else _fetched(source, _order(len(source), seed)):
             if self._repeated and not isinstance(sample, Unreadable):
-                values = sample.values if isinstance(sample, Keyed) else sample
+                values: Any = sample.values if isinstance(sample, Keyed) else sample
                 values = (*values, *(values[position] for position in self._repeated))
                 sample = Keyed(sample.key, values) if isinstance(sample, Keyed) else values
             yield sample
