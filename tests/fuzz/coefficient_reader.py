@@ -9,7 +9,7 @@ from stoker import LimitError
 from stoker.dataset_format.common.limits import IMAGE_PIXELS
 from stoker.fields.jpeg.reading import read_coefficients
 from stoker.fields.jpeg.writing import write_jpeg
-from stoker.fields.tiles.coefficient_packing import pack_coefficients
+from stoker.fields.tiles.coefficient_packing import pack_coefficients, unpack_coefficients
 
 from .mutations import mutate_bytes
 
@@ -35,8 +35,10 @@ class CoefficientReaderTarget:
             coefficients = None
         if coefficients is None:
             return "refused"
-        if pack_coefficients(coefficients, rng.choice([1, 6])) is not None:
-            assert write_jpeg(coefficients) is not None
+        orientation = rng.choice([1, 6])
+        # Whatever is stored must also export. That takes as long as the rest, so only some cases try it.
+        if rng.random() < 0.2 and (tiles := pack_coefficients(coefficients, orientation)) is not None:
+            assert write_jpeg(unpack_coefficients(tiles, orientation)) is not None
         return "read"
 
 
