@@ -2,7 +2,7 @@
 
 `adjust` is the entry point that the colour transforms and the augmentation policies share. Adjustments that map each
 level on its own are look-up tables (see tones.py). This file has those that mix channels or neighbouring pixels:
-saturation, hue and sharpness.
+saturation, hue and sharpness. They work in 16-bit integers, of which a vector holds twice as many as floats.
 """
 
 from __future__ import annotations
@@ -14,16 +14,17 @@ import numpy as np
 
 from ..jit.kernels import inline, routine
 from ..simd.access import load, store
-from ..simd.lanewise import convert, maximum, minimum, select
-from ..simd.shuffles import deinterleave, interleave, lane
+from ..simd.lanewise import convert, maximum, minimum, reinterpret, select
+from ..simd.loops import keep_rolled
+from ..simd.packed import join, multiply_high, multiply_rounded, narrow_to_bytes, zip_lanes
+from ..simd.pixels import load_rgb, store_pixels
+from ..simd.shuffles import lane, piece
 from ..simd.span import Span, copy, stack_span
-from ..simd.target import LANES
 from ..simd.vector import Vector, splat
 from .blocks import BYTES, SPILL_SIZE, close_block, open_block
 from .tones import (
     TABLES_SIZE,
     apply_tables,
-    blend,
     blend_tables,
     equalize_tables,
     invert_tables,
@@ -36,9 +37,11 @@ from .tones import (
 #: those up to SOLARIZE do not depend on the image.
 BRIGHTNESS, POSTERIZE, SOLARIZE, CONTRAST, AUTOCONTRAST, EQUALIZE, SATURATION, HUE, SHARPNESS = range(9)
 
-_BLOCK = 3 * LANES
-# Levels are summed in runs of this many bytes, so that the 32-bit sums cannot overflow.
-_SUMMED_BYTES = _BLOCK << 20
+# A block has as many pixels as a vector has bytes.
+_BLOCK = 3 * BYTES
+_HALF = BYTES // 2
+# Levels are summed in runs of this many bytes, so that the 16-bit sums cannot overflow.
+_SUMMED_BYTES = 64 * _BLOCK
 
 
 class Picture(NamedTuple):
@@ -62,29 +65,57 @@ def open_picture(pixels: Span, width: int, channels: int, scratch: Span) -> Pict
 
 
 @inline
-def _load_pixels(block: Span) -> tuple[Vector, Vector, Vector]:
-    red, green, blue = deinterleave((load(block, 0, LANES), load(block, LANES, LANES), load(block, 2 * LANES, LANES)))
-    return convert(red, np.float32), convert(green, np.float32), convert(blue, np.float32)
+def _widened(levels: Vector) -> Vector:
+    """Bytes as int16, in an order that only `_narrowed` undoes. Keeping their order would take more instructions."""
+    low, high = zip_lanes(levels, splat(0, np.uint8, BYTES))
+    return reinterpret(join(low, high), np.int16)
 
 
 @inline
-def _store_pixels(block: Span, red: Vector, green: Vector, blue: Vector) -> None:
-    parts = interleave((red, green, blue))
-    store(block, 0, parts[0])
-    store(block, LANES, parts[1])
-    store(block, 2 * LANES, parts[2])
+def _narrowed(values: Vector) -> Vector:
+    """The reverse of `_widened`, which also clips to 0..255."""
+    return narrow_to_bytes(piece(values, 0, _HALF), piece(values, _HALF, _HALF))
 
 
 @inline
-def _whole(values: Vector) -> Vector:
-    """Round positive values down. Unlike `floor`, this is fast on CPUs that have no rounding instruction."""
-    return convert(convert(values, np.int32), np.float32)
+def _load_widened(block: Span) -> tuple[Vector, Vector, Vector]:
+    red, green, blue = load_rgb(block, BYTES)
+    return _widened(red), _widened(green), _widened(blue)
 
 
 @inline
 def _luma(red: Vector, green: Vector, blue: Vector) -> Vector:
-    """The gray level as Pillow computes it: ITU-R 601 with 16-bit weights, which float32 represents exactly."""
-    return convert(red * (19595 / 65536) + 0.5 + green * (38470 / 65536) + blue * (7471 / 65536), np.int32)
+    """The gray level as Pillow computes it: `19595 * red + 38470 * green + 7471 * blue + 32768 >> 16`.
+
+    The weights add up to 2**16, so green can be taken out. The other two are split into a high and a low byte
+    (77 * 256 - 117 and 29 * 256 + 47), and then every partial sum fits in 16 bits.
+    """
+    red, blue = red - green, blue - green
+    return green + (red * 77 + blue * 29 + 128 + (blue * 47 - red * 117 >> 8) >> 8)
+
+
+class _Factor(NamedTuple):
+    """A blend's factor, rounded up to `whole + fraction / 2**15`."""
+
+    whole: int
+    fraction: int
+    limit: int  # Differences are clipped to this size, where the result is clipped anyway, so that nothing overflows.
+
+
+@inline
+def _split(factor: float) -> _Factor:
+    fixed = math.ceil(min(factor, 255.0) * 2**15)
+    return _Factor(fixed >> 15, fixed & 0x7FFF, min(32000 // ((fixed >> 15) + 1), 255))
+
+
+@inline
+def _blend(base: Vector, values: Vector, factor: _Factor) -> Vector:
+    """Interpolate widened levels from `base` (a factor of 0) to `values` (a factor of 1), and round down to bytes."""
+    difference = minimum(maximum(values - base, -factor.limit), factor.limit)
+    # A product that should be a whole number, such as -10 * 1.3, must not fall just below it. So a negative difference
+    # takes the fraction rounded down.
+    part = multiply_high(difference << 1, (difference >> 15) + factor.fraction)
+    return _narrowed(base + difference * factor.whole + part)
 
 
 @routine
@@ -92,32 +123,52 @@ def mean_luma(image: Span, channels: int) -> int:
     """The image's mean gray level, rounded to an integer."""
     total, spill = 0, stack_span(SPILL_SIZE)
     for start in range(0, len(image), _SUMMED_BYTES):
-        sums = splat(0, np.int32, LANES)
+        sums = splat(0, np.int16, BYTES)
         for at in range(start, min(start + _SUMMED_BYTES, len(image)), _BLOCK):
-            red, green, blue = _load_pixels(open_block(image, at, _BLOCK, spill))
-            sums += _luma(red, green, blue) if channels == 3 else convert(red + green + blue, np.int32)
-        for number in range(LANES):
-            total += lane(sums, number)
+            red, green, blue = _load_widened(open_block(image, at, _BLOCK, spill))
+            sums += _luma(red, green, blue) if channels == 3 else red + green + blue
+        for number in range(BYTES):
+            total += lane(sums, number) & 0xFFFF
     return int(total * channels / max(len(image), 1) + 0.5)
 
 
 @routine
 def saturate(image: Span, factor: float) -> None:
     """Blend each pixel with its gray level. A factor of 0 gives gray, and 1 changes nothing."""
-    spill = stack_span(SPILL_SIZE)
+    spill, fixed = stack_span(SPILL_SIZE), _split(factor)
     for at in range(0, len(image), _BLOCK):
         block = open_block(image, at, _BLOCK, spill)
-        red, green, blue = _load_pixels(block)
-        gray = convert(_luma(red, green, blue), np.float32)
-        _store_pixels(block, blend(gray, red, factor), blend(gray, green, factor), blend(gray, blue, factor))
+        red, green, blue = _load_widened(block)
+        gray = _luma(red, green, blue)
+        store_pixels(block, (_blend(gray, red, fixed), _blend(gray, green, fixed), _blend(gray, blue, fixed)))
         close_block(image, at, _BLOCK, spill)
 
 
 @inline
-def _channel(value: Vector, chroma: Vector, sixths: Vector) -> Vector:
-    """One channel of the conversion from HSV to RGB. `sixths` is the hue in sixths of a turn, plus an offset."""
-    sixths = select(sixths >= 6.0, sixths - 6.0, sixths)
-    return convert(value + 0.5 - chroma * minimum(maximum(minimum(sixths, 4.0 - sixths), 0.0), 1.0), np.uint8)
+def _quotient(numerator: Vector, factor: float, denominator: Vector) -> Vector:
+    """`numerator * factor / denominator`, rounded down, for int16 lanes that are not negative."""
+    above, below = reinterpret(numerator, np.int32), reinterpret(denominator, np.int32)
+    even = convert(above & 0xFFFF, np.float32) * factor / convert(below & 0xFFFF, np.float32)
+    odd = convert(above >> 16, np.float32) * factor / convert(below >> 16, np.float32)
+    return reinterpret(convert(even, np.int32) | convert(odd, np.int32) << 16, np.int16)
+
+
+@inline
+def _as_fraction(levels: Vector) -> Vector:
+    """Bytes as widened fractions of 255, in units of 2**-15. A byte repeated twice is 257 times the byte."""
+    low, high = zip_lanes(levels, levels)
+    return reinterpret(reinterpret(join(low, high), np.uint16) >> 1, np.int16)
+
+
+@inline
+def _distance(hues: Vector, hue: int) -> Vector:
+    return maximum(hues - hue, hue - hues)
+
+
+@inline
+def _channel(value: Vector, chroma: Vector, share: Vector) -> Vector:
+    """One channel of the conversion from HSV to RGB: `value` less `share` 255ths, at most all, of `chroma`."""
+    return _narrowed(value - multiply_rounded(chroma, _as_fraction(_narrowed(share))) >> 7)
 
 
 @routine
@@ -127,34 +178,35 @@ def turn_hue(image: Span, turns: float) -> None:
     Hue and saturation are rounded to 8 bits on the way, as in Pillow. Without that rounding, the results would differ
     from Pillow's by more than a level.
     """
-    spill, shift = stack_span(SPILL_SIZE), int(turns * 255)
+    spill, shift, zero = stack_span(SPILL_SIZE), int(turns * 255), splat(0, np.uint8, BYTES)
     for at in range(0, len(image), _BLOCK):
         block = open_block(image, at, _BLOCK, spill)
-        red, green, blue = _load_pixels(block)
-        value = maximum(maximum(red, green), blue)
-        spread = value - minimum(minimum(red, green), blue)
-        from_red = green - blue + select(green < blue, spread * 6.0, 0.0)
-        from_others = select(green == value, blue - red + spread * 2.0, red - green + spread * 4.0)
-        hue = convert(select(red == value, from_red, from_others) * 42.5 / maximum(spread, 1.0), np.int32)
-        sixths = convert(hue + shift & 255, np.float32) * (6 / 255)
-        chroma = _whole(spread * 255.0 / maximum(value, 1.0)) * value * (1 / 255)
-        _store_pixels(
-            block,
-            _channel(value, chroma, sixths + 5.0),
-            _channel(value, chroma, sixths + 3.0),
-            _channel(value, chroma, sixths + 1.0),
+        red, green, blue = load_rgb(block, BYTES)
+        highest = maximum(maximum(red, green), blue)
+        value, spread = _widened(highest), _widened(highest - minimum(minimum(red, green), blue))
+        # In sixths of a turn, the hue is that of the highest channel plus the other two's difference over the spread.
+        is_red, is_green = red == highest, green == highest
+        primary = select(is_red, select(green < blue, zero + 6, 0), select(is_green, zero + 2, 4))
+        ahead, behind = (
+            select(is_red, green, select(is_green, blue, red)),
+            select(is_red, blue, select(is_green, red, green)),
         )
+        hue = _quotient(_widened(primary) * spread + _widened(ahead) - _widened(behind), 255 / 6, maximum(spread, 1))
+        saturation = _quotient(spread, 255.0, maximum(value, 1))
+        # From here on, a sixth of a turn is 255, and levels have seven bits after the binary point.
+        hue, value = (hue + shift & 255) * 6, value << 7
+        chroma, value = multiply_rounded(value, (saturation << 7) + (saturation >> 1)), value + 64
+        red = _channel(value, chroma, 2 * 255 - _distance(hue, 3 * 255))
+        green = _channel(value, chroma, _distance(hue, 2 * 255) - 255)
+        blue = _channel(value, chroma, _distance(hue, 4 * 255) - 255)
+        store_pixels(block, (red, green, blue))
         close_block(image, at, _BLOCK, spill)
 
 
 @inline
-def _levels(source: Span, at: int) -> Vector:
-    return convert(load(source, at, LANES), np.int32)
-
-
-@inline
 def _three(source: Span, at: int, step: int) -> Vector:
-    return _levels(source, at - step) + _levels(source, at) + _levels(source, at + step)
+    left, right = load(source, at - step, BYTES), load(source, at + step, BYTES)
+    return _widened(left) + _widened(load(source, at, BYTES)) + _widened(right)
 
 
 @routine
@@ -167,17 +219,17 @@ def sharpen(image: Span, width: int, channels: int, factor: float, spare: Span) 
     if width < 3 or len(image) < 3 * row:
         return
     copy(image, spare)
-    inner, spill = image[: len(image) - row - channels], stack_span(SPILL_SIZE)
-    for at in range(row + channels, len(inner), LANES):
-        centre = _levels(spare, at)
+    inner, spill, fixed = image[: len(image) - row - channels], stack_span(SPILL_SIZE), _split(factor)
+    for at in range(row + channels, len(inner), BYTES):
+        centre = _widened(load(spare, at, BYTES))
         around = _three(spare, at - row, channels) + _three(spare, at, channels) + _three(spare, at + row, channels)
-        smooth = convert(convert(around + (centre << 2), np.float32) * (1 / 13) + 0.5, np.int32)
-        sharp = blend(convert(smooth, np.float32), convert(centre, np.float32), factor)
-        store(open_block(inner, at, LANES, spill), 0, sharp)
-        close_block(inner, at, LANES, spill)
+        smooth = multiply_high(around + (centre << 2) + 6, 2**16 // 13 + 1)  # The weights add up to 13.
+        store(open_block(inner, at, BYTES, spill), 0, _blend(smooth, centre, fixed))
+        close_block(inner, at, BYTES, spill)
     # The loop above treated the image as one long row, so restore the first and last pixel of each row.
     for start in range(row, len(image), row):
         for at in range(start - channels, start + channels):
+            keep_rolled()
             image[at] = spare[at]
 
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from ..jit.kernels import inline, routine
 from ..simd.access import load, store
-from ..simd.lanewise import convert, maximum, minimum, select
-from ..simd.shuffles import deinterleave, interleave, lane
+from ..simd.lanewise import convert, first_true, maximum, minimum, select
+from ..simd.pixels import load_rgb, store_pixels
+from ..simd.shuffles import lane
 from ..simd.span import Span, cast, stack_span
 from ..simd.tables import look_up
 from ..simd.target import LANES
@@ -23,7 +24,7 @@ _COUNTS_SIZE = 2 * TABLES_SIZE * 8
 
 
 @inline
-def blend(base: Vector, values: Vector, factor: float) -> Vector:
+def _blend(base: Vector, values: Vector, factor: float) -> Vector:
     """Interpolate from `base` (a factor of 0) to `values` (a factor of 1) as Pillow does, and return bytes."""
     # Clipping between the product and the sum prevents a fused multiply-add, which would round differently from Pillow.
     return convert(maximum(minimum((values - base) * factor, 255.0 - base) + base, 0.0), np.uint8)
@@ -40,7 +41,7 @@ def reset_tables(tables: Span) -> None:
 def blend_tables(tables: Span, base: int, factor: float) -> None:
     """Blend each level with the level `base`: 0 for brightness, and the mean gray for contrast."""
     for at in range(0, TABLES_SIZE, LANES):
-        store(tables, at, blend(splat(base, np.float32, LANES), convert(load(tables, at, LANES), np.float32), factor))
+        store(tables, at, _blend(splat(base, np.float32, LANES), convert(load(tables, at, LANES), np.float32), factor))
 
 
 @inline
@@ -61,16 +62,19 @@ def invert_tables(tables: Span, threshold: int) -> None:
 @routine
 def apply_tables(tables: Span, image: Span) -> None:
     """Replace each byte of the image by its entry in its channel's table."""
-    spill = stack_span(SPILL_SIZE)
+    spill, differ = stack_span(SPILL_SIZE), False
+    for at in range(0, 2 * 256, BYTES):
+        differ |= first_true(load(tables, at, BYTES) != load(tables, at + 256, BYTES)) < BYTES
+    if not differ:  # Only autocontrast and equalization treat the channels differently.
+        for at in range(0, len(image), BYTES):
+            block = open_block(image, at, BYTES, spill)
+            store(block, 0, look_up(tables, load(block, 0, BYTES)))
+            close_block(image, at, BYTES, spill)
+        return
     for at in range(0, len(image), 3 * BYTES):
         block = open_block(image, at, 3 * BYTES, spill)
-        red, green, blue = deinterleave(
-            (load(block, 0, BYTES), load(block, BYTES, BYTES), load(block, 2 * BYTES, BYTES))
-        )
-        parts = interleave((look_up(tables, red), look_up(tables[256:], green), look_up(tables[512:], blue)))
-        store(block, 0, parts[0])
-        store(block, BYTES, parts[1])
-        store(block, 2 * BYTES, parts[2])
+        red, green, blue = load_rgb(block, BYTES)
+        store_pixels(block, (look_up(tables, red), look_up(tables[256:], green), look_up(tables[512:], blue)))
         close_block(image, at, 3 * BYTES, spill)
 
 
