@@ -56,6 +56,10 @@ class Axis(NamedTuple):
     scale: float
     size: int
     reversed: bool  # Whether the output is flipped along this axis.
+    # Only nearest-neighbour sampling needs the rest, to break ties as Pillow does. See `_nearest_centres`.
+    box_start: int  # The first source pixel of the crop, in the upright image.
+    skipped: int  # The number of outputs before the first that is computed.
+    mirrored_in: int  # The source's extent if it is stored mirrored, and otherwise 0.
 
 
 class Filter(NamedTuple):
@@ -77,14 +81,15 @@ class Filter(NamedTuple):
 @inline
 def whole_axis(low: int, extent: int, size: int, reverse: bool) -> Axis:
     """The axis that resizes the `extent` source pixels from `low` on to `size` output pixels."""
-    return Axis(low, low + extent, float(low), extent / size, size, reverse)
+    return Axis(low, low + extent, float(low), extent / size, size, reverse, low, 0, 0)
 
 
 @inline
 def mirrored(axis: Axis, extent: int) -> Axis:
     """The axis that gives the same outputs when the source, of `extent` pixels, is stored mirrored."""
     start = extent - (axis.start + axis.size * axis.scale)
-    return Axis(extent - axis.high, extent - axis.low, start, axis.scale, axis.size, not axis.reversed)
+    low, high = extent - axis.high, extent - axis.low
+    return Axis(low, high, start, axis.scale, axis.size, not axis.reversed, axis.box_start, axis.skipped, extent)
 
 
 @inline
@@ -137,10 +142,16 @@ def _float_filter(
     # Coordinates count from sample `low`, which keeps them precise in float32.
     origin = low * subsampling
     last_pixel = (extent + subsampling - 1) // subsampling * subsampling - 1 - origin
+    # The centres are kept in `first`, each vector of them until the loop replaces it.
+    has_ties, nearest = interpolation == NEAREST and not is_unscaled(axis), cast(first, np.float32)
+    if has_ties:
+        _nearest_centres(axis, reverse, origin, nearest)
     for n in range(0, stride, LANES):
         outputs = minimum(ramp(np.float32, LANES) + n, axis.size - 1)
         centres = ((axis.size - 1) - outputs if reverse else outputs) * axis.scale
         centres += axis.start - origin + 0.5 * axis.scale
+        if has_ties:
+            centres = load(nearest, n, LANES)
         window = _Window(centres, 1 / stretch, float(axis.low - origin), float(axis.high - origin), interpolation)
         start = floor((floor(centres + (0.5 - support)) + (0.5 - reach)) * (1 / subsampling))
         start = minimum(maximum(start, 0.0), high - low - taps)
@@ -154,6 +165,25 @@ def _float_filter(
                 weight += _pixel_weight(window, pixels) * (3.0 if 0 <= offset < subsampling else 1.0)
             store(weights, tap * stride + n, weight)
     return Filter(low, high - low, first, weights, taps, stride)
+
+
+@inline
+def _nearest_centres(axis: Axis, reverse: bool, origin: int, centres: Span) -> None:
+    """Fill `centres` with the centre of each output's nearest source pixel, counted from pixel `origin`.
+
+    An output often lies exactly between two source pixels: from 256 to 224, every seventh does. Pillow finds positions
+    by adding the scale again and again, and the rounding errors of that sum decide such ties. So the same sum is used.
+    """
+    position = 0.5 * axis.scale
+    for _ in range(axis.skipped):
+        position += axis.scale
+    for n in range(axis.size):
+        centre = axis.box_start + int(position) + 0.5
+        place = axis.size - 1 - n if reverse != (axis.mirrored_in > 0) else n
+        centres[place] = (axis.mirrored_in - centre if axis.mirrored_in else centre) - origin
+        position += axis.scale
+    for n in range(axis.size, len(centres)):
+        centres[n] = centres[axis.size - 1]
 
 
 @inline

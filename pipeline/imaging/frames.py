@@ -103,4 +103,5 @@ def placed_axis(stretch: Stretch, room: int, reverse: bool) -> tuple[Axis, int]:
     if count < stretch.size:  # Leave out source pixels that no visible output uses, so that they are not decoded.
         reach = 2 * max(scale, 1.0) + 1
         low, high = max(int(start - reach), low), min(int(start + count * scale + reach), high)
-    return Axis(low, high, start, scale, count, reverse), room - first - count if reverse else first
+    axis = Axis(low, high, start, scale, count, reverse, stretch.low, first - stretch.offset, 0)
+    return axis, room - first - count if reverse else first

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..jit.kernels import inline, routine
-from ..simd.access import gather_words, store, three_of_four
+from ..simd.access import gather_words, load, store, three_of_four
 from ..simd.lanewise import convert, first_true, floor, maximum, minimum, reinterpret, select
 from ..simd.span import Span, cast, copy, stack_span
 from ..simd.target import LANES
@@ -25,6 +25,11 @@ MOST_BYTES = 2**31 - 1
 
 # Added before truncating, as Pillow does, to a whole level. Otherwise float32's error would darken flat areas by one.
 _NUDGE = 1 / 256
+# A matrix entry or a coordinate this close to zero is zero but for rounding, as the cosine of 90 degrees is.
+_ROUNDING = 1e-9
+# `_upright_sources` serves outputs of up to this many rows and columns, since its tables are on the stack.
+_TABLE_LENGTH = 4096
+_TABLE_BYTES = 4 * _TABLE_LENGTH
 
 
 class Matrix(NamedTuple):
@@ -55,11 +60,13 @@ def inverse_affine(
     """
     cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
     slant_x, slant_y = math.tan(math.radians(shear_x)), math.tan(math.radians(shear_y))
-    # (a, d) and (b, e) are where the forward map takes the two unit vectors.
-    a, d = scale * (cos + sin * slant_y), scale * (sin - cos * slant_y)
-    b, e = -a * slant_x - scale * sin, -d * slant_x + scale * cos
-    c, f = centre_x + shift_x - a * centre_x - b * centre_y, centre_y + shift_y - d * centre_x - e * centre_y
-    return inverted(Matrix(a, b, c, d, e, f))
+    # (a, d) and (b, e) are where the shear and the turn take the two unit vectors. Their determinant is 1.
+    a, d = cos + sin * slant_y, sin - cos * slant_y
+    b, e = -a * slant_x - sin, -d * slant_x + cos
+    # The order of these operations is torchvision's, since the last bits decide ties in `_upright_sources`.
+    a, b, d, e = e / scale, -b / scale, -d / scale, a / scale
+    x, y = -centre_x - shift_x, -centre_y - shift_y
+    return Matrix(a, b, a * x + b * y + centre_x, d, e, d * x + e * y + centre_y)
 
 
 @inline
@@ -127,16 +134,51 @@ def warp(
         pixels = tiny
     image, end = _Image(pixels, height, width, channels), out_height * out_width * channels
     steps_x, steps_y = ramp(np.float32, LANES) * matrix.a, ramp(np.float32, LANES) * matrix.d
+    by_column, by_row = cast(stack_span(_TABLE_BYTES), np.float32), cast(stack_span(_TABLE_BYTES), np.float32)
+    is_sideways = abs(matrix.a) + abs(matrix.e) < _ROUNDING
+    has_tables = is_sideways or abs(matrix.b) + abs(matrix.d) < _ROUNDING
+    has_tables = has_tables and interpolation == NEAREST and max(out_height, out_width) <= _TABLE_LENGTH
+    if has_tables:
+        _upright_sources(matrix, is_sideways, by_column[: out_width + LANES - 1 & -LANES], by_row[:out_height])
     for row in range(out_height):
         for column in range(0, out_width, LANES):
-            first_x, first_y = applied(matrix, column + 0.5, row + 0.5)
-            words = _sample(image, steps_x + first_x, steps_y + first_y, interpolation, fill)
+            if has_tables:
+                x, y = load(by_column, column, LANES), splat(by_row[row], np.float32, LANES)
+                if is_sideways:
+                    x, y = y, x
+            else:
+                # A point exactly on the image's top or left edge is inside it, and rounding must not push it out.
+                first_x, first_y = applied(matrix, column + 0.5, row + 0.5)
+                x, y = steps_x + (first_x + _ROUNDING), steps_y + (first_y + _ROUNDING)
+            words = _sample(image, x, y, interpolation, fill)
             at = (row * out_width + column) * channels
             if at + BYTES <= end:  # Bytes stored past the row's end are overwritten by the next row.
                 _store_pixels(target[at:], words, channels)
             else:
                 _store_pixels(rest, words, channels)
                 copy(rest[: min(LANES, out_width - column) * channels], target[at:])
+
+
+@inline
+def _upright_sources(matrix: Matrix, is_sideways: bool, by_column: Span, by_row: Span) -> None:
+    """The nearest source row or column of each output column and row, for a turn by a multiple of 90 degrees.
+
+    Whole rows of such a warp can lie exactly between two source pixels. These ties are broken as in Pillow, which
+    adds up the steps: in float64 if the image is not turned, and otherwise with 16 bits after the point.
+    """
+    x, y = matrix.c + (matrix.a + matrix.b) * 0.5, matrix.f + (matrix.d + matrix.e) * 0.5
+    is_turned = matrix.b != 0 or matrix.d != 0
+    _add_up(y if is_sideways else x, matrix.d if is_sideways else matrix.a, is_turned, by_column)
+    _add_up(x if is_sideways else y, matrix.b if is_sideways else matrix.e, is_turned, by_row)
+
+
+@inline
+def _add_up(position: float, step: float, in_fixed_point: bool, sources: Span) -> None:
+    if in_fixed_point:
+        position, step = np.floor(position * 65536 + 0.5) / 65536, np.floor(step * 65536 + 0.5) / 65536
+    for n in range(len(sources)):
+        sources[n] = np.floor(position)
+        position += step
 
 
 @inline
