@@ -20,7 +20,6 @@ from ..simd.lanewise import absolute, convert, floor, maximum, minimum, rint, se
 from ..simd.loops import keep_rolled
 from ..simd.scalars import i64
 from ..simd.span import Span, cast, clear, span_of
-from ..simd.target import LANES
 from ..simd.vector import Vector, ramp, splat
 from .arena import round_up, take
 
@@ -33,6 +32,8 @@ PADDING = 32
 #: In fixed point, each weight and each product is rounded. With more taps than this, the errors could add up to a tenth
 #: of a level, so longer filters keep their weights as floats.
 MOST_FIXED_TAPS = 64
+# The weights of this many outputs are computed together.
+_OUTPUTS = 16
 
 #: The number of samples on each side of a block that is not reduced.
 ALL = 8
@@ -146,24 +147,28 @@ def _float_filter(
     has_ties, nearest = interpolation == NEAREST and not is_unscaled(axis), cast(first, np.float32)
     if has_ties:
         _nearest_centres(axis, reverse, origin, nearest)
-    for n in range(0, stride, LANES):
-        outputs = minimum(ramp(np.float32, LANES) + n, axis.size - 1)
+    for n in range(0, stride, _OUTPUTS):
+        outputs = minimum(ramp(np.float32, _OUTPUTS) + n, axis.size - 1)
         centres = ((axis.size - 1) - outputs if reverse else outputs) * axis.scale
         centres += axis.start - origin + 0.5 * axis.scale
         if has_ties:
-            centres = load(nearest, n, LANES)
+            centres = load(nearest, n, _OUTPUTS)
         window = _Window(centres, 1 / stretch, float(axis.low - origin), float(axis.high - origin), interpolation)
         start = floor((floor(centres + (0.5 - support)) + (0.5 - reach)) * (1 / subsampling))
         start = minimum(maximum(start, 0.0), high - low - taps)
         store(first, n, convert(start, np.int32))
-        for tap in range(taps):
-            weight = splat(0, np.float32, LANES)
-            for offset in range(-reach, subsampling + reach):
-                keep_rolled()
-                # At the edge of the image, a sample also takes the share of its missing neighbour.
-                pixels = minimum(maximum((start + tap) * subsampling + offset, -origin), last_pixel)
-                weight += _pixel_weight(window, pixels) * (3.0 if 0 <= offset < subsampling else 1.0)
-            store(weights, tap * stride + n, weight)
+        # Go through the pixels once. A sample's weight is complete when the last pixel that it reaches has been seen.
+        own = third_last = second_last = last = splat(0, np.float32, _OUTPUTS)
+        tap = 0
+        for offset in range(-reach, taps * subsampling + reach):
+            keep_rolled()
+            # At the edge of the image, a sample also takes the share of its missing neighbour.
+            weight = _pixel_weight(window, minimum(maximum(start * subsampling + offset, -origin), last_pixel))
+            own += weight
+            if offset == (tap + 1) * subsampling - 1 + reach:
+                store(weights, tap * stride + n, third_last + (second_last + last) * 3.0 + weight if reach else own)
+                own, tap = splat(0, np.float32, _OUTPUTS), tap + 1
+            third_last, second_last, last = second_last, last, weight
     return Filter(low, high - low, first, weights, taps, stride)
 
 
@@ -176,13 +181,16 @@ def _nearest_centres(axis: Axis, reverse: bool, origin: int, centres: Span) -> N
     """
     position = 0.5 * axis.scale
     for _ in range(axis.skipped):
+        keep_rolled()
         position += axis.scale
     for n in range(axis.size):
+        keep_rolled()
         centre = axis.box_start + int(position) + 0.5
         place = axis.size - 1 - n if reverse != (axis.mirrored_in > 0) else n
         centres[place] = (axis.mirrored_in - centre if axis.mirrored_in else centre) - origin
         position += axis.scale
     for n in range(axis.size, len(centres)):
+        keep_rolled()
         centres[n] = centres[axis.size - 1]
 
 
@@ -194,15 +202,15 @@ def _normalised(floats: Filter, total: float) -> Filter:
     """
     start, count, first, weights, taps, stride = floats
     pairs = cast(weights, np.int32)
-    for n in range(0, stride, LANES):
-        whole = running = splat(0, np.float32, LANES)
+    for n in range(0, stride, _OUTPUTS):
+        whole = running = splat(0, np.float32, _OUTPUTS)
         for tap in range(taps):
             keep_rolled()
-            whole += load(weights, tap * stride + n, LANES)
-        factor, before = total / maximum(whole, 1e-20), splat(0, np.int32, LANES)
+            whole += load(weights, tap * stride + n, _OUTPUTS)
+        factor, before = total / maximum(whole, 1e-20), splat(0, np.int32, _OUTPUTS)
         for tap in range(taps):
             keep_rolled()
-            weight = load(weights, tap * stride + n, LANES) * factor
+            weight = load(weights, tap * stride + n, _OUTPUTS) * factor
             if taps > MOST_FIXED_TAPS:
                 store(weights, tap * stride + n, weight)
                 continue
@@ -235,7 +243,7 @@ def _pixel_weight(window: _Window, pixels: Vector) -> Vector:
         weight = select(distance < 1.0, near, select(distance < 2.0, far, 0.0))
     else:
         nearest = minimum(maximum(floor(window.centres), window.low), window.high - 1)
-        weight = select(pixels == nearest, splat(1, np.float32, LANES), 0.0)
+        weight = select(pixels == nearest, splat(1, np.float32, _OUTPUTS), 0.0)
     return select((pixels >= window.low) & (pixels < window.high), weight, 0.0)
 
 
