@@ -12,16 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ..jit.kernels import routine
-from ..simd.access import prefetch
 from ..simd.loops import keep_rolled
 from ..simd.pixels import TILE, transpose_bytes
-from ..simd.span import Span, address_of, cast, stack_span
+from ..simd.span import Span, cast, stack_span
 
 #: The height of a band, on every CPU.
 BAND_ROWS = TILE
 
 _STARTS_SIZE = 8 * BAND_ROWS
-_CACHE_LINE = 64
 
 
 class Layer(NamedTuple):
@@ -52,8 +50,3 @@ def rows_to_band(rows: Span, stride: int, count: int, band: Span) -> None:
     for tile in range(0, count, TILE):
         x = min(tile, count - TILE)  # The last tile overlaps the one before, so that it stays within the rows.
         transpose_bytes(rows[x:], starts, band[x * BAND_ROWS :], BAND_ROWS)
-    # The CPU does not foresee reads of short pieces of many rows, so fetch the next band while this one is resized.
-    for y in range(BAND_ROWS, 2 * BAND_ROWS):
-        for x in range(0, count + _CACHE_LINE - 1, _CACHE_LINE):
-            keep_rolled()
-            prefetch(address_of(rows) + y * stride + x)

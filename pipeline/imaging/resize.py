@@ -21,10 +21,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..jit.kernels import inline, routine
-from ..simd.access import end_streaming, load, store
+from ..simd.access import end_streaming, load, prefetch, store
 from ..simd.loops import keep_rolled
 from ..simd.pixels import TILE, transpose_bytes
-from ..simd.span import Span
+from ..simd.span import Span, address_of
 from .arena import OVERHEAD, round_up, take
 from .bands import BAND_ROWS, Layer, rows_to_band
 from .canvas import AS_THEY_ARE, GRAY, YCBCR, Canvas, Target, make_target, round_row, write_line
@@ -37,6 +37,8 @@ MAIN, CHROMA, FINISHED = range(3)
 
 # The entries of a plane's `progress`: the first source row of its next band, and the number of rows in its buffer.
 _NEXT_BAND, _HELD = range(2)
+# Only the start of a long row is prefetched. The CPU's own prefetcher follows the rest.
+_MOST_PREFETCHED_BYTES = 1024
 
 
 class Geometry(NamedTuple):
@@ -73,6 +75,8 @@ class Resizer(NamedTuple):
     channels: int
     height: int
     width: int
+    source: int  # If the source is in rows, the address of the first byte that is read. Otherwise 0.
+    source_stride: int
     written: Span  # One number: the output rows so far.
     columns: Span
     sums: Span
@@ -119,7 +123,7 @@ def resize(main: Layer, chroma: Layer, has_chroma: bool, geometry: Geometry, can
 def start_resize(
     main: Layer, chroma: Layer, has_chroma: bool, geometry: Geometry, canvas: Canvas, arena: Span
 ) -> Resizer:
-    """Prepare what `resize` does. The layers' `data` and `stride` are not used."""
+    """Prepare what `resize` does. The `data` and `stride` of a layer in bands are not used."""
     height, width, channels = geometry.down.size, geometry.across.size, canvas.channels
     stride = round_up(width, PADDING)
     sums = take(arena, 2 * (channels * stride + STRIP), np.int16)
@@ -140,7 +144,9 @@ def start_resize(
         for x in range(stride):
             keep_rolled()
             picks[channel * channel_step + x * pixel_step] = first.across.first[x] + channel * BAND_ROWS
-    return Resizer((first, second), colour, target, channels, height, width, written, columns, sums, lines, picks)
+    source = 0 if main.in_bands else address_of(main.data) + (first.down.start - main.top) * main.stride + first.skipped
+    memory = written, columns, sums, lines, picks
+    return Resizer((first, second), colour, target, channels, height, width, source, main.stride, *memory)
 
 
 @routine
@@ -205,6 +211,7 @@ def _copy_band(resizer: Resizer, band: Span) -> None:
     # The output row that the band's first row would be.
     first = plane.progress[_NEXT_BAND] - BAND_ROWS - plane.down.start - plane.down.first[0]
     for n in range(resizer.written[0], min(first + BAND_ROWS, resizer.height)):
+        _prefetch_rows(resizer, n)
         write_line(resizer.target, n, resizer.lines[(n - first) * size :], plane.across.stride)
         resizer.written[0] = n + 1
 
@@ -221,6 +228,7 @@ def write_rows(resizer: Resizer) -> tuple[int, int]:
         if lacks_main or _first_row(chroma, n) + chroma.down.taps > 0:
             resizer.written[0] = n
             return (MAIN, main.progress[_NEXT_BAND]) if lacks_main else (CHROMA, chroma.progress[_NEXT_BAND])
+        _prefetch_rows(resizer, n)
         _sum_rows(main, n)
         if resizer.colour == YCBCR:
             _sum_rows(chroma, n)
@@ -229,6 +237,22 @@ def write_rows(resizer: Resizer) -> tuple[int, int]:
     if target.streaming:
         end_streaming()
     return FINISHED, 0
+
+
+@inline
+def _prefetch_rows(resizer: Resizer, n: int) -> None:
+    """Prefetch the source rows that lie one band past those which output row `n` is the first to read.
+
+    The CPU does not foresee reads of short pieces of many rows. It also drops most of a long run of prefetches, so they
+    are spread over the output rows.
+    """
+    if resizer.source:
+        plane = resizer.planes[MAIN]
+        ahead = resizer.source + (plane.down.taps + BAND_ROWS) * resizer.source_stride
+        for row in range(plane.down.first[n - 1] if n else -plane.down.taps, plane.down.first[n]):
+            for x in range(0, min(plane.across.count * plane.channels, _MOST_PREFETCHED_BYTES) + 63, 64):
+                keep_rolled()
+                prefetch(ahead + row * resizer.source_stride + x)
 
 
 @inline
