@@ -39,8 +39,7 @@ def bytes_at(address: int, size: int) -> Array:
 
 
 def array_address(array: Array) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+    return array.ctypes.data  # `__array_interface__` would also describe the dtype, which is slow for records.
 
 
 class MemoryRegion:
