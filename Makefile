@@ -3,8 +3,12 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(abspath $(VENV))/bin
 FOLDERS := dataset_format pipeline fields loader tools
+ARM_PYTHON := PYTHONPATH=$(abspath build/typecheck) STOKER_CACHE_DIR=$(abspath build/arm/cache) STOKER_TEST_DATA= build/arm/bin/python
+ARM_TESTS ?= $(addprefix tests/fields/test_, $(addsuffix .py, jpeg jpeg_index jpeg_reduction tile_groups sample_tiles coefficient_packing coefficient_tiles)) \
+	$(addprefix tests/pipeline/test_, $(addsuffix .py, checksum resize transforms colour_transforms colour_kernels warp mixing)) \
+	$(addprefix tests/dataset_format/test_, $(addsuffix .py, writer frozen_file))
 
-.PHONY: demo test integration lint typecheck tree
+.PHONY: demo test integration arm lint typecheck tree
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -14,6 +18,18 @@ test: $(VENV)/.installed-test
 
 integration: $(VENV)/.installed-integration
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -m integration
+
+# The tests of kernels and of the writer on an emulated aarch64 CPU. It needs Debian's apt and qemu-user-static.
+arm: $(VENV)/.installed-test build/arm/.installed tree
+	rm -rf build/arm/exchange
+	$(BIN)/python tests/arm/exchange.py build/arm/exchange
+	$(ARM_PYTHON) tests/arm/exchange.py build/arm/exchange
+	$(BIN)/python tests/arm/exchange.py build/arm/exchange
+	$(ARM_PYTHON) -m pytest --timeout 0 $(ARM_TESTS)
+
+build/arm/.installed: tests/arm/set_up.sh | $(BIN)/python
+	tests/arm/set_up.sh build/arm $(BIN)/python
+	touch $@
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -1,10 +1,9 @@
 """Prints the aarch64 instructions that the kernels compile to. None of that code is run.
 
-Its argument is a dataset with a JPEG. Writing one here would run kernels.
+Its arguments are datasets with images of each kind. Writing one here would run kernels.
 """
 
 import sys
-from types import SimpleNamespace
 
 import llvmlite.binding as llvm
 import numba
@@ -36,19 +35,19 @@ def assemble(library):
 
 
 def main():
-    from stoker import Loader, transforms
-    from stoker.fields.decoders import RandomResizedCropRGBImageDecoder
-    from stoker.fields.jpeg import indexer, markers
-    from stoker.loader.workers import workers
-    from stoker.pipeline.jit import entry, kernels
+    from stoker.pipeline.jit import kernels
 
     helpers = []
 
-    def stop_at_ir(function):
-        helpers.append(kernels.routine(function))
-        return helpers[-1]
+    def stop_at_ir(kernel, signature):
+        helpers.append(kernels.routine(kernel.py_func))
+        helpers[-1].compile(signature)
 
-    entry.numba, entry.cache_on_disk = SimpleNamespace(njit=lambda **_: stop_at_ir), lambda _: None
+    kernels.compile_signature = stop_at_ir  # Before the modules below import it.
+    from stoker import Loader, transforms
+    from stoker.fields.decoders import RandomResizedCropRGBImageDecoder
+    from stoker.fields.jpeg import indexer, markers
+
     operations = [
         RandomResizedCropRGBImageDecoder(32),
         transforms.RandAugment(),
@@ -57,11 +56,11 @@ def main():
         transforms.RandomHorizontalFlip(),
         transforms.NormalizeImage(128, 64, np.float16),
     ]
-    Loader(sys.argv[1], pipelines={"image": operations})
+    for path in sys.argv[1:]:
+        Loader(path, pipelines={"image": operations})
     data = numba.uint8[::1]
-    stop_at_ir(markers._read_segments.py_func).compile((data, data))
-    stop_at_ir(indexer._fill_index.py_func).compile((data, numba.int64, data, data))
-    stop_at_ir(workers._serve.py_func).compile((numba.int64[:, ::1], numba.int64[:, ::1], numba.int64))
+    stop_at_ir(markers._read_segments, (data, data))
+    stop_at_ir(indexer._fill_index, (data, numba.int64, data, data))
     text = "\n".join(assemble(result.library) for helper in helpers for result in helper.overloads.values())
     print(*sorted({line.split()[0] for line in text.splitlines() if line.startswith("\t")}))
 

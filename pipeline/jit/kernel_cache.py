@@ -167,6 +167,16 @@ def _read(name: str) -> bytes | None:
     return None
 
 
+def writable_folder() -> Path | None:
+    """The folder to which new entries go."""
+    for folder in _folders():
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            return folder
+    return None
+
+
 def _folders() -> list[Path]:
     """Where entries are looked for, and the order in which writing them is tried."""
     if chosen := os.environ.get("STOKER_CACHE_DIR"):

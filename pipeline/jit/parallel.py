@@ -20,8 +20,10 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from ...dataset_format.common.errors import StokerError, UsageError
 from ...dataset_format.common.threads import available_cores
 from .fingerprint import code_size
+from .internals import is_compiled
 from .kernel_cache import try_lock
 
 _log = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ T = TypeVar("T")
 #: An assistant takes over a second to start. This much bytecode takes about as long to compile.
 _SIZE_WORTH_A_PROCESS = 4000
 _MOST_ASSISTANTS = 7  # Each takes some 300 MB.
+_PACKAGE = __name__.partition(".")[0]
 _ASSISTANT = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import assist; assist(sys.argv[1])"
 
 
@@ -82,7 +85,7 @@ def _compile_all(jobs: list[CompileJob]) -> None:
         # Only one of a node's ranks starts assistants. Without locks they would repeat each other's work.
         if wanted > 0 and cleanup.enter_context(try_lock("assistants")):
             with contextlib.suppress(OSError, pickle.PicklingError):
-                cleanup.enter_context(assistants(jobs, min(wanted, available_cores() - 1, _MOST_ASSISTANTS)))
+                cleanup.enter_context(_assistants(jobs, min(wanted, available_cores() - 1, _MOST_ASSISTANTS)))
         _compile_unclaimed(jobs)
         for job in jobs:
             job.function.compile(job.signature)
@@ -94,9 +97,28 @@ def _compile_unclaimed(jobs: Sequence[CompileJob]) -> None:
             job.function.compile(job.signature)
 
 
+def finished_jobs() -> list[CompileJob]:
+    """Those of Stoker's kernels that this process has compiled or loaded, largest first."""
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == _PACKAGE]
+    kernels = dict.fromkeys(value for module in modules for value in vars(module).values() if is_compiled(value))
+    entries = [entry for kernel in kernels for entry in getattr(kernel, "stoker_entries", {}).values()]
+    functions = sorted(filter(_recipe, [*kernels, *entries]), key=code_size, reverse=True)
+    return [CompileJob(function, signature) for function in functions for signature in function.signatures]
+
+
+def compile_for_cpu(jobs: list[CompileJob], name: str, features: str) -> None:
+    """Compile the jobs into the cache for another CPU. None of that code is run, so this CPU need not support it."""
+    if os.name != "posix":
+        raise UsageError("compiling for another CPU needs Linux or macOS")
+    environment = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    with _assistants(jobs, min(available_cores(), _MOST_ASSISTANTS), environment, shows_errors=True) as processes:
+        if not processes or any(process.wait() for process in processes):
+            raise StokerError(f"compiling for {name} failed. Was it described with the same version of numba?")
+
+
 @contextlib.contextmanager
-def assistants(
-    jobs: Sequence[CompileJob], count: int, environment: Mapping[str, str] | None = None
+def _assistants(
+    jobs: Sequence[CompileJob], count: int, environment: Mapping[str, str] | None = None, shows_errors: bool = False
 ) -> Iterator[list[subprocess.Popen[bytes]]]:
     """Start processes that compile the jobs into the cache. Those still running are killed when the block ends."""
     processes: list[subprocess.Popen[bytes]] = []
@@ -113,7 +135,7 @@ def assistants(
                     command,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
-                    stderr=None if _log.isEnabledFor(logging.DEBUG) else subprocess.DEVNULL,
+                    stderr=None if shows_errors or _log.isEnabledFor(logging.DEBUG) else subprocess.DEVNULL,
                     pass_fds=[file.fileno()],
                     env={**os.environ, **(environment or {})},
                 )

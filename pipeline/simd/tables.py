@@ -34,17 +34,21 @@ def _by_permutes(builder: Any, table: Any, indices: Any) -> Any:
 
 
 def _by_shuffles(builder: Any, table: Any, indices: Any) -> Any:
-    """A byte shuffle looks up in 16 entries. Indices outside them get their top bit set, which gives zero."""
+    """One instruction covers 16 entries, chosen by an index's low four bits, and gives zero if its top bit is set."""
     lanes = indices.type.count
     name = "llvm.x86.avx512.pshuf.b.512" if lanes == 64 else "llvm.x86.avx2.pshuf.b"
-    found = _bytes(0, lanes)
-    for start in range(0, 256, 16):
+
+    def shuffled(start: int, picks: Any) -> Any:
         entries = _part(builder, table, start, 16)
         repeated = builder.shuffle_vector(entries, entries, lane_list([n % 16 for n in range(lanes)]))
-        offsets = builder.sub(indices, _bytes(start, lanes))
-        picks = call_llvm(builder, f"llvm.uadd.sat.v{lanes}i8", indices.type, [offsets, _bytes(0x70, lanes)])
-        found = builder.or_(found, call_llvm(builder, name, indices.type, [repeated, picks]))
-    return found
+        return call_llvm(builder, name, indices.type, [repeated, picks])
+
+    flipped = builder.xor(indices, _bytes(0x80, lanes))
+    found = [builder.or_(shuffled(start, indices), shuffled(start + 128, flipped)) for start in range(0, 128, 16)]
+    for bit in (4, 5, 6):  # Each of the other bits halves the candidates.
+        is_set = builder.icmp_signed("<", builder.shl(indices, _bytes(7 - bit, lanes)), _bytes(0, lanes))
+        found = [builder.select(is_set, high, low) for low, high in zip(found[::2], found[1::2], strict=True)]
+    return found[0]
 
 
 def _by_neon(builder: Any, table: Any, indices: Any) -> Any:

@@ -17,7 +17,8 @@ pytestmark = [pytest.mark.integration, pytest.mark.skipif(platform.machine() != 
 
 @pytest.mark.parametrize(("name", "features"), [("haswell", AVX2), ("x86-64", "")])
 def test_narrower_x86_builds_are_right(name, features):
-    files = [next(TESTS.glob(f"*/test_{topic}.py")) for topic in ("checksum", "jpeg", "jpeg_reduction", "transforms")]
+    topics = ("checksum", "jpeg", "jpeg_reduction", "transforms", "resize", "sample_tiles", "coefficient_tiles")
+    files = [next(TESTS.glob(f"*/test_{topic}.py")) for topic in topics]
     environment = {**os.environ, "NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *files], env=environment, capture_output=True, text=True
@@ -28,8 +29,9 @@ def test_narrower_x86_builds_are_right(name, features):
 def test_the_kernels_compile_for_aarch64(tmp_path):
     environment = {**os.environ, "STOKER_CACHE_DIR": str(tmp_path)}
     path = write_images(tmp_path / "a.stoker", [encode(picture(99, 99))])
+    tiled = write_images(tmp_path / "b.stoker", [encode(picture(99, 99)), picture(99, 99)], codec="tiled")
     done = subprocess.run(
-        [sys.executable, TESTS / "cross_compile.py", path], env=environment, capture_output=True, text=True
+        [sys.executable, TESTS / "cross_compile.py", path, tiled], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-4000:]
-    assert {"fmla", "crc32x", "mrs", "fcvtn"} <= set(done.stdout.split())
+    assert {"fmla", "crc32x", "mrs", "fcvtn", "tbl", "tbx", "sqrdmulh"} <= set(done.stdout.split())
