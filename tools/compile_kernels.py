@@ -7,9 +7,11 @@ import io
 import re
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..dataset_format.common.account import ConversionWarning
 from ..dataset_format.common.errors import StokerError, UsageError
 from .console import Parser, counted, run_command, say
 
@@ -49,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     folder = kernel_cache.writable_folder()
     if folder is None:
         raise StokerError("the compile cache cannot be written. Set STOKER_CACHE_DIR to a folder that can")
-    with tempfile.TemporaryDirectory() as work:
+    with tempfile.TemporaryDirectory() as work, warnings.catch_warnings(action="ignore", category=ConversionWarning):
         _use_the_kernels(Path(work))
     jobs = parallel.finished_jobs()
     if any(job.cache.is_missing(job.signature) for job in jobs):
@@ -92,10 +94,10 @@ def _use_the_kernels(folder: Path) -> None:
         tensors,
     )
 
-    image = Image.fromarray(np.arange(64 * 64 * 3).astype(np.uint8).reshape(64, 64, 3))
+    pixels = np.random.default_rng(0).integers(0, 256, (256, 256, 3), np.uint8)  # A tiny JPEG would be stored raw.
     samples = []
     for file_format, options in (("JPEG", {}), ("JPEG", {"progressive": True}), ("PNG", {})):
-        image.save(file := io.BytesIO(), file_format, **options)
+        Image.fromarray(pixels).save(file := io.BytesIO(), file_format, **options)
         samples.append((file.getvalue(), len(samples) % 2))
     for codec, mix in (("auto", mixing.MixUp), ("tiled", mixing.CutMix)):
         path, fields = folder / f"{codec}.stoker", {"image": ImageField(codec=codec), "label": IntField()}

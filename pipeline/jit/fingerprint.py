@@ -14,6 +14,7 @@ import enum
 import functools
 import hashlib
 import inspect
+import itertools
 import re
 import sys
 import weakref
@@ -268,7 +269,8 @@ class _Extensions:
 
     def __init__(self) -> None:
         self._new = internals.ExtensionReader()
-        self._filed: defaultdict[Any, list[tuple[str, tuple[Any, ...]]]] = defaultdict(list)
+        self._filed: defaultdict[Any, list[tuple[str, int, tuple[Any, ...]]]] = defaultdict(list)
+        self._numbers = itertools.count()
         self._summaries: dict[int, _Summary] = {}
 
     def take_triggered(self, triggers: set[Any], taken: dict[int, int]) -> list[_Summary]:
@@ -276,7 +278,7 @@ class _Extensions:
         self._file_new()
         found = [entry for trigger in triggers & self._filed.keys() for entry in self._filed[trigger]]
         summaries = []
-        for _, definition in sorted(found, key=lambda entry: entry[0]):
+        for *_, definition in sorted(found, key=lambda entry: entry[:2]):
             if id(definition) not in taken:
                 taken[id(definition)] = -1
                 if id(definition) not in self._summaries:
@@ -294,7 +296,8 @@ class _Extensions:
                 triggers = [_ANY]
             else:
                 triggers = [target] if isinstance(target, str) else [_OWN, _ANY]
-            entry = f"{_name(code)} {getattr(target, '__name__', target)}", (target, code, details)
+            name = f"{_name(code)} {getattr(target, '__name__', target)}"  # Those made in a loop may share it.
+            entry = name, next(self._numbers), (target, code, details)
             for trigger in triggers:
                 self._filed[trigger].append(entry)
 

@@ -7,6 +7,7 @@ Their files must have the same bytes as this machine's, and load as the same pix
 import pickle
 import platform
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import encode, load, picture, write_images
 
+from stoker.dataset_format.common.account import ConversionWarning
 from stoker.fields.decoders import RandomResizedCropRGBImageDecoder
 
 CODECS = ("auto", "raw", "tiled", "tiled-jpeg")
@@ -47,4 +49,5 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", ConversionWarning)
     main(Path(sys.argv[1]))

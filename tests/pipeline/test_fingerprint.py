@@ -2,8 +2,11 @@
 
 import ctypes
 import itertools
+import re
+import subprocess
 import sys
 import types
+from pathlib import Path
 
 import numba
 import pytest
@@ -113,3 +116,24 @@ def test_code_that_is_reached_only_through_a_type_counts(module, path, monkeypat
     function = eval(path, vars(sys.modules[name]))
     monkeypatch.setattr(function, "__code__", function.__code__.replace(co_consts=(*function.__code__.co_consts, 1)))
     assert not confirm(top)
+
+
+def test_every_kernel_has_one_that_does_not_depend_on_the_process_or_its_imports():
+    script = """
+import importlib, sys
+from stoker.pipeline.jit.fingerprint import fingerprint
+from stoker.pipeline.jit.kernels import is_kernel
+for name in sys.argv[1:]:
+    for value in list(vars(importlib.import_module(name)).values()):
+        if is_kernel(value):
+            print(value.__module__, value.__name__, fingerprint(value))
+"""
+    root = Path(__file__).parents[2]
+    paths = [path for folder in ("pipeline", "fields") for path in sorted((root / folder).rglob("*.py"))]
+    sources = [path for path in paths if re.search(r"^@(\w*kernel|linked)$", path.read_text(), re.MULTILINE)]
+    modules = [".".join(("stoker", *path.relative_to(root).with_suffix("").parts)) for path in sources]
+    forwards, backwards = (
+        set(subprocess.check_output([sys.executable, "-c", script, *order], text=True).splitlines())
+        for order in (modules, modules[::-1])
+    )
+    assert len(forwards) > 20 and forwards == backwards
