@@ -164,6 +164,8 @@ class RaggedDecoder(SequenceDecoder):
 
     per_sample = False
     _reads_metadata = False
+    #: The bytes of the element to pad with.
+    _element = np.zeros(1, np.uint8)
 
     def accept_field(self, field: Field) -> None:
         super().accept_field(field)
@@ -183,14 +185,11 @@ class RaggedDecoder(SequenceDecoder):
             raise CorruptDatasetError(error.cause, sample=int(indices[np.argmax(lengths < 0)])) from None
         return lengths
 
-    def _join(self, storage_state: Array, lengths: Array, batch: Array) -> Array:
-        """Copy the sequences into `batch`, end to end."""
-        return self._place(storage_state, lengths.cumsum() - lengths, lengths, np.zeros(1, np.uint8), batch)
-
-    def _place(self, storage_state: Array, starts: Array, lengths: Array, padding: Array, batch: Array) -> Array:
-        """Copy the sequences to the rows of `batch` at `starts`, and pad the rows between them."""
+    def _place(self, storage_state: Array, batch: Array, width: int = 0, to_the_right: bool = False) -> Array:
+        """Copy the sequences into `batch`: each padded to `width` rows, or end to end if that is 0."""
         place = _place_briefly if batch.nbytes < _BRIEF_COPY else _place_sequences
-        place(storage_state, self._where, starts, lengths, padding, batch.reshape(-1).view(np.uint8))
+        plan = self._limit, width, int(to_the_right)
+        place(storage_state, self._where, plan, self._element, batch.reshape(-1).view(np.uint8))
         return batch
 
 
@@ -220,9 +219,7 @@ class PaddedDecoder(RaggedDecoder, builtin="PaddedDecoder"):
         return align(int(self._lengths(batch_indices, storage_state).max()), self.multiple_of)
 
     def _decode(self, indices: Array, dst: Array, metadata: None, storage_state: Array) -> Any:
-        lengths, width = self._lengths(indices, storage_state), dst.shape[1]
-        starts = np.arange(len(lengths)) * width + (width - lengths if self.side == "left" else 0)
-        return self._place(storage_state, starts, lengths, self._element, dst)
+        return self._place(storage_state, dst, dst.shape[1], to_the_right=self.side == "left")
 
 
 class PackedDecoder(RaggedDecoder, builtin="PackedDecoder"):
@@ -240,7 +237,7 @@ class PackedDecoder(RaggedDecoder, builtin="PackedDecoder"):
         return int(self._lengths(batch_indices, storage_state).sum())
 
     def _decode(self, indices: Array, dst: Array, metadata: None, storage_state: Array) -> Any:
-        return self._join(storage_state, self._lengths(indices, storage_state), dst)
+        return self._place(storage_state, dst)
 
 
 class OffsetsDecoder(RaggedDecoder, builtin="OffsetsDecoder"):
@@ -275,7 +272,7 @@ class TextDecoder(RaggedDecoder, builtin="TextDecoder"):
 
     def _decode(self, indices: Array, dst: Array, metadata: None, storage_state: Array) -> Any:
         lengths = self._lengths(indices, storage_state)
-        data = self._join(storage_state, lengths, np.empty(lengths.sum(), np.uint8))
+        data = self._place(storage_state, np.empty(lengths.sum(), np.uint8))
         texts: list[str] = []
         try:
             for start, stop in itertools.pairwise([0, *lengths.cumsum().tolist()]):
@@ -361,20 +358,24 @@ def _measure(storage_state: Array, where: tuple[int, int], limit: int, lengths: 
 
 @kernel
 def _place_sequences(
-    storage_state: Array, where: tuple[int, int], starts: Array, lengths: Array, padding: Array, batch: Array
+    storage_state: Array, where: tuple[int, int], plan: tuple[int, int, int], padding: Array, batch: Array
 ) -> None:
-    (record_offset, row_size), target, done = where, span_of(batch), 0
-    for sample in range(len(lengths)):
-        data, start = sequence_span(storage_state, sample, record_offset, row_size), starts[sample] * row_size
-        size = min(lengths[sample] * row_size, len(data))
+    (record_offset, row_size), (limit, width, to_the_right) = where, plan
+    target, done = span_of(batch), 0
+    for sample in range(len(storage_state)):
+        data = sequence_span(storage_state, sample, record_offset, row_size)
+        length = min(len(data) // row_size, limit)
+        start = (sample * width + to_the_right * (width - length)) * row_size if width else done
+        if start < done or start + length * row_size > len(target):
+            raise CorruptDatasetError("a value changed while it was read")
         fill(target[done:start], span_of(padding))
-        copy(data[:size], target[start:])
-        done = start + size
+        copy(data[: length * row_size], target[start:])
+        done = start + length * row_size
     fill(target[done:], span_of(padding))
 
 
 @brief_kernel
 def _place_briefly(
-    storage_state: Array, where: tuple[int, int], starts: Array, lengths: Array, padding: Array, batch: Array
+    storage_state: Array, where: tuple[int, int], plan: tuple[int, int, int], padding: Array, batch: Array
 ) -> None:
-    _place_sequences(storage_state, where, starts, lengths, padding, batch)
+    _place_sequences(storage_state, where, plan, padding, batch)

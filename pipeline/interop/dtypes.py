@@ -13,6 +13,8 @@ from ...dataset_format.common.memory import Array
 if TYPE_CHECKING:
     import torch
 
+#: The types that other libraries add to NumPy, such as ml_dtypes' bfloat16, are numbered from here on.
+_FIRST_ADDED_TYPE = 256
 #: The float types that NumPy lacks, each with the integer type that holds its bits in an array.
 BIT_TYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype(np.uint16),
@@ -67,6 +69,9 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 
 def array_dtype(dtype: Any) -> np.dtype[Any]:
     """The NumPy type that holds `dtype`. NumPy has no bfloat16, so its bits are held as uint16."""
+    # This runs for each batch, and `dtype.name` is slow. NumPy's own types need no look-up by name.
+    if isinstance(dtype, np.dtype) and dtype.num < _FIRST_ADDED_TYPE:
+        return dtype
     name = dtype_name(dtype)
     if name in BIT_TYPES:
         return BIT_TYPES[name]

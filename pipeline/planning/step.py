@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -48,15 +49,15 @@ class Step:
         operation = self.operation
         return operation._describe() if isinstance(operation, BuiltinOperation) else type(operation).__name__
 
-    @property
+    @cached_property
     def is_compiled(self) -> bool:
         return is_compiled(self.function)
 
-    @property
+    @cached_property
     def may_use_global_random(self) -> bool:
         return self.is_compiled and self.operation.uses_global_random and not is_kernel(self.function)
 
-    @property
+    @cached_property
     def queries(self) -> tuple[AllocationQuery, ...]:
         return (self.allocation,) if isinstance(self.allocation, AllocationQuery) else self.allocation or ()
 

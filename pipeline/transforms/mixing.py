@@ -17,10 +17,10 @@ from ...dataset_format.common.errors import PipelineError, UsageError
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation
 from ..context import Context
-from ..imaging.blocks import SPILL_SIZE, close_block, open_block
-from ..imaging.formats import BFLOAT16, FLOAT32, UINT8, format_of, item_size, put
+from ..imaging.blocks import BYTES
+from ..imaging.formats import BFLOAT16, FLOAT16, FLOAT32, UINT8, format_of, item_size, put
 from ..interop.dtypes import dtype_name, is_tensor, to_array, to_tensor, torch_dtype
-from ..jit.kernels import inline, kernel
+from ..jit.kernels import inline, kernel, routine
 from ..simd.access import load
 from ..simd.lanewise import convert, reinterpret, select
 from ..simd.span import Span, cast, copy, span_of, stack_span
@@ -243,13 +243,13 @@ class MixedLabels(BuiltinOperation, builtin="MixedLabels"):
 
 
 @inline
-def _as_floats(data: Span, number_format: int) -> Vector:
-    """The first `LANES` numbers in a span of bytes, as float32."""
+def _as_floats(data: Span, at: int, number_format: int) -> Vector:
+    """`LANES` numbers of a span of bytes, from number `at` on, as float32."""
     if number_format == FLOAT32:
-        return load(cast(data, np.float32), 0, LANES)
+        return load(cast(data, np.float32), at, LANES)
     if number_format == UINT8:
-        return convert(load(data, 0, LANES), np.float32)
-    bits = convert(load(cast(data, np.uint16), 0, LANES), np.uint32)
+        return convert(load(data, at, LANES), np.float32)
+    bits = convert(load(cast(data, np.uint16), at, LANES), np.uint32)
     if number_format == BFLOAT16:
         return reinterpret(bits << 16, np.float32)
     # With its bits moved to float32's places, a finite float16 is too small by 2**112: the exponents' biases differ.
@@ -263,22 +263,44 @@ def blend_neighbours(images: Array, last: Array, dst: Array, weights: Array, num
     Images are rows of bytes. `dst` may be `images`, if `last` is a copy. `MixUp` rounds uint8 levels to the
     nearest. With `as_ffcv` they are rounded down, as `ImageMixup` does.
     """
-    size, rounding = LANES * item_size(number_format), 0.5 if number_format == UINT8 else 0.0
-    own_spill, other_spill, spill = stack_span(SPILL_SIZE), stack_span(SPILL_SIZE), stack_span(SPILL_SIZE)
+    own_rest, other_rest = stack_span(BYTES), stack_span(BYTES)
     for sample in range(len(images) - 1, -1, -1):  # Backwards, so that the image before is not yet overwritten.
         image, before = span_of(images[sample]), span_of(images[sample - 1]) if sample else span_of(last)
         target, weight = span_of(dst[sample]), weights[sample]
-        for at in range(0, len(image), size):
-            own = _as_floats(open_block(image, at, size, own_spill), number_format)
-            other = _as_floats(open_block(before, at, size, other_spill), number_format)
-            if as_ffcv:
-                # `select` keeps the product and the sum from being fused. A fused one rounds differently, and only
-                # on some CPUs, which would change a level here and there once it is rounded down.
-                mixed = other + select(own == other, own - other, (own - other) * weight)
-            else:
-                mixed = own * weight + (other * (1 - weight) + rounding)
-            put(open_block(target, at, size, spill), 0, mixed, number_format)
-            close_block(target, at, size, spill)
+        whole = len(image) - len(image) % (LANES * item_size(number_format))
+        _blend_any(image[:whole], before, target, weight, number_format, as_ffcv)
+        if whole < len(image):  # The last numbers do not fill a vector, so they go through spare buffers.
+            copy(image[whole:], own_rest)
+            copy(before[whole:], other_rest)
+            _blend_any(own_rest, other_rest, own_rest, weight, number_format, as_ffcv)
+            copy(own_rest[: len(image) - whole], target[whole:])
+
+
+@routine
+def _blend_any(image: Span, before: Span, target: Span, weight: float, number_format: int, as_ffcv: bool) -> None:
+    """Call `_blend` with a constant format, so that LLVM makes a loop without branches for each."""
+    if number_format == UINT8:
+        _blend(image, before, target, weight, UINT8, as_ffcv)
+    elif number_format == FLOAT32:
+        _blend(image, before, target, weight, FLOAT32, as_ffcv)
+    elif number_format == FLOAT16:
+        _blend(image, before, target, weight, FLOAT16, False)
+    else:
+        _blend(image, before, target, weight, BFLOAT16, False)
+
+
+@inline
+def _blend(image: Span, before: Span, target: Span, weight: float, number_format: int, as_ffcv: bool) -> None:
+    rounding = 0.5 if number_format == UINT8 else 0.0
+    for at in range(0, len(image) // item_size(number_format), LANES):
+        own, other = _as_floats(image, at, number_format), _as_floats(before, at, number_format)
+        if as_ffcv:
+            # `select` keeps the product and the sum from being fused. A fused one rounds differently, and only
+            # on some CPUs, which would change a level here and there once it is rounded down.
+            mixed = other + select(own == other, own - other, (own - other) * weight)
+        else:
+            mixed = own * weight + (other * (1 - weight) + rounding)
+        put(target, at, mixed, number_format)
 
 
 @kernel
