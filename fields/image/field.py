@@ -90,7 +90,7 @@ class ImageField(BuiltinField):
         # Load the compiled code once, so that forked workers inherit it.
         if self.codec in _TILED_CODECS:
             for codec in _TILED_CODECS:
-                stored = ImageField(codec)._encoder().store(Image.new("RGB", (8, 8)))
+                stored = ImageField(codec)._encoder().store(pillow.encoded(Image.new("RGB", (8, 8)), "JPEG"))
             jpeg_kernels().crc32_of(stored.data, 0)
         elif self.codec != "raw":
             stored = ImageEncoder("jpeg", "L", None, self.quality, False).store(Image.new("L", (8, 8)))

@@ -13,6 +13,7 @@ from PIL import Image
 from ...dataset_format.common.account import Remark, report
 from ...dataset_format.common.errors import CorruptDatasetError
 from ...dataset_format.common.memory import Array
+from ..jpeg.markers import parse_frame
 from ..jpeg.reading import read_coefficients
 from ..jpeg.writing import write_jpeg
 from ..tiles.coefficient_packing import pack_coefficients, unpack_coefficients
@@ -57,10 +58,15 @@ class TileEncoder(ImageEncoder):
         return self.codec == "tiled" and self._raw_bytes(size) <= RAW_UP_TO_BYTES
 
     def _kept_jpeg(self, data: bytes) -> StoredImage | None:
-        image = pillow.open_image(data)
-        if self.stored_size(image.size) != image.size or self._is_tiny(image.size):
-            return None
-        return _coefficient_tiles(data, image.size, self._orientation(image))
+        # Pillow is slow to open a file, so a plain JPEG without EXIF data is measured by Stoker's own parser.
+        frame = parse_frame(data)
+        if frame is not None and not frame.has_metadata:
+            size, orientation = frame.size, 1
+        else:
+            image = pillow.open_image(data)
+            size, orientation = image.size, self._orientation(image)
+        is_kept = self.stored_size(size) == size and not self._is_tiny(size)
+        return _coefficient_tiles(data, size, orientation) if is_kept else None
 
     def _store_pixels(self, image: Image.Image, codec: str) -> StoredImage:
         if codec == "jpeg" and (stored := _coefficient_tiles(self._as_jpeg(image), image.size, 1)):

@@ -16,6 +16,7 @@ from ...pipeline.simd.access import load_big_endian_word
 from ...pipeline.simd.control import unlikely
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span, cast, clear, span_of, stack_span
+from .huffman import fill
 from .scan import STRIDE, unstuff
 from .scan_layout import COLUMN_STEP, COMPONENT, FIRST, ROW_STEP
 
@@ -31,7 +32,12 @@ MARGIN = 512 + STRIDE
 _QUICK_BITS = 11
 _LIMITS = 1 << _QUICK_BITS
 _OFFSETS, _ENTRIES = _LIMITS + 17, _LIMITS + 34
-TABLE_SIZE = _ENTRIES + 256
+# Last come the *steps* that `_read_all_ac` takes, again one for each value of the next `_QUICK_BITS` bits. A step is
+# `bias << 16 | coefficients that it advances by << 8 | bits`, and those bits plus the bias are the coefficient. It is
+# zero unless the look-up covers both the code and the value's first bit, which is its sign.
+_STEPS = _ENTRIES + 256
+TABLE_SIZE = _STEPS + (1 << _QUICK_BITS)
+_END_OF_BLOCK = 128  # As an advance, this is more than any run of zeros can reach.
 # Every reader below returns this bit position after a fault. It lies beyond the end of any data.
 _FAULT = 1 << 60
 _RESTART_MARKER = 0xD0
@@ -62,13 +68,25 @@ def build_table(definition: Array, table: Array) -> bool:
         for _ in range(count):
             symbol = i64(given[16 + number])
             entry = entries[_ENTRIES + number] = symbol << 16 | length + (symbol & 15)
+            start, stop = code << _QUICK_BITS >> length, code + 1 << _QUICK_BITS >> length
             if length <= _QUICK_BITS:
-                for index in range(code << _QUICK_BITS - length, code + 1 << _QUICK_BITS - length):
-                    entries[index] = entry
+                fill(entries[start:stop], entry)
+            if length < _QUICK_BITS:
+                middle = start + stop >> 1
+                fill(entries[_STEPS + start : _STEPS + middle], _step(entry, code, False))
+                fill(entries[_STEPS + middle : _STEPS + stop], _step(entry, code, True))
             code, number = code + 1, number + 1
         entries[_LIMITS + length] = code
         code *= 2
     return True
+
+
+@inline
+def _step(entry: int, code: int, is_positive: bool) -> int:
+    """The bias takes the code out of the bits, and gives a value whose first bit is zero its negative meaning."""
+    run, size = entry >> 20, entry >> 16 & 15
+    bias = -(code << size) - (0 if is_positive else (1 << size) - 1)
+    return bias << 16 | (run + 1 if size or run == 15 else _END_OF_BLOCK) << 8 | entry & 63
 
 
 @kernel
@@ -166,25 +184,30 @@ def _value(word: int, entry: int) -> int:
 @routine
 def _read_all_ac(bits: Span, position: int, table: Span, block: Span) -> int:
     """The AC coefficients of a sequential block. Most of the writer's time is spent here."""
-    word, index = _peek(bits, position), 1
-    entry = i64(table[_top(word, _QUICK_BITS)])
-    while index < 64:
-        if unlikely(entry == 0):
-            entry = _long_entry(table, word)
+    word, index, steps = _peek(bits, position), 0, table[_STEPS:]
+    step = i64(steps[_top(word, _QUICK_BITS)])
+    value = i64(block[0])
+    while True:
+        if unlikely(step == 0):
+            entry = _entry(table, word)
             if entry == 0:
                 return _FAULT
-        position += entry & 63
-        index += entry >> 20
-        if entry >> 16 & 15:
-            if unlikely(index > 63):
-                return _FAULT
-            block[index] = _value(word, entry)
-        elif entry >> 20 != 15:
-            break
+            length = (entry & 63) - (entry >> 16 & 15)
+            step = _step(entry, _top(word, length), word << length < 0)
+        position += step & 255
         # The next code is looked up in the bits at hand, so that the look-up does not wait for the next load.
-        entry, word = i64(table[_top(word << (entry & 63), _QUICK_BITS)]), _peek(bits, position)
-        index += 1
-    return position
+        next_step, next_word = i64(steps[_top(word << (step & 63), _QUICK_BITS)]), _peek(bits, position)
+        # Each value is stored a turn late, because a store whose address is not yet known delays the loads after it.
+        block[index] = value
+        index += step >> 8 & 255
+        value = i64(np.uint64(word) >> np.uint64(-step & 63)) + (step >> 16)  # Only its low 16 bits count.
+        if index >= 63:
+            break
+        step, word = next_step, next_word
+    if index == 63:
+        block[63] = value
+    # As in libjpeg, sixteen zeros may pass the end of the block.
+    return _FAULT if 63 < index < _END_OF_BLOCK and value & 0xFFFF else position
 
 
 @routine
