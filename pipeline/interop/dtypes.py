@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +14,6 @@ from ...dataset_format.common.memory import Array
 if TYPE_CHECKING:
     import torch
 
-#: The types that other libraries add to NumPy, such as ml_dtypes' bfloat16, are numbered from here on.
-_FIRST_ADDED_TYPE = 256
 #: The float types that NumPy lacks, each with the integer type that holds its bits in an array.
 BIT_TYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype(np.uint16),
@@ -42,9 +41,14 @@ def dtype_name(dtype: Any) -> str:
     if isinstance(dtype, str) and dtype in BIT_TYPES:
         return dtype
     try:
-        return str(np.dtype(dtype).name)
+        return _numpy_name(np.dtype(dtype))
     except (TypeError, ValueError, SyntaxError):
         raise UsageError(f"{dtype!r} is not a dtype; give one such as np.float32 or torch.float16") from None
+
+
+@functools.lru_cache(maxsize=256)
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    return str(dtype.name)  # NumPy works it out in Python, and each batch asks several times.
 
 
 def describe_type(dtype: Any) -> str:
@@ -69,9 +73,6 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 
 def array_dtype(dtype: Any) -> np.dtype[Any]:
     """The NumPy type that holds `dtype`. NumPy has no bfloat16, so its bits are held as uint16."""
-    # This runs for each batch, and `dtype.name` is slow. NumPy's own types need no look-up by name.
-    if isinstance(dtype, np.dtype) and dtype.num < _FIRST_ADDED_TYPE:
-        return dtype
     name = dtype_name(dtype)
     if name in BIT_TYPES:
         return BIT_TYPES[name]

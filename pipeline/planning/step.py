@@ -85,7 +85,7 @@ class Step:
         """The array that a compiled function returned, with the declared dtype, and as a tensor if so declared."""
         if is_tensor(batch):
             return batch
-        if batch.dtype == self.state.storage_dtype:
+        if batch.dtype.kind == "u" and batch.dtype == self.state.storage_dtype:  # It may be the bits of a float type.
             batch = batch.view(array_dtype(self.state.dtype))
         return to_tensor(batch, self.state.dtype) if self.state.is_tensor else batch
 

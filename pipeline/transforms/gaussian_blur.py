@@ -19,18 +19,20 @@ from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Role
 from ..context import Context
 from ..imaging.arena import OVERHEAD, open_arena, round_up, take
-from ..imaging.blocks import BYTES
 from ..jit.draws import uniform
 from ..jit.kernels import inline, kernel, routine
 from ..simd.access import load, store
 from ..simd.lanewise import convert, minimum
-from ..simd.span import Span, copy, span_of
-from ..simd.vector import Vector, splat
+from ..simd.loops import keep_rolled
+from ..simd.span import Span, cast, copy, span_of
+from ..simd.vector import splat
 from ..state import Allocation, AllocationQuery, State
 from .base import image_shape, require_bytes
 
 #: Weights beyond this many standard deviations are left out. Together they would change a level by less than 0.12.
 _REACH = 3.5
+#: The number of values that are filtered together. Several vectors share the cost of the loop over the taps.
+_STEP = 64
 
 
 class GaussianBlur(BuiltinOperation, builtin="GaussianBlur"):
@@ -58,7 +60,7 @@ class GaussianBlur(BuiltinOperation, builtin="GaussianBlur"):
                 f"kernel_size={self.kernel_size} is too large for images of {height}x{width} pixels: "
                 "it must be less than twice their side"
             )
-        return previous_state, AllocationQuery((scratch_size(width, channels, across, down),), np.uint8)
+        return previous_state, AllocationQuery((scratch_size(height, width, channels, across, down),), np.uint8)
 
     def generate_code(self) -> Callable[..., Any]:
         return blur_images
@@ -81,9 +83,9 @@ def _pair(name: str, value: Any) -> tuple[Any, Any]:
     return values[0], values[-1]
 
 
-def scratch_size(width: int, channels: int, radius_x: int, radius_y: int) -> int:
-    line = (width + 2 * radius_x) * channels + 2 * BYTES
-    return (2 * radius_y + 1) * (2 * line + 8) + 3 * line + 2 * (radius_x + radius_y + 2) + 8 * OVERHEAD
+def scratch_size(height: int, width: int, channels: int, radius_x: int, radius_y: int) -> int:
+    line = (width + 2 * radius_x) * channels + _STEP
+    return (2 * radius_y + 2) * 2 * line + 8 * height + 18 * (radius_x + radius_y + 2) + 8 * OVERHEAD
 
 
 @inline
@@ -103,28 +105,38 @@ def _gaussian(arena: Span, sigma: float, most: int) -> Span:
     return weights
 
 
-@inline
-def _weighted(pairs: Vector, weight: int) -> Vector:
-    factors = convert(splat(weight, np.uint16, BYTES), np.uint32)
-    return convert(convert(pairs, np.uint32) * factors >> 16, np.uint16)
-
-
-@inline
-def _filter_row(row: Span, channels: int, weights: Span, line: Span, target: Span) -> None:
-    """Blur one row into `target`. `line` is scratch for a copy of the row with mirrored margins."""
-    margin, last = (len(weights) - 1) * channels, len(row) - channels
-    for at in range(len(row)):
-        line[margin + at] = row[at] << 7
-    for offset in range(channels, margin + 1, channels):
-        for channel in range(channels):
-            line[margin - offset + channel] = row[offset + channel] << 7
-            line[margin + last + offset + channel] = row[last - offset + channel] << 7
-    for at in range(0, len(row), BYTES):
-        total = splat(len(weights) // 2, np.uint16, BYTES)  # Makes up for the products being rounded down.
+@routine
+def _filter(source: Span, starts: Span, weights: Span, rounding: int, target: Span) -> None:
+    """Fill `target` with the weighted sum of the lines that begin at `starts`, whose middle one is the centre."""
+    radius = len(weights) - 1
+    for at in range(0, len(target), _STEP):
+        total = splat(rounding + len(weights) // 2, np.uint16, _STEP)  # Makes up for the products being rounded down.
         for tap in range(len(weights)):
-            left, right = margin + at - tap * channels, margin + at + tap * channels
-            total += _weighted(load(line, left, BYTES) + load(line, right, BYTES), weights[tap])
-        store(target, at, minimum(total, 255 << 7))
+            keep_rolled()
+            pairs = load(source[at:], starts[radius - tap], _STEP) + load(source[at:], starts[radius + tap], _STEP)
+            factors = convert(splat(weights[tap], np.uint16, _STEP), np.uint32)
+            total += convert(convert(pairs, np.uint32) * factors >> 16, np.uint16)
+        store(target, at, minimum(total, (255 << 7) + rounding))
+
+
+@routine
+def _widen(row: Span, channels: int, margin: int, line: Span) -> None:
+    """Copy a row into `line` in fixed point, between mirrored margins of `margin` values."""
+    if len(row) < 16:
+        for at in range(len(row)):
+            keep_rolled()
+            line[margin + at] = row[at] << 7
+    else:
+        for start in range(0, len(row), 16):
+            at = min(start, len(row) - 16)  # The last step overlaps the one before.
+            store(line, margin + at, convert(load(row, at, 16), np.uint16) << 7)
+    for channel in range(channels):
+        first, last = margin + channel, margin + len(row) - channels + channel
+        offset = channels
+        while offset <= margin:
+            keep_rolled()
+            line[first - offset], line[last + offset] = line[first + offset], line[last - offset]
+            offset += channels
 
 
 @routine
@@ -137,27 +149,27 @@ def gaussian_blur(image: Span, width: int, channels: int, sigma: float, radii: t
     across, down = _gaussian(arena, sigma, radii[0]), _gaussian(arena, sigma, radii[1])
     if len(across) == 1 and len(down) == 1:
         return
-    height, radius, stride = len(image) // row, len(down) - 1, round_up(row, BYTES)
-    slots = 2 * radius + 1
-    ring, starts = take(arena, 2 * slots * stride, np.uint16), take(arena, 8 * slots, np.int64)
-    line = take(arena, 2 * (stride + 2 * radii[0] * channels), np.uint16)
-    result = take(arena, stride, np.uint8)
+    height, radius, stride = len(image) // row, len(down) - 1, round_up(row, _STEP)
+    slots, margin = 2 * radius + 1, (len(across) - 1) * channels
+    ring, line = take(arena, 2 * slots * stride, np.uint16), take(arena, 2 * (stride + 2 * margin), np.uint16)
+    columns, rows = take(arena, 16 * len(across), np.int64), take(arena, 8 * (height + 2 * radius), np.int64)
+    for tap in range(len(columns)):
+        keep_rolled()
+        columns[tap] = tap * channels
+    for y in range(-radius, height + radius):  # Where each row is in the ring, the mirrored ones included.
+        keep_rolled()
+        rows[radius + y] = (height - 1 - abs(height - 1 - abs(y))) % slots * stride
     for ahead in range(height + radius):
         if ahead < height:
-            _filter_row(image[ahead * row : (ahead + 1) * row], channels, across, line, ring[ahead % slots * stride :])
+            _widen(image[ahead * row : (ahead + 1) * row], channels, margin, line)
+            _filter(line, columns, across, 0, ring[rows[radius + ahead] :][:stride])
         y = ahead - radius
-        if y < 0:
-            continue
-        for slot in range(slots):
-            mirrored = height - 1 - abs(height - 1 - abs(y + slot - radius))
-            starts[slot] = np.uint32(mirrored) % np.uint32(slots) * stride
-        for at in range(0, row, BYTES):
-            total = splat(64 + len(down) // 2, np.uint16, BYTES)
-            for tap in range(len(down)):
-                above, below = starts[radius - tap] + at, starts[radius + tap] + at
-                total += _weighted(load(ring, above, BYTES) + load(ring, below, BYTES), down[tap])
-            store(result, at, convert(minimum(total >> 7, 255), np.uint8))
-        copy(result[:row], image[y * row :])
+        if y >= 0:
+            _filter(ring, rows[y:], down, 64, line[:stride])
+            for at in range(0, row, _STEP):
+                keep_rolled()
+                store(cast(line, np.uint8), at, convert(load(line, at, _STEP) >> 7, np.uint8))
+            copy(cast(line, np.uint8)[:row], image[y * row :])
 
 
 @kernel

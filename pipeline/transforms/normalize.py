@@ -13,20 +13,13 @@ from ...dataset_format.common.errors import PipelineError, UsageError
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Finish, Role
 from ..context import Context
-from ..imaging.formats import UINT8, can_stream, format_of, item_size, put, put_streaming
+from ..imaging.formats import PERIOD, UINT8, format_of, write_levels
 from ..interop.dtypes import array_dtype, dtype_name, is_tensor, to_array, to_tensor, torch_dtype
 from ..jit.kernels import kernel
-from ..simd.access import end_streaming, load
-from ..simd.lanewise import convert
-from ..simd.span import copy, span_of, stack_span
-from ..simd.target import LANES
+from ..simd.access import end_streaming
+from ..simd.span import span_of
 from ..state import Allocation, AllocationQuery, State
 from .base import image_shape
-
-#: The channels' gains and biases are repeated to this length. It is a multiple of 1 to 4 channels and of LANES, so
-#: a vector of interleaved levels always lines up with a slice of them.
-_PERIOD = 48
-_VECTOR_BYTES = 4 * LANES
 
 
 class Scaling(BuiltinOperation):
@@ -48,7 +41,7 @@ class Scaling(BuiltinOperation):
             and not previous.is_ragged
             and dtype_name(previous.dtype) == "uint8"
             and format_of(dtype) not in (None, UINT8)
-            and _PERIOD % len(self._gain) == 0
+            and PERIOD % len(self._gain) == 0
             and (previous.layout == "hwc" or len(self._gain) == 1)
         )
         if self.per_sample:
@@ -65,8 +58,7 @@ class Scaling(BuiltinOperation):
         if not self.per_sample:
             return None
         return {
-            "gain": np.resize(self._gain, _PERIOD).astype(np.float32),
-            "bias": np.resize(self._bias, _PERIOD).astype(np.float32),
+            "factors": np.append(np.resize(self._gain, PERIOD), np.resize(self._bias, PERIOD)).astype(np.float32),
             "number_format": format_of(self._dtype),
             "streaming": self._writes_batch,
         }
@@ -176,23 +168,9 @@ class Convert(Scaling, builtin="Convert"):
 
 @kernel
 def scale_bytes(batch: Array, dst: Array, context: Context) -> Array:
-    gain, bias = span_of(context.settings.gain), span_of(context.settings.bias)
-    number_format = context.settings.number_format
+    settings = context.settings
     for sample in range(len(batch)):
-        source, target, phase = span_of(batch[sample]), span_of(dst[sample]), 0
-        whole, streaming = len(source) & -LANES, context.settings.streaming and can_stream(target)
-        for at in range(0, whole, LANES):
-            values = convert(load(source, at, LANES), np.float32) * load(gain, phase, LANES) + load(bias, phase, LANES)
-            if streaming:
-                put_streaming(target, at, values, number_format)
-            else:
-                put(target, at, values, number_format)
-            phase = phase + LANES if phase + LANES < _PERIOD else 0
-        if whole < len(source):  # The last levels do not fill a vector, so they go through a spare buffer.
-            rest, size = stack_span(_VECTOR_BYTES), item_size(number_format)
-            copy(source[whole:], rest)
-            values = convert(load(rest, 0, LANES), np.float32) * load(gain, phase, LANES) + load(bias, phase, LANES)
-            put(rest, 0, values, number_format)
-            copy(rest[: (len(source) - whole) * size], target[whole * size :])
+        levels, out = span_of(batch[sample]), span_of(dst[sample])
+        write_levels(levels, out, span_of(settings.factors), settings.number_format, settings.streaming)
     end_streaming()
     return dst
