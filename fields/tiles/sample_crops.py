@@ -67,7 +67,8 @@ def _decode_row(job: Any) -> None:
             for line in range(0, _PREFETCHED * job.channels, _CACHE_LINE):
                 prefetch(address_of(value.data) + offsets[n + across] + line)
         tile = out[n * TILE_COLUMNS * job.channels * TILE_ROWS :]
-        unpack_tile(value.data, offsets[n], offsets[n + 1], job.channels, 1, tile)
+        if not unpack_tile(value.data, offsets[n], offsets[n + 1], job.channels, 1, tile):
+            raise CorruptDatasetError(DAMAGED)
 
 
 @inline

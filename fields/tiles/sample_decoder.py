@@ -55,6 +55,7 @@ _recipes_address = aligned_constant(_recipes())
 class _Plane(NamedTuple):
     """One plane of a tile, as it is stored."""
 
+    is_valid: bool  # Whether its count and its widths are in range.
     is_relative: bool
     base: int
     widths: Span  # A byte for each stored column.
@@ -76,57 +77,61 @@ def unpack_samples(value: Array, shape: tuple[int, int, int], dtype: Any) -> Arr
     value = value.view()
     value.flags.writeable = False  # numba would otherwise compile a version for each state of this flag.
     pixels = np.empty((height, width, planes), np.uint8)
-    _unpack_image(value, dtype.itemsize, np.empty((2, planes * TILE_ROWS * TILE_COLUMNS), np.uint8), pixels)
+    if not _unpack_image(value, dtype.itemsize, np.empty((2, planes * TILE_ROWS * TILE_COLUMNS), np.uint8), pixels):
+        raise CorruptDatasetError(DAMAGED)
     samples: Array = pixels.view(dtype.newbyteorder("<")).astype(dtype, copy=False)
     return samples
 
 
 @kernel
-def _unpack_image(value: Array, item_size: int, scratch: Array, pixels: Array) -> None:
+def _unpack_image(value: Array, item_size: int, scratch: Array, pixels: Array) -> bool:
+    """Returns whether the tiles were valid. If this raised instead, numba would never release its arrays."""
     height, width, planes = pixels.shape
     row_size, out = planes * TILE_COLUMNS, span_of(pixels)
     columns, rows = span_of(scratch)[: row_size * TILE_ROWS], span_of(scratch)[row_size * TILE_ROWS :]
     offsets = cast(span_of(value)[HEADER_SIZE:], np.int64)
     for top in range(0, height, TILE_ROWS):
         for left in range(0, width, TILE_COLUMNS):
-            unpack_tile(span_of(value), offsets[0], offsets[1], planes, item_size, columns)
+            if not unpack_tile(span_of(value), offsets[0], offsets[1], planes, item_size, columns):
+                return False
             offsets = offsets[1:]
             for start in range(0, row_size, TILE_ROWS):
                 transpose_tile(columns[start * TILE_ROWS :], TILE_ROWS, rows[start:], row_size, TILE_ROWS)
             size = min(width - left, TILE_COLUMNS) * planes
             for row in range(min(height - top, TILE_ROWS)):
                 copy(rows[row * row_size : row * row_size + size], out[((top + row) * width + left) * planes :])
+    return True
 
 
 @routine
-def unpack_tile(value: Span, start: int, stop: int, planes: int, item_size: int, out: Span) -> None:
-    """Decode `value[start:stop]`. Plane `p` of column `x` goes to the 16 bytes from `(x * planes + p) * 16`."""
+def unpack_tile(value: Span, start: int, stop: int, planes: int, item_size: int, out: Span) -> bool:
+    """Decode `value[start:stop]`, and return whether it is a valid tile.
+
+    Plane `p` of column `x` goes to the 16 bytes of `out` from `(x * planes + p) * 16`.
+    """
     if not HEADER_SIZE <= start <= stop <= len(value) - PADDING:
-        raise CorruptDatasetError(DAMAGED)
+        return False
     for number in range(planes):
-        plane = _read_plane(value, start, stop)
-        reference = number - item_size * plane.is_relative
-        if reference < 0:
-            raise CorruptDatasetError(DAMAGED)
+        if start + PLANE_HEADER_SIZE > stop:
+            return False
+        plane = _read_plane(value[start:])
+        reference, start = number - item_size * plane.is_relative, start + plane.size
+        if not plane.is_valid or reference < 0 or start > stop:
+            return False
         _add_differences(plane, out[reference * TILE_ROWS :], out[number * TILE_ROWS :], planes * TILE_ROWS)
-        start += plane.size
-    if start != stop:
-        raise CorruptDatasetError(DAMAGED)
+    return start == stop
 
 
 @inline
-def _read_plane(value: Span, start: int, stop: int) -> _Plane:
-    """Read the header and the widths of the plane at `start`, and check that it ends by `stop`."""
-    control, base, count = value[start], value[start + 1], value[start] & ~RELATIVE
-    if start + PLANE_HEADER_SIZE > stop or count > TILE_COLUMNS:
-        raise CorruptDatasetError(DAMAGED)
-    stored = value[start + PLANE_HEADER_SIZE :]
-    widths = select(ramp(np.uint8, TILE_COLUMNS) < count, load(stored, 0, TILE_COLUMNS), 0)
+def _read_plane(data: Span) -> _Plane:
+    """Read a plane's header and widths. `data` must have `TILE_COLUMNS` bytes after the header."""
+    control, base, rest = data[0], data[1], data[PLANE_HEADER_SIZE:]
+    count = min(control & ~RELATIVE, TILE_COLUMNS)
+    widths = select(ramp(np.uint8, TILE_COLUMNS) < count, load(rest, 0, TILE_COLUMNS), 0)
     upper, lower = widths & 15, widths >> 4
+    is_valid = count == control & ~RELATIVE and first_true(maximum(upper, lower) > WIDEST) == TILE_COLUMNS
     size = PLANE_HEADER_SIZE + count + sum_lanes(upper + lower)  # A group takes as many bytes as its width.
-    if start + size > stop or first_true(maximum(upper, lower) > WIDEST) < TILE_COLUMNS:
-        raise CorruptDatasetError(DAMAGED)
-    return _Plane(control >= RELATIVE, base, stored[:count], stored[count:], size)
+    return _Plane(is_valid, control >= RELATIVE, base, rest[:count], rest[count:], size)
 
 
 @inline

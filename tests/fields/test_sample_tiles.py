@@ -1,8 +1,10 @@
 """Packing and unpacking sample tiles, against the original pixels and against docs/sample-tiles.md."""
 
+import gc
 import hashlib
 import struct
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -152,3 +154,13 @@ def test_a_small_value_cannot_claim_a_huge_image():
     shape = (16000, 16000, 2**32 - 1)
     with pytest.raises(CorruptDatasetError, match="sample tiles"):
         unpack_samples(forged(b"\0\1", shape), shape, np.uint8)
+
+
+def test_a_refusal_keeps_no_array_alive():
+    value = BROKEN_RULES["33 columns"].copy()
+    reference = weakref.ref(value)
+    with pytest.raises(CorruptDatasetError):
+        unpack_samples(value, (2, 3, 1), np.uint8)
+    del value
+    gc.collect()
+    assert reference() is None
