@@ -95,7 +95,7 @@ def _use_the_kernels(folder: Path) -> None:
     )
 
     pixels = np.random.default_rng(0).integers(0, 256, (256, 256, 3), np.uint8)  # A tiny JPEG would be stored raw.
-    samples = []
+    samples: list[tuple[bytes, int]] = []
     for file_format, options in (("JPEG", {}), ("JPEG", {"progressive": True}), ("PNG", {})):
         Image.fromarray(pixels).save(file := io.BytesIO(), file_format, **options)
         samples.append((file.getvalue(), len(samples) % 2))

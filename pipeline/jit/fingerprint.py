@@ -289,7 +289,7 @@ class _Extensions:
     def _file_new(self) -> None:
         for target, code, details in self._new.read():
             if isinstance(target, FunctionType) and not _is_library_object(target):
-                triggers = [id(target)]
+                triggers: list[Any] = [id(target)]
             elif _is_library(code.__module__):
                 continue
             elif _package(code.__module__) != _package(__name__):
