@@ -10,6 +10,7 @@ and both compiled code and Python can build the argument from it.
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -57,7 +58,7 @@ class Operand:
         return math.prod((self.shape or ())[self.repeated :]) * self.dtype.itemsize
 
     def numba_type(self) -> Any:
-        element = numba.from_dtype(self.dtype)
+        element = _from_dtype(self.dtype, self.dtype.isalignedstruct)
         if self.shape is None:
             return element
         return types.Array(element, len(self.shape), "A" if self.repeated else "C", readonly=self.readonly)
@@ -75,6 +76,12 @@ class Operand:
         if self.shape is None:
             return flat.view(np.recarray)[0]
         return np.broadcast_to(flat.reshape(self.shape[1:]), self.shape) if self.repeated else flat.reshape(self.shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _from_dtype(dtype: np.dtype[Any], is_aligned: bool) -> Any:
+    """Each epoch asks for the same record types, which numba builds slowly. Equal dtypes may differ in alignment."""
+    return numba.from_dtype(dtype)
 
 
 def type_of(tree: Any) -> Any:
