@@ -50,7 +50,7 @@ class _Component(NamedTuple):
 def read_coefficients(jpeg: bytes) -> Coefficients | None:
     """The coefficients, or None if they are damaged or would not give the pixels that libjpeg gives."""
     try:
-        return _Reader(jpeg).read()
+        return _JpegReader(jpeg).read()
     except (_UnreadableError, struct.error, IndexError, KeyError):  # The last three: a short segment, a missing table.
         return None
 
@@ -63,11 +63,11 @@ def standard_tables() -> dict[int, bytes]:
     """
     file = io.BytesIO()
     Image.new("RGB", (1, 1)).save(file, "JPEG")
-    segments = (body for marker, body in _Reader(file.getvalue()).segments() if marker == HUFFMAN_TABLES)
+    segments = (body for marker, body in _JpegReader(file.getvalue()).segments() if marker == HUFFMAN_TABLES)
     return {key: definition for body in segments for key, definition in _huffman_definitions(body)}
 
 
-class _Reader:
+class _JpegReader:
     def __init__(self, jpeg: bytes) -> None:
         self._jpeg, self._at = jpeg, 2
         self._huffman: dict[int, bytes] = {}

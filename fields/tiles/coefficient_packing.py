@@ -51,7 +51,7 @@ _PLACES = np.argsort(ZIGZAG)[np.stack([FREQUENCIES, FREQUENCIES % 8 * 8 + FREQUE
 _Shape = tuple[int, int, int, int]  # The stored image's height and width, and its subsampling across and down.
 
 
-class _Plane(NamedTuple):
+class _PlaneBlocks(NamedTuple):
     """Where the blocks of a plane's tiles lie in memory. Rows and columns are those of the stored image."""
 
     first: Array  # The flat coefficients of the component that fills each tile's first half,
@@ -142,7 +142,7 @@ def _block_grid(shape: _Shape, plane: int) -> tuple[int, int]:
     return -(-height // (8 * down)), -(-width // (8 * across))
 
 
-def _planes(blocks: tuple[Array, ...], shape: _Shape, transposed: bool) -> list[_Plane]:
+def _planes(blocks: tuple[Array, ...], shape: _Shape, transposed: bool) -> list[_PlaneBlocks]:
     planes = []
     for number in range(min(len(blocks), 2)):
         first, second, (rows, columns) = blocks[number], blocks[2 * number], _block_grid(shape, number)
@@ -158,12 +158,12 @@ def _planes(blocks: tuple[Array, ...], shape: _Shape, transposed: bool) -> list[
         first_flat, second_flat = (own.astype(np.int16, copy=False).ravel() for own in (first, second))
         row_step, column_step = (64, 64 * first.shape[1]) if transposed else (64 * first.shape[1], 64)
         second_row, places = HALF_ROWS if number == LUMA else 0, _PLACES[int(transposed)]
-        planes.append(_Plane(first_flat, second_flat, second_row, rows, columns, row_step, column_step, places))
+        planes.append(_PlaneBlocks(first_flat, second_flat, second_row, rows, columns, row_step, column_step, places))
     return planes
 
 
 @kernel
-def _pack_plane(plane: _Plane, first: Array, second: Array, offsets: Array, out: Array, at: int) -> int:
+def _pack_plane(plane: _PlaneBlocks, first: Array, second: Array, offsets: Array, out: Array, at: int) -> int:
     """Write a plane's tiles from byte `at` on. Returns where they end, or `_REFUSED`.
 
     `first` and `second` are the quantisers of the two halves.
@@ -190,7 +190,7 @@ def _pack_plane(plane: _Plane, first: Array, second: Array, offsets: Array, out:
 
 
 @inline
-def _block_of(plane: _Plane, row: int, column: int, lane: int) -> Span:
+def _block_of(plane: _PlaneBlocks, row: int, column: int, lane: int) -> Span:
     """The block in one lane of the tile whose first block is at (`row`, `column`). Empty if outside the image."""
     component = span_of(plane.first) if lane < 8 else span_of(plane.second)
     row, column = row + (lane >> 3) * plane.second_row + (lane & 1), column + (lane >> 1 & 3)
@@ -201,7 +201,7 @@ def _block_of(plane: _Plane, row: int, column: int, lane: int) -> Span:
 
 
 @inline
-def _gather_half(plane: _Plane, row: int, column: int, first_lane: int, blocks: Span) -> Vector:
+def _gather_half(plane: _PlaneBlocks, row: int, column: int, first_lane: int, blocks: Span) -> Vector:
     """Copy the eight blocks of half a tile to `blocks`, and return the width of each frequency's group."""
     bits = splat(0, np.uint16, 64)
     for lane in range(first_lane, first_lane + 8):
@@ -232,7 +232,7 @@ def _pack_tile(pairs: Span, widths: Span, weights: Span, places: Span, out: Span
 
 
 @kernel
-def _unpack_plane(plane: _Plane, offset_table: Array, padded: Array) -> bool:
+def _unpack_plane(plane: _PlaneBlocks, offset_table: Array, padded: Array) -> bool:
     """Fill a plane's blocks. Returns whether each tile ends where the next begins."""
     blocks, pairs = cast(stack_span(_TILE_BYTES), np.int16), cast(stack_span(_TILE_BYTES), np.int16)
     offsets, data, number = span_of(offset_table), span_of(padded), 0

@@ -52,7 +52,7 @@ def _recipes() -> bytes:
 _recipes_address = aligned_constant(_recipes())
 
 
-class _Plane(NamedTuple):
+class _PackedPlane(NamedTuple):
     """One plane of a tile, as it is stored."""
 
     is_valid: bool  # Whether its count and its widths are in range.
@@ -123,7 +123,7 @@ def unpack_tile(value: Span, start: int, stop: int, planes: int, item_size: int,
 
 
 @inline
-def _read_plane(data: Span) -> _Plane:
+def _read_plane(data: Span) -> _PackedPlane:
     """Read a plane's header and widths. `data` must have `TILE_COLUMNS` bytes after the header."""
     control, base, rest = data[0], data[1], data[PLANE_HEADER_SIZE:]
     count = min(control & ~RELATIVE, TILE_COLUMNS)
@@ -131,11 +131,11 @@ def _read_plane(data: Span) -> _Plane:
     upper, lower = widths & 15, widths >> 4
     is_valid = count == control & ~RELATIVE and first_true(maximum(upper, lower) > WIDEST) == TILE_COLUMNS
     size = PLANE_HEADER_SIZE + count + sum_lanes(upper + lower)  # A group takes as many bytes as its width.
-    return _Plane(is_valid, control >= RELATIVE, base, rest[:count], rest[count:], size)
+    return _PackedPlane(is_valid, control >= RELATIVE, base, rest[:count], rest[count:], size)
 
 
 @inline
-def _add_differences(plane: _Plane, reference: Span, out: Span, step: int) -> None:
+def _add_differences(plane: _PackedPlane, reference: Span, out: Span, step: int) -> None:
     """Write a plane's columns `step` bytes apart. If it is relative, those of `reference` are added to them."""
     # A mask is faster than a branch, because in photos it is hard to predict which planes are relative.
     column, reference_mask, at = splat(plane.base, np.uint8, TILE_ROWS), 255 * plane.is_relative, 0

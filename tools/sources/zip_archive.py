@@ -48,13 +48,13 @@ class MemberLocation(NamedTuple):
     checksum: int
 
 
-class Entry(NamedTuple):
+class ZipEntry(NamedTuple):
     name: str
     mode: int
     place: MemberLocation
 
 
-def read_directory(file: IO[bytes]) -> Iterator[Entry]:
+def read_directory(file: IO[bytes]) -> Iterator[ZipEntry]:
     """Yield the archive's members one at a time. Raise ValueError with the cause if the directory is damaged."""
     try:
         start, end = _find_directory(file)
@@ -71,7 +71,7 @@ def read_directory(file: IO[bytes]) -> Iterator[Entry]:
             if offset + packed > end or size >> 62:
                 raise ValueError("its directory points outside the file")
             place = MemberLocation(offset, packed, size, _ENCRYPTED if flags & _IS_ENCRYPTED else method, checksum)
-            yield Entry(_decode_name(name, flags), attributes >> 16, place)
+            yield ZipEntry(_decode_name(name, flags), attributes >> 16, place)
     except struct.error:
         raise ValueError("its directory is damaged") from None
 
@@ -182,7 +182,7 @@ class ZipTree(ArchiveTree):
         with open(self._absolute_path, "rb") as file:  # Forked workers would share the position of one handle.
             return read_member(file, place)
 
-    def _take(self, entry: Entry) -> None:
+    def _take(self, entry: ZipEntry) -> None:
         name = clean_name(entry.name)
         if name in _SPREADSHEET_PARTS:
             raise SourceError(f"{self.path} is a spreadsheet. Save it as CSV to use it as a manifest")
