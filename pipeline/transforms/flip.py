@@ -14,6 +14,7 @@ from ..jit.draws import uniform
 from ..jit.kernels import inline, kernel
 from ..moves import FLIP_ACROSS, Move
 from ..simd.access import load, store
+from ..simd.loops import keep_rolled
 from ..simd.shuffles import reverse_pixels
 from ..simd.span import Span, copy, span_of
 from ..state import Allocation, AllocationQuery, State
@@ -65,15 +66,23 @@ class RandomHorizontalFlip(BuiltinOperation, builtin="RandomHorizontalFlip"):
 @kernel
 def flip_images(images: Array, dst: Array, context: Context) -> Array:
     settings = context.settings
-    row_size = settings.width * settings.pixel_size
     for sample in range(len(images)):
         source, target = span_of(images[sample]), span_of(dst[sample])
-        if uniform(context.keys[sample], 0) < settings.probability:
-            for start in range(0, len(source), max(row_size, 1)):
-                mirror_row(source[start : start + row_size], target[start:], settings.width, settings.pixel_size)
-        else:
+        if uniform(context.keys[sample], 0) >= settings.probability:
             copy(source, target)
+        elif settings.pixel_size == 3:  # A constant size saves much of the work for each short row.
+            _mirror_rows(source, target, settings.width, 3)
+        else:
+            _mirror_rows(source, target, settings.width, settings.pixel_size)
     return dst
+
+
+@inline
+def _mirror_rows(source: Span, target: Span, width: int, pixel_size: int) -> None:
+    row_size = width * pixel_size
+    for start in range(0, len(source), max(row_size, 1)):
+        keep_rolled()
+        mirror_row(source[start : start + row_size], target[start:], width, pixel_size)
 
 
 @inline
@@ -84,6 +93,7 @@ def mirror_row(source: Span, target: Span, width: int, pixel_size: int) -> None:
                 target[x * pixel_size + byte] = source[(width - 1 - x) * pixel_size + byte]
         return
     for start in range(0, width, _PIXELS):
+        keep_rolled()
         x = min(start, width - _PIXELS)  # The last step overlaps the one before.
         left, right = target[x * pixel_size :], source[(width - _PIXELS - x) * pixel_size :]
         if pixel_size == 1:
