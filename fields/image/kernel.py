@@ -144,20 +144,15 @@ def _open_planes(scratch: Span, index: int, record: Any, storage_state: Array, s
     shares = shares and (record.codec == INDEXED_JPEG or height * width <= _MOST_SHARED_TILED_PIXELS)
     if shares and job.shared_sample == index + 1:
         return
-    job.shared_sample = job.num_planes = 0
+    job.shared_sample = job.num_planes = job.heap[0] = job.heap[1] = 0
     job.height, job.width, job.transposed, job.channels = height, width, record.orientation >= 5, settings.channels
-    if shares:
-        job.top, job.bottom, job.left, job.right, job.kept = 0, height, 0, width, ALL
-    else:
-        job.top, job.bottom, job.left, job.right = crop.down.low, crop.down.high, crop.across.low, crop.across.high
-        job.kept = samples_to_keep(crop.down, crop.across, crop.interpolation)
+    _request_crop(job, crop, shares)
     set_stored_value(job, value_in_parts(record.data_ptr, storage_state))
     if record.codec == INDEXED_JPEG:
         jpeg_index = _checked_value(record.index_ptr, storage_state)
         job.index, job.index_size = address_of(jpeg_index), len(jpeg_index)
     job.scratch, job.scratch_size = address + _DECODERS_START, PLANES_START - _DECODERS_START
     job.free_start, job.free_stop = address + PLANES_START, address + PLANES_START + settings.planes_size
-    job.keeps_all = shares
     _call(decoder, address, OPEN)
     if shares:
         for number in range(job.num_planes):
@@ -168,7 +163,19 @@ def _open_planes(scratch: Span, index: int, record: Any, storage_state: Array, s
 
 
 @inline
+def _request_crop(job: Any, crop: Geometry, is_shared: bool) -> None:
+    """Planes that other views will read must cover the whole image, at its full resolution."""
+    job.keeps_all = is_shared
+    if is_shared:
+        job.top, job.bottom, job.left, job.right, job.kept = 0, crop.height, 0, crop.width, ALL
+    else:
+        job.top, job.bottom, job.left, job.right = crop.down.low, crop.down.high, crop.across.low, crop.across.high
+        job.kept = samples_to_keep(crop.down, crop.across, crop.interpolation)
+
+
+@inline
 def _resize_planes(address: int, decoder: int, geometry: Geometry, canvas: Canvas, arena: Span) -> None:
+    """Give the resize each band that it asks for, and have a strip decoded whenever that band is not there yet."""
     job = decoding_at(address)
     main, last = layer_of(job.planes[0]), layer_of(job.planes[job.num_planes - 1])
     resizer = start_resize(main, last, job.num_planes > 1, geometry, canvas, arena)

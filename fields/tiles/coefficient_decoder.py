@@ -53,7 +53,8 @@ _tile_grid = inline(tile_grid)
 #: What a plane's strips need to know of the header: where the plane's offsets start, and its tiles in each row.
 _GRID = np.dtype([("offsets_start", "i8"), ("columns", "i8")])
 
-# The scratch memory: the grids, a vector for each frequency (three times, and once more for each plane), and a tile.
+# The scratch memory holds the grids; 64 vectors each for a tile's frequencies, for the inverse DCT's first pass, and
+# for the factors of both planes; and a copy of any tile that lies too near the value's end to be read in place.
 _VECTORS_SIZE = 64 * PAIR * 2
 _GRIDS, _FREQUENCIES, _ROWS, _FACTORS, _SPARE_TILE = 0, 64, *(64 + n * _VECTORS_SIZE for n in (1, 2, 4))
 
@@ -68,7 +69,7 @@ class _Run(NamedTuple):
 
     data: Span
     offsets: Span  # From the first tile's on.
-    count: int
+    num_tiles: int
     ahead: int  # How many offsets further on the tiles are that will be needed next.
     factors: Span
     kept: int
@@ -190,8 +191,8 @@ def _decode_strip(job: Any, number: int) -> None:
 def _decode_run(run: _Run, scratch: Span) -> None:
     frequencies, rows = cast(scratch[_FREQUENCIES:_ROWS], np.int16), cast(scratch[_ROWS:_FACTORS], np.int16)
     wanted = filled = run.kept * run.kept
-    lines = _lines_of_tile(run.offsets[run.ahead :], run.count, run.kept)
-    for number in range(run.count):
+    lines = _lines_of_tile(run.offsets[run.ahead :], run.num_tiles, run.kept)
+    for number in range(run.num_tiles):
         # A crop skips part of each row of tiles, so the CPU cannot foresee where the next row starts.
         _prefetch(run.data, run.offsets[number + run.ahead], lines)
         tile, size = _tile_at(run.data, run.offsets[number], run.offsets[number + 1], scratch[_SPARE_TILE:])
@@ -223,7 +224,7 @@ def _prefetch(data: Span, start: int, lines: int) -> None:
 
 @inline
 def _transform_whole(frequencies: Span, count: int, rows: Span, out: Span, half_step: int) -> None:
-    """Each of these calls is compiled for its own constants. Most of chroma's smooth tiles end within 4×4."""
+    """Each of these calls is compiled for its own constants. Smooth chroma tiles end within the lowest 4×4."""
     if half_step != BAND_ROWS:
         transform_eight(frequencies, 8, rows, out, BAND_ROWS, half_step)
     elif count > 4 * 4:

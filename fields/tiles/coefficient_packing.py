@@ -95,8 +95,9 @@ def pack_coefficients(coefficients: Coefficients, orientation: int) -> Array | N
 
 def unpack_coefficients(data: Array, orientation: int) -> Coefficients:
     """The inverse of `pack_coefficients`. Sampling factors come back in their lowest terms."""
-    header = data[:HEADER_SIZE].view(HEADER)[0].item() if len(data) >= HEADER_SIZE else (0,) * len(HEADER)
-    height, width, components, across, down, _ = header
+    if len(data) < HEADER_SIZE:
+        raise CorruptDatasetError("the coefficient tiles are cut short")
+    height, width, components, across, down, _ = data[:HEADER_SIZE].view(HEADER)[0].item()
     most = MOST_SUBSAMPLING if components == 3 else 1
     if not (height and width and components in (1, 3) and 1 <= across <= most and 1 <= down <= most):
         raise CorruptDatasetError("the header of the coefficient tiles is invalid")

@@ -6,7 +6,7 @@ move data do so within each 16 bytes of a vector, so a wide vector behaves as se
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -14,18 +14,12 @@ from numba import types
 from numba.core import cgutils
 
 from .emit import I8, I32, I64, call_llvm, lane_list, primitive
+from .shuffles import joined
 from .target import FEATURES, IS_ARM
 from .vector import VectorType, broadcast
 
 #: For each register size in bytes, the x86 feature that it needs and the pattern of its intrinsics' names.
 _X86_NAMES = {64: ("avx512bw", "avx512.{}.512"), 32: ("avx2", "avx2.{}"), 16: ("ssse3", "ssse3.{}.128")}
-
-
-def _joined(builder: Any, parts: Sequence[Any]) -> Any:
-    while len(parts) > 1:
-        both = lane_list(range(2 * parts[0].type.count))
-        parts = [builder.shuffle_vector(a, b, both) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-    return parts[0]
 
 
 def _by_registers(builder: Any, x86: str, neon: str, portable: Callable[..., Any], first: Any, second: Any) -> Any:
@@ -42,7 +36,7 @@ def _by_registers(builder: Any, x86: str, neon: str, portable: Callable[..., Any
         operands = [builder.shuffle_vector(vector, vector, lanes) for vector in (first, second)]
         result_type = ir.VectorType(I8, size) if x86 == "packuswb" else operands[0].type
         results.append(call_llvm(builder, name, result_type, operands) if name else portable(builder, *operands))
-    return _joined(builder, results)
+    return joined(builder, results)
 
 
 def _is_vector_of(dtype: Any, vector: Any) -> bool:
@@ -124,7 +118,7 @@ def narrow_to_bytes(first: Any, second: Any) -> Any:
         return None
 
     def portable(builder: Any, *halves: Any) -> Any:
-        levels = _joined(builder, halves)
+        levels = joined(builder, halves)
         for symbol, limit in ((">", _filled(levels, 0)), ("<", _filled(levels, 255))):
             levels = builder.select(builder.icmp_signed(symbol, levels, limit), levels, limit)
         return builder.trunc(levels, ir.VectorType(I8, 16))
@@ -153,7 +147,7 @@ def join(low: Any, high: Any) -> Any:
     """One vector with the lanes of `low`, then those of `high`."""
     if not (isinstance(low, VectorType) and high == low):
         return None
-    return VectorType(low.dtype, 2 * low.lanes), lambda context, builder, *both: _joined(builder, both)
+    return VectorType(low.dtype, 2 * low.lanes), lambda context, builder, *both: joined(builder, both)
 
 
 def aligned_constant(data: bytes) -> Any:

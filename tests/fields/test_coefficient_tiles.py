@@ -13,6 +13,7 @@ from support.coefficients import by_libjpeg, generated, transformed, write_tiles
 from support.jpeg import centre_box, drawn_boxes, errors
 
 from stoker import CorruptDatasetError, Loader, PipelineSpec
+from stoker.dataset_format.access.opening import open_storage
 from stoker.fields.decoders import (
     CenterCropRGBImageDecoder,
     RandomResizedCropRGBImageDecoder,
@@ -20,6 +21,7 @@ from stoker.fields.decoders import (
     SimpleRGBImageDecoder,
 )
 from stoker.fields.image import decoders, kinds
+from stoker.fields.image.record import COEFFICIENT_TILES
 from stoker.fields.tiles.coefficient_packing import pack_coefficients
 from stoker.fields.tiles.coefficients import ZIGZAG, Coefficients
 from stoker.transforms import RandomHorizontalFlip
@@ -230,6 +232,21 @@ def test_real_photos_meet_the_accuracy_figures(photos, crop):
     print(f"mean {per_image.mean():.3f}, worst {per_image.max():.3f}, bias {difference.mean():.4f}")
     assert len(per_image) == 250 and per_image.mean() <= 0.75 and abs(difference.mean()) <= 0.1
     assert np.quantile(per_image, 0.99) <= 2.0 and per_image.max() <= 4.0
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_odd_jpegs_match_libjpeg_to_rounding(real_data, tmp_path):
+    tiled = set()
+    for source in sorted((real_data / "odd").glob("*/*.jp*g")):
+        path = write_images(tmp_path / f"{source.name}.stoker", [source], codec="tiled")
+        if open_storage(path).records(0)["codec"][0] == COEFFICIENT_TILES:
+            tiled.add(source.stem)
+            with Image.open(source) as image:
+                wanted = np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
+            difference = np.abs(load(path, [SimpleRGBImageDecoder()])[0].astype(int) - wanted)
+            assert difference.max() <= 4 and difference.mean() <= 0.75, source.name
+    assert tiled >= {"sampling_1x2_1x2_1x2", "sampling_2x2_1x2_1x2", "progressive_411", "baseline_440", "dqt16_420"}
+    assert tiled >= {f"landscape_orientation_{number}" for number in range(9)}
 
 
 def test_twelve_megapixels_meet_the_accuracy_figures(photo_paths, tmp_path):
