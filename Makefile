@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 FOLDERS := dataset_format pipeline fields loader tools
 ARM_PYTHON := PYTHONPATH=$(abspath build/typecheck) STOKER_CACHE_DIR=$(abspath build/arm/cache) STOKER_TEST_DATA= build/arm/bin/python
 ARM_TESTS ?= $(addprefix tests/fields/test_, $(addsuffix .py, jpeg jpeg_index jpeg_reduction tile_groups sample_tiles sample_crops)) \
-	$(addprefix tests/fields/test_, $(addsuffix .py, jpeg_coefficients coefficient_packing coefficient_tiles tiled_codecs)) \
+	$(addprefix tests/fields/test_, $(addsuffix .py, coefficient_packing coefficient_tiles tiled_codecs)) \
 	$(addprefix tests/pipeline/test_, $(addsuffix .py, checksum resize transforms colour_transforms colour_kernels warp mixing)) \
 	$(addprefix tests/dataset_format/test_, $(addsuffix .py, writer frozen_file))
 

@@ -46,33 +46,34 @@ def fingerprint(*values: Any) -> str:
     return _digest(values, _remembered_summary)
 
 
-def confirm(function: Any, current: dict[Any, _Summary] | None = None) -> bool:
+def confirm(function: Any, confirmed: set[Any] | None = None) -> bool:
     """Call this when numba has compiled `function`. It tells whether the fingerprint describes that code.
 
     It does not if a global has changed since the function was first seen. The function then loses its
     fingerprint for good, and so do its callers, since numba keeps the code even if the global changes back.
-    Functions that are compiled in one go may share a dict as `current`, so that what they share is read once.
+    Functions that are compiled in one go may share the set `confirmed`, so that what they share is checked once.
     """
-    current = {} if current is None else current
+    confirmed, checked, nothing = set() if confirmed is None else confirmed, set(), _Summary(None)
 
-    def current_summary(part: Any) -> _Summary:
-        return current.get(part) or current.setdefault(part, _Summary(part))
-
-    def digest(summarise: Any) -> str:
-        # The helpers that it calls were confirmed when they were compiled.
-        return _digest((function,), lambda part: _Summary(None) if is_confirmed(part) else summarise(part))
-
-    def is_confirmed(part: Any) -> bool:
-        is_watched = part is not function and internals.is_compiled(part) and internals.has_cache(part)
-        return bool(is_watched and part.overloads and _remembered_summary(part))
+    def check(part: Any) -> _Summary:
+        remembered = _remembered_summary(part)
+        # A helper that has code was confirmed when it got it.
+        has_code = internals.is_compiled(part) and internals.has_cache(part) and part.overloads
+        if part is not function and (has_code or part in confirmed):
+            return nothing
+        current = _Summary(part)
+        if (current.digest, current.parts) != (remembered.digest, remembered.parts):
+            raise NoFingerprintError
+        checked.add(part)
+        return current
 
     try:
-        if digest(_remembered_summary) == digest(current_summary):
-            return True
+        _digest((function,), check)
     except NoFingerprintError:
-        pass
-    _summaries[function] = None
-    return False
+        _summaries[function] = None
+        return False
+    confirmed |= checked
+    return True
 
 
 def code_size(function: Any) -> int:

@@ -52,7 +52,7 @@ class KernelCache(internals.NullCache):  # type: ignore[misc]
 
     #: For each compilation in progress, outermost first, what must be undone when it ends. numba's lock guards these.
     _in_progress: ClassVar[list[contextlib.ExitStack]] = []
-    _current_values: ClassVar[dict[Any, Any]] = {}
+    _confirmed: ClassVar[set[Any]] = set()
 
     def __init__(self, dispatcher: Any) -> None:
         self._dispatcher = dispatcher
@@ -62,7 +62,7 @@ class KernelCache(internals.NullCache):  # type: ignore[misc]
     def compile(self, compile_or_load: Callable[[Any], Any], signature: Any) -> Any:
         with internals.global_compiler_lock, contextlib.ExitStack() as cleanup:
             if not self._in_progress:
-                cleanup.callback(self._current_values.clear)
+                cleanup.callback(self._confirmed.clear)
             self._in_progress.append(cleanup)
             cleanup.callback(self._in_progress.pop)
             return compile_or_load(signature)
@@ -89,7 +89,7 @@ class KernelCache(internals.NullCache):  # type: ignore[misc]
             return is_locked is not False and self.is_missing(signature)
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        name = confirm(self._dispatcher, self._current_values) and self._entry_name(signature)
+        name = confirm(self._dispatcher, self._confirmed) and self._entry_name(signature)
         if name and (entry := internals.serialise(result)):
             for folder in _folders():
                 with contextlib.suppress(OSError):
