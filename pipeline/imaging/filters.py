@@ -72,7 +72,7 @@ class Filter(NamedTuple):
     """
 
     start: int
-    count: int  # The number of samples from `start` on that the filter may read.
+    length: int  # The number of samples from `start` on that the filter may read.
     first: Span
     weights: Span
     taps: int
@@ -200,7 +200,7 @@ def _normalised(floats: Filter, total: float) -> Filter:
 
     It is their running sum that is rounded, so the errors do not accumulate and a flat area keeps its level.
     """
-    start, count, first, weights, taps, stride = floats
+    start, length, first, weights, taps, stride = floats
     pairs = cast(weights, np.int32)
     for n in range(0, stride, _OUTPUTS):
         whole = running = splat(0, np.float32, _OUTPUTS)
@@ -218,7 +218,7 @@ def _normalised(floats: Filter, total: float) -> Filter:
             rounded = convert(rint(running), np.int32)
             store(pairs, tap * stride + n, (rounded - before & 0xFFFF) | rounded - before << 16)
             before = rounded
-    return Filter(start, count, first, pairs, taps, stride)
+    return Filter(start, length, first, pairs, taps, stride)
 
 
 class _Window(NamedTuple):
@@ -271,7 +271,7 @@ def samples_to_keep(down: Axis, across: Axis, interpolation: int) -> int:
 @routine
 def _reduced_filter(full: Filter, kept: int, arena: Span) -> Filter:
     """Rewrite `full` as a filter over the reduced samples of the blocks that it reads."""
-    start, stop = (full.start >> 3) * kept, (full.start + full.count + 7 >> 3) * kept
+    start, stop = (full.start >> 3) * kept, (full.start + full.length + 7 >> 3) * kept
     taps, stride = min(((full.taps + 6 >> 3) + 1) * kept, stop - start), full.stride
     first, weights = take(arena, 4 * stride, np.int32), take(arena, 4 * taps * stride, np.float32)
     shares = span_of(_FROM_FOUR) if kept == 4 else span_of(_FROM_TWO)

@@ -115,7 +115,7 @@ def resize(main: Layer, chroma: Layer, has_chroma: bool, geometry: Geometry, can
             band = layer.data[(row - layer.top) // BAND_ROWS * layer.stride + plane.skipped * BAND_ROWS :]
         else:
             rows, band = layer.data[(row - layer.top) * layer.stride + plane.skipped :], transposed
-            rows_to_band(rows, layer.stride, plane.across.count * plane.channels, band)
+            rows_to_band(rows, layer.stride, plane.across.length * plane.channels, band)
         _add_columns(resizer, number, band)
 
 
@@ -133,7 +133,7 @@ def start_resize(
     target = make_target(canvas, geometry.top, geometry.left, height, width, geometry.down.reversed, arena)
     written = take(arena, 8, np.int64)
     written[0] = 0
-    most_columns = max(first.across.count * first.channels, second.across.count * second.channels)
+    most_columns = max(first.across.length * first.channels, second.across.length * second.channels)
     columns = take(arena, 2 * BAND_ROWS * most_columns, np.int16)
     lines = take(arena, BAND_ROWS * channels * stride, np.uint8)
     is_whole = colour == AS_THEY_ARE and main.subsampling_x == main.subsampling_y == 1
@@ -192,7 +192,7 @@ def _add_columns(resizer: Resizer, number: int, band: Span) -> None:
         held = needed
     plane.progress[_HELD] = held + BAND_ROWS
     step = plane.channels * BAND_ROWS
-    widen(band[: plane.across.count * step], resizer.columns)
+    widen(band[: plane.across.length * step], resizer.columns)
     across, rows = plane.across, plane.rows[held * STRIP :]
     for channel in range(plane.channels):
         columns = resizer.columns[channel * BAND_ROWS :]
@@ -250,7 +250,7 @@ def _prefetch_rows(resizer: Resizer, n: int) -> None:
         plane = resizer.planes[MAIN]
         ahead = resizer.source + (plane.down.taps + BAND_ROWS) * resizer.source_stride
         for row in range(plane.down.first[n - 1] if n else -plane.down.taps, plane.down.first[n]):
-            for x in range(0, min(plane.across.count * plane.channels, _MOST_PREFETCHED_BYTES) + 63, 64):
+            for x in range(0, min(plane.across.length * plane.channels, _MOST_PREFETCHED_BYTES) + 63, 64):
                 keep_rolled()
                 prefetch(ahead + row * resizer.source_stride + x)
 
