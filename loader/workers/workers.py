@@ -33,6 +33,7 @@ from ...pipeline.jit.entry import (
 )
 from ...pipeline.jit.kernels import brief_kernel, compile_for, inline, kernel, routine
 from ...pipeline.memory import ROW as ROW_COLUMN
+from ...pipeline.simd.access import end_streaming
 from ...pipeline.simd.control import (
     acquire_lock,
     atomic_add,
@@ -128,13 +129,16 @@ def run_slice(job: Job, scratch: int, start: int, stop: int) -> int:
             outcome.kind = DAMAGED
         if outcome.kind == DAMAGED or not _run_steps(job, scratch, sample, 0, job.num_steps):
             unfinished += 1
+    end_streaming()  # Steps may have written the batch with streaming stores, which other threads must now see.
     return unfinished
 
 
 @kernel
 def run_steps(job_address: int, scratch: int, sample: int, first: int, last: int) -> bool:
     """Run some compiled steps on one sample, for a Python thread."""
-    return _run_steps(job_at(job_address), scratch, sample, first, last)
+    succeeded = _run_steps(job_at(job_address), scratch, sample, first, last)
+    end_streaming()
+    return succeeded
 
 
 @brief_kernel

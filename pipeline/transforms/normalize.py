@@ -16,7 +16,6 @@ from ..context import Context
 from ..imaging.formats import PERIOD, UINT8, format_of, write_levels
 from ..interop.dtypes import array_dtype, dtype_name, is_tensor, to_array, to_tensor, torch_dtype
 from ..jit.kernels import kernel
-from ..simd.access import end_streaming
 from ..simd.span import span_of
 from ..state import Allocation, AllocationQuery, State
 from .base import image_shape
@@ -172,5 +171,5 @@ def scale_bytes(batch: Array, dst: Array, context: Context) -> Array:
     for sample in range(len(batch)):
         levels, out = span_of(batch[sample]), span_of(dst[sample])
         write_levels(levels, out, span_of(settings.factors), settings.number_format, settings.streaming)
-    end_streaming()
+    # The workers call `end_streaming` once for several samples, since waiting after each would slow small ones down.
     return dst
