@@ -65,4 +65,4 @@ class CoefficientBuffer:
         return ScanLayout(self._rows, self._columns, np.array(blocks))
 
     def _row_size(self, number: int) -> int:
-        return self._columns * self._sampling[number][0] * 64
+        return int(self._columns * self._sampling[number][0] * 64)
