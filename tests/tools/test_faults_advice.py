@@ -382,6 +382,7 @@ def messages_of(source):
 
 def test_every_message_with_a_flag_or_a_command_has_a_case():
     sources = [*(ROOT / "tools").rglob("*.py"), *(ROOT / "fields/image").glob("*.py")]
+    sources.remove(ROOT / "tools/compile_kernels.py")  # test_compile_kernels.py follows that command's advice.
     messages = {text for source in sources for text in messages_of(source) if re.search(r"--[a-z]|`[a-z{]|run: ", text)}
     for source in (ROOT / "dataset_format").rglob("*.py"):
         messages.update(text for text in messages_of(source) if re.search("`(write|dump)_dataset", text))

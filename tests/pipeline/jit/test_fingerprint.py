@@ -128,7 +128,7 @@ for name in sys.argv[1:]:
         if is_kernel(value):
             print(value.__module__, value.__name__, fingerprint(value))
 """
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     paths = [path for folder in ("pipeline", "fields") for path in sorted((root / folder).rglob("*.py"))]
     sources = [path for path in paths if re.search(r"^@(\w*kernel|linked)$", path.read_text(), re.MULTILINE)]
     modules = [".".join(("stoker", *path.relative_to(root).with_suffix("").parts)) for path in sources]
