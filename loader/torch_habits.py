@@ -46,7 +46,7 @@ UNSEEDED_RESUME = (
 
 
 class UnknownArgumentError(UsageError, TypeError):
-    """It is also the `TypeError` that Python raises for any unknown argument."""
+    """An argument that `Loader` does not take. It is also a `TypeError`, as Python's own error for that is."""
 
 
 def explaining_data_loader_arguments(initialise: Function) -> Function:

@@ -21,15 +21,15 @@ class ConversionWarning(UserWarning):
 
 
 class Remark(NamedTuple):
-    """One kind of entry in an account. In the two cures, "<field>" stands for the field's name."""
+    """One kind of thing that a conversion ignored, changed or made slow to load, with advice on avoiding it."""
 
     #: "ignored" is input that is hardly ever data. "warning" is data that is lost or changed. "slow" loses nothing.
     level: Literal["ignored", "warning", "slow"]
     #: A plural noun phrase, which is followed by a count: "system files".
     what: str
-    #: The cure for a user of `write_dataset`.
+    #: The advice for a user of `write_dataset`. In it, "<field>" stands for the field's name.
     flag_cure: str = ""
-    #: The cure for a user of `DatasetWriter`.
+    #: The same advice for a user of `DatasetWriter`.
     python_cure: str = ""
 
 

@@ -35,7 +35,7 @@ class _SampleWithGaps(NamedTuple):
 
 
 class Piece:
-    """Some runs in memory. It is made from their index rows, which say what bytes it needs.
+    """Runs of consecutive samples, held in memory. It is made from their index rows, which say what bytes it needs.
 
     Then `fill` reads those bytes, leaving out what `selection` skips (by default, the storage's selection). A caller
     that already has all the bytes gives them to `attach` instead.

@@ -36,7 +36,8 @@ SEGMENT = np.dtype(
         ("data", "<i8"),  # The address of the file's bytes `start` to `stop`.
         ("start", "<i8"),
         ("stop", "<i8"),
-        # The address of one bit for each sample, which is set once its values are checked, or 0 if none are used.
+        # The address of one bit for each sample, which is set once its values are checked. The address is 0 if the
+        # loader reads only index rows, so that there are no values to check.
         ("verified", "<i8"),
         # The address of bits that are set as parts of large values are checked, or 0 if all have been checked.
         ("part_flags", "<i8"),
@@ -79,7 +80,7 @@ BatchT = TypeVar("BatchT", bound=HasIndices)
 
 
 def attach_flags(segments: Array, zeros: Callable[[int], Array]) -> Array:
-    """Point the segments at new flags, which say that nothing is checked yet. The caller keeps the result alive."""
+    """Give the segments zeroed `verified` and `part_flags` bits. The caller must keep the returned memory alive."""
     sizes = np.append(segments["count"] // 8, (segments["stop"] - segments["start"]) // BYTES_PER_FLAG_BYTE) + 1
     flags = zeros(int(sizes.sum()))
     addresses = flags.ctypes.data + np.cumsum(sizes) - sizes
@@ -271,7 +272,7 @@ class MappedStorage(Storage):
         self._is_index_checked = False
 
     def select(self, fields: Collection[int]) -> None:
-        """Checking a sample's headers makes the system read the pages around them, which labels alone do not need."""
+        """Check no values if only index rows are used, as for labels. Checking would read pages from disk in vain."""
         if not any(stores_values(self.description.fields[number]) for number in fields):
             self._segments["verified"] = 0
 

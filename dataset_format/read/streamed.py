@@ -85,7 +85,10 @@ class StreamedStorage(Storage):
             del resident
 
     def window_length(self, budget: int) -> int:
-        """Samples in a window. It gets a third of the budget: two windows overlap, and sample sizes vary."""
+        """The number of samples in a window, which is the stretch of an order whose reads are planned together.
+
+        A window gets a third of the budget, because two windows overlap and sample sizes vary.
+        """
         return max(1, min(budget // (3 * (self.sample_size + _PLAN_BYTES_PER_SAMPLE)), _LONGEST_WINDOW))
 
     def exact_run_limits(self, threads: int, groups_runs: bool) -> RunLimits:
@@ -101,7 +104,7 @@ class StreamedStorage(Storage):
 class DiskStorage(StreamedStorage):
     """Local files, read into at most `memory` bytes."""
 
-    # A read costs about as much as 16 kB of data, and a gap saves only the whole pages within it.
+    # A read costs about as much as 16 kB of data, and skipping a value saves only the whole pages within it.
     smallest_skip = max(32 << 10, 4 * mmap.PAGESIZE)
 
     def __init__(
@@ -118,7 +121,8 @@ class DiskStorage(StreamedStorage):
 
     def verified_sample(self, index: int, fields: Collection[int]) -> StoredSample:
         self.check_open()
-        # With the key among the fields, the values' headers are always read, and the sample can be checked as usual.
+        # Fields that lie wholly in the index row would select none of the sample's bytes. Selecting the sample's key
+        # (its name) as well ensures that the values' headers are read, which `verify` needs.
         if (selection := self._selection_of({*fields, KEY_FIELD})) is None:
             return super().verified_sample(index, fields)
         rows = np.frombuffer(self.read_rows(self.shard_number(index), index, 1), np.uint8)

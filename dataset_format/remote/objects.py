@@ -147,7 +147,7 @@ class RemoteStore:
                     _asynchronous_clients[id(client)] = client
             return rules(system), path
 
-        # Importing a client library can be slow, and is no request, so it gets a longer time limit.
+        # Connecting may import the store's client library, which is slow, so it gets the long time limit of a listing.
         return self._caller.call("open", url, connect, _LISTING_BYTES, retries=False)
 
 

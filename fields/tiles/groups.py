@@ -50,7 +50,10 @@ _PAIR_SIZES = np.array([(widths & 15) + (widths >> 4) for widths in range(256)],
 
 @inline
 def unpack_pair(data: Span, at: int, widths: int) -> tuple[Vector, int]:
-    """The numbers of the pair that starts at byte `at`, and where it ends. Any byte of widths is safe."""
+    """Unpack the pair of groups that starts at byte `at`. Returns its 16 numbers, and the offset at which it ends.
+
+    `widths` is the byte that holds their two bit widths. Even an invalid one advances by at most `LONGEST_PAIR` bytes.
+    """
     recipe, end = span_at(_recipes_address() + widths * _RECIPE_SIZE, _RECIPE_SIZE, np.uint8), at + pair_size(widths)
     picked = shuffle_bytes(join(load(data, at, 16), load(data, end - 16, 16)), load(recipe, 0, 32))
     factors = cast(recipe, np.int16)

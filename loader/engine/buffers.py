@@ -97,11 +97,11 @@ class Allocator:
         self._pools, self._batch_size, self._staged = pools, batch_size, staged
 
     def output(self, step: Step, batch: Batch) -> Array:
-        """The batch that a run of per-sample steps, ending with `step`, fills."""
+        """The array for a whole batch's results of `step`, which is the last of consecutive per-sample steps."""
         return self.array(step, -1, (len(batch), *step.state.shape), step.state.storage_dtype, batch)
 
     def dst(self, step: Step, batch: Batch) -> Any:
-        """The `dst` of a step that sees whole batches."""
+        """The memory that a step that sees whole batches has declared, which it receives as its `dst` argument."""
         buffers: list[Any] = []
         for number, query in enumerate(step.queries):
             shape = _batch_shape(step, query.shape, batch)

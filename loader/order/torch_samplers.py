@@ -78,7 +78,7 @@ class UserSampler:
         return np.concatenate(items) if self.is_batched and items else self._checked(items, may_be_empty=True)
 
     def across_ranks(self, occurrences: Array) -> Array:
-        """Make occurrences differ between ranks, since a sampler may give several ranks the same sample on purpose."""
+        """Make `Draw.occurrences` differ between ranks, since a sampler may give several ranks the same sample."""
         if self.sharder is None or type(self.sharder) is DistributedSampler:
             return occurrences
         distinct: Array = occurrences * _replicas(self.sharder) + getattr(self.sharder, "rank", 0)
@@ -213,7 +213,10 @@ class SamplerSchedule:
                 return
 
     def _chunk(self, items: list[Any], start: int, rank_slice: RankSlice, offset: int | None) -> RemainingBatches:
-        """Batch `items`: those of a whole epoch if `offset` is None, and otherwise a chunk that starts there."""
+        """Make this rank's batches from what the sampler yielded, leaving out the first `start` items.
+
+        `items` is a whole epoch if `offset` is None, and otherwise the part that starts at that position in the epoch.
+        """
         is_batched, indices = self._sampler.is_batched, self._sampler.indices_of(items)
         sizes = np.array([len(batch) for batch in items], np.int64) if is_batched else np.ones(len(items), int)
         if offset is None:

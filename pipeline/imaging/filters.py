@@ -143,7 +143,7 @@ def _float_filter(
     # Coordinates count from sample `low`, which keeps them precise in float32.
     origin = low * subsampling
     last_pixel = (extent + subsampling - 1) // subsampling * subsampling - 1 - origin
-    # The centres are kept in `first`, each vector of them until the loop replaces it.
+    # For nearest-neighbour sampling, `first` holds the centres for now. The loop reads each before overwriting it.
     has_ties, nearest = interpolation == NEAREST and not is_unscaled(axis), cast(first, np.float32)
     if has_ties:
         _nearest_centres(axis, reverse, origin, nearest)
@@ -196,9 +196,10 @@ def _nearest_centres(axis: Axis, reverse: bool, origin: int, centres: Span) -> N
 
 @inline
 def _normalised(floats: Filter, total: float) -> Filter:
-    """Convert the weights in place, scaled so that each output's add up to `total`.
+    """Scale the weights in place, so that those of each output pixel add up to `total`.
 
-    It is their running sum that is rounded, so the errors do not accumulate and a flat area keeps its level.
+    Up to `MOST_FIXED_TAPS` taps, they also become integers. Their running sum is rounded, and not each weight, so
+    the errors do not accumulate and a flat area keeps its level.
     """
     start, length, first, weights, taps, stride = floats
     pairs = cast(weights, np.int32)

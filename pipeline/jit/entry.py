@@ -35,10 +35,10 @@ from .linking import linked, linked_address
     INDEX,  # The sample's index.
     ROW,  # The sample's row in the file's index.
     STORAGE_STATE,  # The sample's row of the batch's storage state.
-    OWN,  # The registers' own address, through which a step reaches the next three. Those hold values.
-    KEY,
-    ERROR_CODE,
-    ERROR_VALUE,
+    OWN,  # The address of the registers themselves, for operands that point at the next three, which are not addresses.
+    KEY,  # The key of this step's random numbers for this sample.
+    ERROR_CODE,  # Not zero if the step has failed.
+    ERROR_VALUE,  # A number for the error's message.
     FIRST_BUFFER,  # From here on: the sample's place in each batch buffer.
 ) = range(11)
 
@@ -123,7 +123,7 @@ def _entry_for(function: Any, argument_types: Any, result_type: Any, seeds_gener
         if not is_kernel(function):
             _check_result_type(function, argument_types, result_type)
         entries[key] = _make_entry(function, types.Tuple([argument_types, result_type]), seeds_generators)
-        entries[key].stoker_recipe = _entry_for, (function, *key)  # How `parallel` makes it in another process.
+        entries[key].stoker_recipe = _entry_for, (function, *key)  # How parallel.py remakes it in another process.
     return entries[key]
 
 

@@ -45,8 +45,9 @@ class OperationUse(NamedTuple):
     """An operation at one place in a chain."""
 
     operation: Operation
+    #: The key that keeps its random numbers apart from those of other operations. See `uses_of`.
     stream: int
-    #: For a `Branching`, the probability and the uses of each branch.
+    #: For a `RandomApply` or a `RandomChoice`, each branch's probability and operations.
     branches: Sequence[tuple[float, Sequence[OperationUse]]] = ()
 
 
@@ -70,7 +71,7 @@ def uses_of(chain: Chain) -> list[OperationUse]:
         )
 
     def runner(position: int) -> str:
-        """The output that runs the operation. Before a fork, that is the fork's owner."""
+        """The output that runs the operation. Operations before a `Fork` are shared, and its `owner` runs them."""
         return next((later.owner for later in chain.operations[position:] if isinstance(later, Fork)), chain.name)
 
     return _reordered([use_of(operation, runner(position)) for position, operation in enumerate(chain.operations)])

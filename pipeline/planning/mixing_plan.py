@@ -63,7 +63,7 @@ def _paired(chain: Chain, operation: Operation) -> Operation:
 
 
 def _options(operation: Operation) -> list[tuple[float, Mixing]]:
-    """The mixings that an operation chooses among, with their probabilities. It is empty for other operations."""
+    """The `MixUp` and `CutMix` that a random choice picks among, with probabilities. Empty for other operations."""
     if not isinstance(operation, Branching):
         return [(1.0, operation)] if isinstance(operation, Mixing) else []
     branches = [(branch.probability, list(map(_options, branch.operations))) for branch in operation._branches()]
@@ -75,7 +75,7 @@ def _options(operation: Operation) -> list[tuple[float, Mixing]]:
 
 
 def _mixings(chain: Chain) -> list[Mixing]:
-    """The mixings for which this output needs mixed labels.
+    """The `MixUp` and `CutMix` steps for which this output needs mixed labels.
 
     An output that only starts from a copy of mixed images has none, since their labels already suit it.
     """
@@ -113,7 +113,8 @@ def _images_of_labels(chains: Sequence[Chain]) -> dict[str, str]:
 def _with_mixed_labels(chain: Chain, image_steps: Sequence[Step]) -> Chain:
     """The labels' chain with the steps that mix them.
 
-    Those go at the end, but before `ToDevice`. They never go before a fork, where another output would get them too.
+    Those go at the end, but before `ToDevice`. They never go before a `Fork`, the place where another output branches
+    off, since that output would get them too.
     """
     added = [MixedLabels(step.operation) for step in image_steps if isinstance(step.operation, Mixing)]
     operations = list(chain.operations)

@@ -92,7 +92,10 @@ class ModuleWrapper(BuiltinOperation, builtin="ModuleWrapper"):
             return _channels_last(module(batch.permute(0, 3, 1, 2))) if self._reorders else module(batch)
 
     def _try(self, state: State, is_channels_last: bool) -> Any:
-        """The module's result on a made-up batch, or None if that fails. A valid module may need real data."""
+        """Call the module on a made-up batch, to learn its result's shape and dtype, and to notice common mistakes.
+
+        Returns None if the call fails. That is not an error, since a valid module may need real data.
+        """
         weights = self.module.parameters() if isinstance(self.module, torch.nn.Module) else ()
         result, draws, misled = None, KeyedTorch(0), list[str]()
 
@@ -115,7 +118,7 @@ class ModuleWrapper(BuiltinOperation, builtin="ModuleWrapper"):
                 f"{misled[0]} takes images with their channels first, but would be given {state}, with the channels "
                 "last. Put ToTorchImage() before the module"
             )
-        # `GaussianNoise` is the one transform that draws for each value.
+        # torchvision's transforms make one random choice for a whole batch, except for `GaussianNoise`.
         shares_draws = any(_is_torchvision(part) and _name(part) != "GaussianNoise" for part in _parts(self.module))
         if (draws.has_drawn or generators) and shares_draws:
             warnings.warn(
@@ -143,7 +146,7 @@ def _name(part: Any) -> str:
 
 
 def _is_from(part: Any, package: str) -> bool:
-    function = getattr(part, "func", part)  # That of a `functools.partial`.
+    function = getattr(part, "func", part)  # Unwrap a `functools.partial`.
     return any(str(getattr(kind, "__module__", "")).startswith(package) for kind in (function, *type(part).__mro__))
 
 

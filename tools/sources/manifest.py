@@ -162,7 +162,7 @@ class Column:
         return self._counts["list"] > 0 and not self._counts["object"]
 
     def needs_decimal(self) -> bool:
-        """Whether some numbers have commas. A column without any is read with a decimal point by default."""
+        """Whether some numbers have commas, so that reading them depends on knowing the file's decimal mark."""
         return bool(self._counts["comma"])
 
     def _as_number(self, value: Any) -> Any:

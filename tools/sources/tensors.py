@@ -39,7 +39,8 @@ from .names import some
 #: Each mapping holds a file descriptor, and a source may have thousands of files.
 _MOST_MAPPED = 128
 
-#: The lengths of the name and of the extra field, which come between a member's header and its data.
+#: The header of a member of a zip archive, which an .npz file is. Only the lengths of the name and of the extra field
+#: are read, since those two come between the header and the data.
 _MEMBER_HEADER = struct.Struct("<26xHH")
 _BLOCK = 1 << 20
 
