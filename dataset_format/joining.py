@@ -68,6 +68,8 @@ def _difference(first: Description, second: Description) -> str | None:
     advice = "Write the second with the first's classes: `write_dataset --classes-from FIRST`, or `classes=`"
     if first.classes is None or second.classes is None:
         return f"only the {'second' if first.classes is None else 'first'} has a list of classes. {advice}"
+    if not set(second.classes) <= set(first.classes):
+        advice = "Write both again with one list of all their class names, in --classes-from or `classes=`"
     pairs = enumerate(zip_longest(first.classes, second.classes))
     label, names = next((label, names) for label, names in pairs if names[0] != names[1])
     one, other = ("missing" if name is None else repr(name) for name in names)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .common.downloads import failed_download
 from .common.errors import CorruptDatasetError, newer_file_error
 from .common.memory import Array
 
@@ -102,6 +103,8 @@ def check_header(header: bytes, path: str) -> tuple[int, int]:
     if is_beton(header):
         command = shlex.join(["write_dataset", path, os.path.splitext(path)[0].removesuffix(".stoker") + ".stoker"])
         raise CorruptDatasetError(f"this is an FFCV file. Convert it once, with `{command}`", path)
+    if problem := failed_download(bytes(header)):
+        raise CorruptDatasetError(f"this is {problem}", path)
     if not MAGIC.startswith(header[: len(MAGIC)]):
         raise CorruptDatasetError("this is not a Stoker file. Convert your data with `write_dataset` first", path)
     if len(header) < HEADER.size:

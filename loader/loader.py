@@ -9,7 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
@@ -32,7 +32,7 @@ from .order.sampling import Sampling
 from .order.schedule import RankSlice
 from .outputs import Pipelines, resolve_outputs
 from .report.stats import LoaderStats, PrintedText, Stopwatch, explain_plan
-from .torch_habits import UNSEEDED_RESUME, Substitute, explaining_data_loader_arguments, missing
+from .torch_habits import NOT_A_DATASET, UNSEEDED_RESUME, Substitute, explaining_data_loader_arguments, missing
 from .workers.verify import check_segments
 
 if TYPE_CHECKING:
@@ -211,6 +211,9 @@ class Loader:
 
     def __iter__(self) -> EpochIterator:
         return self._start_epoch()
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(NOT_A_DATASET)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next `iter()` runs. A restored position within that epoch is kept."""

@@ -39,6 +39,10 @@ _ATTRIBUTE_ADVICE = {
     ),
     "sampler": "Each iter(loader) starts the next epoch by itself, and loader.set_epoch(epoch) chooses one",
 }
+NOT_A_DATASET = (
+    "a Loader gives whole batches and cannot be indexed. Loop over it in place of a DataLoader, and not inside one. "
+    "For single samples, use stoker.Dataset(path)"
+)
 UNSEEDED_RESUME = (
     "Lightning resumes at an epoch's end without the loader's state, so this loader has drawn a new seed, and its "
     "order and augmentation differ from those of an unbroken run. Give the Loader a seed"

@@ -6,6 +6,7 @@ import errno
 import glob
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,7 +14,7 @@ from typing import Any, TypeAlias
 
 from ..common.arguments import parse_size
 from ..common.errors import CorruptDatasetError, UsageError
-from ..files.locations import is_pattern, is_signed, is_url, location_text, natural_order, public_name
+from ..files.locations import expand_braces, is_pattern, is_signed, is_url, location_text, natural_order, public_name
 from ..files.mapping import can_map
 from ..joining import Joiner
 from ..layout import TRAILER
@@ -108,7 +109,13 @@ def _names(source: DatasetSource) -> list[str]:
         raise UsageError(f"shards need a lasting order, which {kind} does not have. Pass sorted(shards)")
     is_list = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
     items: Any = source if is_list else [source]
-    names = [location_text(item) for item in items]
+    if not is_list and hasattr(source, "__getitem__") and not isinstance(source, str | bytes | Mapping):
+        raise UsageError(
+            f"a dataset is named by a path, a URL or a list of them, not by a {type(source).__name__}. "
+            "Give the path of a Stoker file, which DatasetWriter makes of any dataset. For a subset, pass indices="
+        )
+    given = map(location_text, items)
+    names = [name for each in given for name in ([each] if os.path.exists(each) else expand_braces(each))]
     if not names:
         raise UsageError("the list of shards is empty. Name at least one file")
     if len(set(map(is_url, names))) > 1:
@@ -164,7 +171,9 @@ def _expand(store: Store, name: str) -> list[tuple[str, bool]]:
         raise unfinished_error(public_name(name))
     shards = [] if name.startswith(("http://", "https://")) else shards_of(store, name)
     if not shards and not is_url(name):
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
+        # `pathlib.Path` turns the two slashes of a URL into one.
+        advice = ". If it is a URL, give it as a str and not as a Path" if re.match(r"\w{2,}:[/\\]", name) else ""
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT) + advice, name)
     return [(location, True) for location in shards] or [(name, False)]
 
 

@@ -14,6 +14,8 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:_-]+://")
 _NOT_A_BUCKET = "".join(rf"(?!(?<=\b{protocol}://)[\w$.-]+@)" for protocol in ("abfs", "abfss", "az", "oci"))
 _CREDENTIALS = re.compile(rf"(?<=://){_NOT_A_BUCKET}([^/\s]*|[^/\s:@\[]+:(?!\d+/|:)[^@\s]*)@")
 _QUERY = re.compile(r"\?([^\s=?]*=\S*)")
+_RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
+_CHOICES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
 def is_url(location: str) -> bool:
@@ -49,6 +51,18 @@ def is_signed(location: str) -> bool:
 
 def is_pattern(location: str) -> bool:
     return any(character in public_name(location) for character in "*?[")
+
+
+def expand_braces(location: str) -> list[str]:
+    """The names that `part-{000..127}` or `{train,extra}` stands for, as in a shell. A URL's query is left alone."""
+    searched = _QUERY.sub("", location) if is_url(location) else location
+    if match := _RANGE.search(searched):
+        choices = [f"{number:0{len(match[1])}}" for number in range(int(match[1]), int(match[2]) + 1)]
+    elif match := _CHOICES.search(searched):
+        choices = match[1].split(",")
+    else:
+        return [location]
+    return [name for choice in choices for name in expand_braces(location.replace(match[0], choice, 1))] or [location]
 
 
 def natural_order(location: str) -> tuple[list[str | int], str]:

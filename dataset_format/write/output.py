@@ -7,6 +7,7 @@ import errno
 import logging
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -129,6 +130,13 @@ class ShardSet:
                 if (shard_number(self.output, path) or 0) >= count and self.membership(path) is not None:
                     self.store.remove(path)
             self.store.remove(marker_path(self.output))
+        with contextlib.suppress(StokerError):  # A user who may write need not have the right to look.
+            if self.store.exists(self.output):
+                warnings.warn(
+                    f"the shards are written, but the name {public_name(self.output)} still opens the older file "
+                    "that has it. Remove or rename that file",
+                    stacklevel=1,
+                )
         return [shard_path(self.output, number) for number in range(count)]
 
 

@@ -15,8 +15,6 @@ from ...dataset_format.common.account import Remark, report
 from ...dataset_format.common.errors import UsageError
 
 PNG_START = b"\x89PNG\r\n\x1a\n"
-LFS_START = b"version https://git-lfs"
-LFS_ADVICE = "a Git LFS pointer, and not the file that it stands for. Run `git lfs pull` in its repository"
 
 #: `write_dataset` replaces this sentence with the flag that does the same.
 ARRAY_ADVICE = "An NDArrayField keeps every value"

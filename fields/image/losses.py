@@ -43,6 +43,10 @@ HEIC_AS_PNG = Remark(
     "--codec jpeg stores them in less room",
     "codec='jpeg' stores them in less room",
 )
+_JPEG_MASK_CURE = "If the labels were exact before, save the masks as PNG, from their originals or after rounding"
+JPEG_MASK = Remark(
+    "warning", "masks saved as JPEG, whose compression makes up labels along edges", _JPEG_MASK_CURE, _JPEG_MASK_CURE
+)
 _TURNED_WITHOUT_MASK = Remark(
     "warning",
     "images that their EXIF data turns or mirrors, with masks that are not turned",

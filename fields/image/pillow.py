@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
+from ...dataset_format.common.downloads import failed_download
 from ...dataset_format.common.errors import LimitError, StokerError, UsageError, describe_exception
 from ...dataset_format.common.lazy import import_extra
 from ...dataset_format.common.limits import check_image_size
@@ -45,8 +46,8 @@ def open_image(data: Buffer) -> Image.Image:
     """Parse an image's header and check its size, without decoding the pixels. The content decides the format."""
     if not len(data):
         raise UsageError("the image is empty (0 bytes). Replace or remove it")
-    if bytes(data[: len(formats.LFS_START)]) == formats.LFS_START:
-        raise UsageError(f"it is {formats.LFS_ADVICE}")
+    if problem := failed_download(bytes(data[:64])):
+        raise UsageError(f"it is {problem}")
     with errors_explained():
         image = _open_heic(data) if formats.is_heic(data) else _identified(data)
     if image is None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from ...dataset_format.common.account import report
 from ...dataset_format.common.arguments import one_of, whole_number
 from ...dataset_format.common.errors import CorruptDatasetError, UsageError
 from ...dataset_format.common.limits import check_image_size
@@ -37,6 +38,8 @@ def read_labels(value: Any, apply_orientation: bool) -> Array:
         orientation = pillow.orientation_of(image) if apply_orientation else 1
         losses.note_orientation("mask", orientation, image.size)
         labels = np.asarray(ImageOps.exif_transpose(image) if orientation != 1 else image)
+        if image.format == "JPEG":
+            report(losses.JPEG_MASK, (int(labels.min()), int(labels.max())))
         if image.mode == "LA":
             labels = labels[..., 0]
         elif image.mode in ("RGB", "RGBA") and (labels[..., :3] == labels[..., :1]).all():

@@ -129,6 +129,7 @@ def test_unpacking_refuses_a_value_that_is_cut_or_whose_parts_disagree():
             unpack_coefficients(changed, 1)
 
 
+@pytest.mark.integration
 def test_real_photos_take_at_most_a_quarter_more_than_their_jpegs(photo_paths, tmp_path):
     resized = [tmp_path / f"{number}.jpg" for number in range(len(photo_paths))]
     for photo, path in zip(photo_paths, resized, strict=True):  # As the benchmark's `train` stores them.

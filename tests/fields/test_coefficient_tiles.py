@@ -206,6 +206,7 @@ def test_a_crop_of_a_large_image_checks_its_own_tiles_and_no_others(tmp_path):
             crop_with_damage(place)
 
 
+@pytest.mark.integration
 def test_a_seeded_slice_of_the_fuzzer_finds_nothing():
     command = [sys.executable, "-m", "fuzz", "--module", "coefficient_tiles", "--cases", "9000"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)

@@ -132,6 +132,7 @@ def test_a_crop_of_a_large_image_checks_all_that_it_reads(large, tmp_path):
             path.unlink()
 
 
+@pytest.mark.integration
 def test_a_seeded_slice_of_the_fuzzer_finds_nothing():
     command = [sys.executable, "-m", "fuzz", "--module", "sample_tiles", "--cases", "10000"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)

@@ -5,6 +5,7 @@ and follows it. The last test reads the source, so that a new message cannot be 
 """
 
 import ast
+import base64
 import io
 import json
 import os
@@ -151,7 +152,15 @@ CASES = [
     Case("overrules that", "a.tar --column text=drop", {"a.tar": tar(NOTED)}),
     Case("looks like a folder", "a.tar --column text=drop", {"a.tar": tar(SPLITS)}),
     Case("Few of the first samples have one", "a.tar", {"a.tar": tar([*SHARD, ("2.json", b"1")])}),
-    Case("keeps it as it is", "a.tar", {"a.tar": tar([*SHARD, ("3.png", png(0)), ("3.cls", b"cat")])}),
+    *(
+        Case(
+            says,
+            "a.tar",
+            {"a.tar": tar([*SHARD, ("3.png", png(0)), ("3.cls", b"cat")]), "names": "ant\nbee\ncat\n"},
+            {"--classes-from": "names"},
+        )
+        for says in ("keeps it as it is", "If it is a class's name")
+    ),
     # Tables.
     csv("leaves that column out", "path,label\na.png,\nb.png,\n"),
     csv("looks like several labels", "path,label\na.png,fog\nb.png,rain\na.png,fog rain\n"),
@@ -173,6 +182,8 @@ CASES = [
     csv("names the folder that paths start from", "path\ncat/1.png\n", values={"--root": "pets"}),
     csv("was read as Windows-1252", "path,label\na.png,čaj\n".encode("cp1250"), values={"--encoding": "cp1250"}),
     csv("Save the file as UTF-8", "path,label\na.png,кошка\n".encode("cp1251"), values={"--encoding": "cp1251"}),
+    Case("holds images in Base64", "p", {"p": parquet(image=[base64.b64encode(png(0)).decode()])}),
+    Case("only in the names of folders", "x=a/p x=b/p", {"x=a/p": parquet(n=[1]), "x=b/p": parquet(n=[2])}),
     Case("no float holds the", "p", {"p": parquet(n=[2**53 + 1, None])}),
     Case(
         "the files' classes differ",
@@ -206,6 +217,7 @@ CASES = [
         "a.stoker --codec=tiled-jpeg",
         {"a.stoker": shell("write_dataset pets a.stoker --mode RGBA")},
     ),
+    Case("repacked only as tiles", "a.stoker --codec=raw", {"a.stoker": shell("write_dataset pets a.stoker")}),
     Case("has nothing to encode", "a.stoker --codec tiled", {"a.stoker": numbers()}),
     Case("Pass --overwrite to replace it", "write_dataset pets old.stoker", {"old.stoker": numbers()}),
     Case(

@@ -24,6 +24,8 @@ _LARGEST_LABEL = 100_000
 #: What copying leaves around a name: a terminal's colour codes, and HTML's tags and spaces.
 _MARKUP = re.compile(r"\x1b\[[\d;]*m|</?[a-z]+>|&nbsp;")
 _LABEL_SEPARATORS = ",|;/+ "
+#: What pandas, databases and spreadsheets write for a missing value. "none" and "na" are often real classes.
+_MISSING = ("nan", "<na>", "null", "\\n", "n/a", "#n/a")
 
 
 def label_names(
@@ -98,6 +100,8 @@ class TableLabels:
                     "They are kept as written, as positions in that list"
                 )
             return None if self._given is None else list(self._given)
+        if self._given is None and (gaps := sorted(name for name in self._found if name.lower() in _MISSING)):
+            warnings.append(f"'{gaps[0]}' becomes a class of its own. If it marks a missing label, remove those rows")
         classes, self._labels = label_names(self._found, self._given, warnings)
         return classes
 

@@ -219,4 +219,9 @@ class PathFinder:
             for spelling in spellings:
                 if os.path.isfile(path := os.path.join(self._root, native(spelling + extension))):
                     return spelling + extension, path
+        if re.match("/|[A-Za-z]:/", name):
+            raise UsageError(
+                f"there is no file '{name}'. If the table was made on another machine, "
+                f"change its absolute paths to ones that start from {self._root}"
+            )
         raise UsageError(f"there is no file '{name}' in {self._root}. --root names the folder that paths start from")

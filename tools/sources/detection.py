@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...dataset_format.common.account import Account
+from ...dataset_format.common.downloads import failed_download
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.progress import progress_bar
 from ...dataset_format.files.locations import natural_order
 from ...dataset_format.layout import MAGIC, is_beton
-from ...fields.image.formats import LFS_ADVICE, LFS_START
 from .base import Source, SourceError, SourceOptions
 from .names import SPLITS, archive_stem, head_of, is_hidden_folder, is_image_file, is_system_file, some
 from .tree import OTHER_FILES
@@ -30,12 +30,15 @@ _log = logging.getLogger(__name__)
 _HEAD_SIZE = 4096
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0")
 _UTF_16_OR_32 = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")
+_USE_PYTHON = "read it in Python and give its samples to DatasetWriter"
 #: What to do about formats that are not supported, by the bytes that they start with.
-_ADVICE = {
+_ADVICE: dict[bytes | tuple[bytes, ...], str] = {
     b"\x28\xb5\x2f\xfd": "It is compressed with Zstandard: unpack it with `unzstd`",
     b"7z\xbc\xaf": "It is a 7z archive: unpack it and give the folder",
     b"Rar!": "It is a RAR archive: unpack it and give the folder",
     b"\xd0\xcf\x11\xe0": "If it is a spreadsheet, save it as CSV",
+    b"\x89HDF": f"It is an HDF5 file: {_USE_PYTHON}",
+    (b"ARROW1", b"\xff\xff\xff\xff"): "If it is an Arrow file, as in Hugging Face's cache, save it as Parquet",
 }
 
 
@@ -176,11 +179,12 @@ def kind_of(path: Path) -> Kind:
     if head.startswith(b"PK\7\x08") or (path.suffix == ".zip" and path.with_suffix(".z01").exists()):
         command = shlex.join(["zip", "-s", "0", str(path.with_suffix(".zip")), "--out", "joined.zip"])
         raise SourceError(f"{path} is one part of a split archive. `{command}` joins the parts")
-    if head.startswith(LFS_START):
-        raise SourceError(f"{path} is {LFS_ADVICE}")
+    if problem := failed_download(head):
+        raise SourceError(f"{path} is {problem}")
+    advice = next((text for magic, text in _ADVICE.items() if head.startswith(magic)), None)
     for kind in _FILE_KINDS:
-        if kind.recognises(head):
+        if kind.recognises(head) and not (kind == MANIFEST and advice):
             return kind
     known = ", ".join(kind.name for kind in (FOLDER, *_FILE_KINDS))
-    advice = next((text for magic, text in _ADVICE.items() if head.startswith(magic)), "For images, give their folder")
+    advice = advice or f"For images, give their folder. For another format, {_USE_PYTHON}"
     raise SourceError(f"{path} starts with {head[:8]!r} and is none of these: {known}. {advice}")

@@ -177,7 +177,8 @@ class Delimited(Rows):
             wanted = f"the column '{options.image_column}'" if options.image_column else "a column of images' paths"
             raise SourceError(
                 f"{path} was read as a manifest, but {wanted} is not in it. It starts '{''.join(head).strip():.80}'. "
-                "Give the table a header such as 'path,label', or name the column with --image-column"
+                "Give the table a header such as 'path,label', or name the column with --image-column. "
+                "A table that names no image files needs DatasetWriter"
             )
         self.separator, self._layout = layout.separator, layout
         FIELDS.check(_width(layout), f"{path} has")

@@ -6,6 +6,7 @@ import base64
 import contextlib
 import json
 import math
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -25,7 +26,7 @@ from .base import Source, SourceError, SourceOptions, StreamSource, Unreadable
 from .classes import LabelLists, TableLabels, label_names
 from .columns import PathFinder, column_flag
 from .names import some
-from .parquet_table import ParquetTable
+from .parquet_table import ParquetTable, image_in_base64, partition_of
 
 _EMPTY = {"float": math.nan, "text": "", "bytes": b""}
 
@@ -45,6 +46,7 @@ class ParquetSource(StreamSource):
         for table in self._tables:
             if table.types != first.types:
                 raise SourceError(f"{table.path} and {first.path} differ in their columns. Convert them separately")
+        self._add_partition_columns()
         FIELDS.check(len(first.types), f"{self._name} has")
         columns.check_forced_types(list(first.types), options, self._name)
         self.total = sum(table.num_rows for table in self._tables)
@@ -79,7 +81,23 @@ class ParquetSource(StreamSource):
                     continue
                 image = row.get(self._image or "")
                 path = image.get("path") if isinstance(image, dict) else image
-                yield Keyed(path if path and isinstance(path, str) else f"{table.path.stem}/{number}", tuple(values))
+                is_path = path and isinstance(path, str) and image_in_base64(path) is None
+                yield Keyed(str(path) if is_path else f"{table.path.stem}/{number}", tuple(values))
+
+    def _add_partition_columns(self) -> None:
+        """Add the columns in folders' names that a flag asks for, and warn of the others."""
+        options, partitions = self._options, [partition_of(table.path) for table in self._tables]
+        for name in [name for name in partitions[0] if name not in self._tables[0].types]:
+            values = [partition.get(name) for partition in partitions]
+            is_number = all(value is None or re.fullmatch("0|-?[1-9][0-9]{0,17}", value) for value in values)
+            if columns.forced_type(name, options) or options.label_column == name:
+                for table, value in zip(self._tables, values, strict=True):
+                    table.add_constant(name, value, is_number)
+            elif len(set(values)) > 1:
+                self.warnings.append(
+                    f"the column '{name}' is only in the names of folders, and is not stored. "
+                    f"{column_flag(name, 'int' if is_number else 'text')} stores it"
+                )
 
     def _add_column(self, name: str, kind: str) -> None:
         """A field holds one image, so a column of lists of images becomes a column for each place in the lists."""
@@ -145,6 +163,11 @@ class ParquetSource(StreamSource):
             self.warnings.append(columns.label_lists_warning(name))
         if kind == "multilabel":
             self._kinds[name] = kind = "int"  # It is declared to have one label in each row.
+        if kind == "text" and not columns.forced_type(name, options) and first.holds_base64_images(name):
+            self.warnings.append(
+                f"column '{name}' holds images in Base64, which are stored as text. "
+                f"{column_flag(name, 'image')} decodes them"
+            )
         if kind == "json" and "binary" in str(first.types[name]):
             self.warnings.append(f"column '{name}' is stored as JSON, in which its bytes are written in Base64")
         if kind == "int" and not columns.forced_type(name, self._options) and self._has_nulls(name):
@@ -230,7 +253,7 @@ class ParquetSource(StreamSource):
         if kind in ("image", "mask"):
             if isinstance(value, dict):
                 value = value.get("path") if value.get("bytes") is None else value["bytes"]
-            return value if isinstance(value, bytes) else finder.find(value)[1]
+            return value if isinstance(value, bytes) else image_in_base64(value) or finder.find(value)[1]
         if kind == "bytes" and isinstance(value, dict):  # Hugging Face stores sound and video as it does images.
             return value["bytes"] if value.get("bytes") is not None else _read_file(finder.find(value.get("path"))[1])
         if kind == "json":

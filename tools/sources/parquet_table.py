@@ -6,6 +6,7 @@ column's declared feature decides its type, and otherwise its Arrow type and its
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
 import os
@@ -14,6 +15,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from ...dataset_format.common.errors import StokerError, describe_exception
 from ...dataset_format.common.lazy import import_extra
@@ -26,6 +28,7 @@ from .names import has_image_extension, some, starts_as_image
 
 _BATCH_BYTES = 4 << 20
 _MOST_ROWS = 256
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
 def _is_image(file: Any) -> bool:
@@ -40,11 +43,28 @@ def _is_image(file: Any) -> bool:
     return False
 
 
+def image_in_base64(value: Any) -> bytes | None:
+    """The image file that a text spells in Base64, bare or as a `data:` URL, or None if it is other text."""
+    if isinstance(value, str):
+        text = value.partition(",")[2] if value.startswith("data:") else value
+        with contextlib.suppress(ValueError):
+            if _is_image(base64.b64decode(text[:64], validate=True)):
+                return base64.b64decode(text)
+    return None
+
+
+def partition_of(path: Path) -> dict[str, str | None]:
+    """The columns that Spark, pandas and pyarrow keep in folders' names, as in `label=cat/part-0.parquet`."""
+    pairs = (folder.partition("=") for folder in path.parent.parts)
+    return {name: None if value == _NO_VALUE else unquote(value) for name, mark, value in pairs if name and mark}
+
+
 class ParquetTable:
     """One Parquet file. It is opened anew for each pass over its rows."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._constants: dict[str, int | str | None] = {}
         self._parquet = import_extra("pyarrow.parquet", "parquet", "reading Parquet")
         self._arrow = import_extra("pyarrow", "parquet", "reading Parquet")
         with self._opened() as file:
@@ -66,6 +86,11 @@ class ParquetTable:
             self._features = dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
         except (KeyError, TypeError, ValueError, RecursionError):
             self._features = {}
+
+    def add_constant(self, name: str, value: str | None, is_number: bool) -> None:
+        """Add a column that has one value in all rows."""
+        self._constants[name] = int(value) if is_number and value is not None else value
+        self.types[name] = self._arrow.int64() if is_number else self._arrow.string()
 
     def rows(self, names: list[str]) -> Iterator[dict[str, Any]]:
         for batch in self._batches(names):
@@ -108,6 +133,9 @@ class ParquetTable:
         is_named = bare(name) in IMAGE_NAMES and self.kind_of(name) == "text"
         return is_named and any(has_image_extension(str(value)) for value in self._first_values(name))
 
+    def holds_base64_images(self, name: str) -> bool:
+        return self.kind_of(name) == "text" and any(map(image_in_base64, self._first_values(name)))
+
     def element_type(self, name: str) -> Any:
         """The NumPy type of the numbers in a column of lists, or None."""
         tests, outer = self._arrow.types, self.types[name]
@@ -144,14 +172,17 @@ class ParquetTable:
         return list(islice((row[name] for row in islice(self.rows([name]), 1000) if row[name] not in (None, [])), 8))
 
     def _batches(self, names: list[str]) -> Iterator[Any]:
-        unpacked = 0
+        unpacked, stored = 0, [name for name in names if name not in self._constants]
         with self._opened() as file:
             # One row group at a time, since pyarrow holds on to what it has read for one call.
             for group in range(file.num_row_groups):
-                for batch in file.iter_batches(self._batch_size, [group], names, use_threads=False):
+                for batch in file.iter_batches(self._batch_size, [group], stored, use_threads=False):
                     unpacked += sum(map(self._unpacked_size, batch.columns))
                     check_expansion(unpacked, self._file_size, str(self.path))
-                    yield batch
+                    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+                    for name in self._constants.keys() & names:
+                        columns[name] = self._arrow.array([self._constants[name]] * len(batch), self.types[name])
+                    yield batch if stored == names else self._arrow.record_batch(columns)
 
     def _unpacked_size(self, column: Any) -> int:
         """A column's size in memory. The sizes in the file's metadata do not count repeats of a dictionary's values."""

@@ -25,7 +25,7 @@ from ...dataset_format.write.encoder import Keyed
 from . import columns
 from .base import SourceError, SourceOptions, StreamSource, Unreadable
 from .classes import TableLabels
-from .names import IMAGE_EXTENSIONS, is_hidden_folder, is_system_file, some
+from .names import IMAGE_EXTENSIONS, composed, is_hidden_folder, is_system_file, some
 from .tree import clean_name
 
 #: The first samples decide the fields. Reading them stops at this count or at this many bytes.
@@ -108,6 +108,7 @@ class WebDatasetShards(StreamSource):
     def __init__(self, paths: list[Path], options: SourceOptions, layout: ShardLayout) -> None:
         super().__init__({}, options.classes)
         self._paths, self._labels, self._pattern = paths, TableLabels(options.classes), layout.pattern
+        self._label_of_name = {composed(name): label for label, name in enumerate(options.classes or ())}
         if options.label_separator is not None or "multilabel" in options.column_types.values():
             raise UsageError("several labels for each sample are read from manifests and Parquet, and not from shards")
         samples = self._first_samples()
@@ -179,12 +180,17 @@ class WebDatasetShards(StreamSource):
         if name not in sample.parts:
             raise UsageError(f"it has no member for the field '{name}'. A sample's members must be neighbours")
         (suffix, data), kind = sample.parts[name], self._kinds[name]
+        is_label = (name, kind) == ("label", "int")
         try:
             value = _PARSERS.get(kind, bytes)(data)
         except (ValueError, EOFError, RecursionError, MemoryError) as error:
+            if is_label and (text := composed(data.decode(errors="replace").strip())) in self._label_of_name:
+                return self._label_of_name[text]
             advice = f"{columns.column_flag(name, 'bytes')} keeps it as it is"
+            if is_label:
+                advice += ". If it is a class's name, give --classes-from a file that lists all the names"
             raise UsageError(f"its .{suffix} member cannot be read as {kind} ({error!s:.100}); {advice}") from None
-        return self._labels.label_of(value) if (name, kind) == ("label", "int") else value
+        return self._labels.label_of(value) if is_label else value
 
     def _first_samples(self) -> list[_Sample]:
         samples, size = [], 0

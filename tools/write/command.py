@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import glob
 import os
-import re
 import time
 from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterator
@@ -17,7 +16,14 @@ from pathlib import Path
 from ...dataset_format.common import limits
 from ...dataset_format.common.account import Account
 from ...dataset_format.common.errors import UsageError
-from ...dataset_format.files.locations import is_pattern, is_url, location_text, natural_order, public_name
+from ...dataset_format.files.locations import (
+    expand_braces,
+    is_pattern,
+    is_url,
+    location_text,
+    natural_order,
+    public_name,
+)
 from ...fields.image.field import CODECS
 from ..console import Parser, json_object, warn
 from ..sources.base import SourceError, SourceOptions
@@ -57,8 +63,6 @@ _KINDS_OPTIONS = ("masks", "sidecars", "numeric_labels", "class_per_source", "ro
 _FLAGS = {"apply_orientation": "--no-orientation", "column_types": "--column", "array_columns": "--column"}
 #: With one of these codecs, a Stoker file is repacked, and the options after them apply to it.
 _REPACKING_CODECS, _REPACKING_OPTIONS = ("tiled", "tiled-jpeg"), ("codec", "quality")
-_RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
-_CHOICES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
 def build_parser() -> Parser:
@@ -157,11 +161,16 @@ def refuse_unused(arguments: Namespace, kind: Kind) -> None:
         allowed = _REPACKING_OPTIONS
     if arguments.numeric_labels and arguments.classes_from is not None:
         raise UsageError("--numeric-labels and --classes-from each decide the labels. Leave one out")
+    if kind == STOKER and arguments.codec is not None and not is_repacking:
+        raise UsageError(
+            "this codec does not apply to a Stoker file, whose images are repacked only as tiles. Pass --codec tiled"
+        )
     for name in (*_KINDS_OPTIONS, *unused):
         if getattr(arguments, name) is not None and name not in allowed:
             flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
             reason = ", whose samples are copied as they are" if kind == STOKER and not is_repacking else ""
-            raise UsageError(f"{flag} does not apply to a {kind.name}{reason}")
+            advice = ". Pass it when you convert the source files" if kind == STOKER else ""
+            raise UsageError(f"{flag} does not apply to a {kind.name}{reason}{advice}")
     if kind == STOKER and not is_repacking and (arguments.skip_bad or arguments.ray):
         advice = "; `dump_dataset --salvage` leaves out damaged samples" if arguments.skip_bad else ""
         raise UsageError(f"{'--skip-bad' if arguments.skip_bad else '--ray'} does not apply to a Stoker file{advice}")
@@ -187,11 +196,8 @@ def expand_sources(names: list[str]) -> list[str]:
     for name in map(location_text, names):
         if os.path.exists(name):
             expanded.append(name)
-        elif match := _RANGE.search(name):
-            numbers = (f"{number:0{len(match[1])}}" for number in range(int(match[1]), int(match[2]) + 1))
-            expanded += expand_sources([name.replace(match[0], number, 1) for number in numbers]) or [name]
-        elif match := _CHOICES.search(name):
-            expanded += expand_sources([name.replace(match[0], choice, 1) for choice in match[1].split(",")])
+        elif (spelled := expand_braces(name)) != [name]:
+            expanded += expand_sources(spelled)
         elif is_pattern(name) and not is_url(name) and not name.endswith(".stoker"):
             expanded += sorted(glob.glob(name), key=natural_order) or [name]
         else:
