@@ -149,7 +149,7 @@ class Operation(ABC):
         self.field = field
 
     def accept_globals(self, metadata: Array, memory_read: Callable[[int, Array], Array]) -> None:
-        """Called before `declare_state_and_memory`, if a subclass overrides it."""
+        """Receives all samples' records and `memory_read` before `declare_state_and_memory`, if it is overridden."""
         self.metadata, self.memory_read = metadata, memory_read
 
 

@@ -90,7 +90,7 @@ def pack_coefficients(coefficients: Coefficients, orientation: int) -> Array | N
         if not 0 <= at <= _LONGEST_VALUE:
             return None
     offsets[-1] = at
-    return out[:at]
+    return out[:at].copy()  # The writer keeps it for a while, and the next image can then use `out`'s memory again.
 
 
 def unpack_coefficients(data: Array, orientation: int) -> Coefficients:
