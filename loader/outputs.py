@@ -14,6 +14,7 @@ from ..pipeline.branching import Fork
 from ..pipeline.operation import Operation, PipelineSpec, StoredField, wrapping_advice
 from ..pipeline.planning.chains import Chain, as_operation
 from ..pipeline.planning.following import warn_of_unfollowed, with_leaders
+from ..pipeline.planning.levels import check_levels
 from ..pipeline.transforms.tensors import ToTensor
 
 Pipelines: TypeAlias = Mapping[str, Sequence[Any] | PipelineSpec | None]
@@ -43,6 +44,8 @@ def resolve_outputs(
             source = StoredField(storage, number, load_field(storage, number, custom_fields))
             is_image = isinstance(source.field, ImageField)
             chains[name] = Chain(name, source, _operations(name, spec, source), is_image=is_image)
+            if is_image:
+                check_levels(f"{storage.name}, field {name!r}", chains[name].operations)
     decoders = [(chain.source.number, chain.operations[0]) for chain in chains.values()]
     for name, chain in chains.items():
         chains[name] = chain._replace(views=[decoder for number, decoder in decoders if number == chain.source.number])

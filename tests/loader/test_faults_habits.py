@@ -1,15 +1,17 @@
 """The loader's answers to habits from torch's DataLoader. Each test also follows the advice that it gets."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import write
+from support import write, write_images
+from torchvision.transforms import v2
 
 from stoker import Loader, UsageError
 from stoker.fields import IntField, JSONField, NDArrayField
-from stoker.transforms import PythonTransform, ToDevice
+from stoker.transforms import Convert, NormalizeImage, PythonTransform, ToDevice, ToTorchImage
 
 DOUBLED = {"pipelines": {"n": [PythonTransform(lambda n: 2 * n)]}}
 
@@ -66,3 +68,30 @@ def test_a_filter_whose_condition_gives_an_array_says_what_it_was_given(tmp_path
     loader = Loader(write(tmp_path / "a.stoker", {"row": NDArrayField(np.int32, (3,))}, samples))
     with pytest.raises(UsageError, match=r"sample 0: .*int32 of shape \(3,\), and must return True or False"):
         loader.filter("row", lambda row: row > 1)
+
+
+def test_a_loader_inside_a_data_loader_is_told_to_take_its_place(numbers):
+    with pytest.raises(TypeError, match="in place of a DataLoader"):
+        next(iter(torch.utils.data.DataLoader(Loader(numbers))))
+
+
+def test_a_url_that_was_made_a_path_is_named():
+    with pytest.raises(FileNotFoundError, match="give it as a str"):
+        Loader(Path("memory://bucket/a.stoker"))
+
+
+@pytest.mark.parametrize(
+    ("steps", "advice"),
+    [
+        ([Convert(np.float32), ToTorchImage(), v2.Normalize([0.5], [0.25])], r"Use NormalizeImage\(mean, std, scale"),
+        ([ToTorchImage(), v2.ToDtype(torch.float32, scale=True), NormalizeImage(127.5, 63.75)], "Leave out the step"),
+    ],
+)
+def test_statistics_for_the_wrong_scale_of_pixels_get_a_warning(tmp_path, recwarn, steps, advice):
+    path = write_images(tmp_path / "a.stoker", [np.full((8, 8, 3), 255, np.uint8)])
+    with pytest.warns(UserWarning, match=advice):
+        Loader(path, pipelines={"image": steps})
+    right = [ToTorchImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5], [0.25])]
+    for cure in (right, [NormalizeImage(0.5, 0.25, scale=255)], [NormalizeImage(127.5, 63.75)]):
+        assert np.allclose(next(iter(Loader(path, pipelines={"image": cure})))[0], 2, atol=1e-5)
+    assert not [warning for warning in recwarn if "expects pixels" in str(warning.message)]
