@@ -50,6 +50,6 @@ def _steps(operations: Sequence[Any]) -> list[Any]:
     """The operations, with wrapped modules unwrapped and torchvision's `Compose` opened."""
     steps: list[Any] = []
     for operation in operations:
-        step = operation.module if isinstance(operation, ModuleWrapper) else operation
+        step: Any = operation.module if isinstance(operation, ModuleWrapper) else operation
         steps += _steps(step.transforms) if type(step).__name__ == "Compose" else [step]
     return steps
