@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from xml.sax.saxutils import escape
 
-from .ratios import Outcome, fastest_peer, median_rate, ratio
+from .ratios import LEFT_OUT, Outcome, fastest_peer, median_rate, ratio
 from .roster import CONTENDERS, STOKER, STOKER_AUTO
 
 _PANEL_WIDTH, _NAME_WIDTH, _BAR_WIDTH = 420, 118, 220
@@ -18,7 +18,7 @@ _STOKER_COLOUR, _PEER_COLOUR = "#d9480f", "#9aa4af"
 def draw(results: Mapping[str, Any]) -> str:
     machine = results["machine"]
     races = {
-        workload: {name: outcome for name, outcome in outcomes.items() if outcome["status"] != "unsupported"}
+        workload: {name: outcome for name, outcome in outcomes.items() if outcome["status"] not in LEFT_OUT}
         for workload, outcomes in results["races"].items()
     }
     panel_height = _HEADING_HEIGHT + _ROW_HEIGHT * max(map(len, races.values()), default=0)

@@ -12,6 +12,8 @@ from .roster import STOKER, STOKER_AUTO
 Outcome = dict[str, Any]
 #: The outcomes by workload, then by contender.
 Races = Mapping[str, Mapping[str, Outcome]]
+#: The statuses of contenders that did not enter a race. "not run" occurs where runs with different peers are joined.
+LEFT_OUT = ("unsupported", "not run")
 
 
 class Spread(NamedTuple):

@@ -6,7 +6,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .measurements import MEASUREMENTS
-from .ratios import Outcome, Races, fastest_peer, finished_peers, median_rate, rate_cell, ratio, ratio_cell, table
+from .ratios import (
+    LEFT_OUT,
+    Outcome,
+    Races,
+    fastest_peer,
+    finished_peers,
+    median_rate,
+    rate_cell,
+    ratio,
+    ratio_cell,
+    table,
+)
 from .roster import CONTENDERS, STOKER, STOKER_AUTO
 
 
@@ -81,15 +92,15 @@ def _details(outcomes: Mapping[str, Outcome]) -> str:
     rows, unsupported = [], dict[str, list[str]]()
     for name, outcome in outcomes.items():
         title = CONTENDERS[name].title
-        if outcome["status"] == "unsupported":
+        if outcome["status"] in LEFT_OUT:
             unsupported.setdefault(outcome["reason"], []).append(title)
             continue
         against = ratio_cell(outcomes[STOKER], outcome) if outcome["rates"] else rate_cell(outcome)
         size = f"{outcome['bytes'] / 1e6:,.0f}" if "bytes" in outcome else ""
         rows.append([title, against, size, _listed(outcome.get("settings", {}), "=")])
-    left_out = "; ".join(f"{' and '.join(titles)} ({reason})" for reason, titles in unsupported.items())
+    left_out = "; ".join(f"{' / '.join(titles)} ({reason})" for reason, titles in unsupported.items())
     text = table(["Loader", "Stoker / this", "MB on disk", "Settings"], rows)
-    return f"{text}\n\nUnsupported: {left_out}." if left_out else text
+    return f"{text}\n\nNo figure: {left_out}." if left_out else text
 
 
 def _listed(values: Mapping[str, Any], joint: str) -> str:

@@ -19,7 +19,7 @@ from .samples import Conversion
 
 _GAIN_FOR_INDEXED = "baseline JPEGs about twice as fast, from 1.2 times the bytes"
 _GAIN_FOR_SLOW = (
-    "progressive JPEGs and PNGs over ten times as fast, from about 1.25 and 0.95 times the bytes "
+    "progressive JPEGs and PNGs over ten times as fast, from about 1.3 and 0.9 times the bytes "
     "(lossy WebP grows sevenfold)"
 )
 
