@@ -51,7 +51,7 @@ def _summary(races: Races) -> str:
     names = [
         name
         for name in next(iter(races.values()))
-        if any(row[name]["status"] != "unsupported" for row in races.values())
+        if any(row[name]["status"] not in LEFT_OUT for row in races.values())
     ]
     own = [name for name in (STOKER, STOKER_AUTO) if name in names]
     rows = []
