@@ -47,7 +47,7 @@ def open_image(data: Buffer) -> Image.Image:
     if not len(data):
         raise UsageError("the image is empty (0 bytes). Replace or remove it")
     if problem := failed_download(bytes(data[:64])):
-        raise UsageError(f"it is {problem}")
+        raise UsageError(f"it is not an image but {problem}")
     with errors_explained():
         image = _open_heic(data) if formats.is_heic(data) else _identified(data)
     if image is None:

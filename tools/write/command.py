@@ -163,7 +163,8 @@ def refuse_unused(arguments: Namespace, kind: Kind) -> None:
         raise UsageError("--numeric-labels and --classes-from each decide the labels. Leave one out")
     if kind == STOKER and arguments.codec is not None and not is_repacking:
         raise UsageError(
-            "this codec does not apply to a Stoker file, whose images are repacked only as tiles. Pass --codec tiled"
+            "this codec does not apply to a Stoker file, whose images are copied as they are or repacked only as "
+            "tiles. Pass --codec tiled"
         )
     for name in (*_KINDS_OPTIONS, *unused):
         if getattr(arguments, name) is not None and name not in allowed:
