@@ -25,7 +25,7 @@ def by_pillow(path, mode):
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):
         # Pillow's result is not the right one: it clips 16-bit gray, so that nearly all is white.
-        levels = np.asarray(image)
+        levels = np.asarray(image).astype(int)
         alpha = 255 * (levels != image.info.get("transparency", -1))
         image = Image.fromarray(np.dstack([np.rint(levels / 257), alpha]).astype(np.uint8))
     return (image.convert("RGB") if image.mode == "LAB" else image).convert(mode)
