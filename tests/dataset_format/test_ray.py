@@ -109,7 +109,10 @@ def test_a_stream_is_written_without_its_bad_samples(ray, local, tmp_path):
     job = writer(tmp_path / "out.stoker", skip_bad=True)
     job.from_iterable(iter([*samples[:50], (b"", 1.5), *samples[50:]]))
     assert [error.index for error in job.skipped] == [50] and digest(job.paths) == digest(local)
-    job.from_iterable([])
+    with pytest.raises(StokerError, match="pass allow_empty=True"):
+        job.from_iterable([])
+    assert digest(tmp_path / "out-*") == digest(local)
+    writer(tmp_path / "out.stoker", allow_empty=True).from_iterable([])
     assert len(Dataset(tmp_path / "out-*")) == 0
 
 
