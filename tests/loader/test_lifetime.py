@@ -1,5 +1,6 @@
 """Threads and memory over a loader's life, and living beside other code."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -24,6 +25,8 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
 
 
 def private_megabytes():
+    # glibc keeps freed blocks, and how many depends on what earlier tests allocated. They are not the loader's.
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1000
 
 

@@ -106,7 +106,8 @@ def test_the_example_resumes_mid_epoch_on_fewer_ranks(example, train_file, tmp_p
 def test_the_lightning_example_splits_its_epochs_among_ranks(train_file, tmp_path):
     succeeded(tmp_path, 2, EXAMPLES / "train_lightning.py", train_file, tmp_path, "--devices=2", "--save-every=7")
     (state,) = torch.load(tmp_path / "latest.ckpt")["loops"]["fit_loop"]["state_dict"]["combined_loader"]
-    assert (state["epoch"], state["position"]) == (1, 3 * 2 * 8)
+    # Lightning spends the loader's epoch 0 on testing that it is iterable, so its second epoch is number 2.
+    assert (state["epoch"], state["position"]) == (2, 3 * 2 * 8)
 
 
 def test_the_hugging_face_example_splits_its_epochs_among_ranks_and_resumes(train_file, tmp_path):
