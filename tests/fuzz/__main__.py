@@ -15,6 +15,8 @@ os.environ["STOKER_CHECK_BOUNDS"] = os.environ["NUMBA_BOUNDSCHECK"] = "1"
 HANG_SECONDS = 240
 MOST_KILOBYTES = 2 << 20  # No input here is above 200 kB, so more means that a size in one was trusted.
 RSS_UNIT = 1024 if sys.platform == "darwin" else 1
+# On Linux a process starts with the peak of the one that started it, such as a long test run.
+MOST_RSS = max(MOST_KILOBYTES * RSS_UNIT, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 def chosen_targets(options):
@@ -49,7 +51,7 @@ def main():
             (target,) = rng.choices(targets, shares)
             try:
                 outcomes[type(target).__name__, target.run(rng)] += 1
-                assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < MOST_KILOBYTES * RSS_UNIT
+                assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss <= MOST_RSS
             except BaseException as error:
                 error.add_note(f"To repeat it: python -m fuzz {' '.join(sys.argv[1:])} --only {case}")
                 raise
