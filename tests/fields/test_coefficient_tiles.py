@@ -1,15 +1,12 @@
 """Crops of coefficient tiles through the loader, against Pillow and against the specification."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 from spec_tiles import read_pixels
 from support import encode, load, picture, write_images
 from support.coefficients import by_libjpeg, generated, transformed, write_tiles, written_by_libjpeg
+from support.fuzzing import fuzz_counts
 from support.jpeg import centre_box, drawn_boxes, errors
 
 from stoker import CorruptDatasetError, Loader, PipelineSpec
@@ -208,10 +205,7 @@ def test_a_crop_of_a_large_image_checks_its_own_tiles_and_no_others(tmp_path):
 
 @pytest.mark.integration
 def test_a_seeded_slice_of_the_fuzzer_finds_nothing():
-    command = [sys.executable, "-m", "fuzz", "--module", "coefficient_tiles", "--cases", "9000"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    counts = [int(line.split()[-1]) for line in done.stdout.splitlines()]
+    counts = fuzz_counts("--module", "coefficient_tiles", "--cases", "9000")
     assert len(counts) == 6 and min(counts) > 200 and sum(counts) == 9000  # Each target both decodes and refuses.
 
 

@@ -2,14 +2,12 @@
 
 import io
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 from support import encode, picture
+from support.fuzzing import fuzz_counts
 from support.jpeg import SAMPLINGS, jpeg
 
 from stoker import LimitError
@@ -151,8 +149,5 @@ def test_real_jpegs(check, real_data, photo_paths):
 
 @pytest.mark.integration
 def test_a_seeded_slice_of_the_fuzzer_finds_nothing():
-    command = [sys.executable, "-m", "fuzz", "--module", "coefficient_reader", "--cases", "5000"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    counts = [int(line.split()[-1]) for line in done.stdout.splitlines()]
+    counts = fuzz_counts("--module", "coefficient_reader", "--cases", "5000")
     assert len(counts) == 2 and min(counts) > 500  # It both reads and refuses.

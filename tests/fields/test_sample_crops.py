@@ -1,13 +1,10 @@
 """Sample tiles through the loader. Raw pixels go through the same resize, so they must give the same batches."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from PIL import Image
 from support import encode, load, picture, write_images
+from support.fuzzing import fuzz_counts
 
 from stoker import CorruptDatasetError, Dataset, Loader, PipelineSpec
 from stoker.fields import decoders as D
@@ -134,8 +131,5 @@ def test_a_crop_of_a_large_image_checks_all_that_it_reads(large, tmp_path):
 
 @pytest.mark.integration
 def test_a_seeded_slice_of_the_fuzzer_finds_nothing():
-    command = [sys.executable, "-m", "fuzz", "--module", "sample_tiles", "--cases", "10000"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    counts = [int(line.split()[-1]) for line in done.stdout.splitlines()]
+    counts = fuzz_counts("--module", "sample_tiles", "--cases", "10000")
     assert len(counts) == 4 and min(counts) > 500  # Each target both decodes and refuses.

@@ -3,14 +3,12 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
+
+from support.fuzzing import fuzz_counts
 
 
 def test_a_seeded_slice_finds_nothing():
-    command = [sys.executable, "-m", "fuzz", "--cases", "15000", "--container-share", "0.04"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    counts = [int(line.split()[-1]) for line in done.stdout.splitlines()]
+    counts = fuzz_counts("--cases", "15000", "--container-share", "0.04")
     assert len(counts) == 6 and min(counts) > 50 and sum(counts) == 15000  # Each target both decodes and refuses.
 
 
