@@ -5,7 +5,9 @@ from .array.field import MultiLabelField, NDArrayField, TorchTensorField
 from .base import Field
 from .box.field import BoxField
 from .image.field import ImageField, RGBImageField
+from .keypoint.field import KeypointField
 from .mask.field import MaskField
+from .mask.instance_field import InstanceMaskField
 from .scalar_fields import FloatField, IntField
 
 __all__ = [
@@ -14,8 +16,10 @@ __all__ = [
     "Field",
     "FloatField",
     "ImageField",
+    "InstanceMaskField",
     "IntField",
     "JSONField",
+    "KeypointField",
     "MaskField",
     "MultiLabelField",
     "NDArrayField",

@@ -10,7 +10,7 @@ from .array.sequence_decoders import (
     RandomWindowDecoder,
     TextDecoder,
 )
-from .box.decoders import BoxDecoder, BoxLabelDecoder, BoxValidDecoder
+from .box.decoders import BoxAttributeDecoder, BoxDecoder, BoxLabelDecoder, BoxValidDecoder
 from .image.decoders import (
     CenterCropRGBImageDecoder,
     RandomResizedCropRGBImageDecoder,
@@ -18,17 +18,22 @@ from .image.decoders import (
     ResizeRGBImageDecoder,
     SimpleRGBImageDecoder,
 )
+from .keypoint.decoder import KeypointDecoder
 from .mask.decoder import MaskDecoder
+from .mask.instance_decoder import InstanceMaskDecoder
 from .scalar_decoders import FloatDecoder, IntDecoder
 
 __all__ = [
+    "BoxAttributeDecoder",
     "BoxDecoder",
     "BoxLabelDecoder",
     "BoxValidDecoder",
     "BytesDecoder",
     "CenterCropRGBImageDecoder",
     "FloatDecoder",
+    "InstanceMaskDecoder",
     "IntDecoder",
+    "KeypointDecoder",
     "LengthDecoder",
     "MaskDecoder",
     "MultiHotDecoder",

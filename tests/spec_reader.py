@@ -87,10 +87,28 @@ def read_value(kind, parameters, record, values):
         if parameters["dtype"] == "bfloat16":
             return (np.frombuffer(value, "<u2").astype("<u4") << 16).view("<f4").reshape(shape)
         return np.frombuffer(value, parameters["dtype"]).reshape(shape)
-    if kind == "boxes":
+    if kind in ("boxes", "attributed_boxes"):
         count, *canvas = struct.unpack_from("<8x3I", record)
         boxes = np.frombuffer(value, [("corners", "<f4", 4), ("label", "<i4")], count)
-        return {"boxes": boxes["corners"], "labels": boxes["label"], "canvas_size": canvas if any(canvas) else None}
+        found = {"boxes": boxes["corners"], "labels": boxes["label"], "canvas_size": canvas if any(canvas) else None}
+        at = boxes.nbytes
+        for name, dtype in parameters.get("attributes", []):
+            found[name] = np.frombuffer(value, dtype, count, at)
+            at += found[name].nbytes
+        assert at == len(value)
+        return found
+    if kind == "keypoints":
+        count, *canvas = struct.unpack_from("<8x3I", record)
+        points = np.frombuffer(value, "<f4").reshape(count, len(parameters["names"]), 3)
+        return {"keypoints": points, "canvas_size": canvas if any(canvas) else None}
+    if kind == "instances":
+        count, height, width = struct.unpack_from("<8x3I", record)
+        firsts, runs = np.frombuffer(value, "<u4", count + 1), np.frombuffer(value[4 * count + 4 :], "<2u4")
+        masks = np.zeros((count, height * width), bool)
+        for number, mask in enumerate(masks):
+            for start, end in runs[firsts[number] : firsts[number + 1]]:
+                mask[start:end] = True
+        return masks.reshape(count, height, width)
     if kind == "mask":
         height, width, codec = struct.unpack_from("<8xIIB", record)
         if codec == 0:

@@ -1,14 +1,14 @@
 """The decoders of `BoxField`.
 
 Each gives N entries for a sample, where N is the most boxes that any sample in the file has. A box has the same
-position among them in all three decoders, even after it has left the image.
+position among them in all the decoders, even after it has left the image.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -16,49 +16,51 @@ from ...dataset_format.common.arguments import real_number
 from ...dataset_format.common.errors import CorruptDatasetError, PipelineError
 from ...dataset_format.common.memory import Array
 from ...pipeline.context import Context
-from ...pipeline.imaging.frames import frame_of
-from ...pipeline.imaging.moving import is_taken, matrix_of, shift_of
-from ...pipeline.imaging.warp import Matrix, applied, inverted
-from ...pipeline.jit.draws import Key
+from ...pipeline.imaging.warp import applied
 from ...pipeline.jit.kernels import inline, kernel
 from ...pipeline.memory import value_span
-from ...pipeline.moves import AFFINE, CONSTANT, FLIP_ACROSS, FLIP_DOWN, GATE, MOVE, PADDING_MODES, SHIFT
-from ...pipeline.simd.span import Span, cast, clear, span_at, span_of
+from ...pipeline.simd.span import Span, cast, clear, copy, span_of
 from ...pipeline.state import Allocation, AllocationQuery, State
-from ..builtin_decoder import FollowingDecoder, image_size_of
-from .record import BOX
+from .record import AREA, BOX
+from .replay import CoordinateDecoder, Mapping2D, determinant, first_mapping, next_mapping
 
-_CORNERS, _LABELS, _VALID = range(3)
-_BOX_BYTES = BOX.itemsize
+_CORNERS, _LABELS, _VALID, _ATTRIBUTE, _AREA, _FLAG = range(6)
 #: A box that only touches the image's edge can keep this width through rounding. It counts as empty.
 _SLIVER = 1e-6
+#: A box while it is moved is this many float64: its corners, and the factor by which its object's area has changed.
+_MOVING = 5
 
 
-class _BoxPartDecoder(FollowingDecoder):
+class _BoxPartDecoder(CoordinateDecoder):
     _field_types = ("boxes",)
-    _part: ClassVar[int]
+    _objects = "boxes"
+    _part: int
 
     def __init__(self, follow: str | bool = True, *, min_size: float = 1.0) -> None:
         self._set_follow(follow)
         self.min_size = real_number("min_size", min_size, 0)
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        self._moves = [] if self._followed is None else self._followed.moves
-        for mode in {move.padding_mode for move in self._moves} - {CONSTANT}:
-            raise PipelineError(
-                f"boxes cannot follow padding_mode={PADDING_MODES[mode]!r}, which repeats objects. Use 'constant'"
-            )
-        places = max(min(self._entry.range_of("count").high, self._entry.size_range.high // BOX.itemsize), 1)
-        shape = (places, 4) if self._part == _CORNERS else (places,)
-        dtype = np.dtype(("float32", "int64", "bool")[self._part])
-        queries = AllocationQuery(shape, dtype), AllocationQuery((places, 4), np.float64)
+        rows, dtype = self._declare_rows(self.field._bytes_per_box()), self._dtype()
+        shape = (rows, 4) if self._part == _CORNERS else (rows,)
+        queries = AllocationQuery(shape, dtype), AllocationQuery((rows, _MOVING), np.float64)
         return replace(previous_state, shape=shape, dtype=dtype), queries
 
     def generate_code(self) -> Callable[..., Any]:
         return decode_boxes
 
     def settings(self) -> dict[str, Any]:
-        return {**self._following_settings(self._moves), "part": self._part, "min_size": float(self.min_size)}
+        return {
+            **self._following_settings(self._moves),
+            "part": self._part,
+            "min_size": float(self.min_size),
+            "box_size": self.field._bytes_per_box(),
+            "item_size": self._dtype().itemsize * (4 if self._part == _CORNERS else 1),
+            "column": 0,
+        }
+
+    def _dtype(self) -> np.dtype[Any]:
+        return np.dtype(("float32", "int64", "bool")[self._part])
 
 
 class BoxDecoder(_BoxPartDecoder, builtin="BoxDecoder"):
@@ -98,93 +100,111 @@ class BoxValidDecoder(_BoxPartDecoder, builtin="BoxValidDecoder"):
     _part = _VALID
 
 
+class BoxAttributeDecoder(_BoxPartDecoder, builtin="BoxAttributeDecoder"):
+    """Gives one attribute of each box, or 0 where `BoxValidDecoder` gives False, in its own dtype and the shape (B, N).
+
+    "area" is given in the output's pixels. It is scaled with the image, and a box that is cut keeps the share of it
+    that the box keeps of its own area.
+
+    Args:
+        name: One of the field's `attributes`.
+        follow: As for `BoxDecoder`.
+        min_size: As for `BoxValidDecoder`.
+    """
+
+    def __init__(self, name: str, follow: str | bool = True, *, min_size: float = 1.0) -> None:
+        super().__init__(follow, min_size=min_size)
+        self.name = name
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        if self.name not in self.field.attributes:
+            known = ", ".join(map(repr, self.field.attributes)) or "none"
+            raise PipelineError(
+                f"the boxes have no attribute {self.name!r}, but {known}. "
+                f"To store it, write the file with BoxField(attributes={{{self.name!r}: dtype}})"
+            )
+        self._part = _AREA if self.name == AREA else _FLAG if self._dtype().kind == "b" else _ATTRIBUTE
+        return super().declare_state_and_memory(previous_state)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"column": self.field._bytes_per_box(before=self.name)}
+
+    def _dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = np.dtype(self.field.attributes[self.name])
+        return dtype
+
+
 @kernel
 def decode_boxes(indices: Array, dst: Any, metadata: Array, storage_state: Array, context: Context) -> Array:
     out, scratch = dst
-    settings = context.settings
+    settings, size = context.settings, context.settings.item_size
     for sample in range(len(indices)):
-        record, corners = metadata[indices[sample]], cast(span_of(scratch[sample]), np.float64)
-        data = value_span(record.data_ptr, storage_state)
-        boxes = cast(data, BOX)
-        if len(boxes) != record.count or len(data) % _BOX_BYTES or 4 * len(boxes) > len(corners):
+        record, rows = metadata[indices[sample]], span_of(out[sample])
+        data, count = value_span(record.data_ptr, storage_state), np.int64(record.count)
+        if len(data) != count * settings.box_size or count * size > len(rows):
             raise CorruptDatasetError("the boxes' data does not fit their number")
-        clear(corners)
-        for n in range(len(boxes)):
-            box = boxes[n]
-            corners[4 * n], corners[4 * n + 1] = box.left, box.top
-            corners[4 * n + 2], corners[4 * n + 3] = box.right, box.bottom
-        height, width = image_size_of(settings, storage_state, sample)
-        if height:
-            across, down = width / (record.width or width), height / (record.height or height)
-            _map_boxes(corners[: 4 * len(boxes)], Matrix(across, 0.0, 0.0, 0.0, down, 0.0), height, width)
-            _replay(corners[: 4 * len(boxes)], height, width, settings, context.keys[sample])
-        _deliver(corners, boxes, height > 0, settings, span_of(out[sample]))
+        _blank(rows, settings)
+        moving, boxes = cast(span_of(scratch[sample]), np.float64), cast(data, BOX)
+        for n in range(count):
+            box, own = boxes[n], moving[_MOVING * n :]
+            own[0], own[1], own[2], own[3], own[4] = box.left, box.top, box.right, box.bottom, 1.0
+        mapping = first_mapping(record, settings, storage_state, sample)
+        is_following = mapping.height > 0
+        while mapping.height:
+            for n in range(count):
+                _map_box(moving[_MOVING * n : _MOVING * (n + 1)], mapping)
+            mapping = next_mapping(mapping, settings, context.keys[sample], storage_state, sample)
+        for n in range(count):
+            own = moving[_MOVING * n :]
+            side = min(own[2] - own[0], own[3] - own[1])
+            if settings.part == _CORNERS or not is_following or (side > 0 and side + _SLIVER >= settings.min_size):
+                attribute = data[count * settings.column + n * size :][:size] if settings.column else data
+                _deliver(own, boxes[n].label, attribute, settings, rows[n * size : (n + 1) * size])
     return out  # type: ignore[no-any-return]
 
 
 @inline
-def _replay(corners: Span, height: int, width: int, settings: Any, own_key: Key) -> None:
-    """Apply each of the image's moves to the boxes."""
-    moves, number = span_at(settings.moves, settings.num_moves, MOVE), 0
-    while number < len(moves):
-        move = moves[number]
-        key, number = own_key ^ move.stream, number + 1
-        if move.kind == GATE:
-            number += 0 if is_taken(move, key) else move.skip
-            continue
-        matrix = _matrix_of_move(move, height, width, key)
-        height, width = move.height or height, move.width or width
-        _map_boxes(corners, matrix, height, width)
-
-
-@inline
-def _matrix_of_move(move: Any, height: int, width: int, key: Key) -> Matrix:
-    """The matrix that takes a point of the image before the move to its place after the move."""
-    if move.kind == AFFINE:
-        return inverted(matrix_of(move, key))
-    scale_x, scale_y, x, y = 1.0, 1.0, 0.0, 0.0
-    if move.kind == SHIFT:
-        y, x = shift_of(move, key)
-    elif move.kind == FLIP_ACROSS:
-        scale_x, x = (-1.0, float(width)) if is_taken(move, key) else (1.0, 0.0)
-    elif move.kind == FLIP_DOWN:
-        scale_y, y = (-1.0, float(height)) if is_taken(move, key) else (1.0, 0.0)
-    else:
-        down, across = frame_of(move, height, width, key)
-        scale_x, scale_y = across.size / across.extent, down.size / down.extent
-        x, y = across.offset - across.low * scale_x, down.offset - down.low * scale_y
-    return Matrix(scale_x, 0.0, x, 0.0, scale_y, y)
-
-
-@inline
-def _map_boxes(corners: Span, matrix: Matrix, height: int, width: int) -> None:
-    """Replace each box with the upright box around its mapped corners, clipped to the image.
+def _map_box(box: Span, mapping: Mapping2D) -> None:
+    """Replace a box with the upright box around its mapped corners, clipped to the image.
 
     An empty box stays empty. Without that rule, a rotation would give it an area again.
     """
-    for at in range(0, len(corners), 4):
-        box = corners[at : at + 4]
-        half_width, half_height = (box[2] - box[0]) / 2, (box[3] - box[1]) / 2
-        x, y = applied(matrix, box[0] + half_width, box[1] + half_height)
-        reach_x = abs(matrix.a) * half_width + abs(matrix.b) * half_height
-        reach_y = abs(matrix.d) * half_width + abs(matrix.e) * half_height
-        box[0], box[1] = max(x - reach_x, 0.0), max(y - reach_y, 0.0)
-        box[2], box[3] = min(x + reach_x, width), min(y + reach_y, height)
-        if not (half_width > 0 and half_height > 0 and box[2] - box[0] > _SLIVER and box[3] - box[1] > _SLIVER):
-            clear(box)
+    matrix, half_width, half_height = mapping.matrix, (box[2] - box[0]) / 2, (box[3] - box[1]) / 2
+    x, y = applied(matrix, box[0] + half_width, box[1] + half_height)
+    reach_x = abs(matrix.a) * half_width + abs(matrix.b) * half_height
+    reach_y = abs(matrix.d) * half_width + abs(matrix.e) * half_height
+    box[0], box[1] = max(x - reach_x, 0.0), max(y - reach_y, 0.0)
+    box[2], box[3] = min(x + reach_x, mapping.width), min(y + reach_y, mapping.height)
+    if not (half_width > 0 and half_height > 0 and box[2] - box[0] > _SLIVER and box[3] - box[1] > _SLIVER):
+        clear(box)
+        return
+    box[4] *= abs(determinant(matrix))
+    if mapping.next_move:  # What an annotation has outside the stored image is not part of its object.
+        box[4] *= (box[2] - box[0]) * (box[3] - box[1]) / (4 * reach_x * reach_y)
 
 
 @inline
-def _deliver(corners: Span, boxes: Span, is_following: bool, settings: Any, out: Span) -> None:
-    """Write the corners, the labels or the validity of the boxes, as the decoder asks."""
+def _blank(rows: Span, settings: Any) -> None:
+    """Give all rows the value that means "no box"."""
+    for n in range(len(rows)):
+        rows[n] = 0xFF if settings.part == _LABELS else 0
+
+
+@inline
+def _deliver(moved: Span, label: int, attribute: Span, settings: Any, out: Span) -> None:
+    """Write the part of one box that the decoder asks for."""
     if settings.part == _CORNERS:
-        for n in range(len(corners)):
-            cast(out, np.float32)[n] = corners[n]
-        return
-    for n in range(len(corners) // 4):
-        side = min(corners[4 * n + 2] - corners[4 * n], corners[4 * n + 3] - corners[4 * n + 1])
-        is_valid = n < len(boxes) and (not is_following or (side > 0 and side + _SLIVER >= settings.min_size))
-        if settings.part == _VALID:
-            out[n] = is_valid
-        else:
-            cast(out, np.int64)[n] = boxes[n].label if is_valid else -1
+        for n in range(4):
+            cast(out, np.float32)[n] = moved[n]
+    elif settings.part == _LABELS:
+        cast(out, np.int64)[0] = label
+    elif settings.part == _VALID:
+        out[0] = 1
+    elif settings.part == _FLAG:
+        out[0] = attribute[0] != 0
+    elif settings.part == _ATTRIBUTE:
+        copy(attribute, out)
+    elif len(out) == 4:
+        cast(out, np.float32)[0] = cast(attribute, np.float32)[0] * moved[4]
+    else:
+        cast(out, np.float64)[0] = cast(attribute, np.float64)[0] * moved[4]

@@ -1,31 +1,33 @@
-"""`BoxField`: bounding boxes with labels."""
+"""`BoxField`: bounding boxes with labels and other attributes."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ...dataset_format.common.arguments import image_size, one_of, whole_number
+from ...dataset_format.common.arguments import one_of
 from ...dataset_format.common.errors import CorruptDatasetError, UsageError
 from ...dataset_format.common.memory import Array
 from ...dataset_format.write.encoder import Malloc
-from ...pipeline.interop.dtypes import is_tensor, to_array
+from ...pipeline.interop.dtypes import dtype_name
 from ...pipeline.operation import Operation
-from ..base import BuiltinField, Read
-from ..image.field import ImageField
-from .record import BOX, BOXES_RECORD
+from ..base import BUILTIN_FIELDS, Read
+from .coordinates import LARGEST_FRACTION, CoordinateField, as_numbers, canvas_of, check_coordinates, parts_of
+from .record import AREA, BOX
 
 _FORMATS = ("xyxy", "xywh", "cxcywh")
 _CORNERS = ("left", "top", "right", "bottom")
-# Fractions a little above 1 are common in annotations. Much larger ones are pixels that were given as fractions.
-_LARGEST_FRACTION = 2.0
+_OWN_KEYS = ("boxes", "labels", "canvas_size")
+_FLOATS = ("float32", "float64")
+_ATTRIBUTE_TYPES = ("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", *_FLOATS)
+#: Boxes with attributes are stored under a type of their own, so that a Stoker that does not know them says so.
+_ATTRIBUTED_TYPE = "attributed_boxes"
 
 
-class BoxField(BuiltinField):
-    """Any number of boxes, each with a label.
+class BoxField(CoordinateField):
+    """Any number of boxes, each with a label and any other attributes.
 
     A value is an (N, 4) array, tensor or list, or a dict with "boxes" and optionally "labels" (0 by default)
     and "canvas_size": the (height, width) that pixel coordinates refer to, which is needed if the image's field
@@ -35,74 +37,81 @@ class BoxField(BuiltinField):
     Args:
         format: "xyxy" (corners), "xywh" (COCO's) or "cxcywh" (YOLO's).
         normalized: Whether coordinates are fractions of the image's width and height.
+        attributes: The name and dtype of each other number that a box has, such as
+            `{"iscrowd": "bool", "area": "float32"}`. A value's dict then has N numbers under each name. "area" is in
+            the square of the coordinates' unit, and is scaled with the image.
     """
 
     type_name = "boxes"
-    _needs_canvas = False
 
-    def __init__(self, format: str = "xyxy", *, normalized: bool = False) -> None:
+    def __init__(
+        self, format: str = "xyxy", *, normalized: bool = False, attributes: Mapping[str, Any] | None = None
+    ) -> None:
         self.format, self.normalized = one_of("format", format, _FORMATS), normalized
+        if not isinstance(attributes, Mapping | None):
+            raise UsageError(f"attributes must map names to dtypes, as {{'iscrowd': 'bool'}} does, not {attributes!r}")
+        self.attributes = {name: _attribute_type(name, dtype) for name, dtype in (attributes or {}).items()}
 
-    @property
-    def metadata_type(self) -> np.dtype[Any]:
-        return BOXES_RECORD
+    def parameters(self) -> dict[str, Any]:
+        return {"attributes": [list(pair) for pair in self.attributes.items()]} if self.attributes else {}
+
+    @classmethod
+    def from_parameters(cls, parameters: dict[str, Any]) -> BoxField:
+        return cls(**parameters | {"attributes": dict(parameters.get("attributes", ()))})
+
+    def schema_entry(self) -> tuple[str, dict[str, Any]]:
+        name, parameters = super().schema_entry()
+        return _ATTRIBUTED_TYPE if name == self.type_name and self.attributes else name, parameters
 
     def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
-        parts = value if isinstance(value, Mapping) else {"boxes": value}
-        if "boxes" not in parts:
-            raise UsageError(f"a dict of boxes needs the key 'boxes', but has {list(parts)}")
-        given, canvas = parts["boxes"], (1, 1) if self.normalized else (0, 0)
-        size = parts.get("canvas_size", getattr(given, "canvas_size", None))
-        if size is not None and not self.normalized:
-            canvas = image_size("canvas_size", size)
-            whole_number("canvas_size", max(canvas), 1, 2**32 - 1)
-        corners = self._corners(given)
-        if self._needs_canvas and len(corners) and not any(canvas):
-            raise UsageError(
-                "the image's field has a max_resolution, so boxes in pixels must say which size they refer to. "
-                "Give {'boxes': ..., 'canvas_size': (height, width)}, or fractions with normalized=True"
-            )
+        parts = parts_of(value, "boxes")
+        corners = self._corners(parts["boxes"])
+        canvas = self._canvas(parts, "boxes", len(corners))
         boxes = np.zeros(len(corners), BOX)
         for name, column in zip(_CORNERS, corners.T, strict=True):
             boxes[name] = column
         if parts.get("labels") is not None:
             boxes["label"] = _labels(parts["labels"], len(boxes))
-        pointer, buffer = malloc(boxes.nbytes)
-        buffer[:] = boxes.view(np.uint8)
+        columns = [boxes, *(_attribute(parts, name, dtype, len(boxes)) for name, dtype in self.attributes.items())]
+        pointer, buffer = malloc(len(boxes) * self._bytes_per_box())
+        buffer[:] = np.concatenate([column.view(np.uint8) for column in columns])
         destination[0] = pointer, len(boxes), *canvas
 
     def decode(self, record: Any, read: Read) -> Any:
-        data, canvas = read(record["data_ptr"]), (int(record["height"]), int(record["width"]))
-        if len(data) != int(record["count"]) * BOX.itemsize:
+        data, count = read(record["data_ptr"]), int(record["count"])
+        if len(data) != count * self._bytes_per_box():
             raise CorruptDatasetError("the boxes' data does not fit their number")
-        boxes = data.view(BOX)
-        return {
+        boxes = data[: count * BOX.itemsize].view(BOX)
+        value = {
             "boxes": np.stack([boxes[name] for name in _CORNERS], axis=1),
             "labels": boxes["label"].astype(np.int64),
-            "canvas_size": canvas if all(canvas) else None,
+            "canvas_size": canvas_of(record),
         }
+        for name, dtype in self.attributes.items():
+            column = data[count * self._bytes_per_box(before=name) :][: count * np.dtype(dtype).itemsize]
+            value[name] = column != 0 if dtype == "bool" else column.copy().view(dtype)
+        return value
 
     def get_decoder_class(self) -> type[Operation]:
         from .decoders import BoxDecoder
 
         return BoxDecoder
 
-    def _beside(self, fields: Iterable[Any]) -> BoxField:
-        """The writer calls this to get a copy of the field that knows whether the sample's image may be shrunk."""
-        field = copy.copy(self)
-        field._needs_canvas = any(isinstance(other, ImageField) and other.max_resolution for other in fields)
-        return field
+    def _bytes_per_box(self, before: str | None = None) -> int:
+        """The bytes of a box and all its attributes, or only of those that are stored before a given one."""
+        names = list(self.attributes)
+        names = names if before is None else names[: names.index(before)]
+        return BOX.itemsize + sum(np.dtype(self.attributes[name]).itemsize for name in names)
 
     def _corners(self, given: Any) -> Array:
         layout = one_of("format", getattr(getattr(given, "format", None), "name", self.format).lower(), _FORMATS)
-        values = _numbers("boxes", given)
+        values = as_numbers("boxes", given)
         if values.size and (values.ndim != 2 or values.shape[1] != 4):
             raise UsageError(
                 f"boxes have the shape (N, 4), not {values.shape}. Labels go apart: {{'boxes': ..., 'labels': ...}}"
             )
         values = values.reshape(-1, 4).astype(np.float64)
-        if not (np.abs(values) < 2.0**31).all():
-            raise UsageError(f"coordinates must be finite and below 2**31, but one is {np.abs(values).max()}")
+        check_coordinates(values)
         first, second = values[:, :2], values[:, 2:]
         start = first - second / 2 if layout == "cxcywh" else first
         corners = values if layout == "xyxy" else np.hstack([start, start + second])
@@ -111,23 +120,37 @@ class BoxField(BuiltinField):
                 f"box {number}, {values[number].tolist()}, has a negative size in the format {layout!r}. "
                 "Correct it, or give BoxField the right format"
             )
-        if self.normalized and np.abs(corners).max(initial=0) > _LARGEST_FRACTION:
+        if self.normalized and np.abs(corners).max(initial=0) > LARGEST_FRACTION:
             raise UsageError(f"normalized boxes hold fractions, not {np.abs(values).max()}. Use normalized=False")
         return corners
 
 
-def _numbers(name: str, value: Any) -> Array:
-    try:
-        array = to_array(value.detach().cpu() if is_tensor(value) else value)
-    except ValueError:
-        raise UsageError(f"{name} must be numbers in rows of one length") from None
-    if array.dtype.kind not in "iuf":
-        raise UsageError(f"{name} must be numbers, not {array.dtype if array.ndim else type(value).__name__}")
-    return array
+BUILTIN_FIELDS[_ATTRIBUTED_TYPE] = BoxField
+
+
+def _attribute_type(name: Any, dtype: Any) -> str:
+    if not isinstance(name, str) or name in _OWN_KEYS:
+        raise UsageError(f"an attribute's name must be text other than {', '.join(map(repr, _OWN_KEYS))}, not {name!r}")
+    given = dtype if isinstance(dtype, str) else dtype_name(dtype)
+    return str(one_of(f"the dtype of {name!r}", given, _FLOATS if name == AREA else _ATTRIBUTE_TYPES))
+
+
+def _attribute(parts: Mapping[str, Any], name: str, dtype: str, count: int) -> Array:
+    if count and parts.get(name) is None:
+        raise UsageError(f"the field has the attribute {name!r}, so give {{'boxes': ..., {name!r}: ...}}")
+    given = as_numbers(name, [] if parts.get(name) is None else parts[name], "biuf")
+    if given.shape != (count,):
+        raise UsageError(f"there are {count} boxes, but {name} has the shape {given.shape}")
+    with np.errstate(invalid="ignore", over="ignore"):
+        column = given.astype(dtype)
+    wrong = given[np.isinf(column) & ~np.isinf(given) if dtype in _FLOATS else column != given]
+    if len(wrong):
+        raise UsageError(f"{name} is stored as {dtype}, which cannot hold {wrong[0]}. Give the attribute a wider dtype")
+    return column
 
 
 def _labels(value: Any, count: int) -> Array:
-    labels = _numbers("labels", value)
+    labels = as_numbers("labels", value)
     if labels.shape != (count,):
         raise UsageError(f"there are {count} boxes, but labels has the shape {labels.shape}")
     wrong = labels[~((labels >= 0) & (labels < 2**31) & (labels == np.floor(labels)))]

@@ -69,6 +69,15 @@ def shrunk(labels: Array, image_field: ImageField) -> Array:
     return labels[np.ix_(*picks)]
 
 
+def image_field_for(max_resolution: int | None, fields: Iterable[Any]) -> ImageField | None:
+    """The image field that shrinks to this resolution.
+
+    It matters which: `ImageField` rounds a shrunk size to the nearest pixel, and `RGBImageField` rounds it down.
+    """
+    images = (field for field in fields if isinstance(field, ImageField))
+    return next((image for image in images if image.max_resolution == max_resolution), None)
+
+
 class MaskField(BuiltinField):
     """A label for each pixel, kept exactly: encoded bytes, a path, a PIL image, or an integer array or tensor.
 
@@ -133,12 +142,9 @@ class MaskField(BuiltinField):
         return MaskDecoder
 
     def _beside(self, fields: Iterable[Any]) -> MaskField:
-        """Called by the writer with all fields. Return a copy that shrinks masks to exactly their images' sizes.
-
-        `ImageField` rounds a shrunk size to the nearest pixel, and `RGBImageField` rounds it down.
-        """
-        field, images = copy.copy(self), (other for other in fields if isinstance(other, ImageField))
-        field._image_field = next((image for image in images if image.max_resolution == self.max_resolution), None)
+        """Called by the writer with all fields. Return a copy that shrinks masks to exactly their images' sizes."""
+        field = copy.copy(self)
+        field._image_field = image_field_for(self.max_resolution, fields)
         return field
 
 

@@ -7,3 +7,8 @@ import numpy as np
 #: uint16 length and a uint16 label.
 PLAIN, RUNS = range(2)
 MASK_RECORD = np.dtype([("data_ptr", "<u8"), ("height", "<u4"), ("width", "<u4"), ("codec", "u1")])
+
+#: The record of `count` instance masks of one size. Their data starts with `count + 1` uint32: the number of each
+#: instance's first run, and then the number of runs. Each run follows as two uint32: the position of its first pixel
+#: and that after its last, counted row by row.
+INSTANCES_RECORD = np.dtype([("data_ptr", "<u8"), ("count", "<u4"), ("height", "<u4"), ("width", "<u4")])

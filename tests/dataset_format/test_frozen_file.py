@@ -119,7 +119,8 @@ def assert_sample(found, index):
 def test_the_frozen_file_is_unchanged_and_holds_every_type_and_codec():
     assert hashlib.sha256(FROZEN.read_bytes()).hexdigest() == FROZEN_SHA256
     storage = open_storage(FROZEN)
-    assert {entry.type for entry in storage.description.fields} == {*BUILTIN_FIELDS, "custom"}
+    files = map(open_storage, FROZEN.parent.glob("v1*.stoker"))
+    assert {entry.type for file in files for entry in file.description.fields} == {*BUILTIN_FIELDS, "custom"}
     assert storage.records(0)["codec"].tolist() == [0, 2, 1, 1, 1, 2]
     assert set(storage.records(storage.description.field_number("mask"))["codec"]) == {0, 1}
 

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 LAYERS = {
     "dataset_format": ["common", "files", "read", "remote", "access", "write"],
     "pipeline": ["simd", "jit", "interop", "imaging", "transforms", "planning"],
-    "fields": ["array", "tiles", "jpeg", "image", "mask", "box"],
+    "fields": ["array", "tiles", "jpeg", "image", "mask", "box", "keypoint"],
     "loader": ["order", "workers", "engine", "report"],
     "tools": ["sources", "inspection", "write"],
     "api": ["ffcv_compat"],

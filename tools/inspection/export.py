@@ -42,7 +42,7 @@ TABLE_NAMES = ("samples.csv", "samples.jsonl")
 _NOT_READ_AS_TEXT = re.compile(r"[\s=+\-@'＝＋－＠]|(?=\D*\d)[\d.,:/\-+eE%$ ]*$|(true|false)$", re.IGNORECASE)
 
 _CLASS_LIST = "classes.json"
-_FILE_TYPES = ("image", "mask", "bytes", "array", "tensor")
+_FILE_TYPES = ("image", "mask", "instances", "bytes", "array", "tensor")
 _SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}
 _JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".jpe")
 

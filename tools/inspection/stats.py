@@ -28,7 +28,7 @@ def measure(contents: Contents, count: int | None, progress: bool) -> dict[str, 
         members = {name: records[name] for name in _SIZE_MEMBERS if name in (records.dtype.names or ())}
         if entry.type in ("int", "float"):
             members = {"value": records}
-        elif entry.type == "boxes":  # A box record's height and width are those of its image, which are shown already.
+        elif number in contents.of_type("boxes", "keypoints", "instances"):  # Their height and width are the image's.
             members = {"count": records["count"]}
         report: dict[str, Any] = {"spread": {name: _spread(values) for name, values in members.items()}}
         if number in contents.images:

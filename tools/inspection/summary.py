@@ -63,8 +63,8 @@ def _field(contents: Contents, number: int) -> dict[str, Any]:
         "size": entry.total_size + len(contents.storage) * entry.record_type.itemsize,
         "value_sizes": entry.size_range,
     }
-    shown = {"int": [""], "image": ["height", "width"], "mask": ["height", "width"], "boxes": ["count"]}
-    members = [member for member in shown.get(entry.type, ["length"]) if member in entry.ranges]
+    shown = {"int": [""], "image": ["height", "width"], "mask": ["height", "width"]}
+    members = [member for member in shown.get(entry.type, ["length", "count"]) if member in entry.ranges]
     report["ranges"] = {member or "value": entry.ranges[member] for member in members}
     if entry.type == "image":
         report["storage"] = _storage_kinds(contents, number)

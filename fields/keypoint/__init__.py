@@ -1,0 +1,1 @@
+"""`KeypointField`, for the joints and landmarks of objects, and its decoder."""

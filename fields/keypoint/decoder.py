@@ -1,0 +1,102 @@
+"""`KeypointDecoder`: decodes keypoints and moves them with their image."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...dataset_format.common.errors import CorruptDatasetError
+from ...dataset_format.common.memory import Array, array_address
+from ...pipeline.context import Context
+from ...pipeline.imaging.warp import applied
+from ...pipeline.jit.kernels import inline, kernel
+from ...pipeline.memory import value_span
+from ...pipeline.moves import FLIP_ACROSS, FLIP_DOWN
+from ...pipeline.simd.span import Span, cast, clear, span_at, span_of
+from ...pipeline.state import Allocation, AllocationQuery, State
+from ..box.replay import CoordinateDecoder, Mapping2D, determinant, first_mapping, next_mapping
+
+#: Rounding may put a point that lies on the image's edge this far outside it.
+_ROUNDING = 1e-6
+
+
+class KeypointDecoder(CoordinateDecoder, builtin="KeypointDecoder"):
+    """Gives (x, y, visibility) in the pixels of the image as it comes out, as float32 of shape (B, N, K, 3).
+
+    An object has the same row as in the decoders of its boxes. A keypoint that is not labelled or has left the image
+    is zeros, as are spare rows. In a mirrored image, the keypoints of each of the field's `flip_pairs` change places.
+
+    Args:
+        follow: The name of the image output. True is the only one, if there is any; False gives keypoints as stored.
+    """
+
+    _field_types = ("keypoints",)
+    _objects = "keypoints"
+
+    def __init__(self, follow: str | bool = True) -> None:
+        self._set_follow(follow)
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        count, dtype = len(self.field.names), np.dtype(np.float32)
+        shape = self._declare_rows(3 * count * dtype.itemsize), count, 3
+        queries = AllocationQuery(shape, dtype), AllocationQuery(shape, np.float64)
+        return replace(previous_state, shape=shape, dtype=dtype), queries
+
+    def generate_code(self) -> Callable[..., Any]:
+        return decode_keypoints
+
+    def settings(self) -> dict[str, Any]:
+        self._mirrored = np.arange(len(self.field.names), dtype=np.int64)
+        for first, second in self.field.flip_pairs:
+            self._mirrored[[first, second]] = second, first
+        keypoints = {"mirrored": array_address(self._mirrored), "num_keypoints": len(self._mirrored)}
+        return self._following_settings(self._moves) | keypoints
+
+
+@kernel
+def decode_keypoints(indices: Array, dst: Any, metadata: Array, storage_state: Array, context: Context) -> Array:
+    out, scratch = dst
+    settings = context.settings
+    mirrored = span_at(settings.mirrored, settings.num_keypoints, np.int64)
+    for sample in range(len(indices)):
+        record, rows = metadata[indices[sample]], cast(span_of(out[sample]), np.float32)
+        data, total = value_span(record.data_ptr, storage_state), np.int64(record.count) * len(mirrored)
+        if len(data) != 12 * total or 3 * total > len(rows):
+            raise CorruptDatasetError("the keypoints' data does not fit their number")
+        points = cast(span_of(scratch[sample]), np.float64)[: 3 * total]
+        for n in range(len(points)):
+            points[n] = cast(data, np.float32)[n]
+        mapping, is_mirrored = first_mapping(record, settings, storage_state, sample), False
+        while mapping.height:
+            _map_points(points, mapping)
+            is_mirrored ^= determinant(mapping.matrix) < 0
+            mapping = next_mapping(mapping, settings, context.keys[sample], storage_state, sample)
+        clear(rows)
+        for n in range(total):
+            keypoint = n % len(mirrored)
+            place = n - keypoint + mirrored[keypoint] if is_mirrored else n
+            for member in range(3):
+                rows[3 * place + member] = points[3 * n + member]
+    return out  # type: ignore[no-any-return]
+
+
+@inline
+def _map_points(points: Span, mapping: Mapping2D) -> None:
+    """Move each point, and make it zeros if it leaves the image.
+
+    A flip takes x to width - 1 - x, as in torchvision: a keypoint's coordinates are the numbers of its pixel. A point
+    within the last pixel can so get a coordinate between -1 and 0, and is still in the image.
+    """
+    across, down = int(mapping.kind == FLIP_ACROSS), int(mapping.kind == FLIP_DOWN)
+    least = 0.0 if mapping.next_move else -np.inf  # Before the first move, a negative coordinate is outside.
+    for at in range(0, len(points), 3):
+        point = points[at : at + 3]
+        x, y = applied(mapping.matrix, max(point[0], least), max(point[1], least))
+        if point[2] > 0 and min(x, y, mapping.width - x, mapping.height - y) >= -_ROUNDING:
+            x, y = applied(mapping.matrix, point[0], point[1])
+            point[0], point[1] = x - across, y - down
+        else:
+            clear(point)

@@ -1,0 +1,157 @@
+"""`InstanceMaskDecoder`: decodes instance masks and moves them with their image.
+
+Sixteen instances at a time become the bits of one mask of uint16 labels, which is then moved like any other mask.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...dataset_format.common.errors import CorruptDatasetError, PipelineError
+from ...dataset_format.common.limits import IMAGE_PIXELS
+from ...dataset_format.common.memory import Array
+from ...pipeline.context import Context
+from ...pipeline.imaging.moving import Raster
+from ...pipeline.jit.kernels import inline, kernel
+from ...pipeline.memory import value_span
+from ...pipeline.moves import WHOLE, Move
+from ...pipeline.simd.scalars import i64
+from ...pipeline.simd.span import Span, cast, clear, copy, span_of
+from ...pipeline.state import Allocation, AllocationQuery, State
+from .replay import LabelDecoder, fits_image, replayed
+
+_BITS = 16
+_MOST_MERGED = np.iinfo(np.int16).max
+
+
+class InstanceMaskDecoder(LabelDecoder, builtin="InstanceMaskDecoder"):
+    """Decodes an `InstanceMaskField` to bool of shape (B, N, H, W), cropped, flipped and warped as its image is.
+
+    N is the most instances that any sample has. An object has the same row as in the decoders of its boxes, and spare
+    rows are False.
+
+    Args:
+        follow: The name of the image output. True is the only one, if there is any; False gives masks as stored.
+        merged: Whether to give one int16 map of shape (B, H, W) instead, which takes far less memory. It holds each
+            object's row plus 1, and 0 for no object. Where objects overlap, it holds the smallest, as in YOLO.
+        interpolation: As for `MaskDecoder`.
+    """
+
+    _field_types = ("instances",)
+
+    def __init__(self, follow: str | bool = True, *, merged: bool = False, interpolation: str = "nearest") -> None:
+        self._set_follow(follow)
+        self.merged = bool(merged)
+        self._set_interpolation(interpolation)
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        size, scratch = self._declare_moves()
+        self._rows = max(min(self._entry.range_of("count").high, self._entry.size_range.high // 4), 1)
+        if self.merged and self._rows > _MOST_MERGED:
+            raise PipelineError(f"merged=True numbers up to {_MOST_MERGED} objects, but a sample has {self._rows}")
+        shape, dtype = (size, np.dtype(np.int16)) if self.merged else ((self._rows, *size), np.dtype(bool))
+        stored = min(max(self._entry.range_of("height").high, 1) * self._stored_width, IMAGE_PIXELS.value)
+        return replace(previous_state, shape=shape, dtype=dtype, layout="chw"), (
+            AllocationQuery(shape, dtype),
+            *scratch,
+            AllocationQuery((stored,), np.uint16),
+            AllocationQuery((self._rows + 1,), np.int64),
+        )
+
+    def generate_code(self) -> Callable[..., Any]:
+        return decode_instances
+
+    def settings(self) -> dict[str, Any]:
+        return {**self._label_settings(0), "rows": self._rows, "merged": self.merged}
+
+    def _as_stored(self) -> Move:
+        """A sample without objects may have no size, so only the sizes of the others have to agree."""
+        size = None if self._followed is None else self._followed.size
+        heights, widths = self._entry.range_of("height"), self._entry.range_of("width")
+        if size is None and heights.low == 0:
+            records = self.metadata[self.metadata["height"] > 0]
+            if len(np.unique(records[["height", "width"]])) <= 1:
+                size = max(heights.high, 1), max(widths.high, 1)
+        return super()._as_stored() if size is None else Move(WHOLE, *size)
+
+
+@kernel
+def decode_instances(indices: Array, dst: Any, metadata: Array, storage_state: Array, context: Context) -> Array:
+    settings = context.settings
+    for sample in range(len(indices)):
+        record, out, room = metadata[indices[sample]], span_of(dst[0][sample]), span_of(dst[5][sample])
+        count, height, width = i64(record.count), i64(record.height), i64(record.width)
+        if count > settings.rows or width > settings.stored_width or height >= 2**31 or height * width > len(room) // 2:
+            raise CorruptDatasetError("the masks' record does not fit the file's description")
+        firsts, runs = _checked(value_span(record.data_ptr, storage_state), count, height * width)
+        mask = Raster(room[: 2 * height * width], height, width, 2)
+        labels, done = cast(mask.pixels, np.uint16), 0
+        if len(runs) and fits_image(height, width, storage_state, context, sample):
+            for first in range(0, 1 if settings.merged else count, _BITS):
+                clear(labels)
+                if settings.merged:
+                    _paint_numbers(firsts, runs, labels, cast(span_of(dst[6][sample]), np.int64))
+                else:
+                    _paint_bits(firsts[first : min(first + _BITS, count) + 1], runs, labels)
+                moved = replayed(mask, dst, storage_state, context, sample)
+                if settings.merged:
+                    copy(moved, cast(out, np.uint16))
+                    done = len(out)
+                else:
+                    for bit in range(min(_BITS, count - first)):
+                        _extract(moved, bit, out[done:])
+                        done += len(moved)
+        clear(out[done:])
+    return dst[0]  # type: ignore[no-any-return]
+
+
+@inline
+def _checked(data: Span, count: int, pixels: int) -> tuple[Span, Span]:
+    """The number of each instance's first run, and the runs' starts and ends, once they are known to be in order."""
+    if len(data) < 4 * (count + 1) or (len(data) - 4 * (count + 1)) % 8:
+        raise CorruptDatasetError("the masks' data does not fit their number")
+    firsts, runs = cast(data, np.uint32)[: count + 1], cast(data, np.uint32)[count + 1 :]
+    if firsts[0] or 2 * firsts[count] != len(runs):
+        raise CorruptDatasetError("the masks' data does not fit their number")
+    for n in range(count):
+        if not firsts[n] <= firsts[n + 1] <= firsts[count]:
+            raise CorruptDatasetError("the masks' data does not fit their number")
+        last = 0
+        for at in range(2 * firsts[n], 2 * firsts[n + 1]):
+            if not last <= runs[at] <= pixels:
+                raise CorruptDatasetError("the masks' data does not fit their size")
+            last = runs[at]
+    return firsts, runs
+
+
+@inline
+def _paint_bits(firsts: Span, runs: Span, labels: Span) -> None:
+    for bit in range(len(firsts) - 1):
+        for run in range(firsts[bit], firsts[bit + 1]):
+            covered = labels[runs[2 * run] : runs[2 * run + 1]]
+            for n in range(len(covered)):
+                covered[n] |= 1 << bit
+
+
+@inline
+def _paint_numbers(firsts: Span, runs: Span, labels: Span, areas: Span) -> None:
+    """Give each pixel the number, from 1, of the smallest instance that covers it."""
+    areas[0] = len(labels)
+    for number in range(1, len(firsts)):
+        areas[number] = 0
+        for run in range(firsts[number - 1], firsts[number]):
+            areas[number] += runs[2 * run + 1] - runs[2 * run]
+        for run in range(firsts[number - 1], firsts[number]):
+            for n in range(runs[2 * run], runs[2 * run + 1]):
+                if areas[number] <= areas[labels[n]]:
+                    labels[n] = number
+
+
+@inline
+def _extract(labels: Span, bit: int, plane: Span) -> None:
+    for n in range(len(labels)):
+        plane[n] = labels[n] & 1 << bit != 0
