@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .dataset_format.write.writer import DatasetWriter
     from .loader.dataset import Dataset
     from .loader.loader import Loader
+    from .loader.order.aspect_buckets import AspectBucketOrder
     from .loader.order.orders import OrderOption
     from .loader.order.sampling import BucketedOrder, ClassBalancedOrder, RepeatedOrder, WeightedOrder
     from .loader.report.stats import LoaderStats
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AspectBucketOrder",
     "BadSampleError",
     "BucketedOrder",
     "ClassBalancedOrder",
@@ -47,6 +49,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AspectBucketOrder": ".loader.order.aspect_buckets",
     "BadSampleError": ".dataset_format.common.errors",
     "BucketedOrder": ".loader.order.sampling",
     "ClassBalancedOrder": ".loader.order.sampling",

@@ -19,6 +19,15 @@ from .image.decoders import (
     SimpleRGBImageDecoder,
 )
 from .keypoint.decoder import KeypointDecoder
+from .image.framed_decoders import (
+    BucketRGBImageDecoder,
+    CustomCropRGBImageDecoder,
+    PaddedRGBImageDecoder,
+    PatchRGBImageDecoder,
+    RandomCropRGBImageDecoder,
+    ShortestSideRGBImageDecoder,
+)
+from .image.geometry_decoders import GeometryDecoder, PixelMaskDecoder
 from .mask.decoder import MaskDecoder
 from .mask.instance_decoder import InstanceMaskDecoder
 from .scalar_decoders import FloatDecoder, IntDecoder
@@ -28,10 +37,13 @@ __all__ = [
     "BoxDecoder",
     "BoxLabelDecoder",
     "BoxValidDecoder",
+    "BucketRGBImageDecoder",
     "BytesDecoder",
     "CenterCropRGBImageDecoder",
+    "CustomCropRGBImageDecoder",
     "FloatDecoder",
     "InstanceMaskDecoder",
+    "GeometryDecoder",
     "IntDecoder",
     "KeypointDecoder",
     "LengthDecoder",
@@ -41,10 +53,15 @@ __all__ = [
     "OffsetsDecoder",
     "PackedDecoder",
     "PaddedDecoder",
+    "PaddedRGBImageDecoder",
+    "PatchRGBImageDecoder",
+    "PixelMaskDecoder",
+    "RandomCropRGBImageDecoder",
     "RandomResizedCropRGBImageDecoder",
     "RandomWindowDecoder",
     "ResizeCenterCropRGBImageDecoder",
     "ResizeRGBImageDecoder",
+    "ShortestSideRGBImageDecoder",
     "SimpleRGBImageDecoder",
     "TextDecoder",
 ]

@@ -116,8 +116,8 @@ class EpochIterator(Iterator[Any]):
         threads = self._epoch.threads
         try:
             while len(self._in_flight) < count and (claimed := next(self._claims, None)) is not None:
-                (indices, occurrences, reached), claim = claimed
-                work = partial(self._epoch.make_batch, Draw(indices, occurrences), claim, next(threads.tickets))
+                (indices, occurrences, reached, bucket), claim = claimed
+                work = partial(self._epoch.make_batch, Draw(indices, occurrences), claim, next(threads.tickets), bucket)
                 self._in_flight.append((threads.runners.submit(work), reached))
         except BaseException:
             self.close()  # A batch may have been lost, so what follows must not pass for the rest of the epoch.

@@ -24,6 +24,7 @@ from .engine.damage import DamageLog
 from .engine.plan import Plan
 from .epoch import EpochIterator
 from .filtering import find_matches, pipelines_for
+from .order.aspect_buckets import AspectBucketOrder
 from .order.options import make_schedule
 from .order.orders import OrderOption, Population
 from .order.progress import Progress, dataset_identity
@@ -54,7 +55,8 @@ class Loader:
         num_workers: Threads that decode. -1 shares this process's cores among the node's ranks.
         os_cache: Whether to map local files and let the system cache them. False reads ahead into
             `cache_size` bytes of memory.
-        order: An `OrderOption`, or a `WeightedOrder`, `ClassBalancedOrder`, `RepeatedOrder` or `BucketedOrder`.
+        order: An `OrderOption`, or a `WeightedOrder`, `ClassBalancedOrder`, `RepeatedOrder`, `BucketedOrder` or
+            `AspectBucketOrder`.
         distributed: Whether to split each epoch among torch.distributed's ranks. All must build the loader.
         seed: Decides the order and every random draw. By default it is drawn afresh, or is 0 with `rank`.
         indices: The samples to use. One that is listed twice is delivered twice.
@@ -93,6 +95,9 @@ class Loader:
         "_is_closed",
     )
 
+    #: The sizes that the order gives to batches. A copy that scans the samples in another order keeps them.
+    _buckets: Sequence[tuple[int, int]] = ()
+
     # Code that was written for torch's DataLoader looks for these attributes.
     batch_sampler = Substitute(lambda loader: SimpleNamespace(sampler=SimpleNamespace(set_epoch=loader._catch_up)))
     dataset, sampler = missing("dataset"), missing("sampler")
@@ -104,7 +109,7 @@ class Loader:
         batch_size: int = 32,
         num_workers: int = -1,
         os_cache: bool = True,
-        order: OrderOption | Sampling | str = OrderOption.SEQUENTIAL,
+        order: OrderOption | Sampling | AspectBucketOrder | str = OrderOption.SEQUENTIAL,
         distributed: bool = False,
         seed: int | None = None,
         indices: Sequence[int] | Array | None = None,
@@ -155,7 +160,8 @@ class Loader:
         storage.share_cache(self._ranks_on_node)
         self._reads_own_share = self._schedule.keeps_to_blocks and agreement.spans_nodes
         self._progress = Progress(storage, self._schedule, agreement.seed)
-        chains = resolve_outputs(storage, {} if pipelines is None else pipelines, custom_fields)
+        self._buckets = self._schedule.buckets or self._buckets
+        chains = resolve_outputs(storage, {} if pipelines is None else pipelines, custom_fields, self._buckets)
         storage.select({chain.source.number for chain in chains})
         self._assemble = Assembler([chain.name for chain in chains], with_indices, as_dict)
         self._batch_maker = BatchMaker(

@@ -13,17 +13,20 @@ from ..fields.registry import load_field
 from ..pipeline.branching import Fork
 from ..pipeline.operation import Operation, PipelineSpec, StoredField, wrapping_advice
 from ..pipeline.planning.chains import Chain, as_operation
-from ..pipeline.planning.following import warn_of_unfollowed, with_leaders
+from ..pipeline.planning.following import Follower, warn_of_unfollowed, with_leaders
 from ..pipeline.transforms.tensors import ToTensor
 
 Pipelines: TypeAlias = Mapping[str, Sequence[Any] | PipelineSpec | None]
 
 
 def resolve_outputs(
-    storage: Storage, pipelines: Pipelines, custom_fields: Mapping[str, type[Field]] | None
+    storage: Storage,
+    pipelines: Pipelines,
+    custom_fields: Mapping[str, type[Field]] | None,
+    buckets: Sequence[tuple[int, int]] = (),
 ) -> list[Chain]:
     """A chain for each of the file's fields that is not set to None, in the file's order, and then for each
-    extra output.
+    extra output. `buckets` are the sizes that the loader's order gives to batches.
     """
     names = storage.description.field_names
     if not isinstance(pipelines, Mapping):
@@ -31,9 +34,13 @@ def resolve_outputs(
     order = [*names, *(name for name in pipelines if name not in names)]
     chains: dict[str, Chain] = {}
     forked: dict[str, PipelineSpec] = {}
-    for name in order:
+    for slot, name in enumerate(order):
         given = pipelines.get(name, PipelineSpec(name))
-        spec = given if isinstance(given, PipelineSpec) else PipelineSpec(name, transforms=given)
+        spec = (
+            given
+            if isinstance(given, PipelineSpec)
+            else PipelineSpec(_field_of(name, given, pipelines, storage), transforms=given)
+        )
         if isinstance(as_operation(spec.source), Operation):
             forked[name] = spec
         elif spec.source not in names:
@@ -42,7 +49,9 @@ def resolve_outputs(
             number = names.index(spec.source)
             source = StoredField(storage, number, load_field(storage, number, custom_fields))
             is_image = isinstance(source.field, ImageField)
-            chains[name] = Chain(name, source, _operations(name, spec, source), is_image=is_image)
+            chains[name] = Chain(
+                name, source, _operations(name, spec, source), is_image=is_image, slot=slot, buckets=buckets
+            )
     decoders = [(chain.source.number, chain.operations[0]) for chain in chains.values()]
     for name, chain in chains.items():
         chains[name] = chain._replace(views=[decoder for number, decoder in decoders if number == chain.source.number])
@@ -50,6 +59,20 @@ def resolve_outputs(
     outputs = with_leaders([chains[name] for name in order if name in chains])
     warn_of_unfollowed(outputs)
     return outputs
+
+
+def _field_of(name: str, operations: Any, pipelines: Pipelines, storage: Storage) -> Any:
+    """The field that a list of operations reads: the one of its name, or the image that it only describes."""
+    fields = storage.description.fields
+    decoder = operations[0] if isinstance(operations, Sequence) and operations else None
+    if name in storage.description.field_names or not isinstance(decoder, Follower) or decoder._reads_field:
+        return name
+    if isinstance(decoder.follow, str):
+        followed = pipelines.get(decoder.follow)
+        if isinstance(followed, PipelineSpec) and isinstance(followed.source, str):
+            return followed.source
+    names = [entry.name for entry in fields if entry.name == decoder.follow]
+    return next(iter(names or [entry.name for entry in fields if entry.type == "image"]), name)
 
 
 def _operations(name: str, spec: PipelineSpec, source: StoredField) -> list[Operation]:

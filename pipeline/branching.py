@@ -118,6 +118,7 @@ class Fork(BuiltinOperation, builtin="Fork"):
     """
 
     keeps_geometry = True
+    takes_any_size = True
 
     def __init__(self, owner: str, branch: str) -> None:
         self.owner, self.branch = owner, branch

@@ -23,6 +23,7 @@ from ..dataset_format.sample import StoredSample
 from .interop.dtypes import is_tensor
 from .moves import Move
 from .operation import Operation
+from .sizes import FrameRequest
 
 #: The functions that built-in operations have generated, by their `id`.
 _BUILTIN_CODE: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakValueDictionary()
@@ -53,6 +54,8 @@ class Finish:
     dtype: Any = np.dtype(np.uint8)  # noqa: RUF009 - a dtype is immutable.
     #: Whether the channels come first.
     planar: bool = False
+    #: Whether the image is padded with zeros to the size of its batch.
+    pads: bool = False
 
 
 class BuiltinOperation(Operation):
@@ -74,6 +77,13 @@ class BuiltinOperation(Operation):
     _stream = 0
     #: The decoders of all outputs that read the same field as this operation.
     _views: Sequence[Operation] = ()
+    #: The number of its output, and the sizes that the loader's order gives to batches, if it has buckets.
+    _slot = 0
+    _buckets: Sequence[tuple[int, int]] = ()
+    #: Whether it is a decoder with `_choose_frames`.
+    _chooses_frames = False
+    #: What a decoder's output is padded with, if its size differs within a batch.
+    _padding_value: float = 0
     #: Whether `dst` is the final batch. If not, a later step reads it, so it should stay in the CPU's cache.
     #: The planner sets this just before it calls `settings`.
     _writes_batch = True
@@ -130,6 +140,10 @@ class BuiltinOperation(Operation):
     def _move(self) -> Move | None:
         """What it does to an image's geometry, which masks and boxes repeat. It is called after declaring."""
         return None
+
+    def _choose_frames(self, request: FrameRequest) -> tuple[int, str | BaseException] | None:
+        """Fill in the frames of a batch. If a sample cannot have one, return its position and the cause."""
+        raise NotImplementedError
 
     def _extend_finish(self, finish: Finish) -> Finish | None:
         """`finish` with this operation's work added, or None if an image decoder cannot do that work."""

@@ -24,10 +24,11 @@ from .simd.scalars import i64
 from .simd.span import Span, address_of, copy, span_at
 
 # The columns of `storage_state`: the address and the size of the sample's values, the address of its row in the
-# file's index, and the address and the size of what `BuiltinOperation._prepare_sample` returned. The last is the
-# address of the bits that say which parts of the sample's large values have been checked, or 0.
-DATA, DATA_SIZE, ROW, PREPARED, PREPARED_SIZE, PART_FLAGS = range(6)
-STATE_COLUMNS = 6
+# file's index, and the address and the size of what `BuiltinOperation._prepare_sample` returned. Then comes the
+# address of the bits that say which parts of the sample's large values have been checked, or 0. The last is the address
+# of the sample's frames (sizes.py), or 0.
+DATA, DATA_SIZE, ROW, PREPARED, PREPARED_SIZE, PART_FLAGS, FRAMES = range(7)
+STATE_COLUMNS = 7
 
 
 @inline

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..dataset_format.common.memory import Array
+from .sizes import Side
 
 (
     # The kinds of move. These resize a box of the image and place it on the output; see `imaging.frames`.
@@ -20,13 +21,14 @@ from ..dataset_format.common.memory import Array
     RANDOM,
     LETTERBOX,
     SHORTER_SIDE,
+    CHOSEN,  # The box and its place were chosen beforehand, and are in the sample's frame; see `sizes`.
     # These shift, flip or warp the image, or decide whether later moves happen; see `imaging.moving`.
     SHIFT,
     FLIP_ACROSS,
     FLIP_DOWN,
     AFFINE,
     GATE,
-) = range(10)
+) = range(11)
 
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
@@ -38,7 +40,7 @@ class Move(NamedTuple):
     """A step's kind and its parameters. Unless noted, a pair is a range (low, high) from which a value is drawn."""
 
     kind: int
-    #: The size of the output.
+    #: The size of the output. A side that varies is a `Side`.
     height: int = 0
     width: int = 0
     #: A flip happens if the sample's first draw is in this range. If a gate's is not, the next `skip` moves are
@@ -49,6 +51,8 @@ class Move(NamedTuple):
     scale: Pair = (1.0, 1.0)
     ratio: Pair = (1.0, 1.0)
     shorter_side: int = 0
+    #: CHOSEN: the number of the output whose frame it is.
+    slot: int = 0
     #: How far the content moves right and down.
     shift_x: Pair = (0.0, 0.0)
     shift_y: Pair = (0.0, 0.0)
@@ -67,7 +71,10 @@ class Move(NamedTuple):
 
         Their types are the same for any values, so a change compiles nothing.
         """
-        return {name: np.array(value, MOVE[name].base) for name, value in self._asdict().items()}
+        return {
+            name: value if isinstance(value, Side) else np.array(value, MOVE[name].base)
+            for name, value in self._asdict().items()
+        }
 
 
 def _member_type(name: str) -> Any:
@@ -82,6 +89,8 @@ MOVE = np.dtype([(name, _member_type(name)) for name in Move._fields])
 def move_table(moves: Sequence[Move], stream: int) -> Array:
     """The moves as an array of records, for the decoder of a mask or boxes whose own stream is `stream`.
 
-    That decoder gets the random key of a move as its own key XOR the record's `stream`.
+    That decoder gets the random key of a move as its own key XOR the record's `stream`. A size that varies is given as
+    zero: it is in the sample's frame or, for a flip, is the size before the move.
     """
+    moves = [move._replace(height=0, width=0) if isinstance(move.height, Side) else move for move in moves]
     return np.array([tuple(move._replace(stream=move.stream ^ stream)) for move in moves], MOVE)

@@ -71,6 +71,9 @@ class Operation(ABC):
     is_decoder = False
     #: Whether every pixel stays in its place, so that masks and boxes can follow an image past this operation.
     keeps_geometry = False
+    #: Whether `f` takes the height and width from its arrays, so that it can follow a decoder whose sizes vary. The
+    #: declared state then has the largest sides. Pass them on, in a state or a query, to get each sample's own.
+    takes_any_size = False
     #: Whether compiled `f` may draw from `np.random` or `random`. Both are then seeded before each call, which takes
     #: some microseconds. Set it to False if `f` draws nothing, or only through its `Context`.
     uses_global_random = True
@@ -88,6 +91,8 @@ class Operation(ABC):
     _metadata: Array | None = None
     #: Whether `f` gets each sample, and its `dst`, as a flat row of bytes. One compiled function then serves any dtype.
     _sees_bytes = False
+    #: Whether it learns its result's shape by trying a user's function on made-up data.
+    _makes_trial = False
     #: False for a decoder that ignores its `metadata` argument, which takes time to build for a whole batch.
     _reads_metadata = True
     #: Whether this decoder checks the parts that it reads of large values, so that the loader need not check them all.

@@ -6,11 +6,12 @@ from typing import Any, ClassVar, NamedTuple
 
 from ...dataset_format.common.errors import PipelineError
 from ...dataset_format.common.memory import Array
-from ...pipeline.imaging.frames import frame_of
-from ...pipeline.imaging.moving import is_taken, matrix_of, shift_of
+from ...pipeline.imaging.moving import is_taken
+from ...pipeline.imaging.replay import replay_move
 from ...pipeline.imaging.warp import Matrix, inverted
 from ...pipeline.jit.draws import Key
 from ...pipeline.jit.kernels import inline, routine
+from ...pipeline.memory import FRAMES
 from ...pipeline.moves import AFFINE, CONSTANT, FLIP_ACROSS, FLIP_DOWN, GATE, MOVE, PADDING_MODES, SHIFT, WHOLE
 from ...pipeline.simd.span import span_at
 from ..builtin_decoder import FollowingDecoder, image_size_of
@@ -64,27 +65,9 @@ def next_mapping(last: Mapping2D, settings: Any, own_key: Key, storage_state: Ar
         if move.kind == GATE:
             number += 0 if is_taken(move, key) else move.skip
         elif (move.kind != FLIP_ACROSS and move.kind != FLIP_DOWN) or is_taken(move, key):
-            matrix = _matrix_of_move(move, last.height, last.width, key)
-            return Mapping2D(matrix, move.height or last.height, move.width or last.width, move.kind, number)
+            matrix, height, width, _ = replay_move(move, last.height, last.width, key, storage_state[sample, FRAMES])
+            return Mapping2D(matrix, height, width, move.kind, number)
     return Mapping2D(last.matrix, 0, 0, WHOLE, number)
-
-
-@inline
-def _matrix_of_move(move: Any, height: int, width: int, key: Key) -> Matrix:
-    if move.kind == AFFINE:
-        return inverted(matrix_of(move, key))
-    scale_x, scale_y, x, y = 1.0, 1.0, 0.0, 0.0
-    if move.kind == SHIFT:
-        y, x = shift_of(move, key)
-    elif move.kind == FLIP_ACROSS:
-        scale_x, x = -1.0, float(width)
-    elif move.kind == FLIP_DOWN:
-        scale_y, y = -1.0, float(height)
-    else:
-        down, across = frame_of(move, height, width, key)
-        scale_x, scale_y = across.size / across.extent, down.size / down.extent
-        x, y = across.offset - across.low * scale_x, down.offset - down.low * scale_y
-    return Matrix(scale_x, 0.0, x, 0.0, scale_y, y)
 
 
 @inline

@@ -22,6 +22,7 @@ from ...pipeline.imaging.options import Fill, fill_levels, interpolation_code, p
 from ...pipeline.imaging.painting import fill_row
 from ...pipeline.imaging.resize import scratch_size
 from ...pipeline.moves import CENTRE, LETTERBOX, RANDOM, SHORTER_SIDE, WHOLE, Move
+from ...pipeline.sizes import padded_shape
 from ...pipeline.state import Allocation, AllocationQuery, SharedQuery, State
 from ..builtin_decoder import BuiltinDecoder, MixedSizesError
 from .kernel import PLANES_START, decode_images, planes_size
@@ -54,8 +55,8 @@ class ImageDecoder(BuiltinDecoder):
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         heights, widths = self._sides("height"), self._sides("width")
         IMAGE_PIXELS.check(max(heights.high * widths.low, heights.low * widths.high), "an image has at least")
-        move, channels, planar = self._move(), self.field.channels, self._finish.planar
-        shape = (channels, move.height, move.width) if planar else (move.height, move.width, channels)
+        canvas, channels, planar = self._canvas_size(), self.field.channels, self._finish.planar
+        shape = (channels, *canvas) if planar else (*canvas, channels)
         state = replace(previous_state, shape=shape, dtype=self._finish.dtype, layout="chw" if planar else "hwc")
         self._fill_row, size = fill_row(self._finished_fill(), state), (self._scratch_size(),)
         scratch = (
@@ -67,7 +68,7 @@ class ImageDecoder(BuiltinDecoder):
         return decode_images
 
     def settings(self) -> dict[str, Any]:
-        finish = self._finish
+        finish, (canvas_height, canvas_width) = self._finish, self._canvas_size()
         gain, bias = np.ones(4, np.float32), np.zeros(4, np.float32)
         if finish.gain is not None:
             gain[: self.field.channels], bias[: self.field.channels] = finish.gain, finish.bias
@@ -77,7 +78,10 @@ class ImageDecoder(BuiltinDecoder):
             "channels": self.field.channels,
             **self._move().settings(),
             "interpolation": interpolation_code(self.interpolation),
+            "canvas_height": canvas_height,
+            "canvas_width": canvas_width,
             "fill_row": array_address(self._fill_row),
+            "fill_width": int(canvas_width),
             "decoders": decoder_addresses(self._entry.range_of("codec")),
             "planes_size": self._planes_size(),
             "shares": self._shares,
@@ -103,6 +107,11 @@ class ImageDecoder(BuiltinDecoder):
 
     def _describe(self) -> str:
         return " + ".join((type(self).__name__, *self._absorbed)) + ", on shared planes" * self._shares
+
+    def _canvas_size(self) -> tuple[int, ...]:
+        """The height and the width that it writes: those of its move, and the padding if that is fused into it."""
+        move = self._move()
+        return padded_shape((move.height, move.width)) if self._finish.pads else (move.height, move.width)
 
     def _sides(self, member: str) -> Range:
         """The range of the file's heights or widths, limited to the values that a valid image can have."""
@@ -132,11 +141,15 @@ class ImageDecoder(BuiltinDecoder):
     def _scratch_size(self) -> int:
         """The bytes of scratch for the largest image. A thread touches only the part that its current image needs."""
         move, tallest, widest = self._move(), self._sides("height").high, self._sides("width").high
+        resizing = scratch_size(widest, move.height, move.width, self._most_scale(tallest, widest))
+        return int(PLANES_START + self._planes_size() + resizing)
+
+    def _most_scale(self, tallest: int, widest: int) -> float:
+        """The most that a side shrinks by, for images up to this size."""
+        move = self._move()
         # These moves round a side to whole pixels, which can double its scale if it is only a pixel or two long.
         rounding = 2 if move.kind in (LETTERBOX, SHORTER_SIDE) else 1
-        most_scale = rounding * max(tallest / move.height, widest / move.width)
-        resizing = scratch_size(widest, move.height, move.width, most_scale)
-        return int(PLANES_START + self._planes_size() + resizing)
+        return rounding * max(tallest / move.height, widest / move.width)
 
     def _planes_size(self) -> int:
         size = planes_size(self._sides("height").high, self._sides("width").high, self.field.channels)
@@ -144,7 +157,7 @@ class ImageDecoder(BuiltinDecoder):
 
 
 def _can_share(decoder: ImageDecoder) -> bool:
-    return decoder.per_sample and is_unmodified(decoder)
+    return decoder.per_sample and is_unmodified(decoder) and not decoder._chooses_frames
 
 
 def _mean_area(decoder: ImageDecoder) -> float:

@@ -29,16 +29,16 @@ from ...pipeline.imaging.decoding import (
 )
 from ...pipeline.imaging.filters import ALL, mirrored, samples_to_keep
 from ...pipeline.imaging.formats import UINT8, item_size
-from ...pipeline.imaging.frames import frame_of, placed_axis
+from ...pipeline.imaging.frames import placed_axis, placement_of
 from ...pipeline.imaging.resize import FINISHED, Geometry, add_band, resize, rows_layer, start_resize, write_rows
 from ...pipeline.jit.draws import Key, uniform
 from ...pipeline.jit.kernels import inline, kernel, routine
-from ...pipeline.memory import prepared_span
+from ...pipeline.memory import FRAMES, prepared_span
 from ...pipeline.moves import WHOLE
 from ...pipeline.parts import check_parts, value_in_parts
 from ...pipeline.simd.control import rethrow, try_call
 from ...pipeline.simd.scalars import i64
-from ...pipeline.simd.span import Span, address_of, copy, span_at, span_of
+from ...pipeline.simd.span import Span, address_of, clear, copy, span_at, span_of
 from ..jpeg.workspace import WORKSPACE_SIZE
 from .record import ENCODED, INDEXED_JPEG, RAW
 
@@ -73,9 +73,10 @@ def decode_images(indices: Array, dst: Any, metadata: Array, storage_state: Arra
             context.errors[sample, 0] = NEEDS_PYTHON
             continue
         canvas = _canvas(context.settings, span_of(out[sample]))
-        geometry = _geometry(i64(record.height), i64(record.width), context.settings, context.keys[sample])
+        key, frames = context.keys[sample], storage_state[sample, FRAMES]
+        geometry = _geometry(i64(record.height), i64(record.width), context.settings, key, frames)
         if geometry.down.size < canvas.height or geometry.across.size < canvas.width:
-            _paint_borders(canvas, geometry, context.settings.fill_row)
+            _paint_borders(canvas, geometry, context.settings)
         own, settings = span_of(scratch[sample]), context.settings
         arena = open_arena(own[PLANES_START + settings.planes_size :])
         if record.codec == ENCODED or record.codec == RAW:
@@ -106,8 +107,8 @@ def _check(record: Any, settings: Any) -> None:
 def _canvas(settings: Any, out: Span) -> Canvas:
     return Canvas(
         out,
-        settings.height,
-        settings.width,
+        settings.canvas_height,
+        settings.canvas_width,
         settings.channels,
         settings.planar,
         settings.number_format,
@@ -203,8 +204,8 @@ def _call(decoder: int, address: int, step: int) -> None:
 
 
 @inline
-def _geometry(height: int, width: int, settings: Any, key: Key) -> Geometry:
-    frame = frame_of(settings, height, width, key)
+def _geometry(height: int, width: int, settings: Any, key: Key, frames: int) -> Geometry:
+    frame = placement_of(settings, height, width, key, frames)
     is_flipped = uniform(key ^ settings.flip_stream, 0) < settings.flip_probability
     down, top = placed_axis(frame[0], settings.height, False)
     across, left = placed_axis(frame[1], settings.width, is_flipped)
@@ -212,14 +213,20 @@ def _geometry(height: int, width: int, settings: Any, key: Key) -> Geometry:
 
 
 @inline
-def _paint_borders(canvas: Canvas, geometry: Geometry, fill_address: int) -> None:
-    """Copy a row of the fill colour, already in the output format, to each row that the image does not cover."""
+def _paint_borders(canvas: Canvas, geometry: Geometry, settings: Any) -> None:
+    """Paint the rows that the image does not cover in the fill colour, and set the padding to zero.
+
+    The padding is the part of the canvas beyond the move's own size. The fill is already in the output format.
+    """
     planes = canvas.channels if canvas.planar else 1
-    size = canvas.width * canvas.channels // planes * item_size(canvas.number_format)
+    pixel = canvas.channels // planes * item_size(canvas.number_format)
+    row = canvas.width * pixel
     for line in range(planes * canvas.height):
         plane, y = line // canvas.height, line % canvas.height
-        if geometry.across.size < canvas.width or not 0 <= y - geometry.top < geometry.down.size:
-            copy(span_at(fill_address + plane * size, size, np.uint8), canvas.out[line * size :])
+        out, own = canvas.out[line * row : (line + 1) * row], settings.width * pixel * (y < settings.height)
+        if geometry.across.size < settings.width or not 0 <= y - geometry.top < geometry.down.size:
+            copy(span_at(settings.fill_row + plane * settings.fill_width * pixel, own, np.uint8), out)
+        clear(out[own:])
 
 
 @inline

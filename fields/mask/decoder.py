@@ -57,7 +57,7 @@ class MaskDecoder(LabelDecoder, builtin="MaskDecoder"):
         whole_number(
             f"fill, for {self._dtype} labels,", self.fill, max(carrier.min, limits.min), min(carrier.max, limits.max)
         )
-        self._largest = int(carrier.max)
+        self._largest, self._padding_value = int(carrier.max), self.fill
         size, scratch = self._declare_moves()
         return replace(previous_state, shape=size, dtype=self._dtype), (AllocationQuery(size, self._dtype), *scratch)
 

@@ -15,11 +15,12 @@ from ...dataset_format.common.limits import IMAGE_PIXELS
 from ...dataset_format.common.memory import Array, array_address
 from ...pipeline.context import Context
 from ...pipeline.imaging.filters import NEAREST
-from ...pipeline.imaging.frames import Stretch, frame_of, visible
+from ...pipeline.imaging.frames import Stretch, placement_of, visible
 from ...pipeline.imaging.moving import Raster, flip_down, is_taken, matrix_of, shift, shift_of
 from ...pipeline.imaging.warp import MOST_BYTES, warp
 from ...pipeline.jit.draws import Key
 from ...pipeline.jit.kernels import inline, routine
+from ...pipeline.memory import FRAMES
 from ...pipeline.moves import AFFINE, FLIP_ACROSS, FLIP_DOWN, GATE, MOVE, SHIFT, WHOLE, Move
 from ...pipeline.simd.access import store
 from ...pipeline.simd.span import Span, address_of, cast, copy, span_at, span_of
@@ -48,7 +49,7 @@ class LabelDecoder(FollowingDecoder):
         if not self._moves or self._moves[0].kind >= SHIFT:  # The image's decoder, if there is one, does not resize.
             self._moves.insert(0, self._as_stored())
         sizes = [(move.height, move.width) for move in self._moves if move.height]
-        area, self._widest = max(height * width for height, width in sizes), max(width for _, width in sizes)
+        area, self._widest = max(height * width for height, width in sizes), int(max(width for _, width in sizes))
         if 2 * area > MOST_BYTES:
             raise PipelineError(f"it works on masks of up to 2**30 pixels, not {area}")
         self._stored_width = min(max(widths.high, 1), 2**31 - 1)
@@ -124,13 +125,14 @@ def replayed(mask: Raster, dst: Any, storage_state: Array, context: Context, sam
         move = moves[number]
         key = context.keys[sample] ^ move.stream
         if move.kind != GATE:
-            mask = _moved(mask, move, key, second if address_of(first) == address_of(mask.pixels) else first, scratch)
+            spare = second if address_of(first) == address_of(mask.pixels) else first
+            mask = _moved(mask, move, key, storage_state[sample, FRAMES], spare, scratch)
         number += 1 + move.skip if move.kind == GATE and not is_taken(move, key) else 1
     return cast(mask.pixels, np.uint16)[: mask.height * mask.width]
 
 
 @inline
-def _moved(mask: Raster, move: Any, key: Key, spare: Span, scratch: _MaskScratch) -> Raster:
+def _moved(mask: Raster, move: Any, key: Key, frames: int, spare: Span, scratch: _MaskScratch) -> Raster:
     if move.kind == FLIP_ACROSS or move.kind == FLIP_DOWN:
         if not is_taken(move, key):
             return mask
@@ -147,7 +149,8 @@ def _moved(mask: Raster, move: Any, key: Key, spare: Span, scratch: _MaskScratch
         matrix, fill = matrix_of(move, key), scratch.fill_row[0]
         warp(mask.pixels, mask.height, mask.width, spare, move.height, move.width, 2, matrix, NEAREST, fill)
     else:
-        frame = frame_of(move, mask.height, mask.width, key)
+        frame = placement_of(move, mask.height, mask.width, key, frames)
+        target = Raster(spare, frame[2], frame[3], 2)
         _resize(mask, frame[0], frame[1], target, scratch)
     return target
 

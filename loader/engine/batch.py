@@ -9,6 +9,7 @@ import numpy as np
 
 from ...dataset_format.common.memory import Array
 from ...dataset_format.read.storage import Resident
+from ...pipeline.sizes import actual_shape, sides_in
 from .threads import ThreadPools
 
 
@@ -43,6 +44,10 @@ class Batch:
     #: The workers serve the batch with the lowest ticket first.
     ticket: int
     cancellation: Cancellation
+    #: The (height, width) that the order gives this batch, if it has buckets.
+    bucket: tuple[int, int] | None
+    #: A row of integers for each sample, with its frames. It has no columns unless a decoder chooses frames.
+    frames: Array
     #: For each output, the result of its latest stage.
     values: dict[str, Any] = field(default_factory=dict)
     #: Pinned buffers, which a device may be reading until the batch is complete.
@@ -50,3 +55,7 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    def shape_for(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of this batch, for samples that are declared to have `shape`."""
+        return len(self.indices), *(actual_shape(shape, self.frames[0]) if sides_in(shape) else shape)

@@ -59,19 +59,22 @@ class PreparedEpoch:
     replacer: DamageReplacer | None
     cancellation: Cancellation = field(default_factory=Cancellation)
 
-    def make_batch(self, draw: Draw, claim: Claim, ticket: int) -> FinishedBatch:
+    def make_batch(self, draw: Draw, claim: Claim, ticket: int, bucket: tuple[int, int] | None) -> FinishedBatch:
         if self.replacer is None:
-            return self._run(ticket, draw, claim)
-        return self.replacer.produce(partial(self._run, ticket), draw, claim)
+            return self._run(ticket, bucket, draw, claim)
+        return self.replacer.produce(partial(self._run, ticket, bucket), draw, claim)
 
-    def _run(self, ticket: int, draw: Draw, claim: Claim) -> FinishedBatch:
+    def _run(self, ticket: int, bucket: tuple[int, int] | None, draw: Draw, claim: Claim) -> FinishedBatch:
         self.cancellation.check()
         marks, count = [perf_counter()], len(draw.indices)
         keys = np.empty(count, np.uint64)
         fill_sample_keys(np.uint64(self.key), draw.indices, draw.occurrences, keys)
         # This avoids `np.zeros`, which releases the GIL. Winning it back from a busy training loop takes 5 ms.
         storage_state: Array = np.ndarray((count, STATE_COLUMNS), np.int64, bytearray(8 * count * STATE_COLUMNS))
-        batch = Batch(draw.indices, keys, claim(), storage_state, self.threads, ticket, self.cancellation)
+        no_frames = storage_state[:, :0]
+        batch = Batch(
+            draw.indices, keys, claim(), storage_state, self.threads, ticket, self.cancellation, bucket, no_frames
+        )
         with self.streams.working():
             for stage in self.plan.stages:
                 marks.append(perf_counter())

@@ -14,12 +14,15 @@ import numpy as np
 from ...dataset_format.common.memory import CACHE_LINE, Array, array_address, reserve
 from ...pipeline.interop.dtypes import is_torch_dtype, to_tensor, torch_dtype
 from ...pipeline.planning.step import Step
+from ...pipeline.sizes import sides_in
 from .batch import Batch
 
 _BYTE = np.dtype(np.uint8)
 # A batch of varying shape gets a buffer of the next power of two, from a pool for that size. Above the largest size
 # nothing is pooled, so that one rare, huge batch does not hold its memory for the rest of the run.
 _SMALLEST_CLASS, _LARGEST_CLASS = 1 << 12, 1 << 26
+# For images, batches of some hundred megabytes are the rule.
+_LARGEST_CLASS_OF_IMAGES = 1 << 31
 
 
 class BufferPool:
@@ -98,7 +101,7 @@ class Allocator:
 
     def output(self, step: Step, batch: Batch) -> Array:
         """The batch that a run of per-sample steps, ending with `step`, fills."""
-        return self.array(step, -1, (len(batch), *step.state.shape), step.state.storage_dtype, batch)
+        return self.array(step, -1, batch.shape_for(step.state.shape), step.state.storage_dtype, batch)
 
     def dst(self, step: Step, batch: Batch) -> Any:
         """The `dst` of a step that sees whole batches."""
@@ -122,11 +125,12 @@ class Allocator:
     def array(self, step: Step, number: int, shape: tuple[int, ...], dtype: Any, batch: Batch) -> Array:
         """Uninitialised memory for the step's query `number`. `shape` includes the batch axis."""
         place, nbytes = (step.output, step.stream, number), math.prod(shape) * dtype.itemsize
+        has_sides = bool(sides_in(step.state.shape) or sides_in(step.input_state.shape))
         if id(step) in self._staged and number <= 0 and nbytes:
             memory = _pinned(nbytes, batch)
-        elif not (step.state.is_ragged or step.input_state.is_ragged):
+        elif not (step.state.is_ragged or step.input_state.is_ragged or has_sides):
             return self._pools.take(place, self._batch_size, shape, dtype)
-        elif nbytes > _LARGEST_CLASS:
+        elif nbytes > (_LARGEST_CLASS_OF_IMAGES if has_sides else _LARGEST_CLASS):
             memory = reserve(nbytes, dense=True)
         else:
             size = max(1 << (nbytes - 1).bit_length(), _SMALLEST_CLASS)
@@ -137,7 +141,7 @@ class Allocator:
 def _batch_shape(step: Step, shape: tuple[int, ...], batch: Batch) -> tuple[int, ...]:
     """The shape of a step's `dst`. If its input varies in length, a free axis (-1) takes the length of this batch."""
     if not step.input_state.is_ragged:
-        return len(batch), *shape
+        return batch.shape_for(shape)
     given = batch.values[step.output]
     return (len(given), given.shape[1], *shape[1:]) if shape[:1] == (-1,) else (len(given), *shape)
 

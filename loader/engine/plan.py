@@ -11,11 +11,14 @@ import torch
 from ...dataset_format.read.storage import Storage
 from ...pipeline.branching import Fork
 from ...pipeline.planning.step import Step
+from ...pipeline.sizes import is_padded
+from ...pipeline.transforms.normalize import NormalizeImage
 from ..workers.step_table import StepRun
 from ..workers.verify import field_checks
 from .batch import Batch
 from .batch_stage import BatchStage
 from .buffers import Allocator, Pools
+from .framing import FramingStage, RepaddingStage, framing_decoders
 from .sample_stage import SampleStage
 
 
@@ -37,6 +40,8 @@ class Plan:
         decoders = [(chain[0].source.number, chain[0].operation) for chain in chains]
         wanted_fields = field_checks(len(storage.description.fields), decoders)
         self.stages: list[SampleStage | BatchStage] = []
+        if framing := framing_decoders(chains):
+            self.stages.append(FramingStage(framing, storage, allocator, num_workers, wanted_fields))
         # For each output, the steps that are in no stage yet, each paired with the step before it.
         queues = {chain[0].output: deque(zip([None, *chain], chain, strict=False)) for chain in chains}
         waiting = [steps for steps in queues.values() if not _drop_inherited(steps)]
@@ -51,6 +56,8 @@ class Plan:
                     if isinstance(step.operation, Fork):
                         waiting.append(queues[step.operation.branch])
                         self.stages.append(_ForkStage(waiting[-1].popleft()[1], allocator))
+                    elif isinstance(step.operation, NormalizeImage) and is_padded(step.state.shape):
+                        self.stages.append(RepaddingStage(step, allocator))
                     else:
                         self.stages.append(BatchStage(step, allocator))
 

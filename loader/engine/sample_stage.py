@@ -21,6 +21,7 @@ from ...pipeline.context import NEEDS_PYTHON
 from ...pipeline.jit.entry import ERROR_CODE, ERROR_VALUE, VALUE, view_of
 from ...pipeline.memory import PREPARED, PREPARED_SIZE
 from ...pipeline.planning.step import Step
+from ...pipeline.sizes import actual_shape
 from ..workers.job import DAMAGED, DONE, JOB, OUTCOME, REPORTED
 from ..workers.step_table import PlacedStep, StepRun, StepTable
 from ..workers.workers import begin_step, raise_outcome, run_steps
@@ -86,7 +87,7 @@ class Interpreter:
             step = placed[number].step
             if not step.is_compiled:
                 begin_step(work.job_address, scratch, sample, number)
-                _call(placed[number], registers, index)
+                _call(placed[number], registers, work.batch.frames[sample], index)
                 number += 1
                 continue
             # Compiled steps run in one call, up to the next decoder, which may need other bytes prepared by Python.
@@ -112,11 +113,13 @@ def _prepare(step: Step, index: int) -> Array:
         raise step.failure(error, index) from error
 
 
-def _call(placed: PlacedStep, registers: Array, index: int) -> None:
+def _call(placed: PlacedStep, registers: Array, frames: Array, index: int) -> None:
     step = placed.step
     try:
-        result = step.function(*view_of(placed.arguments, registers))
-        array = None if registers[ERROR_CODE] else step.checked_result(result, 1)
+        result = step.function(*view_of(placed.arguments, registers, frames))
+        array = (
+            None if registers[ERROR_CODE] else step.checked_result(result, (1, *actual_shape(step.state.shape, frames)))
+        )
     except BaseException as error:
         raise step.failure(error, index) from error
     if array is None:
@@ -125,7 +128,7 @@ def _call(placed: PlacedStep, registers: Array, index: int) -> None:
         )
     spill = placed.spill
     address = registers[placed.output_register] if placed.output_register else registers[spill.register] + spill.offset
-    bytes_at(int(address), spill.nbytes).view(array.dtype).reshape(array.shape)[...] = array
+    bytes_at(int(address), array.nbytes).view(array.dtype).reshape(array.shape)[...] = array
     registers[VALUE] = address
 
 
@@ -184,7 +187,9 @@ class SampleStage:
         if run.previous is None:
             return None
         try:
-            array = run.previous.checked_result(batch.values[run.previous.output], len(batch))
+            array = run.previous.checked_result(
+                batch.values[run.previous.output], batch.shape_for(run.previous.state.shape)
+            )
         except Exception as error:
             raise run.previous.failure(error, batch=batch.indices) from error
         return np.require(array, requirements=["C", "A", "W"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...dataset_format.common.errors import UsageError
+from .aspect_buckets import AspectBucketOrder
 from .orders import OrderOption, Population, RandomOrder, SequentialOrder
 from .sampling import QuasiRandomOrder, Sampling
 from .schedule import OrderSchedule, RankSlice, Schedule
@@ -22,6 +23,8 @@ def make_schedule(
 ) -> Schedule:
     order = _parse_order(order)
     if sampler is None and batch_sampler is None:
+        if isinstance(order, AspectBucketOrder):
+            return order._schedule(population)
         if isinstance(order, Sampling):
             return OrderSchedule(order._order(population, rank_slice.step_size))
         return OrderSchedule(_ORDERS[order](population))
@@ -37,12 +40,13 @@ def make_schedule(
     return SamplerSchedule(batch_sampler if is_batched else sampler, is_batched, len(population), rank_slice.world_size)
 
 
-def _parse_order(order: Any) -> OrderOption | Sampling:
+def _parse_order(order: Any) -> OrderOption | Sampling | AspectBucketOrder:
     if isinstance(order, str) and (name := order.upper().replace("-", "_")) in OrderOption.__members__:
         return OrderOption[name]
-    if not isinstance(order, OrderOption | Sampling):
+    if not isinstance(order, OrderOption | Sampling | AspectBucketOrder):
         raise UsageError(
             f"order must be one of {', '.join(map(str, OrderOption))}, or an instance of WeightedOrder, "
-            f"ClassBalancedOrder, RepeatedOrder or BucketedOrder; got {order!r}. A torch Sampler goes in sampler="
+            f"ClassBalancedOrder, RepeatedOrder, BucketedOrder or AspectBucketOrder; got {order!r}. "
+            "A torch Sampler goes in sampler="
         )
     return order

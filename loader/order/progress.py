@@ -73,12 +73,12 @@ class Progress:
         """
         start = self._start()
         if skip:
-            start = EpochPosition(start.epoch, skip * self._schedule.step_size(rank_slice))
+            start = EpochPosition(start.epoch, self._schedule.position_after(self.seed, start.epoch, skip, rank_slice))
         if start.position == FINISHED:
             remaining = RemainingBatches(iter(()), num_steps=0, largest_batch=0, spare=int)
         else:
-            remaining = self._schedule.remaining(self.seed, start.epoch, start.position, rank_slice)
-        if start.position > 0 and not skip and remaining.check != start.check:
+            remaining = self._schedule.remaining(self.seed, start.epoch, start.position, rank_slice, start.check)
+        if start.position > 0 and not skip and not remaining.check.startswith(start.check):
             raise UsageError(
                 f"the sampler gives epoch {start.epoch} another order than when the state was saved, so resuming "
                 "would repeat and lose samples. Build it without a generator of its own, or seed that in its set_epoch"

@@ -7,7 +7,7 @@ with any batch size, must go on.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -67,6 +67,8 @@ class RankBatch(NamedTuple):
     occurrences: Array
     #: The position in the order after this step.
     reached: int
+    #: The (height, width) of the step's images, if the order has buckets.
+    bucket: tuple[int, int] | None = None
 
 
 class RemainingBatches(NamedTuple):
@@ -78,7 +80,8 @@ class RemainingBatches(NamedTuple):
     #: Turns any random number into the index of one of the epoch's samples, to stand in for a damaged sample.
     spare: Callable[[int], int]
     #: A digest of this epoch's order, if it comes from a user's sampler. The seed and the epoch need not decide such an
-    #: order, so a saved state holds the digest, and resuming compares it.
+    #: order, so a saved state holds the digest, and resuming compares it. A schedule may also keep notes here, which
+    #: it gets back when the epoch is resumed, and may then extend.
     check: str = ""
 
 
@@ -89,20 +92,25 @@ class Schedule(Protocol):
     name: str
     #: Whether each rank reads only its own blocks of the file.
     keeps_to_blocks: bool
+    #: The (height, width) of each bucket, if the schedule gives each step a size.
+    buckets: Sequence[tuple[int, int]]
 
     def terms(self) -> dict[str, Any]:
         """The settings that must be the same on all ranks, by name."""
 
-    def step_size(self, rank_slice: RankSlice) -> int:
-        """The number of positions that all ranks together advance in one step."""
+    def position_after(self, seed: int, epoch: int, steps: int, rank_slice: RankSlice) -> int:
+        """The position that all ranks together reach in an epoch's first `steps` steps."""
 
     def num_steps(self, rank_slice: RankSlice) -> int: ...
 
-    def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice) -> RemainingBatches: ...
+    def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice, check: str = "") -> RemainingBatches:
+        """An epoch's batches from the position `start` on. `check` is that of the batches before it."""
 
 
 class OrderSchedule:
     """The schedule of one of Stoker's own orders."""
+
+    buckets: Sequence[tuple[int, int]] = ()
 
     def __init__(self, order: Order) -> None:
         self._order, self.name = order, f"{order.name}, of {order.population}"
@@ -111,13 +119,13 @@ class OrderSchedule:
     def terms(self) -> dict[str, Any]:
         return {"order": self.name}
 
-    def step_size(self, rank_slice: RankSlice) -> int:
-        return rank_slice.step_size
+    def position_after(self, seed: int, epoch: int, steps: int, rank_slice: RankSlice) -> int:
+        return steps * rank_slice.step_size
 
     def num_steps(self, rank_slice: RankSlice) -> int:
         return rank_slice.num_steps(0, self._order.length)
 
-    def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice) -> RemainingBatches:
+    def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice, check: str = "") -> RemainingBatches:
         return remaining_batches(
             self._order.arrange(derive_key("order", seed, epoch)), self._order.length, start, rank_slice
         )

@@ -10,7 +10,7 @@ import inspect
 import itertools
 import random
 import threading
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -167,6 +167,7 @@ class SamplerSchedule:
     """The schedule of a user's sampler. A position counts what it yields: indices, or batches if `is_batched`."""
 
     keeps_to_blocks = False
+    buckets: Sequence[tuple[int, int]] = ()
 
     def __init__(self, sampler: Any, is_batched: bool, num_samples: int, world_size: int) -> None:
         self._sampler = UserSampler(sampler, is_batched, num_samples)
@@ -181,13 +182,13 @@ class SamplerSchedule:
         sampler = self._sampler
         return {"order": self.name, "sampler's length": sampler.length(), "sampler's own seed": sampler.own_seeds()}
 
-    def step_size(self, rank_slice: RankSlice) -> int:
-        return self._in_items(rank_slice).step_size
+    def position_after(self, seed: int, epoch: int, steps: int, rank_slice: RankSlice) -> int:
+        return steps * self._in_items(rank_slice).step_size
 
     def num_steps(self, rank_slice: RankSlice) -> int:
         return self._in_items(rank_slice).num_steps(0, len(self._sampler))
 
-    def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice) -> RemainingBatches:
+    def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice, check: str = "") -> RemainingBatches:
         items, rank_slice = self._sampler.start(seed, epoch), self._in_items(rank_slice)
         if self._sampler.length() <= _LONGEST_LISTED:
             return self._chunk(list(items), start, rank_slice, None)

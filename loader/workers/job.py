@@ -22,11 +22,19 @@ STEP = np.dtype(
         ("stream", "i8"),  # Combined with a sample's key, it gives the step's own random numbers.
         ("input_register", "i8"),  # The batch buffer that holds its input, or 0 for the previous step's result.
         ("output_register", "i8"),  # The batch buffer that its result must end up in, or 0.
-        ("output_size", "i8"),
         ("clear_offset", "i8"),  # The part of the scratch memory to fill with zeros before the step runs.
         ("clear_size", "i8"),
+        # If sides in its arguments vary, it is called with a copy of its settings and words, which has the sample's.
+        ("template", "i8"),  # The address and the size of what is copied.
+        ("template_size", "i8"),
+        ("copy_offset", "i8"),  # The copy's place in the scratch memory. `words` is then such a place too.
+        ("blanks", "i8"),  # The address and the number of its `BLANK` records.
+        ("num_blanks", "i8"),
     ]
 )
+
+#: An integer of a step's template that becomes `factor` times the integer number `word` of the sample's frames.
+BLANK = np.dtype([("position", "i8"), ("word", "i8"), ("factor", "i8")])
 
 JOB = np.dtype(
     [

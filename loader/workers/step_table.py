@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +16,9 @@ from ...pipeline.jit.entry import Operand, entry_address, type_of, words_of
 from ...pipeline.jit.kernels import COMPILE_ERRORS
 from ...pipeline.memory import STATE_COLUMNS
 from ...pipeline.planning.step import Step
+from ...pipeline.sizes import Side, byte_count
 from ...pipeline.state import AllocationQuery, SharedQuery
-from .job import STEP
+from .job import BLANK, STEP
 
 _INT, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
 
@@ -52,7 +52,7 @@ class StepTable:
         self.num_registers = register.FIRST_BUFFER + 2 * len(runs)
         self.scratch_size = align(8 * self.num_registers, CACHE_LINE)
         self.placed: list[PlacedStep] = []
-        self._words: list[Array] = []
+        self._kept: list[Array] = []  # The table holds only their addresses.
         sizes: dict[object, int] = {}
         for query in (query for run in runs for step in run.steps for query in step.queries):
             if isinstance(query, SharedQuery):
@@ -73,23 +73,41 @@ class StepTable:
             to_clear = 0 if step.operation.fills_dst else self.scratch_size - start
             spill_place = register.SCRATCH, self._take_scratch(step.state.nbytes)
             spill = _sample_operand(step, *spill_place, step.state.shape, step.state.dtype)
-            placed = PlacedStep(step, _arguments(step, buffers), spill, output_register if step is run.steps[-1] else 0)
+            arguments = _arguments(step, buffers, copy_offset=self.scratch_size)
+            placed = PlacedStep(step, arguments, spill, output_register if step is run.steps[-1] else 0)
             self.placed.append(placed)
-            self._words.append(np.array(words_of((placed.arguments, spill)), np.int64))
+            words, *template = self._describe_arguments(step, words_of((arguments, spill)))
             reads_buffer = step is run.steps[0] and run.previous is not None
             rows.append(
                 (
                     _entry(placed),
-                    array_address(self._words[-1]),
+                    words,
                     int(np.uint64(step.stream).astype(np.int64)),
                     output_register + 1 if reads_buffer else 0,
                     placed.output_register,
-                    step.state.nbytes,
                     start,
                     to_clear,
+                    *template,
                 )
             )
         return rows
+
+    def _describe_arguments(self, step: Step, words: list[int]) -> tuple[int, ...]:
+        """A row's `words`, and its members from `template` on. The step's copy is the next piece of scratch memory."""
+        settings, sides = b"", {}
+        if step.settings is not None and step.sides_in_settings:
+            settings, members = step.settings.tobytes(), step.settings.dtype.fields or {}
+            sides = {members[name][1] // 8: side for name, side in step.sides_in_settings.items()}
+        sides |= {len(settings) // 8 + number: word for number, word in enumerate(words) if isinstance(word, Side)}
+        template = np.frombuffer(settings + np.array(words, np.int64).tobytes(), np.int64)
+        self._kept.append(template)
+        if not sides:
+            return array_address(template), 0, 0, 0, 0, 0
+        blanks = np.array([(position, side.word, side.factor) for position, side in sides.items()], BLANK)
+        self._kept.append(blanks)
+        offset = self._take_scratch(template.nbytes)
+        copied = array_address(template), template.nbytes, offset
+        return offset + len(settings), *copied, array_address(blanks), len(blanks)
 
     def _scratch_for(self, query: AllocationQuery) -> int:
         return self._shared[query.key] if isinstance(query, SharedQuery) else self._take_scratch(query.nbytes)
@@ -111,11 +129,11 @@ def _direct_writer(steps: Sequence[Step]) -> Step | None:
 def _sample_operand(step: Step, base: int, offset: int, shape: tuple[int, ...], dtype: Any) -> Operand:
     seen = step.seen_dtype(dtype)
     if step.operation._sees_bytes:
-        return Operand(base, offset, (1, math.prod(shape) * seen.itemsize), _BYTE)
+        return Operand(base, offset, (1, byte_count(shape, seen.itemsize)), _BYTE)
     return Operand(base, offset, (1, *shape), seen)
 
 
-def _arguments(step: Step, buffers: list[Operand]) -> tuple[Any, ...]:
+def _arguments(step: Step, buffers: list[Operand], copy_offset: int) -> tuple[Any, ...]:
     indices = Operand(register.INDEX, 0, (1,), _INT)
     if step.is_decoder:
         description, record_type = step.source.storage.description, step.source.entry.record_type
@@ -131,14 +149,16 @@ def _arguments(step: Step, buffers: list[Operand]) -> tuple[Any, ...]:
     if step.operation.with_context:
         keys: Any = Operand(register.OWN, 8 * register.KEY, (1,), np.dtype(np.uint64))
         errors: Any = Operand(register.OWN, 8 * register.ERROR_CODE, (1, 2), _INT)
-        arguments.append(Context(keys, _settings_operand(step.settings), errors))
+        arguments.append(Context(keys, _settings_operand(step, copy_offset), errors))
     return tuple(arguments)
 
 
-def _settings_operand(settings: Array | None) -> Operand | None:
+def _settings_operand(step: Step, copy_offset: int) -> Operand | None:
+    settings = step.settings
     if settings is None:
         return None
-    return Operand(register.ABSOLUTE, array_address(settings), settings.shape or None, settings.dtype)
+    place = (register.SCRATCH, copy_offset) if step.sides_in_settings else (register.ABSOLUTE, array_address(settings))
+    return Operand(*place, settings.shape or None, settings.dtype)
 
 
 def _entry(placed: PlacedStep) -> int:

@@ -32,6 +32,7 @@ from ...pipeline.jit.entry import (
     VALUE,
 )
 from ...pipeline.jit.kernels import brief_kernel, compile_for, inline, kernel, routine
+from ...pipeline.memory import FRAMES
 from ...pipeline.memory import ROW as ROW_COLUMN
 from ...pipeline.simd.control import (
     acquire_lock,
@@ -44,7 +45,7 @@ from ...pipeline.simd.control import (
     try_call,
 )
 from ...pipeline.simd.span import Span, address_of, clear, copy, span_at, span_of
-from .job import DAMAGED, DONE, RAISED, REPORTED, STEP, TIMED_EVERY, Job, job_at, outcome_of
+from .job import BLANK, DAMAGED, DONE, RAISED, REPORTED, STEP, TIMED_EVERY, Job, job_at, outcome_of
 from .verify import locate, prefetch_row, prefetch_values, state_of, verify
 
 
@@ -69,13 +70,26 @@ def _begin(job: Job, step: Any, registers: Span, sample: int) -> None:
         registers[VALUE] = registers[step.input_register]
     if step.clear_size:
         clear(span_at(registers[SCRATCH] + step.clear_offset, step.clear_size, np.uint8))
+    if step.num_blanks:
+        _fill_blanks(step, registers[SCRATCH], state_of(job, sample)[FRAMES])
+
+
+@routine
+def _fill_blanks(step: Any, scratch: int, frames: int) -> None:
+    """Copy a step's settings and words to the scratch memory, and put the sides of the sample in hand into them."""
+    own = span_at(scratch + step.copy_offset, step.template_size // 8, np.int64)
+    copy(span_at(step.template, len(own), np.int64), own)
+    blanks = span_at(step.blanks, step.num_blanks, BLANK)
+    for number in range(len(blanks)):
+        blank = blanks[number]
+        own[blank.position] = span_at(frames, blank.word + 1, np.int64)[blank.word] * blank.factor
 
 
 @inline
-def _end(step: Any, registers: Span) -> None:
+def _end(job: Job, step: Any, registers: Span) -> None:
     if step.output_register and registers[VALUE] != registers[step.output_register]:
-        target = span_at(registers[step.output_register], step.output_size, np.uint8)
-        copy(span_at(registers[VALUE], step.output_size, np.uint8), target)
+        size = span_at(job.buffers, 2 * job.num_buffers, np.int64)[2 * (step.output_register - FIRST_BUFFER) + 1]
+        copy(span_at(registers[VALUE], size, np.uint8), span_at(registers[step.output_register], size, np.uint8))
 
 
 @routine
@@ -90,7 +104,7 @@ def _run_steps(job: Job, scratch: int, sample: int, first: int, last: int) -> bo
     while number < last:
         step, started = steps[number], read_clock() if is_timed else 0
         _begin(job, step, registers, sample)
-        status, exception = try_call(step.entry, step.words, scratch)
+        status, exception = try_call(step.entry, step.words + (scratch if step.num_blanks else 0), scratch)
         if status:
             outcome.kind, outcome.step, outcome.first, outcome.second = RAISED, number, status, exception
             return False
@@ -98,14 +112,14 @@ def _run_steps(job: Job, scratch: int, sample: int, first: int, last: int) -> bo
             outcome.kind, outcome.step = REPORTED, number
             outcome.first, outcome.second = registers[ERROR_CODE], registers[ERROR_VALUE]
             return False
-        _end(step, registers)
+        _end(job, step, registers)
         if is_timed:
             atomic_add(span_at(job.ticks, last, np.int64), number, read_clock() - started)
         number += 1
         if registers[ERROR_CODE] == SKIP:
             number += registers[ERROR_VALUE]
             # The last skipped step may be the one that copies its output into the batch buffer.
-            _end(span_at(job.steps, number, STEP)[number - 1], registers)
+            _end(job, span_at(job.steps, number, STEP)[number - 1], registers)
     outcome.kind, outcome.step = DONE, number
     return True
 

@@ -1,6 +1,6 @@
 """The geometry of a resizing move: which box of the image is kept, and where it lands on the output.
 
-Image, mask and box decoders all call `frame_of` with the same random key, which keeps their results aligned.
+Image, mask and box decoders all call `placement_of` with the same random key, which keeps their results aligned.
 """
 
 from __future__ import annotations
@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 from ..jit.draws import Key, uniform
 from ..jit.kernels import inline, routine
-from ..moves import CENTRE, LETTERBOX, RANDOM, SHORTER_SIDE
+from ..moves import CENTRE, CHOSEN, LETTERBOX, RANDOM, SHORTER_SIDE
+from ..simd.span import span_at
+from ..sizes import FRAME
 from .filters import Axis
 
 # torchvision draws this many boxes before it falls back to a central one.
@@ -77,6 +79,20 @@ def frame_of(move: Any, height: int, width: int, key: Key) -> tuple[Stretch, Str
         Stretch(box.top, box.height, out_height, _centred(out_height, move.height)),
         Stretch(box.left, box.width, out_width, _centred(out_width, move.width)),
     )
+
+
+@inline
+def placement_of(move: Any, height: int, width: int, key: Key, frames: int) -> tuple[Stretch, Stretch, int, int]:
+    """Like `frame_of`, but for a chosen frame too, and followed by the output's height and width.
+
+    `frames` is the address of the sample's frames, from its storage state.
+    """
+    if move.kind != CHOSEN:
+        down, across = frame_of(move, height, width, key)
+        return down, across, move.height, move.width
+    frame = span_at(frames, move.slot + 1, FRAME)[move.slot]
+    down = Stretch(frame.top, frame.box_height, frame.resized_height, frame.offset_y)
+    return down, Stretch(frame.left, frame.box_width, frame.resized_width, frame.offset_x), frame.height, frame.width
 
 
 def centred(size: int, room: int) -> int:

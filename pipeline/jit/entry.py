@@ -24,6 +24,7 @@ from ...dataset_format.common.errors import PipelineError
 from ...dataset_format.common.memory import Array, bytes_at
 from ..simd.arrays import is_borrowed, make_unpacker
 from ..simd.span import Span, address_of, copy, span_at, span_of
+from ..sizes import actual_shape
 from .draws import seed_generators
 from .kernels import OPTIONS, inline, is_kernel, is_on_disk
 from .linking import linked, linked_address
@@ -53,10 +54,6 @@ class Operand:
     #: Every index along the first axis gives the same element.
     repeated: bool = False
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod((self.shape or ())[self.repeated :]) * self.dtype.itemsize
-
     def numba_type(self) -> Any:
         element = _from_dtype(self.dtype, self.dtype.isalignedstruct)
         if self.shape is None:
@@ -70,12 +67,15 @@ class Operand:
             words += [0, *np.empty(self.shape[1:], self.dtype).strides]
         return words
 
-    def view(self, registers: Array) -> Any:
-        flat = bytes_at(int(registers[self.register]) + self.offset, self.nbytes).view(self.dtype)
+    def view(self, registers: Array, frames: Array) -> Any:
+        """The argument as Python gets it. `frames` are the sample's, which give the sides that vary."""
+        shape = actual_shape(self.shape or (), frames)
+        nbytes = math.prod(shape[self.repeated :]) * self.dtype.itemsize
+        flat = bytes_at(int(registers[self.register]) + self.offset, nbytes).view(self.dtype)
         flat.flags.writeable = not self.readonly
         if self.shape is None:
             return flat.view(np.recarray)[0]
-        return np.broadcast_to(flat.reshape(self.shape[1:]), self.shape) if self.repeated else flat.reshape(self.shape)
+        return np.broadcast_to(flat.reshape(shape[1:]), shape) if self.repeated else flat.reshape(shape)
 
 
 @functools.lru_cache(maxsize=256)
@@ -97,11 +97,11 @@ def words_of(tree: Any) -> list[int]:
     return [] if tree is None else list(tree.words())
 
 
-def view_of(tree: Any, registers: Array) -> Any:
+def view_of(tree: Any, registers: Array, frames: Array) -> Any:
     if isinstance(tree, tuple):
-        parts = [view_of(part, registers) for part in tree]
+        parts = [view_of(part, registers, frames) for part in tree]
         return type(tree)(*parts) if hasattr(tree, "_fields") else tuple(parts)
-    return None if tree is None else tree.view(registers)
+    return None if tree is None else tree.view(registers, frames)
 
 
 _UNKNOWN_LENGTH = 1 << 20  # The planner wrote these words and registers, so their length need not be checked.

@@ -39,6 +39,10 @@ class Chain(NamedTuple):
     views: Sequence[Operation] = ()
     #: Whether the field is an `ImageField`.
     is_image: bool = False
+    #: The number under which its decoder's frames are kept; see `pipeline.sizes`.
+    slot: int = 0
+    #: The (height, width) of each bucket of the loader's order, if it has any.
+    buckets: Sequence[tuple[int, int]] = ()
 
 
 class OperationUse(NamedTuple):

@@ -18,16 +18,21 @@ from ...dataset_format.common.arguments import one_of
 from ...dataset_format.common.errors import CorruptDatasetError, PipelineError, describe_exception
 from ..branching import Branching
 from ..builtin import BuiltinOperation, is_unmodified
+from ..jit.draws import derive_key
 from ..memory import memory_read
 from ..moves import GATE, Move
 from ..operation import Operation
+from ..sizes import Side, is_uneven, sides_in
 from ..state import Allocation, AllocationQuery, AssumedLayout, State
 from ..transforms.base import UnsuitableInputError, image_shape
+from ..transforms.padding import evening_step
+from .any_size import after_trial, check_takes_size, trial_state
 from .chains import Chain, Instances, OperationUse, uses_of
 from .following import FollowedImage, Follower, check_replayable, moves_of
 
 #: The name of each step so far, with the state before it. Steps that were fused are listed one by one.
 History: TypeAlias = Sequence[tuple[str, State]]
+_EVENING_STREAM = derive_key("evening")
 
 
 class Declared(NamedTuple):
@@ -74,26 +79,51 @@ def _declare_all(
     chain: Chain, instances: Instances, uses: Sequence[OperationUse], state: State, history: History
 ) -> list[Declared]:
     done: list[Declared] = []
+    starts_chain = not history
     fusing: BuiltinOperation | None = None  # The previous step, if it may take over the work of the next.
+
+    def add(declared: Declared) -> None:
+        nonlocal state, fusing
+        if is_unmodified(declared.operation) and fusing is not None and fusing._absorb(declared.operation):
+            last = done.pop()
+            after, allocation = _declared(last.operation, last.before)
+            declared = last._replace(after=after, allocation=allocation, moves=last.moves + declared.moves)
+        done.append(declared)
+        state, fusing = declared.after, declared.operation if is_unmodified(declared.operation) else None
+
+    def even_out() -> None:
+        """Give the samples one shape. Until now, the steps have seen each at its own size."""
+        step = evening_step(state, getattr(done[0].operation, "_padding_value", 0))
+        add(_declare_one(_bound(step, _EVENING_STREAM, chain, None), _EVENING_STREAM, state))
+
     for use in uses:
         if isinstance(use.operation, Branching):
             done += _declare_branches(chain, instances, use, state, history)
             fusing = None
             continue
-        is_decoder = not history
+        is_decoder, before = not history, state
         followed = _followed_image(chain, instances, use.operation) if is_decoder else None
         with locating_errors(chain, use.operation, history):
             operation = _bound(instances.of(use, is_decoder), use.stream, chain, followed)
-            after, allocation = _declared(operation, state)
-            declared = Declared(operation, use.stream, state, after, allocation, moves_of(operation, use.stream))
-            if is_unmodified(operation) and fusing is not None and fusing._absorb(operation):
-                last = done.pop()
-                after, allocation = _declared(last.operation, last.before)
-                declared = last._replace(after=after, allocation=allocation, moves=last.moves + declared.moves)
-        done.append(declared)
-        history = [*history, (type(operation).__name__, state)]
-        state, fusing = after, declared.operation if is_unmodified(declared.operation) else None
+            declared = _declare_one(operation, use.stream, state)
+            if starts_chain and is_uneven(state.shape) and not declared.per_sample:
+                even_out()
+                declared = _declare_one(operation, use.stream, state)
+            add(declared)
+        history = [*history, (type(operation).__name__, before)]
+    if starts_chain and is_uneven(state.shape):
+        with locating_errors(chain, done[-1].operation):
+            even_out()
     return done
+
+
+def _declare_one(operation: Operation, stream: int, state: State) -> Declared:
+    check_takes_size(operation, state)
+    if operation._makes_trial and sides_in(state.shape):
+        after, allocation = after_trial(state, *_declared(operation, trial_state(state)))
+    else:
+        after, allocation = _declared(operation, state)
+    return Declared(operation, stream, state, after, allocation, moves_of(operation, stream))
 
 
 def _declare_branches(
@@ -135,6 +165,7 @@ def _bound(operation: Operation, stream: int, chain: Chain, followed: FollowedIm
     source = chain.source
     if isinstance(operation, BuiltinOperation):
         operation._stream, operation._views = stream, chain.views
+        operation._slot, operation._buckets = chain.slot, chain.buckets
     if isinstance(operation, Follower):
         operation._followed = followed
     operation._source, operation.memory_read = source, memory_read
@@ -175,7 +206,7 @@ def _checked_query(query: Any) -> AllocationQuery:
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
     with contextlib.suppress(TypeError):
-        extents = tuple(operator.index(extent) for extent in shape)
+        extents = tuple(extent if isinstance(extent, Side) else operator.index(extent) for extent in shape)
         if min(extents[1:], default=0) >= 0 and min(extents[:1], default=0) >= -1:
             return extents
     raise PipelineError(f"a shape is a tuple of whole numbers, without the batch axis; got {shape!r}")

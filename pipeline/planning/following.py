@@ -29,6 +29,8 @@ class Follower(BuiltinOperation):
 
     #: The name of the image output to follow. True means the loader's only image, if it has one, and False means none.
     follow: str | bool = True
+    #: False if it only describes the image. Its output then needs no field of its own.
+    _reads_field = True
     #: What `follow` refers to, which the planner sets.
     _followed: FollowedImage | None = None
 
@@ -90,7 +92,8 @@ def _leader(chain: Chain, chains: Sequence[Chain]) -> Chain | None:
     if not isinstance(decoder, Follower) or decoder.follow is False:
         return None
     arrays = [other for other in chains if not other.is_image and not isinstance(other.operations[0], Follower)]
-    images, moved = [other for other in chains if other.is_image], [other for other in arrays if _moves(other)]
+    images = [other for other in chains if other.is_image and not isinstance(other.operations[0], Follower)]
+    moved = [other for other in arrays if _moves(other)]
     if decoder.follow is True:
         found = images or moved
         if len(found) > 1:

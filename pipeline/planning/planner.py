@@ -13,6 +13,7 @@ from ..compiler import Compiler
 from ..context import as_settings
 from ..interop.dtypes import dtype_name
 from ..operation import Operation
+from ..sizes import Side
 from ..state import State
 from .chains import Chain as Chain
 from .chains import Instances
@@ -55,6 +56,8 @@ class Planner:
                 if isinstance(operation, BuiltinOperation):
                     run = itertools.takewhile(lambda other: other.per_sample, later)
                     operation._writes_batch = all(other.allocation is None for other in run)
+                settings = operation.settings() if operation.with_context else None
+                members = settings.items() if isinstance(settings, dict) else ()
                 steps.append(
                     Step(
                         output=chain.name,
@@ -68,7 +71,8 @@ class Planner:
                         function=function,
                         with_indices=with_indices and bool(steps),
                         per_sample=declared.per_sample,
-                        settings=as_settings(operation.settings()) if operation.with_context else None,
+                        settings=as_settings(settings),
+                        sides_in_settings={name: value for name, value in members if isinstance(value, Side)},
                     )
                 )
         return steps

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from ..builtin import BuiltinOperation
 from ..interop.dtypes import array_dtype, dtype_name, is_tensor, storage_dtype, to_array, to_tensor
 from ..jit.kernels import is_compiled, is_kernel
 from ..operation import Operation, StoredField
+from ..sizes import Side
 from ..state import Allocation, AllocationQuery, State
 
 _SOURCE_LINE = re.compile(r'File "(.+?)", line (\d+)')
@@ -43,6 +44,8 @@ class Step:
     with_indices: bool
     per_sample: bool
     settings: Array | None
+    #: The members of the settings that hold a side which varies.
+    sides_in_settings: dict[str, Side] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -69,14 +72,14 @@ class Step:
         """The array type in which the function sees data of `dtype`."""
         return storage_dtype(dtype) if self.is_compiled else array_dtype(dtype)
 
-    def checked_result(self, result: Any, count: int) -> Array:
-        """What the function returned for `count` samples, as an array, if it is what it declared."""
+    def checked_result(self, result: Any, shape: tuple[int, ...]) -> Array:
+        """What the function returned, as an array, if it has the declared dtype and the batch's `shape`."""
         array = to_array(result)
         fits = array.dtype in (array_dtype(self.state.dtype), self.state.storage_dtype)
-        if not fits or array.shape != (count, *self.state.shape):
+        if not fits or array.shape != shape:
             found = f"{dtype_name(result.dtype)} {array.shape}" if hasattr(result, "dtype") else repr(result)
             raise PipelineError(
-                f"it returned {found} for {count} samples, but was planned to give {self.state} for each. "
+                f"it returned {found} for {shape[0]} samples, but was planned to give {self.state} for each. "
                 f"{self.operation._mismatch_advice}"
             )
         return array

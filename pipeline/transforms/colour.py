@@ -68,6 +68,7 @@ class Adjusting(PixelTransform):
     """The base of the colour transforms. With probability `p`, one makes all its changes, in a random order."""
 
     keeps_geometry = True
+    takes_any_size = True
     p = 1.0
 
     _absorbed: tuple[Adjusting, ...] = ()

@@ -28,7 +28,9 @@ class CompiledTransform(Operation):
 
     per_sample = True
     fills_dst = True
+    takes_any_size = True
     layout: str | None = None
+    _makes_trial = True
     _python_advice = (
         "To run it as Python, wrap the plain function in PythonTransform, or call Compiler.set_enabled(False) "
         "to debug every operation that way"

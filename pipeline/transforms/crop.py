@@ -52,6 +52,8 @@ class _RowTransform(GeometricTransform):
 class RandomVerticalFlip(_RowTransform, builtin="RandomVerticalFlip"):
     """Turns each image upside down with probability `p`."""
 
+    takes_any_size = True
+
     def __init__(self, p: float = 0.5) -> None:
         self.p = probability("p", p)
 

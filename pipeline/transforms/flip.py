@@ -28,6 +28,7 @@ class RandomHorizontalFlip(BuiltinOperation, builtin="RandomHorizontalFlip"):
 
     per_sample = True
     with_context = True
+    takes_any_size = True
     _role = Role.PIXELS
     _sees_bytes = True
 

@@ -46,6 +46,7 @@ class GaussianBlur(BuiltinOperation, builtin="GaussianBlur"):
     per_sample = True
     with_context = True
     keeps_geometry = True
+    takes_any_size = True
     _role = Role.PIXELS
 
     def __init__(self, kernel_size: int | Sequence[int], sigma: float | Sequence[float] = (0.1, 2.0)) -> None:
@@ -174,9 +175,9 @@ def gaussian_blur(image: Span, width: int, channels: int, sigma: float, radii: t
 
 @kernel
 def blur_images(images: Array, dst: Array, context: Context) -> Array:
-    settings, (_, _, width, channels) = context.settings, images.shape
+    settings, (_, height, width, channels) = context.settings, images.shape
     for sample in range(len(images)):
         sigma = settings.low + (settings.high - settings.low) * uniform(context.keys[sample], 0)
-        radii = settings.across, settings.down
+        radii = min(settings.across, width - 1), min(settings.down, height - 1)  # Sizes may vary, down to a pixel.
         gaussian_blur(span_of(images[sample]), width, channels, sigma, radii, span_of(dst[sample]))
     return images

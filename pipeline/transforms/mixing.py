@@ -121,6 +121,8 @@ class MixUp(Mixing, builtin="MixUp"):
         labels: The output that holds the labels: class numbers, or a probability for each class.
     """
 
+    takes_any_size = True
+
 
 class CutMix(Mixing, builtin="CutMix"):
     """Pastes a box from the image before it in the batch into each image, and mixes their labels by area.

@@ -46,7 +46,9 @@ class ModuleWrapper(BuiltinOperation, builtin="ModuleWrapper"):
     """
 
     with_context = True
+    takes_any_size = True
     layout: str | None = None
+    _makes_trial = True
     _mismatch_advice = (
         "The operations after it need one shape and dtype, which the loader learns by trying it on a made-up batch. "
         "If its output size varies, put those operations before it"

@@ -18,6 +18,7 @@ from ..interop.dtypes import array_dtype, dtype_name, is_tensor, to_array, to_te
 from ..jit.kernels import kernel
 from ..simd.access import end_streaming
 from ..simd.span import span_of
+from ..sizes import is_padded
 from ..state import Allocation, AllocationQuery, State
 from .base import image_shape
 
@@ -27,6 +28,7 @@ class Scaling(BuiltinOperation):
 
     with_context = True
     keeps_geometry = True
+    takes_any_size = True
     _role = Role.PIXELS
     _sees_bytes = True
 
@@ -39,6 +41,7 @@ class Scaling(BuiltinOperation):
         self.per_sample = (
             previous.on_cpu
             and not previous.is_ragged
+            and not is_padded(previous.shape)
             and dtype_name(previous.dtype) == "uint8"
             and format_of(dtype) not in (None, UINT8)
             and PERIOD % len(self._gain) == 0

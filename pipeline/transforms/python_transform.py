@@ -62,7 +62,9 @@ class PythonTransform(BuiltinOperation, builtin="PythonTransform"):
 
     per_sample = True
     with_context = True
+    takes_any_size = True
     layout: str | None = None
+    _makes_trial = True
     _mismatch_advice = (
         "A batch has one shape and dtype, so make it return the same for every sample: resize or pad last"
     )

@@ -18,6 +18,7 @@ from ..interop.devices import available_device, parse_device
 from ..interop.dtypes import array_dtype, dtype_name, is_tensor, storage_dtype, to_tensor, torch_dtype
 from ..jit.kernels import inline, kernel
 from ..simd.span import Span, cast, span_of
+from ..sizes import patching_of
 from ..state import Allocation, AllocationQuery, State
 from .base import image_shape
 
@@ -26,6 +27,7 @@ class ToTensor(BuiltinOperation, builtin="ToTensor"):
     """Views the batch as a torch tensor. Unlike torchvision's, it neither scales nor reorders anything."""
 
     keeps_geometry = True
+    takes_any_size = True
     _role = Role.WRAPPER
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
@@ -47,6 +49,7 @@ class ToDevice(BuiltinOperation, builtin="ToDevice"):
     """
 
     keeps_geometry = True
+    takes_any_size = True
 
     def __init__(self, device: torch.device | str | int, non_blocking: bool = True) -> None:
         self.device = parse_device(device)
@@ -74,6 +77,7 @@ class ToTorchImage(BuiltinOperation, builtin="ToTorchImage"):
 
     with_context = True
     keeps_geometry = True
+    takes_any_size = True
     _role = Role.LAYOUT
     _sees_bytes = True
 
@@ -87,7 +91,9 @@ class ToTorchImage(BuiltinOperation, builtin="ToTorchImage"):
             )
         height, width, self._channels = image_shape(previous_state)
         self._item_size = previous_state.storage_dtype.itemsize
-        self.per_sample = not self.channels_last and previous_state.on_cpu and self._item_size <= 8
+        # Patches are cut from the image later, and get their channels first only if its memory has them so.
+        copies = not self.channels_last or patching_of(previous_state.shape) is not None
+        self.per_sample = copies and previous_state.on_cpu and self._item_size <= 8
         state = replace(previous_state, shape=(self._channels, height, width), layout="chw")
         return state, AllocationQuery(state.shape, state.dtype) if self.per_sample else None
 
@@ -114,6 +120,7 @@ class Squeeze(BuiltinOperation, builtin="Squeeze"):
     """Removes axes of length one: all of them, or those given. The batch is axis 0, and always stays."""
 
     keeps_geometry = True
+    takes_any_size = True
 
     def __init__(self, *dims: int) -> None:
         self.dims = tuple(whole_number("an axis", dim) for dim in dims)
