@@ -18,7 +18,6 @@ from .image.decoders import (
     ResizeRGBImageDecoder,
     SimpleRGBImageDecoder,
 )
-from .keypoint.decoder import KeypointDecoder
 from .image.framed_decoders import (
     BucketRGBImageDecoder,
     CustomCropRGBImageDecoder,
@@ -28,6 +27,7 @@ from .image.framed_decoders import (
     ShortestSideRGBImageDecoder,
 )
 from .image.geometry_decoders import GeometryDecoder, PixelMaskDecoder
+from .keypoint.decoder import KeypointDecoder
 from .mask.decoder import MaskDecoder
 from .mask.instance_decoder import InstanceMaskDecoder
 from .scalar_decoders import FloatDecoder, IntDecoder
@@ -42,8 +42,8 @@ __all__ = [
     "CenterCropRGBImageDecoder",
     "CustomCropRGBImageDecoder",
     "FloatDecoder",
-    "InstanceMaskDecoder",
     "GeometryDecoder",
+    "InstanceMaskDecoder",
     "IntDecoder",
     "KeypointDecoder",
     "LengthDecoder",

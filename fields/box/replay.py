@@ -8,11 +8,11 @@ from ...dataset_format.common.errors import PipelineError
 from ...dataset_format.common.memory import Array
 from ...pipeline.imaging.moving import is_taken
 from ...pipeline.imaging.replay import replay_move
-from ...pipeline.imaging.warp import Matrix, inverted
+from ...pipeline.imaging.warp import Matrix
 from ...pipeline.jit.draws import Key
 from ...pipeline.jit.kernels import inline, routine
 from ...pipeline.memory import FRAMES
-from ...pipeline.moves import AFFINE, CONSTANT, FLIP_ACROSS, FLIP_DOWN, GATE, MOVE, PADDING_MODES, SHIFT, WHOLE
+from ...pipeline.moves import CONSTANT, FLIP_ACROSS, FLIP_DOWN, GATE, MOVE, PADDING_MODES, WHOLE
 from ...pipeline.simd.span import span_at
 from ..builtin_decoder import FollowingDecoder, image_size_of
 

@@ -195,7 +195,7 @@ class SampleStage:
         return np.require(array, requirements=["C", "A", "W"])
 
     def _job_for(self, batch: Batch, buffers: Array, outcomes: Array) -> Array:
-        job = self._job.copy()
+        job = self._job.view(np.int64).copy().view(JOB)  # NumPy would copy a record field by field.
         record = job[0]
         record["count"] = len(batch)
         record["slice_size"] = max(1, min(len(batch) // (_SLICES_PER_WORKER * len(self._scratch)), _LARGEST_SLICE))

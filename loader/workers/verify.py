@@ -21,6 +21,7 @@ from ...pipeline.memory import DATA, DATA_SIZE, PART_FLAGS, ROW, STATE_COLUMNS
 from ...pipeline.operation import Operation
 from ...pipeline.parts import has_parts
 from ...pipeline.simd.access import load_word, prefetch
+from ...pipeline.simd.loops import keep_rolled
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span, cast, span_at
 from .job import JOB, Job, job_at
@@ -65,9 +66,12 @@ def prefetch_row(job: Job, sample: int) -> None:
 
 
 @inline
-def prefetch_values(job: Job, sample: int) -> None:
+def prefetch_values(job: Job, sample: int, part: int, parts: int) -> None:
+    """Prefetch one of several parts of a located sample's values. The CPU would drop most of one long run."""
     state = state_of(job, sample)
-    for offset in range(0, min(state[DATA_SIZE], _PREFETCH_BYTES), 64):
+    size = (min(state[DATA_SIZE], _PREFETCH_BYTES) // parts | 63) + 1
+    for offset in range(part * size, (part + 1) * size, 64):
+        keep_rolled()
         prefetch(state[DATA] + offset)
 
 

@@ -32,8 +32,9 @@ from ...pipeline.jit.entry import (
     VALUE,
 )
 from ...pipeline.jit.kernels import brief_kernel, compile_for, inline, kernel, routine
-from ...pipeline.memory import FRAMES
+from ...pipeline.memory import DATA, FRAMES
 from ...pipeline.memory import ROW as ROW_COLUMN
+from ...pipeline.simd.access import prefetch
 from ...pipeline.simd.control import (
     acquire_lock,
     atomic_add,
@@ -103,6 +104,8 @@ def _run_steps(job: Job, scratch: int, sample: int, first: int, last: int) -> bo
     is_timed = job.ticks != 0 and sample % TIMED_EVERY == 0
     while number < last:
         step, started = steps[number], read_clock() if is_timed else 0
+        if sample + 1 < job.count:
+            prefetch_values(job, sample + 1, number, last)
         _begin(job, step, registers, sample)
         status, exception = try_call(step.entry, step.words + (scratch if step.num_blanks else 0), scratch)
         if status:
@@ -133,10 +136,11 @@ def run_slice(job: Job, scratch: int, start: int, stop: int) -> int:
         for sample in range(start, stop):
             if not locate(job, sample):
                 outcome_of(job, sample).kind = DAMAGED
+        # Each sample is on a page of its own. Asked for together, the CPU looks up their addresses in parallel.
+        for sample in range(start, stop):
+            prefetch(state_of(job, sample)[DATA])
     unfinished = 0
     for sample in range(start, stop):
-        if sample + 1 < stop:
-            prefetch_values(job, sample + 1)
         outcome = outcome_of(job, sample)
         if job.segments and outcome.kind == DONE and not verify(job, sample):
             outcome.kind = DAMAGED
