@@ -18,6 +18,17 @@ class WrongOutputError(Exception):
     """A contender's batches are not the workload's."""
 
 
+def _without_padding(images: NDArray[Any], masks: NDArray[Any]) -> list[NDArray[Any]]:
+    """Each image at its own size, as a batch of one."""
+    sizes = [(int(mask[:, 0].sum()), int(mask[0].sum())) for mask in masks]
+    if tuple(np.max(sizes, axis=0)) != images.shape[2:]:
+        raise WrongOutputError(f"images of the sizes {sizes} are padded to {images.shape[2:]}")
+    for image, mask, (height, width) in zip(images, masks, sizes, strict=True):
+        if image[:, height:].any() or image[:, :, width:].any() or np.count_nonzero(mask) != height * width:
+            raise WrongOutputError("the padding is not zeros, or is not where the pixel mask says")
+    return [image[None, :, :height, :width] for image, (height, width) in zip(images, sizes, strict=True)]
+
+
 class EpochCheck:
     """Give `add` each batch of one epoch, then call `finish`."""
 
@@ -26,17 +37,25 @@ class EpochCheck:
         self._labels: list[NDArray[Any]] = []
         self._colours: list[NDArray[Any]] = []
         self.count = 0
+        #: The heights and widths that batches had.
+        self.sizes: set[tuple[int, ...]] = set()
 
     def add(self, batch: Sequence[Any]) -> None:
         *tensors, labels = (np.asarray(value.cpu() if hasattr(value, "cpu") else value) for value in batch)
-        expected = [((len(labels), *output.shape), output.dtype) for output in self._workload.outputs]
+        size = tensors[0].shape[-2:]
+        shapes = [output.shape[:-2] + size if -1 in output.shape else output.shape for output in self._workload.outputs]
+        expected = [
+            ((len(labels), *shape), output.dtype) for shape, output in zip(shapes, self._workload.outputs, strict=True)
+        ]
         found = [(tensor.shape, tensor.dtype.name) for tensor in tensors]
         if found != expected or len(labels) > self._workload.batch_size:
             raise WrongOutputError(
                 f"a batch holds {found}, not {expected} with at most {self._workload.batch_size} rows"
             )
+        self.sizes.add(size)
         if self.count < _SAMPLES_INSPECTED:
-            self._inspect(tensors[0])
+            for images in _without_padding(*tensors[:2]) if self._workload.is_padded else tensors[:1]:
+                self._inspect(images)
         if self._workload.faithful:
             self._labels.append(labels.reshape(-1).astype(np.int64))
         self.count += len(labels)
@@ -55,6 +74,8 @@ class EpochCheck:
         self._compare_colours(colours, self._corpus.mean_colours[labels[: len(colours)]])
 
     def _inspect(self, images: NDArray[Any]) -> None:
+        if self._workload.allows_size and not self._workload.allows_size(*images.shape[2:]):
+            raise WrongOutputError(f"an image has the size {images.shape[2:]}, which the recipe cannot give")
         # A sparse grid, so that the check does not show in the contender's memory.
         step = max(1, images.shape[-1] // 16)
         levels = images[:, :, ::step, ::step].astype(np.float32).transpose(0, 2, 3, 1)

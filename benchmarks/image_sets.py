@@ -56,6 +56,10 @@ def _write_resized(photos: Sequence[Path], number: int, target: Path, progressiv
     _save(_open(photos[number], 512), target, progressive)
 
 
+def _write_coco_sized(photos: Sequence[Path], number: int, target: Path) -> None:
+    _save(_open(photos[number], 640), target)
+
+
 def _write_original(photos: Sequence[Path], number: int, target: Path) -> None:
     shutil.copyfile(photos[number], target)
 
@@ -84,6 +88,7 @@ def _write_mosaic(photos: Sequence[Path], number: int, target: Path, size: tuple
 
 
 RESIZED = ImageSet("resized", 4000, ".jpg", _write_resized)
+COCO_SIZED = ImageSet("coco-sized", 512, ".jpg", _write_coco_sized, distinct=512)
 ORIGINAL = ImageSet("original", 4000, ".jpg", _write_original, source_suffixes=JPEG_SUFFIXES)
 RAW = ImageSet("raw", 4000, ".npy", _write_raw)
 THUMBNAILS = ImageSet("thumbnails", 50_000, ".npy", _write_thumbnail)

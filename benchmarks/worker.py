@@ -30,7 +30,7 @@ class Commands:
     def load(self, contender: str, workload: str, corpus: str, workers: int, variant: int) -> dict[str, Any]:
         import torch  # noqa: F401  (A training script has it already, so no contender is charged for it.)
 
-        self._contender, chosen = CONTENDERS[contender], all_workloads()[workload]
+        self._contender, chosen = CONTENDERS[contender], all_workloads(with_unlisted=True)[workload]
         self._runs_as = self._contender.runs_as or contender
         if not isinstance(chosen.recipe, Recipe) and self._runs_as not in chosen.recipe:
             raise UnsupportedError("the workload has no pipeline for it")
@@ -78,7 +78,9 @@ class Commands:
                 marks.pop()
                 readings.append(private_megabytes())
         check.finish()
-        return {"first_batch_seconds": first_batch_seconds, "megabytes": max(filter(None, readings), default=None)}
+        megabytes = max(filter(None, readings), default=None)
+        sizes = {"sizes": len(check.sizes)} if self._job.workload.allows_size else {}
+        return {"first_batch_seconds": first_batch_seconds, "megabytes": megabytes, **sizes}
 
     def time_epochs(self, seconds: float, beside_python: bool = False) -> dict[str, Any]:
         """Run whole epochs for at least `seconds`."""

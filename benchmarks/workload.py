@@ -40,7 +40,10 @@ class Recipe(enum.Enum):
 
 
 class Output(NamedTuple):
-    """One sample's share of a tensor in the batch. Any strides will do. Float outputs are normalised images."""
+    """One sample's share of a tensor in the batch. Any strides will do. A first output of floats is normalised.
+
+    An axis of -1 is the height or the width of the batch, which varies.
+    """
 
     shape: tuple[int, ...] = (3, 224, 224)
     dtype: str = "float32"
@@ -53,6 +56,8 @@ class Workload:
     `recipe` is a `Recipe`, or a function for each contender that can run the workload. Such a function
     runs in the contender's environment, so it imports its library in its body.
     `faithful` says that the first output keeps its picture's colours and that labels are not mixed.
+    Where sizes vary, `allows_size` tells which heights and widths an image may have. If the batch `is_padded`, its
+    second output is the pixel mask.
     """
 
     name: str
@@ -63,6 +68,8 @@ class Workload:
     batch_size: int = 128
     faithful: bool = True
     position: int = 100
+    allows_size: Callable[[int, int], bool] | None = None
+    is_padded: bool = False
 
     @property
     def side(self) -> int:

@@ -4,7 +4,7 @@ Each module has `measure(bench, races)`, which returns plain JSON, and `describe
 that into Markdown under the heading `TITLE`. `races` holds the outcomes of the workloads that ran.
 """
 
-from . import busy_python, fill_limit, first_batch, memory, scaling, vector_width, writing
+from . import bucket_memory, busy_python, fill_limit, first_batch, memory, scaling, vector_width, writing
 
 MEASUREMENTS = {
     "fill-limit": fill_limit,
@@ -13,5 +13,6 @@ MEASUREMENTS = {
     "vector-width": vector_width,
     "first-batch": first_batch,
     "memory": memory,
+    "bucket-memory": bucket_memory,
     "writing": writing,
 }

@@ -108,34 +108,49 @@ class RandomCropRGBImageDecoder(FramedDecoder, builtin="RandomCropRGBImageDecode
 
     Args:
         output_size: (height, width).
+        resize_size: A length to resize the shorter side to first, as torchvision's `Resize` does.
         pad_if_needed: Whether an image that is smaller than that is put at a random place, as torchvision's
             `RandomCrop` does. Otherwise it raises an error.
         fill: The level around such an image, or one for each channel. A mask's is set by `MaskDecoder`.
+        interpolation: For `resize_size`: "nearest", "bilinear" or "bicubic", as Pillow defines them.
     """
 
     _rule = framing.crop_at_random
+    _is_central = False
 
-    def __init__(self, output_size: int | tuple[int, int], *, pad_if_needed: bool = False, fill: Fill = 0) -> None:
+    def __init__(
+        self,
+        output_size: int | tuple[int, int],
+        *,
+        resize_size: int | None = None,
+        pad_if_needed: bool = False,
+        fill: Fill = 0,
+        interpolation: Any = "bilinear",
+    ) -> None:
         fill_levels(fill)
+        self._set_interpolation(interpolation)
+        self.resize_size = None if resize_size is None else whole_number("resize_size", resize_size, 1, _LONGEST_SIDE)
         self.output_size, self.pad_if_needed, self.fill = image_size("output_size", output_size), pad_if_needed, fill
 
     def _size(self) -> tuple[int, int]:
         return self.output_size
 
     def _rule_settings(self, request: FrameRequest) -> Sequence[int]:
-        return self.output_size
+        return *self.output_size, self.resize_size or 0, self._is_central
 
     def _most_scale(self, tallest: int, widest: int) -> float:
-        return 1.0
+        return 2 * min(tallest, widest) / self.resize_size if self.resize_size else 1.0
 
     def _apply_rule(self, request: FrameRequest) -> Problem | None:
+        super()._apply_rule(request)
         (height, width), frames = self.output_size, request.frames
-        is_small = (frames["box_height"] < height) | (frames["box_width"] < width)
+        is_small = (frames["resized_height"] < height) | (frames["resized_width"] < width)
         if self.pad_if_needed or not is_small.any():
-            return super()._apply_rule(request)
-        sample = int(is_small.argmax())
+            return None
+        sample, kind = int(is_small.argmax()), "resized" if self.resize_size else "source"
+        size = frames[[f"{kind}_height", f"{kind}_width"]][sample].tolist()
         return sample, (
-            f"the image's height and width are {frames[['box_height', 'box_width']][sample].tolist()}, so a crop of "
+            f"the image's height and width are {size}{' after resizing' * bool(self.resize_size)}, so a crop of "
             f"{self.output_size} does not fit in it. Pass pad_if_needed=True, choose a smaller crop, or leave the "
             "sample out with the loader's indices="
         )

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...dataset_format.common.memory import Array
 from ...pipeline.imaging.frames import centred
-from ...pipeline.jit.draws import integer
+from ...pipeline.jit.draws import Key, integer
 from ...pipeline.jit.kernels import brief_kernel, inline
 from ...pipeline.memory import ROW
 from ...pipeline.simd.scalars import i64
@@ -72,17 +72,34 @@ def _resize_to(frame: Any, height: int, width: int) -> None:
 
 @brief_kernel
 def crop_at_random(frames: Array, keys: Array, settings: Array) -> None:
-    """Settings: the crop's height and width. A side that is too short lands at a random place, between borders."""
-    height, width = settings[0], settings[1]
+    """Settings: the crop's height and width, the shorter side to resize to first or 0, and whether to be central.
+
+    A side that is too short for the crop lands between borders.
+    """
+    height, width, shorter_side = settings[0], settings[1], settings[2]
     for sample in range(len(frames)):
         frame = frames[sample]
-        down = integer(keys[sample], 0, 0, abs(frame.box_height - height) + 1)
-        across = integer(keys[sample], 1, 0, abs(frame.box_width - width) + 1)
-        frame.top, frame.offset_y = (down, 0) if frame.box_height >= height else (0, down)
-        frame.left, frame.offset_x = (across, 0) if frame.box_width >= width else (0, across)
-        frame.resized_height = frame.box_height = min(frame.box_height, height)
-        frame.resized_width = frame.box_width = min(frame.box_width, width)
-        frame.height, frame.width = height, width
+        if shorter_side:
+            short = min(frame.box_height, frame.box_width)
+            _resize_to(frame, shorter_side * frame.box_height // short, shorter_side * frame.box_width // short)
+        _place(frame, height, width, keys[sample], not settings[3])
+        if not shorter_side:  # What is cut off need not be decoded, not even as a margin for the filter.
+            frame.top, frame.offset_y = max(-frame.offset_y, 0), max(frame.offset_y, 0)
+            frame.left, frame.offset_x = max(-frame.offset_x, 0), max(frame.offset_x, 0)
+            frame.resized_height = frame.box_height = min(frame.box_height, height)
+            frame.resized_width = frame.box_width = min(frame.box_width, width)
+
+
+@inline
+def _place(frame: Any, height: int, width: int, key: Key, is_random: bool) -> None:
+    """Put the resized box on an output of this size: in the centre, or wherever one of the two covers the other."""
+    frame.height, frame.width = height, width
+    down, across = height - frame.resized_height, width - frame.resized_width
+    if is_random:
+        frame.offset_y = integer(key, 0, min(down, 0), max(down, 0) + 1)
+        frame.offset_x = integer(key, 1, min(across, 0), max(across, 0) + 1)
+    else:
+        frame.offset_y, frame.offset_x = _centred(frame.resized_height, height), _centred(frame.resized_width, width)
 
 
 @brief_kernel
@@ -114,15 +131,7 @@ def cover_and_crop(frames: Array, keys: Array, settings: Array) -> None:
         scale = max(height / frame.box_height, width / frame.box_width)
         frame.resized_height = max(round(frame.box_height * scale), height)
         frame.resized_width = max(round(frame.box_width * scale), width)
-        frame.height, frame.width = height, width
-        if settings[2]:
-            frame.offset_y = -integer(keys[sample], 0, 0, frame.resized_height - height + 1)
-            frame.offset_x = -integer(keys[sample], 1, 0, frame.resized_width - width + 1)
-        else:
-            frame.offset_y, frame.offset_x = (
-                _centred(frame.resized_height, height),
-                _centred(frame.resized_width, width),
-            )
+        _place(frame, height, width, keys[sample], settings[2] != 0)
 
 
 @brief_kernel

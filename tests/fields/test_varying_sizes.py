@@ -110,6 +110,16 @@ def test_a_crop_shows_the_box_that_its_geometry_names(path, name):
     assert len({sample["box"][2] - sample["box"][0] // 2 for sample in got.values()}) > 3
 
 
+def test_a_crop_may_follow_a_resize(path):
+    decoder, extra = D.RandomCropRGBImageDecoder(24, resize_size=32), {"at": [D.GeometryDecoder(values="crop_offset")]}
+    for index, sample in samples(path, [decoder], extra).items():
+        (top, left), whole = (
+            sample["at"],
+            resized(IMAGES[index], *(32 * side // min(SIZES[index]) for side in SIZES[index])),
+        )
+        assert_close(sample["image"], whole[top : top + 24, left : left + 24])
+
+
 def test_random_crops_reach_every_place(tmp_path):
     file = write_images(tmp_path / "one.stoker", [picture(6, 5)])
     pipelines = {"image": [D.RandomCropRGBImageDecoder(4)], "box": [D.GeometryDecoder(values="crop_box")]}

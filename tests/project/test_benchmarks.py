@@ -126,6 +126,21 @@ def test_wrong_batches_are_refused(bench: Bench, spoil: Any, complaint: str | No
             check_epoch()
 
 
+def test_batches_of_varying_size_are_checked(bench: Bench) -> None:
+    images, masks = np.zeros((2, 3, 512, 600), np.float32), np.zeros((2, 512, 600), bool)
+    masks[0, :480], masks[1, :, :480] = True, True
+    images[:, 0], rest = masks, (np.zeros((2, 8, 4), np.float32), np.arange(2))
+    check = EpochCheck(all_workloads()["detr"], bench.corpus(SMALL))
+    check.add((images, masks, *rest))
+    for wrong, complaint in (
+        ((images + 1, masks), "padding is not zeros"),
+        ((images, masks[:, 1:]), "a batch holds"),
+        ((images[:, :, 1:], masks[:, 1:]), "the recipe cannot give"),
+    ):
+        with pytest.raises(WrongOutputError, match=complaint):
+            check.add((*wrong, *rest))
+
+
 def test_a_race_goes_on_without_missing_and_dead_peers(bench: Bench) -> None:
     dying = bench.peers_folder / "venv313" / "bin" / "python"
     dying.parent.mkdir(parents=True)
