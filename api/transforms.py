@@ -1,5 +1,6 @@
 """The operations that follow a decoder."""
 
+from .compose.convert import from_torchvision
 from .pipeline.branching import RandomApply, RandomChoice
 from .pipeline.transforms.affine import RandomAffine, RandomRotation
 from .pipeline.transforms.colour import (
@@ -77,4 +78,5 @@ __all__ = [
     "TrivialAugmentWide",
     "View",
     "compiled_transform",
+    "from_torchvision",
 ]

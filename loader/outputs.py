@@ -11,6 +11,7 @@ from ..fields.base import Field
 from ..fields.image.field import ImageField
 from ..fields.registry import load_field
 from ..pipeline.branching import Fork
+from ..pipeline.builtin import BuiltinOperation
 from ..pipeline.operation import Operation, PipelineSpec, StoredField, wrapping_advice
 from ..pipeline.planning.chains import Chain, as_operation
 from ..pipeline.planning.following import Follower, warn_of_unfollowed, with_leaders
@@ -83,7 +84,8 @@ def _operations(name: str, spec: PipelineSpec, source: StoredField) -> list[Oper
     decoder_class = source.field.get_decoder_class()
     if spec.decoder is None and not (isinstance(operations[0], decoder_class) or operations[0].is_decoder):
         operations.insert(0, decoder_class())
-    return operations
+    decoder = operations[0]
+    return decoder._pipeline_for(source, operations) if isinstance(decoder, BuiltinOperation) else operations
 
 
 def _given_operations(place: str, spec: PipelineSpec) -> list[Operation]:

@@ -22,7 +22,7 @@ from ..dataset_format.common.memory import Array
 from ..dataset_format.sample import StoredSample
 from .interop.dtypes import is_tensor
 from .moves import Move
-from .operation import Operation
+from .operation import Operation, StoredField
 from .sizes import FrameRequest
 
 #: The functions that built-in operations have generated, by their `id`.
@@ -136,6 +136,10 @@ class BuiltinOperation(Operation):
         """Whether a user's subclass, and not the built-in class, defines the attribute."""
         definer = next((kind for kind in type(self).__mro__ if name in vars(kind)), Operation)
         return definer not in self._builtin_class.__mro__
+
+    def _pipeline_for(self, source: StoredField, operations: list[Operation]) -> list[Operation]:
+        """The operations to run on this field. A decoder may replace some of the pipeline that it starts."""
+        return operations
 
     def _move(self) -> Move | None:
         """What it does to an image's geometry, which masks and boxes repeat. It is called after declaring."""

@@ -18,7 +18,7 @@ from ...dataset_format.layout import align
 from ...dataset_format.sample import StoredSample
 from ...pipeline.builtin import BuiltinOperation, Finish, is_unmodified
 from ...pipeline.imaging.formats import UINT8, format_of
-from ...pipeline.imaging.options import Fill, fill_levels, interpolation_code, packed_fill
+from ...pipeline.imaging.options import EITHER, Fill, fill_levels, interpolation_code, packed_fill
 from ...pipeline.imaging.painting import fill_row
 from ...pipeline.imaging.resize import scratch_size
 from ...pipeline.moves import CENTRE, LETTERBOX, RANDOM, SHORTER_SIDE, WHOLE, Move
@@ -77,9 +77,9 @@ class ImageDecoder(BuiltinDecoder):
             "widths": np.array(self._sides("width"), np.int64),
             "channels": self.field.channels,
             **self._move().settings(),
-            "interpolation": interpolation_code(self.interpolation),
             "canvas_height": canvas_height,
             "canvas_width": canvas_width,
+            "interpolation": self._interpolation_code(),
             "fill_row": array_address(self._fill_row),
             "fill_width": int(canvas_width),
             "decoders": decoder_addresses(self._entry.range_of("codec")),
@@ -112,6 +112,9 @@ class ImageDecoder(BuiltinDecoder):
         """The height and the width that it writes: those of its move, and the padding if that is fused into it."""
         move = self._move()
         return padded_shape((move.height, move.width)) if self._finish.pads else (move.height, move.width)
+
+    def _interpolation_code(self) -> int:
+        return interpolation_code(self.interpolation)
 
     def _sides(self, member: str) -> Range:
         """The range of the file's heights or widths, limited to the values that a valid image can have."""
@@ -193,7 +196,7 @@ class ResizingDecoder(ImageDecoder):
         #: (height, width). It may be changed between epochs, and nothing is compiled again.
         self.output_size: int | tuple[int, int] = image_size("output_size", output_size)
         self.interpolation = interpolation
-        interpolation_code(interpolation)
+        self._interpolation_code()
         self._move()
 
     def _output_size(self) -> tuple[int, int]:
@@ -228,7 +231,7 @@ class RandomResizedCropRGBImageDecoder(ResizingDecoder, builtin="RandomResizedCr
         output_size: (height, width).
         scale: The range of the box's area, as a share of the image's.
         ratio: The range of the box's width over its height.
-        interpolation: "nearest", "bilinear" or "bicubic", as Pillow defines them.
+        interpolation: "nearest", "bilinear" or "bicubic", as Pillow defines them, or "random" for one of the last two.
     """
 
     def __init__(
@@ -245,6 +248,9 @@ class RandomResizedCropRGBImageDecoder(ResizingDecoder, builtin="RandomResizedCr
     def _move(self) -> Move:
         scale, ratio = positive_range("scale", self.scale), positive_range("ratio", self.ratio)
         return Move(RANDOM, *self._output_size(), scale=scale, ratio=ratio)
+
+    def _interpolation_code(self) -> int:
+        return EITHER if self.interpolation == "random" else super()._interpolation_code()
 
 
 class ResizeRGBImageDecoder(ResizingDecoder, builtin="ResizeRGBImageDecoder"):

@@ -27,9 +27,10 @@ from ...pipeline.imaging.decoding import (
     layer_of,
     set_stored_value,
 )
-from ...pipeline.imaging.filters import ALL, mirrored, samples_to_keep
+from ...pipeline.imaging.filters import ALL, BICUBIC, BILINEAR, mirrored, samples_to_keep
 from ...pipeline.imaging.formats import UINT8, item_size
 from ...pipeline.imaging.frames import placed_axis, placement_of
+from ...pipeline.imaging.options import EITHER
 from ...pipeline.imaging.resize import FINISHED, Geometry, add_band, resize, rows_layer, start_resize, write_rows
 from ...pipeline.jit.draws import Key, uniform
 from ...pipeline.jit.kernels import inline, kernel, routine
@@ -50,6 +51,9 @@ PLANES_START = _DECODERS_START + SCRATCH_SIZE + WORKSPACE_SIZE
 #: Views of a larger tiled image each decode their own crop: its planes would not stay in cache, and views that shrink
 #: it can skip most of its frequencies.
 _MOST_SHARED_TILED_PIXELS = 1 << 20
+
+#: The number of the draw that picks a random interpolation. Those that choose the crop have lower numbers.
+_INTERPOLATION_DRAW = 1 << 20
 
 # Bit n is set if EXIF orientation n mirrors that axis, after any transposition.
 _MIRRORS_ACROSS, _MIRRORS_DOWN = 0b011001100, 0b110011000
@@ -209,7 +213,10 @@ def _geometry(height: int, width: int, settings: Any, key: Key, frames: int) -> 
     is_flipped = uniform(key ^ settings.flip_stream, 0) < settings.flip_probability
     down, top = placed_axis(frame[0], settings.height, False)
     across, left = placed_axis(frame[1], settings.width, is_flipped)
-    return Geometry(height, width, down, across, settings.interpolation, top, left)
+    interpolation = settings.interpolation
+    if interpolation == EITHER:
+        interpolation = BILINEAR if uniform(key, _INTERPOLATION_DRAW) < 0.5 else BICUBIC
+    return Geometry(height, width, down, across, interpolation, top, left)
 
 
 @inline

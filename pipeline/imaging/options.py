@@ -12,6 +12,9 @@ from .filters import BICUBIC, BILINEAR, NEAREST
 
 Fill: TypeAlias = float | Sequence[float] | None
 
+#: In place of an interpolation's code, this stands for bilinear or bicubic, drawn each time with equal chances.
+EITHER = -1
+
 # On PIL images, torchvision's two nearest modes give the same result.
 _INTERPOLATIONS = {"nearest": NEAREST, "nearest-exact": NEAREST, "bilinear": BILINEAR, "bicubic": BICUBIC}
 # The values of Pillow's `Resampling`.

@@ -86,7 +86,8 @@ class RandomErasing(BuiltinOperation, builtin="RandomErasing"):
         p: The probability.
         scale: The range of the rectangle's area, as a share of the image's.
         ratio: The range of its height over its width.
-        value: A number, one for each channel, or "random" for standard normal noise in float images.
+        value: A number, one for each channel, or, in float images, "random" for standard normal noise or
+            "random-color" for one such value in each channel.
         inplace: Ignored: it always works in place, on the loader's own memory.
     """
 
@@ -121,10 +122,11 @@ class RandomErasing(BuiltinOperation, builtin="RandomErasing"):
             pattern = stored_values("value", _normal_quantiles(), previous_state.dtype).view(np.uint8)
         else:
             raise PipelineError(
-                f"value='random' is normal noise, which needs floats, but it is given {previous_state}. "
+                f"value={self.value!r} is normal noise, which needs floats, but it is given {previous_state}. "
                 "Put it after NormalizeImage, or give a number as the value"
             )
         sizes = [height, width, *pixel_layout(previous_state), item_size if colour is None else 0]
+        sizes.append(colour is None and self.value == "random-color")
         self._settings = pack(np.array(sizes, np.int64), self._ranges(), pattern)
         return previous_state, None
 
@@ -144,8 +146,9 @@ class RandomErasing(BuiltinOperation, builtin="RandomErasing"):
     def _colour(self) -> Array | None:
         """The value to paint with, or None for noise."""
         if isinstance(self.value, str):
-            if self.value != "random":
-                raise UsageError(f"value must be a number, one for each channel, or 'random'; got {self.value!r}")
+            if self.value not in ("random", "random-color"):
+                rule = "value must be a number, one for each channel, or 'random' or 'random-color'"
+                raise UsageError(f"{rule}; got {self.value!r}")
             return None
         return np.array([real_number("value", level) for level in np.ravel(self.value).tolist()])
 
@@ -179,6 +182,16 @@ def _fill_noise(key: Key, row: Span, quantiles: Span) -> None:
         row[at] = quantiles[i64(random_bits(key, at)) & _QUANTILES - 1]
 
 
+@inline
+def _fill_colour(key: Key, row: Span, first_channel: int, pixel_size: int, quantiles: Span, item_size: int) -> None:
+    """Fill a row of bytes with one pixel, which has a value of noise for each of its channels."""
+    for at in range(min(pixel_size, len(row))):
+        quantile = i64(random_bits(key, _NOISE_DRAW + first_channel + at // item_size)) & _QUANTILES - 1
+        row[at] = quantiles[quantile * item_size + at % item_size]
+    for at in range(pixel_size, len(row)):
+        row[at] = row[at - pixel_size]
+
+
 @kernel
 def erase_images(images: Array, dst: None, context: Context) -> Array:
     sizes, ranges = unpack(context.settings, 0, np.int64), unpack(context.settings, 1, np.float64)
@@ -192,6 +205,10 @@ def erase_images(images: Array, dst: None, context: Context) -> Array:
             start, size = (plane * height + top) * row_size + left * pixel_size, columns * pixel_size
             if not noise_size:
                 paint(image, start, row_size, rows, size, pattern[plane * row_size :])
+                continue
+            if sizes[5] and rows:
+                _fill_colour(key, image[start : start + size], plane, pixel_size, pattern, noise_size)
+                paint(image, start + row_size, row_size, rows - 1, size, image[start:])
                 continue
             for at in range(start, start + rows * row_size, row_size):
                 row_key, row = random_bits(key, _NOISE_DRAW + at), image[at : at + size]

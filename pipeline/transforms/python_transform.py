@@ -65,6 +65,7 @@ class PythonTransform(BuiltinOperation, builtin="PythonTransform"):
     takes_any_size = True
     layout: str | None = None
     _makes_trial = True
+    _trial_advice = "Choose another `input`, or give it an `example`"
     _mismatch_advice = (
         "A batch has one shape and dtype, so make it return the same for every sample: resize or pad last"
     )
@@ -94,7 +95,7 @@ class PythonTransform(BuiltinOperation, builtin="PythonTransform"):
         except Exception as error:
             raise RuntimeError(
                 f"{self._describe()} failed when it was tried on {previous_state}, given as {call.form!r} "
-                f"({describe_exception(error)}). Choose another `input`, or give it an `example`"
+                f"({describe_exception(error)}). {self._trial_advice}"
             ) from error
         for name in generators:
             warnings.warn(

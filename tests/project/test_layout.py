@@ -16,7 +16,7 @@ LAYERS = {
     "fields": ["array", "tiles", "jpeg", "image", "mask", "box", "keypoint"],
     "loader": ["order", "workers", "engine", "report"],
     "tools": ["sources", "inspection", "write"],
-    "api": ["ffcv_compat"],
+    "api": ["compose", "ffcv_compat"],
 }
 SOURCES = sorted(source.relative_to(ROOT) for layer in LAYERS for source in (ROOT / layer).rglob("*.py"))
 

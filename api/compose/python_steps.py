@@ -1,0 +1,180 @@
+"""The steps that have no compiled counterpart: calling them, and trying them out to learn what they return."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ..dataset_format.common.errors import PipelineError
+from ..dataset_format.common.memory import Array
+from ..fields.image.decoders import SimpleRGBImageDecoder
+from ..fields.image.field import ImageField
+from ..pipeline.context import Context
+from ..pipeline.interop.dtypes import to_array
+from ..pipeline.interop.keyed_torch import KeyedTorch
+from ..pipeline.memory import memory_read
+from ..pipeline.operation import Operation, StoredField
+from ..pipeline.state import Allocation, State
+from ..pipeline.transforms.base import leaving_no_draws
+from ..pipeline.transforms.python_transform import PythonTransform
+from .steps import name_of
+
+Size = tuple[int, int]
+
+#: Steps are tried on images of these sizes while the real ones are unknown. They are large enough for usual crops.
+TRIAL_SIZES = ((528, 640), (672, 544))
+#: How often steps are tried, to see whether the size of their result is random.
+_SIZE_TRIALS = 8
+
+
+class Form(NamedTuple):
+    """What a step of the user's transform is given: "pil", "tensor" or "image" (torchvision's `tv_tensors.Image`)."""
+
+    kind: str
+    dtype: torch.dtype = torch.uint8
+
+
+class PythonSteps:
+    """Calls steps in turn, on a PIL image or a CHW tensor.
+
+    If `returns_image`, a resulting tensor gets its channels last, as the compiled steps that follow need it.
+    """
+
+    def __init__(self, steps: Sequence[Any], form: Form, returns_image: bool = False) -> None:
+        self._steps, self._form, self._returns_image = steps, form, returns_image
+        self.__name__ = ", ".join(map(name_of, steps))
+
+    def run(self, value: Any) -> Any:
+        if self._form.kind != "pil":
+            value = value.contiguous()  # Steps may call `view`, which works on the result of torchvision's `ToTensor`.
+        if self._form.kind == "image":
+            value = sys.modules["torchvision.tv_tensors"].Image(value)
+        for step in self._steps:
+            value = step(value)
+        return value
+
+    def __call__(self, value: Any) -> Any:
+        result = self.run(value)
+        if isinstance(result, list | tuple | dict):
+            raise PipelineError(
+                f"it returns a {type(result).__name__}, but an output is one tensor. End the transform with a step "
+                "that stacks them, or make each view an output of its own: "
+                "{'view': PipelineSpec('image', transforms=from_torchvision(...))}"
+            )
+        if isinstance(result, torch.Tensor) and self._returns_image:
+            return result.as_subclass(torch.Tensor).movedim(0, -1)
+        return result
+
+
+class Trial(NamedTuple):
+    """What some steps returned for made-up images."""
+
+    #: None if the result is not an image that compiled steps can take, or if the steps failed.
+    form: Form | None
+    #: None if it varies.
+    size: Size | None = None
+
+
+def try_steps(steps: Sequence[Any], form: Form, size: Size, checks_size: bool) -> Trial:
+    """Try steps on RGB images of this size or, if they refuse those, on gray ones."""
+    for channels in (3, 1):
+        try:
+            found = set()
+            with leaving_no_draws(), warnings.catch_warnings(action="ignore"):
+                for number in range(_SIZE_TRIALS if checks_size else 1):
+                    image = _made_up(form, size, channels, number)
+                    with KeyedTorch(number):
+                        found.add(_described(PythonSteps(steps, form).run(image)))
+                    if len(found) > 1:
+                        break
+        except Exception:  # The loader tries them again on the real shape, and reports what they raise then.
+            continue
+        forms = {trial.form for trial in found}
+        return found.pop() if len(found) == 1 else Trial(forms.pop() if len(forms) == 1 else None)
+    return Trial(None)
+
+
+def _made_up(form: Form, size: Size, channels: int, number: int) -> Any:
+    """Noise with a black border, whose width depends on `number`, in case a step crops to an image's content."""
+    pixels = np.random.default_rng(number).integers(0, 256, (*size, channels), np.uint8)
+    pixels[:number] = pixels[:, :number] = 0
+    if form.kind == "pil":
+        return Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
+    tensor = torch.from_numpy(pixels).permute(2, 0, 1)
+    return (tensor / 255 if form.dtype.is_floating_point else tensor).to(form.dtype)
+
+
+def _described(result: Any) -> Trial:
+    if isinstance(result, Image.Image) and result.mode in ("RGB", "L"):
+        return Trial(Form("pil"), (result.height, result.width))
+    if isinstance(result, torch.Tensor) and result.ndim == 3 and len(result) in (1, 3):
+        kind = "image" if type(result).__module__.startswith("torchvision") else "tensor"
+        return Trial(Form(kind, result.dtype), (result.shape[1], result.shape[2]))
+    return Trial(None)
+
+
+def python_transform(
+    steps: Sequence[Any], form: Form, returns_image: bool, kind: type[PythonTransform] = PythonTransform
+) -> PythonTransform:
+    """An operation that runs steps. A result that is not an image for later steps is passed on with its own axes."""
+    function = PythonSteps(steps, form, returns_image)
+    given = "pil" if form.kind == "pil" else "tensor"
+    operation = kind(function, input=given, layout="hwc" if returns_image else "chw")
+    operation._trial_advice = "If the transform was written for tensors, give from_torchvision input='tensor'"
+    return operation
+
+
+class FullSizeTransform(PythonTransform, builtin="PythonTransform"):
+    """A `PythonTransform` that is also the decoder. Its function gets each whole image, whatever its size."""
+
+    is_decoder = True
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        if not isinstance(self.field, ImageField):
+            raise PipelineError(f"it decodes ImageField, but the field is {type(self.field).__name__}")
+        first = self._source.storage.sample(0)
+        self.example = self.field.pixels(first.record(self._source.number), first.read)
+        image = replace(previous_state, shape=self.example.shape, dtype=self.example.dtype, layout="hwc")
+        return super().declare_state_and_memory(image)
+
+    def generate_code(self) -> Callable[..., Any]:
+        call, field = self._call, self.field
+
+        def decode(indices: Array, dst: None, metadata: Array, storage_state: Array, context: Context) -> Array:
+            results = []
+            for index, key in zip(indices, context.keys, strict=True):
+                pixels = field.pixels(metadata[index], lambda pointer: memory_read(pointer, storage_state))
+                results.append(to_array(call(np.array(pixels), int(key))))  # A copy, which steps may change.
+            return np.stack(results)
+
+        return decode
+
+    def _describe(self) -> str:
+        return f"{super()._describe()} on the full-size image"
+
+
+class WholeImageDecoder(SimpleRGBImageDecoder, builtin="SimpleRGBImageDecoder"):
+    """Decodes whole images, for the steps that come before a transform's crop or resize.
+
+    Compiled steps need images of one size. If the file's differ, `mixed` runs in place of this and of `uniform`.
+    """
+
+    def __init__(self, uniform: Sequence[Operation], mixed: Operation) -> None:
+        self.uniform, self.mixed = list(uniform), mixed
+
+    def __repr__(self) -> str:
+        return "WholeImageDecoder()"
+
+    def _pipeline_for(self, source: StoredField, operations: list[Operation]) -> list[Operation]:
+        if not isinstance(source.field, ImageField):
+            return operations
+        sides, end = [source.entry.range_of(side) for side in ("height", "width")], 1 + len(self.uniform)
+        is_mixed = any(side.low != side.high for side in sides)
+        return [self.mixed, *operations[end:]] if is_mixed and operations[1:end] == self.uniform else operations

@@ -1,0 +1,101 @@
+"""Recognising the steps of a transform, and taking containers and presets apart into one list of steps."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_LIBRARIES = ("torchvision.transforms", "timm.data", "torch.nn")
+#: A subclass may define these without changing what its step does.
+_HARMLESS = {"__init__", "__repr__", "__str__", "extra_repr", "__dict__", "__weakref__", "__annotate_func__"}
+#: Functions that recipes often contain. Another function is one of them if it has the same instructions.
+_KNOWN_FUNCTIONS: list[tuple[str, Callable[[Any], Any]]] = [
+    ("Identity", lambda image: image),
+    ("convert('RGB')", lambda image: image.convert("RGB")),
+    ("convert('RGB')", lambda image: image.convert("RGB") if image.mode != "RGB" else image),
+    ("convert('L')", lambda image: image.convert("L")),
+]
+
+TO_TENSOR = ("ToTensor", "PILToTensor", "ToImage", "timm.MaybeToTensor", "timm.MaybePILToTensor", "timm.ToTensor")
+_NEED_TENSORS = ("Normalize", "ConvertImageDtype", "ToPILImage")
+
+
+def kind_of(step: Any) -> str | None:
+    """The name of the library class whose work the step does, such as "Resize" or "timm.RandAugment".
+
+    It is None for anything else, and for a step whose behaviour a subclass, an attribute or a hook may have changed.
+    """
+    if inspect.isfunction(step):
+        return next((name for name, known in _KNOWN_FUNCTIONS if _instructions(known) == _instructions(step)), None)
+    library = [kind for kind in type(step).__mro__ if kind.__module__.startswith(_LIBRARIES)]
+    if not library or getattr(step, "_forward_hooks", None) or getattr(step, "_forward_pre_hooks", None):
+        return None
+    own = [vars(kind) for kind in type(step).__mro__[:-1] if kind not in library]
+    for members in (*own, vars(step)):
+        if any(callable(getattr(library[0], name, None)) for name in members.keys() - _HARMLESS - {"__class__"}):
+            return None
+    if any("__call__" in members for members in own):
+        return None
+    name, module = library[0].__name__, library[0].__module__
+    if name == "Lambda" and getattr(step, "types", (object,)) == (object,):
+        return kind_of(step.lambd) if inspect.isfunction(step.lambd) else None
+    if module.startswith("torch.nn"):
+        return name if name in ("Sequential", "Identity") else None
+    return f"timm.{name}" if module.startswith("timm") else name
+
+
+def _instructions(function: Any) -> list[Any]:
+    """A function's bytecode, without the names of its variables."""
+    found = [(each.opname, None if "FAST" in each.opname else each.argval) for each in dis.get_instructions(function)]
+    return [function.__code__.co_argcount, *found]
+
+
+def is_v2(step: Any) -> bool:
+    return any(kind.__module__.startswith("torchvision.transforms.v2") for kind in type(step).__mro__)
+
+
+def name_of(step: Any) -> str:
+    return str(getattr(step, "__name__", type(step).__name__))
+
+
+def flattened(step: Any) -> list[Any]:
+    """The steps that a transform makes one after the other."""
+    kind = kind_of(step)
+    if kind in ("Compose", "Sequential"):
+        return [inner for child in (step.transforms if kind == "Compose" else step) for inner in flattened(child)]
+    if kind in ("ImageClassification", "SemanticSegmentation", "ObjectDetection"):
+        return _preset_steps(step)
+    return [] if kind == "Identity" else [step]
+
+
+def _preset_steps(preset: Any) -> list[Any]:
+    """What `weights.transforms()` does, as the steps of a `Compose`."""
+    transforms, steps = sys.modules["torchvision.transforms"], []
+    if getattr(preset, "resize_size", None) is not None:
+        steps.append(transforms.Resize(preset.resize_size, preset.interpolation, antialias=preset.antialias))
+    if hasattr(preset, "crop_size"):
+        steps.append(transforms.CenterCrop(preset.crop_size))
+    steps += [AsTensor(), transforms.ConvertImageDtype(torch.float32)]
+    return [*steps, transforms.Normalize(preset.mean, preset.std)] if hasattr(preset, "mean") else steps
+
+
+class AsTensor:
+    """The step of a preset that turns a PIL image into a uint8 tensor, and leaves a tensor as it is."""
+
+    def __call__(self, image: Any) -> Any:
+        convert = sys.modules["torchvision.transforms.functional"].pil_to_tensor
+        return image if isinstance(image, torch.Tensor) else convert(image)
+
+
+def expects_tensors(steps: list[Any]) -> bool:
+    """Whether the steps were written for uint8 tensors, as from `decode_image`, since they would fail on PIL images."""
+    for step in steps:
+        kind = kind_of(step)
+        if kind is None or kind in TO_TENSOR or kind in _NEED_TENSORS:
+            return kind in _NEED_TENSORS
+    return any(kind_of(step) == "ToDtype" for step in steps)

@@ -1,0 +1,293 @@
+"""How `from_torchvision` treats single steps, and those that it cannot compile."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torchvision.transforms as v1
+from PIL import Image, ImageOps
+from support import encode, load, picture, write, write_images
+from support.augmenting import one_torch_thread  # noqa: F401
+from support.recipes import MEAN, STD, levels_apart, originals, plan_of, python_steps, translated
+from torchvision import tv_tensors
+from torchvision.transforms import InterpolationMode, v2
+
+from stoker import Loader, PipelineError, UsageError
+from stoker.fields import ImageField, MaskField
+from stoker.fields.decoders import MaskDecoder, RandomResizedCropRGBImageDecoder, SimpleRGBImageDecoder
+from stoker.pipeline import PipelineSpec
+from stoker.transforms import NormalizeImage, RandomErasing, from_torchvision
+
+SAME = [picture(48, 64, seed) for seed in range(3)]
+MIXED = [picture(48 + 9 * seed, 80 - 7 * seed, seed) for seed in range(3)]
+GRAY = [picture(48, 64, seed, 1) for seed in range(3)]
+RESIZE, NORMALIZE, TENSOR = v1.Resize((40, 44)), v1.Normalize(MEAN, STD), v1.ToTensor()
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compose")
+    return {
+        "same": (write_images(folder / "same.stoker", SAME), SAME),
+        "mixed": (write_images(folder / "mixed.stoker", [MIXED[0], *(encode(p, "PNG") for p in MIXED[1:])]), MIXED),
+        "gray": (write_images(folder / "gray.stoker", GRAY, mode="L"), GRAY),
+    }
+
+
+def assert_same(file, steps, python=(), most=1.0):
+    (path, images), recipe = file, v1.Compose(steps)
+    assert python_steps(path, recipe) == list(python)
+    found, expected = translated(path, recipe), originals(recipe, images)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    level = 1 if found.dtype == np.uint8 or expected.max() > 8 else 1 / 255 if expected.min() >= 0 else 1 / 58
+    assert np.abs(found.astype(float) - expected).mean() <= most * level
+
+
+COMPILED = {
+    "no scaling": [RESIZE, v1.PILToTensor()],
+    "floats without scaling": [RESIZE, v2.ToImage(), v2.ToDtype(torch.float32)],
+    "half floats": [RESIZE, TENSOR, NORMALIZE, v2.ToDtype(torch.float16)],
+    "two normalisations": [RESIZE, TENSOR, NORMALIZE, v2.Normalize([0.1], [0.9])],
+    "tensor first": [TENSOR, v1.Resize(40), v1.CenterCrop(36), NORMALIZE],
+    "normalised first": [TENSOR, NORMALIZE, v2.Resize((30, 30)), v2.CenterCrop(20)],
+    "there and back": [RESIZE, TENSOR, v1.ToPILImage(), v1.RandomInvert(1), TENSOR],
+    "flips first": [v1.RandomHorizontalFlip(1), v2.RandomVerticalFlip(1), RESIZE, TENSOR],
+    "gray first": [v1.Grayscale(), RESIZE, TENSOR, v1.Normalize(0.5, 0.5)],
+    "gray in three channels": [RESIZE, v2.Grayscale(3), TENSOR, NORMALIZE],
+    "a central crop alone": [v1.CenterCrop((51, 69)), TENSOR, NORMALIZE],
+    "squash and crop": [RESIZE, v1.CenterCrop((31, 33)), TENSOR],
+    "a crop that pads": [v1.Resize(30), v1.CenterCrop((30, 60)), TENSOR, NORMALIZE],
+    "black border": [RESIZE, TENSOR, v1.Pad(3), NORMALIZE],
+    "white border": [RESIZE, TENSOR, v2.Pad([1, 2, 3, 4], fill=1.0), NORMALIZE],
+    "border after normalising": [RESIZE, TENSOR, NORMALIZE, v1.Pad(5), v1.CenterCrop(60)],
+    "v1's sides": [RESIZE, v1.RandomCrop((46, 48), [1, 2, 3, 4], fill=(9, 99, 199)), TENSOR],
+    "v2's sides": [RESIZE, v2.RandomCrop((46, 48), [1, 2, 3, 4], padding_mode="reflect"), TENSOR],
+    "colours of floats": [RESIZE, TENSOR, v2.RandomSolarize(0.75, 1), v2.ColorJitter((1.3, 1.3))],
+    "rotation of floats": [RESIZE, TENSOR, v2.RandomRotation((90, 90), fill=0.5)],
+    "affine": [RESIZE, v1.RandomAffine((10, 10), None, (0.9, 0.9), (5, 5), InterpolationMode.BILINEAR, 77), TENSOR],
+    "tones": [RESIZE, v2.RandomPosterize(3, 1), v2.RandomAdjustSharpness(2, 1), v1.RandomAutocontrast(1), TENSOR],
+    "nested": [torch.nn.Sequential(v2.Resize((20, 30)), torch.nn.Identity()), v2.Compose([v1.Compose([TENSOR])])],
+    "choice": [RESIZE, v2.RandomChoice([v2.Identity(), v2.Compose([v2.RandomInvert(1)] * 3)], [0, 1]), TENSOR],
+    "known functions": [v1.Lambda(lambda x: x.convert("RGB")), RESIZE, lambda x: x, lambda x: x.convert("L"), TENSOR],
+}
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_compiled_steps_keep_their_meaning(files, name):
+    assert_same(files["mixed"], COMPILED[name])
+
+
+def test_gray_files(files):
+    assert_same(files["gray"], [TENSOR, v1.Normalize((0.1307,), (0.3081,))], most=0.001)
+    assert_same(files["gray"], [lambda image: image.convert("RGB"), RESIZE, TENSOR, NORMALIZE])
+    assert_same(files["gray"], [TENSOR, lambda x: x.repeat(3, 1, 1)], ["PythonTransform(<lambda>)"])
+
+
+def test_batches_are_contiguous_tensors_unless_asked(files):
+    for channels_last in False, True:
+        pipeline = from_torchvision(v1.Compose([RESIZE, TENSOR]), channels_last=channels_last)
+        images, _ = next(iter(Loader(files["mixed"][0], 3, pipelines={"image": pipeline})))
+        assert images.shape == (3, 3, 40, 44) and images.is_contiguous() != channels_last
+
+
+def test_a_single_step_gives_arrays_that_other_operations_can_follow(files):
+    assert np.abs(translated(files["mixed"][0], RESIZE) - originals(RESIZE, MIXED).astype(int)).mean() < 1
+
+
+def test_a_choice_keeps_its_chances(files):
+    choice = v1.RandomChoice([v1.Lambda(ImageOps.invert), v2.Identity(), v1.RandomPosterize(0, 1)], [1, 2, 5])
+    found = translated(files["same"][0], choice, 1000)
+    shares = [(found == kind).all(axis=(1, 2, 3)).mean() for kind in (255 - SAME[0], SAME[0], 0)]
+    assert np.allclose(shares, [1 / 8, 2 / 8, 5 / 8], atol=0.05) and sum(shares) == pytest.approx(1)
+
+
+class NamedResize(v1.Resize):
+    def __init__(self):
+        super().__init__((40, 44))
+
+
+class CornerCrop(v1.RandomResizedCrop):
+    @staticmethod
+    def get_params(image, scale, ratio):
+        return 0, 0, 30, 30
+
+
+class Inverting:
+    def __call__(self, image):
+        return ImageOps.invert(super().__call__(image))
+
+
+class InvertingResize(Inverting, v1.Resize):
+    pass
+
+
+def hooked():
+    step = v1.Resize((40, 44))
+    step.register_forward_hook(lambda module, given, result: ImageOps.invert(result))
+    return step
+
+
+def full_size(names):
+    return [f"PythonTransform({names}) on the full-size image"]
+
+
+def test_a_subclass_is_compiled_only_if_it_changes_nothing(files):
+    assert_same(files["mixed"], [NamedResize(), TENSOR])
+    assert_same(files["mixed"], [CornerCrop(20), TENSOR, NORMALIZE], full_size("CornerCrop"), 0.001)
+    assert_same(files["mixed"], [InvertingResize((20, 20)), TENSOR], full_size("InvertingResize"), 0.001)
+    assert_same(files["mixed"], [hooked(), TENSOR], full_size("Resize"), 0.001)
+
+
+@pytest.mark.parametrize(
+    "steps, python",
+    [
+        ([v1.Resize((20, 20), InterpolationMode.LANCZOS), TENSOR], full_size("Resize")),
+        ([v1.PILToTensor(), v2.Resize((20, 20), antialias=False)], full_size("PILToTensor, Resize")),
+        ([v1.PILToTensor(), v2.Resize((20, 20), InterpolationMode.NEAREST)], full_size("PILToTensor, Resize")),
+        ([RESIZE, v2.Pad(2, fill={Image.Image: 90}), TENSOR], ["PythonTransform(Pad)"]),
+        ([RESIZE, TENSOR, NORMALIZE, v2.RandomInvert(1)], ["PythonTransform(RandomInvert)"]),
+        ([RESIZE, v1.PILToTensor(), v2.ToDtype(torch.int16)], ["PythonTransform(ToDtype)"]),
+        ([RESIZE, lambda x: x.convert("HSV"), TENSOR], ["PythonTransform(<lambda>, ToTensor)"]),
+        ([RESIZE, np.array, TENSOR], ["PythonTransform(array, ToTensor)"]),
+        ([RESIZE, TENSOR, v1.Lambda(lambda x: x.view(-1))], ["PythonTransform(Lambda)"]),
+        ([RESIZE, TENSOR, lambda x: x.permute(1, 2, 0)], ["PythonTransform(<lambda>)"]),
+        ([RESIZE, TENSOR, lambda x: x * 2 - 1, v1.CenterCrop(9)], ["PythonTransform(<lambda>)"]),
+        ([RESIZE, lambda x: TENSOR(x), v1.RandomHorizontalFlip(1)], ["PythonTransform(<lambda>)"]),
+        ([RESIZE, TENSOR, torch.sqrt, NORMALIZE], ["PythonTransform(sqrt)", "PythonTransform(Normalize)"]),
+    ],
+)
+def test_what_cannot_be_compiled_runs_as_python(files, steps, python):
+    assert_same(files["mixed"], steps, python)
+
+
+@pytest.mark.parametrize(
+    "before, kind, dtype",
+    [
+        ([], Image.Image, None),
+        ([v1.PILToTensor()], torch.Tensor, torch.uint8),
+        ([TENSOR], torch.Tensor, torch.float32),
+        ([v2.ToImage(), v2.ToDtype(torch.bfloat16, True)], tv_tensors.Image, torch.bfloat16),
+    ],
+)
+def test_a_python_step_gets_the_type_that_it_would_have_got(files, before, kind, dtype):
+    seen = set()
+
+    def look(image):
+        seen.add((type(image), getattr(image, "dtype", None), tuple(v2.functional.get_dimensions(image))))
+        return image
+
+    list(Loader(files["mixed"][0], 3, pipelines={"image": from_torchvision(v1.Compose([RESIZE, *before, look]))}))
+    assert seen == {(kind, dtype, (3, 40, 44))}
+
+
+def test_a_first_python_step_gets_the_full_size_image(files):
+    steps = [ImageOps.mirror, v1.Resize(36), v1.CenterCrop(32), v1.RandomInvert(1), TENSOR, NORMALIZE]
+    assert_same(files["mixed"], steps, full_size("mirror, Resize, CenterCrop"), 0.001)
+    assert_same(files["same"], steps, ["PythonTransform(mirror)"])
+    assert "RandomInvert (compiled)" in plan_of(files["mixed"][0], v1.Compose(steps))[1]
+
+
+def test_steps_before_the_crop_are_compiled_if_the_images_have_one_size(files):
+    steps = [v1.RandomEqualize(1), TENSOR, RESIZE, NORMALIZE]
+    assert_same(files["same"], steps)
+    assert_same(files["mixed"], steps, full_size("RandomEqualize, ToTensor, Resize, Normalize"), 0.001)
+
+
+def test_a_random_size_stays_in_python_until_it_is_fixed(files):
+    recipe = v1.Compose([RESIZE, v2.RandomZoomOut(), v2.Resize((20, 20)), TENSOR])
+    assert python_steps(files["mixed"][0], recipe) == ["PythonTransform(RandomZoomOut, Resize)"]
+    assert translated(files["mixed"][0], recipe, 20).shape == (20, 3, 20, 20)
+
+
+def test_python_steps_follow_the_seed_and_leave_the_programs_draws_alone(files):
+    state = torch.get_rng_state()
+    pipeline = from_torchvision(v2.Compose([v2.RandomPerspective(p=1), v2.RandomResizedCrop(16)]))
+    one, two, other = (load(files["mixed"][0], pipeline, batch_size=n, seed=n // 3) for n in (1, 1, 3))
+    assert np.array_equal(one, two) and not np.array_equal(one, other) and torch.equal(state, torch.get_rng_state())
+
+
+def test_five_crops(files):
+    stack = v1.Lambda(lambda crops: torch.stack([TENSOR(crop) for crop in crops]))
+    assert_same(files["mixed"], [RESIZE, v1.FiveCrop(20), stack], ["PythonTransform(FiveCrop, Lambda)"])
+    assert_same(files["mixed"], [v1.Resize(30), v1.FiveCrop(20), stack], full_size("Resize, FiveCrop, Lambda"))
+
+
+def test_several_views_are_refused_with_a_cure(files):
+    view = v1.Compose([v1.RandomResizedCrop(16), TENSOR])
+    with pytest.raises(PipelineError, match=r"returns a list.*PipelineSpec\('image', transforms=from_torchvision"):
+        translated(files["mixed"][0], lambda image: [view(image), view(image)])
+    pipelines = {"image": from_torchvision(view), "view": PipelineSpec("image", transforms=from_torchvision(view))}
+    first, _, second = next(iter(Loader(files["mixed"][0], 3, pipelines=pipelines)))
+    assert first.shape == second.shape == (3, 3, 16, 16) and not torch.equal(first, second)
+
+
+def test_a_transform_for_tensors_is_given_tensors(files):
+    tensors = [torch.from_numpy(image).permute(2, 0, 1) for image in MIXED]
+    recipe = torch.nn.Sequential(RESIZE, v1.ConvertImageDtype(torch.float32), NORMALIZE)
+    assert levels_apart(translated(files["mixed"][0], recipe), originals(recipe, tensors)).max() < 1
+    recipe = v1.Compose([lambda x: x[:, :20, :20] / 255, NORMALIZE])
+    with pytest.raises(PipelineError, match="input='tensor'"):
+        translated(files["mixed"][0], recipe)
+    assert np.allclose(translated(files["mixed"][0], recipe, input="tensor"), originals(recipe, tensors))
+
+
+def test_a_failing_step_names_its_sample(files):
+    def picky(image):
+        if image.height == MIXED[2].shape[0]:
+            raise ValueError("too tall")
+        return image.resize((8, 8))
+
+    with pytest.raises(PipelineError, match=r"PythonTransform\(picky\) on the full-size image, sample 2.*too tall"):
+        translated(files["mixed"][0], picky)
+
+
+def test_masks_follow_compiled_steps_and_refuse_the_others(tmp_path):
+    samples = [(image, (image[..., 0] > 128).astype(np.uint8)) for image in MIXED]
+    path = write(tmp_path / "masks.stoker", {"image": ImageField(), "mask": MaskField()}, samples)
+    recipe = v2.Compose([v2.RandomHorizontalFlip(), v2.RandomResizedCrop(32, interpolation=InterpolationMode.NEAREST)])
+    pipelines = {"image": from_torchvision(recipe), "mask": [MaskDecoder(interpolation="nearest-exact")]}
+    images, masks = next(iter(Loader(path, 3, seed=0, pipelines=pipelines)))
+    assert ((images[..., 0] > 128) == np.asarray(masks).reshape(3, 32, 32)).mean() > 0.99
+    with pytest.raises(PipelineError, match="cannot follow 'image' past FullSizeTransform"):
+        Loader(path, 3, pipelines={"image": from_torchvision(v2.Compose([ImageOps.mirror, RESIZE]))})
+
+
+@pytest.mark.parametrize(
+    "given, message",
+    [([RESIZE], "in a Compose"), (v1.ToTensor, "takes a transform"), (v1.Compose([v1.ToTensor]), "instance")],
+)
+def test_what_is_not_a_transform_is_refused(given, message):
+    with pytest.raises(UsageError, match=message):
+        from_torchvision(given)
+
+
+@pytest.mark.integration
+def test_neither_library_is_imported():
+    code = "import sys, stoker.transforms as T; T.from_torchvision(abs); assert not {'timm', 'torchvision'} & {*sys.modules}"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_random_interpolation_is_one_of_two_on_the_same_crop(files):
+    either, *both = (
+        load(
+            files["mixed"][0],
+            [RandomResizedCropRGBImageDecoder(24, interpolation=name)],
+            indices=[0] * 400,
+            batch_size=100,
+        )
+        for name in ("random", "bilinear", "bicubic")
+    )
+    bilinear, bicubic = ((either == images).all(axis=(1, 2, 3)) for images in both)
+    assert (bilinear ^ bicubic).all() and 0.4 < bilinear.mean() < 0.6
+
+
+def test_erasing_with_a_random_colour(files):
+    steps = [SimpleRGBImageDecoder(), NormalizeImage(-1000, 1), RandomErasing(1, (0.05, 0.1), value="random-color")]
+    colours = [
+        np.unique(image[image[..., 0] < 100], axis=0)
+        for image in load(files["same"][0], steps, indices=[0] * 300, batch_size=100)
+    ]
+    assert {colour.shape for colour in colours} == {(1, 3)}
+    assert np.allclose(np.cov(np.concatenate(colours).T), np.eye(3), atol=0.25)
