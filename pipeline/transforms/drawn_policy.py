@@ -24,18 +24,17 @@ from ..imaging.tones import TABLES_SIZE, apply_tables
 from ..imaging.warp import Matrix, warp
 from ..jit.draws import Key, integer, normal, random_bits, uniform
 from ..jit.kernels import inline, kernel, routine
+from ..simd.scalars import i64
 from ..simd.span import Span, cast, copy, span_of
 from ..state import Allocation, AllocationQuery, State
-from . import gaussian_blur as blurring
 from .colour import PixelTransform
-from .gaussian_blur import gaussian_blur
 
 #: Kinds of move besides the adjustments of `imaging.colours`, which count up from 0. Those up to ROTATE are warps.
 SHEAR_X, SHEAR_Y, SHIFT_X, SHIFT_Y, ROTATE, SOLARIZE_ADD, BLUR, RANDOM_BLUR = range(-8, 0)
 #: The sequences that a sample has used are kept as the bits of one integer.
 _MOST_DISTINCT = 63
-#: A blur's filter reaches this many pixels, which is enough for the standard deviations of up to 2 that policies use.
-_BLUR_RADIUS = 8
+#: The greatest standard deviation of a blur, in pixels. It is also the greatest that timm's policies use.
+_MOST_BLUR = 2.0
 #: The least standard deviation of RANDOM_BLUR. The move's amount is the greatest.
 _LEAST_BLUR = 0.1
 
@@ -108,11 +107,9 @@ class DrawnPolicy(PixelTransform, builtin="DrawnPolicy"):
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         state, _ = super().declare_state_and_memory(previous_state)
-        _, width, channels = self._shape
-        blur = blurring.scratch_size(width, channels, _BLUR_RADIUS, _BLUR_RADIUS)
         # A blend also keeps the original image, and a float32 sum for each of its levels.
         kept = state.nbytes if self.width else 1
-        sizes = colours.scratch_size(state.nbytes), blur, kept, 4 * kept
+        sizes = colours.scratch_size(state.nbytes), kept, 4 * kept
         return state, tuple(AllocationQuery((size,), np.uint8) for size in sizes)
 
     def generate_code(self) -> Callable[..., Any]:
@@ -160,20 +157,41 @@ def _matrix(kind: int, amount: float, height: int, width: int) -> Matrix:
     return Matrix(1.0, shear_x, amount * (kind == SHIFT_X), shear_y, 1.0, amount * (kind == SHIFT_Y))
 
 
-@inline
-def _sampled_sigma(sigma: float) -> float:
-    """The deviation of the Gaussian whose values at whole pixels have the variance `sigma ** 2`, as Pillow's blur has.
+@routine
+def _blur_line(source: Span, target: Span, step: int, weights: tuple[int, int, int]) -> None:
+    """Filter with five symmetric taps that are `step` bytes apart. The weights are fractions of 2**24."""
+    size, (centre, near, far) = len(source), weights
+    for at in range(size):
+        first, last = at - 2 * step, at + 2 * step
+        if first < 0 or last >= size:  # The pixels at the ends are repeated.
+            first, last = max(first, at % step), min(last, size - step + at % step)
+        total = centre * i64(source[at]) + far * (i64(source[first]) + i64(source[last]))
+        total += near * (i64(source[max(at - step, first)]) + i64(source[min(at + step, last)]))
+        target[at] = total + (1 << 23) >> 24
 
-    The two differ only for a narrow filter, which has three taps.
+
+@inline
+def _blur(pixels: Span, spare: Span, row: int, channels: int, sigma: float) -> None:
+    """Pillow's Gaussian blur, for a `sigma` of up to 2: three box filters along each axis.
+
+    A box covers `whole` pixels on either side, and the share of the next that gives it a third of the variance.
     """
-    if sigma > 0.55:
-        return sigma
-    variance = max(sigma * sigma, 1e-6)
-    return math.sqrt(-0.5 / math.log(variance / (2 - 2 * variance)))
+    variance = sigma * sigma / 3
+    whole = int((math.sqrt(12 * variance + 1) - 1) / 2)
+    share = (2 * whole + 1) * (3 * variance - whole * (whole + 1)) / (6 * ((whole + 1) ** 2 - variance))
+    inner = int((1 << 24) / (2 * (whole + share) + 1))
+    outer = ((1 << 24) - (2 * whole + 1) * inner) // 2
+    weights = (inner, inner, outer) if whole else (inner, outer, 0)
+    source, target = pixels, spare[: len(pixels)]
+    for turn in range(6):
+        length, step = (row, channels) if turn < 3 else (len(pixels), row)
+        for start in range(0, len(pixels), length):
+            _blur_line(source[start : start + length], target[start:], step, weights)
+        source, target = target, source
 
 
 @inline
-def _make_move(picture: Picture, pending: bool, move: Any, key: Key, fill: int, blur_scratch: Span) -> bool:
+def _make_move(picture: Picture, pending: bool, move: Any, key: Key, fill: int) -> bool:
     """Make one move. `pending` and the result are as for `adjust`."""
     pixels, width, channels, tables, spare = picture
     kind, amount, height = int(move.kind), _amount(move, key), len(pixels) // (width * channels)
@@ -196,8 +214,7 @@ def _make_move(picture: Picture, pending: bool, move: Any, key: Key, fill: int, 
         warp(source, height, width, pixels, height, width, channels, matrix, interpolation, fill)
     else:
         sigma = amount if kind == BLUR else _LEAST_BLUR + (amount - _LEAST_BLUR) * uniform(key, 3)
-        radii = min(_BLUR_RADIUS, width - 1), min(_BLUR_RADIUS, height - 1)
-        gaussian_blur(pixels, width, channels, _sampled_sigma(sigma), radii, blur_scratch)
+        _blur(pixels, spare, width * channels, channels, min(sigma, _MOST_BLUR))
     return False
 
 
@@ -229,7 +246,7 @@ def _gamma(key: Key, alpha: float) -> float:
 
 
 @inline
-def _play_rounds(picture: Picture, key: Key, settings: Array, blur_scratch: Span) -> None:
+def _play_rounds(picture: Picture, key: Key, settings: Array) -> None:
     header, moves = unpack(settings, 0, np.int64), unpack(settings, 2, _MOVE)
     starts, weights = unpack(settings, 3, np.int64), unpack(settings, 4, np.float64)
     pending, used = False, 0
@@ -243,7 +260,7 @@ def _play_rounds(picture: Picture, key: Key, settings: Array, blur_scratch: Span
         for number in range(starts[chosen], starts[chosen + 1]):
             move_key = random_bits(round_key, 1 + number)
             if uniform(move_key, 0) < moves[number].probability:
-                pending = _make_move(picture, pending, moves[number], move_key, header[3], blur_scratch)
+                pending = _make_move(picture, pending, moves[number], move_key, header[3])
     if pending:
         apply_tables(picture.tables, picture.pixels)
 
@@ -254,7 +271,7 @@ def play_drawn_policy(images: Array, dst: Any, context: Context) -> Array:
     for sample in range(len(images)):
         key, pixels = context.keys[sample], span_of(images[sample])
         picture = open_picture(pixels, images.shape[2], images.shape[3], span_of(dst[0][sample]))
-        original, sums = span_of(dst[2][sample]), cast(span_of(dst[3][sample]), np.float32)
+        original, sums = span_of(dst[1][sample]), cast(span_of(dst[2][sample]), np.float32)
         # Draws 0 and 1 share the result between the original and the copies. Each copy then has a weight and a key.
         kept, total = 0.0, 0.0
         if copies:
@@ -268,7 +285,7 @@ def play_drawn_policy(images: Array, dst: Any, context: Context) -> Array:
         for number in range(max(copies, 1)):
             if number:
                 copy(original, pixels)
-            _play_rounds(picture, random_bits(key, 3 + 2 * number), context.settings, span_of(dst[1][sample]))
+            _play_rounds(picture, random_bits(key, 3 + 2 * number), context.settings)
             if copies:
                 weight = np.float32((1 - kept) * _gamma(random_bits(key, 2 + 2 * number), alpha) / total)
                 for at in range(len(pixels)):

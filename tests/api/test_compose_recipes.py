@@ -194,7 +194,7 @@ TIMM_MODELS = {
     "deit3_base_patch16_224.fb_in1k": {"auto_augment": "3a", "color_jitter": 0.3},
     "swin_tiny_patch4_window7_224.ms_in1k": {"re_prob": 0.5, "re_mode": "rand", "grayscale_prob": 0.1, "vflip": 0.2},
     "tf_efficientnet_b0.aa_in1k": {"auto_augment": "v0-mstd0.5"},
-    "resnet50.ram_in1k": {"auto_augment": "augmix-m5-w4-d2", "color_jitter_prob": 0.5, "force_color_jitter": True},
+    "resnet50.ram_in1k": {"auto_augment": "augmix-m5-w4-d2"},
     "convnext_base.fb_in22k_ft_in1k_384": {"auto_augment": "rand-m8-n3-p1-t3aw"},
 }
 
@@ -248,9 +248,9 @@ def test_each_of_timms_moves_gives_timms_pixels(scene):
             assert python_steps(scene, recipe) == []
             # There are two directions and two interpolations at most, and each side must give all of the other's.
             sides = translated(scene, recipe, 48), originals(recipe, [subject()] * 48)
-            ours, theirs = (np.unique(side.reshape(48, -1), axis=0) for side in sides)
+            ours, theirs = (np.stack([*{image.tobytes(): image.ravel() for image in side}.values()]) for side in sides)
             apart = 255 * np.abs(ours[:, None] - theirs).mean(axis=2)
-            assert max(apart.min(axis=0).max(), apart.min(axis=1).max()) < (1 if "Blur" in name else 0.05), name
+            assert max(apart.min(axis=0).max(), apart.min(axis=1).max()) < 0.05, name
 
 
 @pytest.mark.integration

@@ -265,7 +265,8 @@ def test_what_is_not_a_transform_is_refused(given, message):
 
 @pytest.mark.integration
 def test_neither_library_is_imported():
-    code = "import sys, stoker.transforms as T; T.from_torchvision(abs); assert not {'timm', 'torchvision'} & {*sys.modules}"
+    code = "import sys, stoker.transforms as T; T.from_torchvision(abs)\n"
+    code += "assert not {'timm', 'torchvision'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
