@@ -17,7 +17,8 @@ SCALES, LONGEST, BOXES = tuple(range(480, 801, 32)), 1333, 8
 
 
 def _is_scaled(height: int, width: int) -> bool:
-    return min(height, width) in SCALES or abs(max(height, width) - LONGEST) <= 1
+    """torchvision rounds down, so its sides may be a pixel short."""
+    return not {min(height, width), min(height, width) + 1}.isdisjoint(SCALES) or abs(max(height, width) - LONGEST) <= 1
 
 
 class _Samples:

@@ -22,6 +22,9 @@ PERIOD = 48
 
 _STEP = 16
 _STEP_BYTES = 4 * _STEP
+_FACTORS_BYTES = 2 * 4 * PERIOD
+# A shorter row has too few whole cache lines to repay writing it in three parts.
+_SHORTEST_SPLIT = 1024
 _FORMATS = {"uint8": UINT8, "float16": FLOAT16, "bfloat16": BFLOAT16, "float32": FLOAT32}
 
 
@@ -61,9 +64,32 @@ def put_streaming(out: Span, offset: int, values: Vector, number_format: int) ->
         stream(cast(out, np.uint16), offset, _half_bits(values) if number_format == FLOAT16 else _bfloat_bits(values))
 
 
-@routine
+@inline
 def write_levels(levels: Span, out: Span, factors: Span, number_format: int, streaming: bool) -> None:
     """Write bytes to the start of `out` as `level * gain + bias`, or unchanged if the format is UINT8."""
+    if streaming and len(levels) >= _SHORTEST_SPLIT and not can_stream(out[: len(levels) * item_size(number_format)]):
+        _write_in_three_parts(levels, out, factors, number_format)
+    else:
+        _write(levels, out, factors, number_format, streaming)
+
+
+@routine
+def _write_in_three_parts(levels: Span, out: Span, factors: Span, number_format: int) -> None:
+    """Stream the whole cache lines of a row that starts or ends within one, as rows of most widths do."""
+    size, turned = item_size(number_format), cast(stack_span(_FACTORS_BYTES), np.float32)
+    first = -address_of(out) % 64 // size
+    bounds = 0, first, first + (len(levels) - first) * size // 64 * 64 // size, len(levels)
+    for part in range(3):
+        start, stop = bounds[part], bounds[part + 1]
+        phase = start % PERIOD
+        for half in (0, PERIOD):  # The gains, and then the biases, are turned to start with this part's first channel.
+            copy(factors[half + phase : half + PERIOD], turned[half:])
+            copy(factors[half : half + phase], turned[half + PERIOD - phase :])
+        _write(levels[start:stop], out[start * size :], turned, number_format, part == 1)
+
+
+@routine
+def _write(levels: Span, out: Span, factors: Span, number_format: int, streaming: bool) -> None:
     if number_format == UINT8:
         copy(levels, out)
         return

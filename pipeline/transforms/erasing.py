@@ -12,7 +12,7 @@ import numpy as np
 
 from ...dataset_format.common.arguments import positive_range, probability, real_number, whole_number
 from ...dataset_format.common.errors import PipelineError, UsageError
-from ...dataset_format.common.memory import Array
+from ...dataset_format.common.memory import Array, array_address
 from ..builtin import BuiltinOperation, Role
 from ..context import Context, pack, unpack
 from ..imaging.painting import fill_row, paint, stored_values
@@ -20,7 +20,7 @@ from ..interop.dtypes import dtype_name
 from ..jit.draws import Key, integer, random_bits, uniform
 from ..jit.kernels import inline, kernel
 from ..simd.scalars import i64
-from ..simd.span import Span, cast, span_of
+from ..simd.span import Span, cast, span_at, span_of
 from ..state import Allocation, State
 from .base import image_shape, pixel_layout, require_cpu
 
@@ -94,6 +94,7 @@ class RandomErasing(BuiltinOperation, builtin="RandomErasing"):
     per_sample = True
     with_context = True
     keeps_geometry = True
+    takes_any_size = True
     _role = Role.PIXELS
     _sees_bytes = True
 
@@ -125,9 +126,19 @@ class RandomErasing(BuiltinOperation, builtin="RandomErasing"):
                 f"value={self.value!r} is normal noise, which needs floats, but it is given {previous_state}. "
                 "Put it after NormalizeImage, or give a number as the value"
             )
-        sizes = [height, width, *pixel_layout(previous_state), item_size if colour is None else 0]
-        sizes.append(colour is None and self.value == "random-color")
-        self._settings = pack(np.array(sizes, np.int64), self._ranges(), pattern)
+        planes, pixel_size = pixel_layout(previous_state)
+        self._pattern = pattern  # The kernel has only its address.
+        self._settings = {
+            "height": height,
+            "width": width,
+            "planes": planes,
+            "pixel_size": pixel_size,
+            "noise_size": item_size if colour is None else 0,
+            "is_one_colour": colour is None and self.value == "random-color",
+            "pattern": array_address(pattern),
+            "pattern_size": len(pattern),
+            "ranges": self._ranges(),
+        }
         return previous_state, None
 
     def generate_code(self) -> Callable[..., Any]:
@@ -194,9 +205,10 @@ def _fill_colour(key: Key, row: Span, first_channel: int, pixel_size: int, quant
 
 @kernel
 def erase_images(images: Array, dst: None, context: Context) -> Array:
-    sizes, ranges = unpack(context.settings, 0, np.int64), unpack(context.settings, 1, np.float64)
-    height, width, planes, pixel_size, noise_size = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]
-    pattern, row_size = unpack(context.settings, 2, np.uint8), width * pixel_size
+    settings = context.settings
+    height, width, planes, pixel_size = settings.height, settings.width, settings.planes, settings.pixel_size
+    ranges, noise_size, row_size = span_of(settings.ranges), settings.noise_size, width * pixel_size
+    pattern = span_at(settings.pattern, settings.pattern_size, np.uint8)
     for sample in range(len(images)):
         key, image = context.keys[sample], span_of(images[sample])
         rows, columns = _draw_size(key, ranges, height, width)
@@ -204,9 +216,9 @@ def erase_images(images: Array, dst: None, context: Context) -> Array:
         for plane in range(planes):
             start, size = (plane * height + top) * row_size + left * pixel_size, columns * pixel_size
             if not noise_size:
-                paint(image, start, row_size, rows, size, pattern[plane * row_size :])
+                paint(image, start, row_size, rows, size, pattern[plane * (len(pattern) // planes) :])
                 continue
-            if sizes[5] and rows:
+            if settings.is_one_colour and rows:
                 _fill_colour(key, image[start : start + size], plane, pixel_size, pattern, noise_size)
                 paint(image, start + row_size, row_size, rows - 1, size, image[start:])
                 continue

@@ -18,9 +18,9 @@ from ..interop.dtypes import array_dtype, dtype_name, is_tensor, to_array, to_te
 from ..jit.kernels import kernel
 from ..simd.access import end_streaming
 from ..simd.span import span_of
-from ..sizes import is_padded
+from ..sizes import is_padded, patching_of
 from ..state import Allocation, AllocationQuery, State
-from .base import image_shape
+from .base import image_shape, require
 
 
 class Scaling(BuiltinOperation):
@@ -103,6 +103,12 @@ class NormalizeImage(Scaling, builtin="NormalizeImage"):
         self.dtype = dtype
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        if len(previous_state.shape) == 2:
+            otherwise = (
+                "For patches, give it a type of 16 or 32 bits. For other data, use Convert and your own function"
+            )
+            rule = "it works on images, with three axes"
+            require(previous_state, lambda state: patching_of(state.shape) is not None, rule, otherwise)
         channels = image_shape(previous_state, needs_layout=len(self.mean) > 1 or len(self.std) > 1)[2]
         if not {len(self.mean), len(self.std)} <= {1, channels}:
             raise PipelineError(

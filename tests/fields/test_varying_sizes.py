@@ -82,6 +82,7 @@ def test_padded_images_are_the_stored_ones_in_batches_of_their_largest_size(path
         assert np.array_equal(batch["image"], expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*which Pillow decodes")
 @pytest.mark.parametrize("stored_as", ["JPEG", "PNG", "raw"])
 def test_any_stored_form_can_be_padded(tmp_path, stored_as):
     images = IMAGES if stored_as == "raw" else [encode(image, stored_as) for image in IMAGES]
@@ -281,6 +282,21 @@ def test_padding_is_zero_after_normalising_whole_batches(path, device, layout):
         assert np.allclose(first["image"].cpu(), second["image"], atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_long_rows_are_normalised_whatever_their_alignment(tmp_path, dtype, channels_last):
+    images = [picture(20, width, width) for width in (1031, 1100, 345)]
+    operations = [
+        D.PaddedRGBImageDecoder(multiple_of=3),
+        T.NormalizeImage(MEAN, STD, dtype),
+        T.ToTorchImage(channels_last),
+    ]
+    file = write_images(tmp_path / "wide.stoker", images, codec="tiled")
+    batch = next(iter(Loader(file, 3, pipelines={"image": operations})))[0].transpose(0, 2, 3, 1)
+    expected = [np.pad((image - MEAN) / STD, [(0, 1), (0, 1101 - image.shape[1]), (0, 0)]) for image in images]
+    assert np.allclose(batch, expected, atol=2e-3 if dtype == np.float16 else 1e-5)
+
+
 @each_decoder
 def test_masks_and_boxes_follow(path, decoder):
     extra = {
@@ -325,6 +341,21 @@ def test_values_do_not_depend_on_threads_batch_size_or_ranks(path, decoder):
             is_padded = name in ("image", "mask", "shown") and decoder is not PATCHES
             pair = [unpadded(one, name) if is_padded else one[name] for one in (sample, split[index])]
             assert np.array_equal(*pair)
+
+
+@pytest.mark.parametrize("layout", [[], [T.ToTorchImage(channels_last=False)]])
+def test_erasing_stays_within_each_image(path, layout):
+    operations = [DECODERS["padded"], *layout, T.RandomErasing(1, (0.2, 0.2), (1, 1), value=(0, 255, 1))]
+    for index, sample in samples(path, operations).items():
+        is_erased = (np.moveaxis(sample["image"], 0 if layout else 2, 2) == (0, 255, 1)).all(axis=2)
+        assert is_erased.sum() == is_erased[sample["shown"]].sum() == round((0.2 * np.prod(SIZES[index])) ** 0.5) ** 2
+
+
+def test_an_output_may_start_from_padded_images(path):
+    flip = T.RandomHorizontalFlip()
+    extra = {"floats": PipelineSpec(flip, transforms=[T.NormalizeImage(MEAN, STD)])}
+    for sample in samples(path, [DECODERS["shortest"], flip], extra).values():
+        assert np.allclose(sample["floats"], (sample["image"] - MEAN) / STD * sample["shown"][..., None], atol=1e-5)
 
 
 def test_two_views_have_sizes_of_their_own(path):
@@ -391,6 +422,8 @@ def test_steps_that_would_go_wrong_are_refused(path):
             loader_of(path, [DECODERS["padded"], *steps])
     with pytest.raises(PipelineError, match=r"order=AspectBucketOrder\('image'"):
         loader_of(path, [D.BucketRGBImageDecoder()], order="random")
+    with pytest.raises(PipelineError, match=r"NormalizeImage: .*Put it before ModuleWrapper"):
+        loader_of(path, [PATCHES, identity, T.NormalizeImage(MEAN, STD)])
     with pytest.raises(PipelineError, match="rotated or sheared"):
         samples(path, [DECODERS["crop"], T.RandomRotation(10)])
     with pytest.raises(PipelineError, match="only images from PatchRGBImageDecoder"):

@@ -6,6 +6,7 @@ import pickle
 
 import numpy as np
 import pytest
+from numba.core import event
 from support import write_images
 
 from stoker import AspectBucketOrder, Loader, UsageError
@@ -113,6 +114,26 @@ def test_subsets_filters_and_copies(path):
     (loader,) = loaders(path, 4)
     assert flat(steps([loader.filter("image", lambda image: image.max() < 10)])) == EVERY[:10]
     assert steps([pickle.loads(pickle.dumps(loader))]) == steps([loader])
+
+
+def test_forty_sizes_share_a_few_buffers_and_compile_nothing(tmp_path):
+    sizes = [(20 + step, 60 - step) for step in range(40)]
+    file = write_images(tmp_path / "forty.stoker", [np.zeros((*size, 3), np.uint8) for size in sizes])
+    (loader,) = loaders(file, 1, order=AspectBucketOrder(sizes=sizes), batches_ahead=1)
+    next(iter(loader))
+    with event.install_recorder("numba:compile") as compiled:
+        seen = [(images.shape[1:3], images.ctypes.data) for _ in range(20) for images, _ in loader]
+    assert {size for size, _ in seen} == set(sizes) and not compiled.buffer
+    assert len({address for _, address in seen}) < 12
+
+
+def test_a_damaged_samples_stand_in_gets_the_batchs_bucket(path, tmp_path):
+    data = bytearray(path.read_bytes())
+    data[data.index(bytes([7]) * 300) + 50] ^= 1
+    (damaged := tmp_path / "damaged.stoker").write_bytes(data)
+    with pytest.warns(RuntimeWarning, match="sample 7"):
+        shapes = [images.shape for images, _ in loaders(damaged, 1, skip_damaged=True)[0]]
+    assert shapes == [images.shape for images, _ in loaders(path, 1)[0]]
 
 
 def test_an_area_gives_the_largest_sizes_within_it():
