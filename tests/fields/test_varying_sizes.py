@@ -52,7 +52,8 @@ def loader_of(path, operations, extra=None, **options):
 
 def samples(path, operations, extra=None, **options):
     """Each sample's outputs, by its index. Its `size` and its `shown` pixels are always among them."""
-    extra = {"size": [D.GeometryDecoder(values="size")], "shown": [D.PixelMaskDecoder("image")], **(extra or {})}
+    always = {"size": [D.GeometryDecoder("image", values="size")], "shown": [D.PixelMaskDecoder("image")]}
+    extra = always | (extra or {})
     return {
         int(index): {name: np.asarray(values[row]) for name, values in batch.items()}
         for batch in loader_of(path, operations, extra, **options)

@@ -135,7 +135,7 @@ def test_batches_of_varying_size_are_checked(bench: Bench) -> None:
     for wrong, complaint in (
         ((images + 1, masks), "padding is not zeros"),
         ((images, masks[:, 1:]), "a batch holds"),
-        ((images[:, :, 1:], masks[:, 1:]), "the recipe cannot give"),
+        ((images[:, :, 5:], masks[:, 5:]), "the recipe cannot give"),
     ):
         with pytest.raises(WrongOutputError, match=complaint):
             check.add((*wrong, *rest))
