@@ -34,7 +34,7 @@ class Patching(NamedTuple):
     """How an image is cut into square patches, which takes the place of padding it."""
 
     size: int
-    count: int
+    max_count: int
 
 
 class Side(int):

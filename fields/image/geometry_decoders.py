@@ -113,7 +113,7 @@ class PixelMaskDecoder(_DescribingDecoder, builtin="PixelMaskDecoder"):
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         size = self._output_size()
         self._patching = patching_of(size)
-        self._shape = padded_shape(size) if self._patching is None else (self._patching.count,)
+        self._shape = padded_shape(size) if self._patching is None else (self._patching.max_count,)
         state = replace(previous_state, shape=self._shape, dtype=np.dtype(bool))
         return state, AllocationQuery(state.shape, state.dtype)
 

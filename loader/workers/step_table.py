@@ -96,7 +96,8 @@ class StepTable:
         """A row's `words`, and its members from `template` on. The step's copy is the next piece of scratch memory."""
         settings, sides = b"", {}
         if step.settings is not None and step.sides_in_settings:
-            settings, members = step.settings.tobytes(), step.settings.dtype.fields or {}
+            members: Any = step.settings.dtype.fields
+            settings = step.settings.tobytes()
             sides = {members[name][1] // 8: side for name, side in step.sides_in_settings.items()}
         sides |= {len(settings) // 8 + number: word for number, word in enumerate(words) if isinstance(word, Side)}
         template = np.frombuffer(settings + np.array(words, np.int64).tobytes(), np.int64)

@@ -76,7 +76,7 @@ class CuttingPatches(_Evening, builtin="CuttingPatches"):
         assert patching is not None
         self._settings = {**self._source_settings(previous_state, patching.size), "patch_size": patching.size}
         channels = math.prod(previous_state.shape) // math.prod(sides_in(previous_state.shape))
-        shape = patching.count, patching.size**2 * channels
+        shape = patching.max_count, patching.size**2 * channels
         return replace(previous_state, shape=shape), AllocationQuery(shape, previous_state.dtype)
 
     def generate_code(self) -> Callable[..., Any]:
