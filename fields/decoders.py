@@ -10,7 +10,7 @@ from .array.sequence_decoders import (
     RandomWindowDecoder,
     TextDecoder,
 )
-from .box.decoders import BoxDecoder, BoxLabelDecoder, BoxValidDecoder
+from .box.decoders import BoxAttributeDecoder, BoxDecoder, BoxLabelDecoder, BoxValidDecoder
 from .image.decoders import (
     CenterCropRGBImageDecoder,
     RandomResizedCropRGBImageDecoder,
@@ -18,17 +18,34 @@ from .image.decoders import (
     ResizeRGBImageDecoder,
     SimpleRGBImageDecoder,
 )
+from .image.framed_decoders import (
+    BucketRGBImageDecoder,
+    CustomCropRGBImageDecoder,
+    PaddedRGBImageDecoder,
+    PatchRGBImageDecoder,
+    RandomCropRGBImageDecoder,
+    ShortestSideRGBImageDecoder,
+)
+from .image.geometry_decoders import GeometryDecoder, PixelMaskDecoder
+from .keypoint.decoder import KeypointDecoder
 from .mask.decoder import MaskDecoder
+from .mask.instance_decoder import InstanceMaskDecoder
 from .scalar_decoders import FloatDecoder, IntDecoder
 
 __all__ = [
+    "BoxAttributeDecoder",
     "BoxDecoder",
     "BoxLabelDecoder",
     "BoxValidDecoder",
+    "BucketRGBImageDecoder",
     "BytesDecoder",
     "CenterCropRGBImageDecoder",
+    "CustomCropRGBImageDecoder",
     "FloatDecoder",
+    "GeometryDecoder",
+    "InstanceMaskDecoder",
     "IntDecoder",
+    "KeypointDecoder",
     "LengthDecoder",
     "MaskDecoder",
     "MultiHotDecoder",
@@ -36,10 +53,15 @@ __all__ = [
     "OffsetsDecoder",
     "PackedDecoder",
     "PaddedDecoder",
+    "PaddedRGBImageDecoder",
+    "PatchRGBImageDecoder",
+    "PixelMaskDecoder",
+    "RandomCropRGBImageDecoder",
     "RandomResizedCropRGBImageDecoder",
     "RandomWindowDecoder",
     "ResizeCenterCropRGBImageDecoder",
     "ResizeRGBImageDecoder",
+    "ShortestSideRGBImageDecoder",
     "SimpleRGBImageDecoder",
     "TextDecoder",
 ]

@@ -11,9 +11,10 @@ from ..fields.base import Field
 from ..fields.image.field import ImageField
 from ..fields.registry import load_field
 from ..pipeline.branching import Fork
+from ..pipeline.builtin import BuiltinOperation
 from ..pipeline.operation import Operation, PipelineSpec, StoredField, wrapping_advice
 from ..pipeline.planning.chains import Chain, as_operation
-from ..pipeline.planning.following import warn_of_unfollowed, with_leaders
+from ..pipeline.planning.following import Follower, warn_of_unfollowed, with_leaders
 from ..pipeline.planning.levels import check_levels
 from ..pipeline.transforms.tensors import ToTensor
 
@@ -21,10 +22,13 @@ Pipelines: TypeAlias = Mapping[str, Sequence[Any] | PipelineSpec | None]
 
 
 def resolve_outputs(
-    storage: Storage, pipelines: Pipelines, custom_fields: Mapping[str, type[Field]] | None
+    storage: Storage,
+    pipelines: Pipelines,
+    custom_fields: Mapping[str, type[Field]] | None,
+    buckets: Sequence[tuple[int, int]] = (),
 ) -> list[Chain]:
     """A chain for each of the file's fields that is not set to None, in the file's order, and then for each
-    extra output.
+    extra output. `buckets` are the sizes that the loader's order gives to batches.
     """
     names = storage.description.field_names
     if not isinstance(pipelines, Mapping):
@@ -32,9 +36,13 @@ def resolve_outputs(
     order = [*names, *(name for name in pipelines if name not in names)]
     chains: dict[str, Chain] = {}
     forked: dict[str, PipelineSpec] = {}
-    for name in order:
+    for slot, name in enumerate(order):
         given = pipelines.get(name, PipelineSpec(name))
-        spec = given if isinstance(given, PipelineSpec) else PipelineSpec(name, transforms=given)
+        spec = (
+            given
+            if isinstance(given, PipelineSpec)
+            else PipelineSpec(_field_of(name, given, pipelines, storage), transforms=given)
+        )
         if isinstance(as_operation(spec.source), Operation):
             forked[name] = spec
         elif spec.source not in names:
@@ -43,7 +51,9 @@ def resolve_outputs(
             number = names.index(spec.source)
             source = StoredField(storage, number, load_field(storage, number, custom_fields))
             is_image = isinstance(source.field, ImageField)
-            chains[name] = Chain(name, source, _operations(name, spec, source), is_image=is_image)
+            chains[name] = Chain(
+                name, source, _operations(name, spec, source), is_image=is_image, slot=slot, buckets=buckets
+            )
             if is_image:
                 check_levels(f"{storage.name}, field {name!r}", chains[name].operations)
     decoders = [(chain.source.number, chain.operations[0]) for chain in chains.values()]
@@ -55,6 +65,20 @@ def resolve_outputs(
     return outputs
 
 
+def _field_of(name: str, operations: Any, pipelines: Pipelines, storage: Storage) -> Any:
+    """The field that a list of operations reads: the one of its name, or the image that it only describes."""
+    fields = storage.description.fields
+    decoder = operations[0] if isinstance(operations, Sequence) and operations else None
+    if name in storage.description.field_names or not isinstance(decoder, Follower) or decoder._reads_field:
+        return name
+    if isinstance(decoder.follow, str):
+        followed = pipelines.get(decoder.follow)
+        if isinstance(followed, PipelineSpec) and isinstance(followed.source, str):
+            return followed.source
+    names = [entry.name for entry in fields if entry.name == decoder.follow]
+    return next(iter(names or [entry.name for entry in fields if entry.type == "image"]), name)
+
+
 def _operations(name: str, spec: PipelineSpec, source: StoredField) -> list[Operation]:
     """The output's operations, with the field's own decoder or default pipeline where the user gave none."""
     operations = _given_operations(f"{source.storage.name}, field {name!r}", spec)
@@ -63,7 +87,8 @@ def _operations(name: str, spec: PipelineSpec, source: StoredField) -> list[Oper
     decoder_class = source.field.get_decoder_class()
     if spec.decoder is None and not (isinstance(operations[0], decoder_class) or operations[0].is_decoder):
         operations.insert(0, decoder_class())
-    return operations
+    decoder = operations[0]
+    return decoder._pipeline_for(source, operations) if isinstance(decoder, BuiltinOperation) else operations
 
 
 def _given_operations(place: str, spec: PipelineSpec) -> list[Operation]:

@@ -18,10 +18,11 @@ from ...dataset_format.layout import align
 from ...dataset_format.sample import StoredSample
 from ...pipeline.builtin import BuiltinOperation, Finish, is_unmodified
 from ...pipeline.imaging.formats import UINT8, format_of
-from ...pipeline.imaging.options import Fill, fill_levels, interpolation_code, packed_fill
+from ...pipeline.imaging.options import EITHER, Fill, fill_levels, interpolation_code, packed_fill
 from ...pipeline.imaging.painting import fill_row
 from ...pipeline.imaging.resize import scratch_size
 from ...pipeline.moves import CENTRE, LETTERBOX, RANDOM, SHORTER_SIDE, WHOLE, Move
+from ...pipeline.sizes import padded_shape
 from ...pipeline.state import Allocation, AllocationQuery, SharedQuery, State
 from ..builtin_decoder import BuiltinDecoder, MixedSizesError
 from .kernel import PLANES_START, decode_images, planes_size
@@ -54,8 +55,8 @@ class ImageDecoder(BuiltinDecoder):
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         heights, widths = self._sides("height"), self._sides("width")
         IMAGE_PIXELS.check(max(heights.high * widths.low, heights.low * widths.high), "an image has at least")
-        move, channels, planar = self._move(), self.field.channels, self._finish.planar
-        shape = (channels, move.height, move.width) if planar else (move.height, move.width, channels)
+        canvas, channels, planar = self._canvas_size(), self.field.channels, self._finish.planar
+        shape = (channels, *canvas) if planar else (*canvas, channels)
         state = replace(previous_state, shape=shape, dtype=self._finish.dtype, layout="chw" if planar else "hwc")
         self._fill_row, size = fill_row(self._finished_fill(), state), (self._scratch_size(),)
         scratch = (
@@ -67,7 +68,7 @@ class ImageDecoder(BuiltinDecoder):
         return decode_images
 
     def settings(self) -> dict[str, Any]:
-        finish = self._finish
+        finish, (canvas_height, canvas_width) = self._finish, self._canvas_size()
         gain, bias = np.ones(4, np.float32), np.zeros(4, np.float32)
         if finish.gain is not None:
             gain[: self.field.channels], bias[: self.field.channels] = finish.gain, finish.bias
@@ -76,8 +77,11 @@ class ImageDecoder(BuiltinDecoder):
             "widths": np.array(self._sides("width"), np.int64),
             "channels": self.field.channels,
             **self._move().settings(),
-            "interpolation": interpolation_code(self.interpolation),
+            "canvas_height": canvas_height,
+            "canvas_width": canvas_width,
+            "interpolation": self._interpolation_code(),
             "fill_row": array_address(self._fill_row),
+            "fill_width": int(canvas_width),
             "decoders": decoder_addresses(self._entry.range_of("codec")),
             "planes_size": self._planes_size(),
             "shares": self._shares,
@@ -103,6 +107,14 @@ class ImageDecoder(BuiltinDecoder):
 
     def _describe(self) -> str:
         return " + ".join((type(self).__name__, *self._absorbed)) + ", on shared planes" * self._shares
+
+    def _canvas_size(self) -> tuple[int, ...]:
+        """The height and the width that it writes: those of its move, and the padding if that is fused into it."""
+        move = self._move()
+        return padded_shape((move.height, move.width)) if self._finish.pads else (move.height, move.width)
+
+    def _interpolation_code(self) -> int:
+        return interpolation_code(self.interpolation)
 
     def _sides(self, member: str) -> Range:
         """The range of the file's heights or widths, limited to the values that a valid image can have."""
@@ -132,11 +144,15 @@ class ImageDecoder(BuiltinDecoder):
     def _scratch_size(self) -> int:
         """The bytes of scratch for the largest image. A thread touches only the part that its current image needs."""
         move, tallest, widest = self._move(), self._sides("height").high, self._sides("width").high
+        resizing = scratch_size(widest, move.height, move.width, self._most_scale(tallest, widest))
+        return int(PLANES_START + self._planes_size() + resizing)
+
+    def _most_scale(self, tallest: int, widest: int) -> float:
+        """The most that a side shrinks by, for images up to this size."""
+        move = self._move()
         # These moves round a side to whole pixels, which can double its scale if it is only a pixel or two long.
         rounding = 2 if move.kind in (LETTERBOX, SHORTER_SIDE) else 1
-        most_scale = rounding * max(tallest / move.height, widest / move.width)
-        resizing = scratch_size(widest, move.height, move.width, most_scale)
-        return int(PLANES_START + self._planes_size() + resizing)
+        return rounding * max(tallest / move.height, widest / move.width)
 
     def _planes_size(self) -> int:
         size = planes_size(self._sides("height").high, self._sides("width").high, self.field.channels)
@@ -144,7 +160,7 @@ class ImageDecoder(BuiltinDecoder):
 
 
 def _can_share(decoder: ImageDecoder) -> bool:
-    return decoder.per_sample and is_unmodified(decoder)
+    return decoder.per_sample and is_unmodified(decoder) and not decoder._chooses_frames
 
 
 def _mean_area(decoder: ImageDecoder) -> float:
@@ -180,7 +196,7 @@ class ResizingDecoder(ImageDecoder):
         #: (height, width). It may be changed between epochs, and nothing is compiled again.
         self.output_size: int | tuple[int, int] = image_size("output_size", output_size)
         self.interpolation = interpolation
-        interpolation_code(interpolation)
+        self._interpolation_code()
         self._move()
 
     def _output_size(self) -> tuple[int, int]:
@@ -215,7 +231,7 @@ class RandomResizedCropRGBImageDecoder(ResizingDecoder, builtin="RandomResizedCr
         output_size: (height, width).
         scale: The range of the box's area, as a share of the image's.
         ratio: The range of the box's width over its height.
-        interpolation: "nearest", "bilinear" or "bicubic", as Pillow defines them.
+        interpolation: "nearest", "bilinear" or "bicubic", as Pillow defines them, or "random" for one of the last two.
     """
 
     def __init__(
@@ -232,6 +248,9 @@ class RandomResizedCropRGBImageDecoder(ResizingDecoder, builtin="RandomResizedCr
     def _move(self) -> Move:
         scale, ratio = positive_range("scale", self.scale), positive_range("ratio", self.ratio)
         return Move(RANDOM, *self._output_size(), scale=scale, ratio=ratio)
+
+    def _interpolation_code(self) -> int:
+        return EITHER if self.interpolation == "random" else super()._interpolation_code()
 
 
 class ResizeRGBImageDecoder(ResizingDecoder, builtin="ResizeRGBImageDecoder"):

@@ -17,8 +17,9 @@ from ..imaging.formats import PERIOD, UINT8, format_of, write_levels
 from ..interop.dtypes import array_dtype, dtype_name, is_tensor, to_array, to_tensor, torch_dtype
 from ..jit.kernels import kernel
 from ..simd.span import span_of
+from ..sizes import is_padded, patching_of
 from ..state import Allocation, AllocationQuery, State
-from .base import image_shape
+from .base import image_shape, require
 
 
 class Scaling(BuiltinOperation):
@@ -26,6 +27,7 @@ class Scaling(BuiltinOperation):
 
     with_context = True
     keeps_geometry = True
+    takes_any_size = True
     _role = Role.PIXELS
     _sees_bytes = True
 
@@ -38,6 +40,7 @@ class Scaling(BuiltinOperation):
         self.per_sample = (
             previous.on_cpu
             and not previous.is_ragged
+            and not is_padded(previous.shape)
             and dtype_name(previous.dtype) == "uint8"
             and format_of(dtype) not in (None, UINT8)
             and PERIOD % len(self._gain) == 0
@@ -99,6 +102,12 @@ class NormalizeImage(Scaling, builtin="NormalizeImage"):
         self.dtype = dtype
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        if len(previous_state.shape) == 2:
+            otherwise = (
+                "For patches, give it a type of 16 or 32 bits. For other data, use Convert and your own function"
+            )
+            rule = "it works on images, with three axes"
+            require(previous_state, lambda state: patching_of(state.shape) is not None, rule, otherwise)
         channels = image_shape(previous_state, needs_layout=len(self.mean) > 1 or len(self.std) > 1)[2]
         if not {len(self.mean), len(self.std)} <= {1, channels}:
             raise PipelineError(

@@ -13,10 +13,10 @@ ROOT = Path(__file__).parents[2]
 LAYERS = {
     "dataset_format": ["common", "files", "read", "remote", "access", "write"],
     "pipeline": ["simd", "jit", "interop", "imaging", "transforms", "planning"],
-    "fields": ["array", "tiles", "jpeg", "image", "mask", "box"],
+    "fields": ["array", "tiles", "jpeg", "image", "mask", "box", "keypoint"],
     "loader": ["order", "workers", "engine", "report"],
     "tools": ["sources", "inspection", "write"],
-    "api": ["ffcv_compat"],
+    "api": ["compose", "ffcv_compat"],
 }
 SOURCES = sorted(source.relative_to(ROOT) for layer in LAYERS for source in (ROOT / layer).rglob("*.py"))
 
