@@ -23,10 +23,12 @@ from .pipeline.transforms.flip import RandomHorizontalFlip
 from .pipeline.transforms.gaussian_blur import GaussianBlur
 from .pipeline.transforms.mixing import CutMix, MixUp
 from .pipeline.transforms.module_wrapper import ModuleWrapper
+from .pipeline.transforms.mosaic import Mosaic
 from .pipeline.transforms.normalize import Convert, NormalizeImage
 from .pipeline.transforms.poison import Poison, ReplaceLabel
 from .pipeline.transforms.policies import AutoAugment, RandAugment, TrivialAugmentWide
 from .pipeline.transforms.python_transform import PythonTransform
+from .pipeline.transforms.reframing import FixedSizeCrop, RandomIoUCrop, RandomZoomOut, ScaleJitter
 from .pipeline.transforms.resize import RandomResizedCrop, Resize
 from .pipeline.transforms.tensors import Squeeze, ToDevice, ToTensor, ToTorchImage, View
 
@@ -37,12 +39,14 @@ __all__ = [
     "Convert",
     "CutMix",
     "Cutout",
+    "FixedSizeCrop",
     "GaussianBlur",
     "ImageMixup",
     "LabelMixup",
     "MixUp",
     "MixupToOneHot",
     "ModuleWrapper",
+    "Mosaic",
     "NormalizeImage",
     "Pad",
     "Poison",
@@ -61,6 +65,7 @@ __all__ = [
     "RandomGrayscale",
     "RandomHorizontalFlip",
     "RandomInvert",
+    "RandomIoUCrop",
     "RandomPosterize",
     "RandomResizedCrop",
     "RandomRotation",
@@ -68,8 +73,10 @@ __all__ = [
     "RandomSolarize",
     "RandomTranslate",
     "RandomVerticalFlip",
+    "RandomZoomOut",
     "ReplaceLabel",
     "Resize",
+    "ScaleJitter",
     "Squeeze",
     "ToDevice",
     "ToTensor",

@@ -18,6 +18,7 @@ from .image.decoders import (
     ResizeRGBImageDecoder,
     SimpleRGBImageDecoder,
 )
+from .image.following_decoder import FollowingImageDecoder
 from .image.framed_decoders import (
     BucketRGBImageDecoder,
     CustomCropRGBImageDecoder,
@@ -42,6 +43,7 @@ __all__ = [
     "CenterCropRGBImageDecoder",
     "CustomCropRGBImageDecoder",
     "FloatDecoder",
+    "FollowingImageDecoder",
     "GeometryDecoder",
     "InstanceMaskDecoder",
     "IntDecoder",

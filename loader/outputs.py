@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from ..dataset_format.common.errors import PipelineError
 from ..dataset_format.read.storage import Storage
 from ..fields.base import Field
+from ..fields.box.reframing import with_reframing
 from ..fields.image.field import ImageField
 from ..fields.registry import load_field
 from ..pipeline.branching import Fork
@@ -56,7 +57,8 @@ def resolve_outputs(
     for name, chain in chains.items():
         chains[name] = chain._replace(views=[decoder for number, decoder in decoders if number == chain.source.number])
     _add_forks(storage, chains, forked)
-    outputs = with_leaders([chains[name] for name in order if name in chains])
+    outputs = [chains[name] for name in order if name in chains]
+    outputs = with_leaders([with_reframing(chain, outputs) for chain in outputs])
     warn_of_unfollowed(outputs)
     return outputs
 

@@ -10,15 +10,17 @@ if TYPE_CHECKING:
     from .compiler import Compiler
     from .context import Context
     from .memory import memcpy
+    from .moves import Move
     from .operation import Operation, PipelineSpec
     from .state import AllocationQuery, State
 
-__all__ = ["AllocationQuery", "Compiler", "Context", "Operation", "PipelineSpec", "State", "memcpy"]
+__all__ = ["AllocationQuery", "Compiler", "Context", "Move", "Operation", "PipelineSpec", "State", "memcpy"]
 
 _HOMES = {
     "AllocationQuery": ".state",
     "Compiler": ".compiler",
     "Context": ".context",
+    "Move": ".moves",
     "Operation": ".operation",
     "PipelineSpec": ".operation",
     "State": ".state",

@@ -110,6 +110,9 @@ class BuiltinOperation(Operation):
     def settings(self) -> dict[str, Any] | Array | None:
         return self._settings
 
+    def declare_geometry(self) -> Move | None:
+        return self._move()
+
     def _planned_copy(self) -> Self:
         """A copy for one plan.
 
@@ -136,6 +139,9 @@ class BuiltinOperation(Operation):
         """Whether a user's subclass, and not the built-in class, defines the attribute."""
         definer = next((kind for kind in type(self).__mro__ if name in vars(kind)), Operation)
         return definer not in self._builtin_class.__mro__
+
+    def _accept_moves(self, moves: Sequence[Move]) -> None:
+        """Called before declaring, with the moves of the steps before this one."""
 
     def _move(self) -> Move | None:
         """What it does to an image's geometry, which masks and boxes repeat. It is called after declaring."""

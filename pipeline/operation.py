@@ -7,7 +7,7 @@ import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from ..dataset_format.common.memory import Array
 from ..dataset_format.description import FieldEntry
 from ..dataset_format.read.storage import Storage
 from .state import Allocation, State
+
+if TYPE_CHECKING:
+    from .moves import Move
 
 #: A repr describes a larger array by its shape, without its values.
 _MOST_SHOWN = 16
@@ -125,6 +128,14 @@ class Operation(ABC):
         """Numbers that may change between epochs without compiling again, for `context.settings`.
 
         An array stays an array. A dict of numbers and arrays becomes a record: `settings["name"]`.
+        """
+        return None
+
+    def declare_geometry(self) -> Move | None:
+        """How `f` moves an image's pixels, so that masks, boxes and second images can repeat that.
+
+        It is called after `declare_state_and_memory`. None means that every pixel stays in its place. Nothing can
+        follow an operation that neither overrides this nor sets `keeps_geometry`.
         """
         return None
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 
@@ -77,6 +77,16 @@ class FrameRequest(NamedTuple):
     storage_state: Array
     #: The (height, width) that the loader's order gives this batch, if it has buckets.
     bucket: tuple[int, int] | None
+
+
+def scaled_side(extent: int, factor: int) -> int:
+    """A length times a whole number. Unlike `*`, this keeps a `Side` varying."""
+    if not isinstance(extent, Side):
+        return extent * factor
+    side = Side(extent * factor, extent.slot, extent.member, extent.factor * factor)
+    side.padded = extent.padded and cast(Side, scaled_side(extent.padded, factor))
+    side.patching = extent.patching and extent.patching._replace(size=extent.patching.size * factor)
+    return side
 
 
 def sides_in(shape: Iterable[int]) -> list[Side]:

@@ -16,13 +16,14 @@ from ...dataset_format.common.arguments import real_number
 from ...dataset_format.common.errors import CorruptDatasetError, PipelineError
 from ...dataset_format.common.memory import Array
 from ...pipeline.context import Context
+from ...pipeline.imaging.placing import NO_SOURCE
 from ...pipeline.imaging.warp import applied
 from ...pipeline.jit.kernels import inline, kernel
 from ...pipeline.memory import value_span
 from ...pipeline.simd.span import Span, cast, clear, copy, span_of
 from ...pipeline.state import Allocation, AllocationQuery, State
 from .record import AREA, BOX
-from .replay import CoordinateDecoder, Mapping2D, determinant, first_mapping, next_mapping
+from .replay import CoordinateDecoder, Mapping2D, MosaicTile, determinant, first_mapping, next_mapping, tile_of
 
 _CORNERS, _LABELS, _VALID, _ATTRIBUTE, _AREA, _FLAG = range(6)
 #: A box that only touches the image's edge can keep this width through rounding. It counts as empty.
@@ -47,11 +48,11 @@ class _BoxPartDecoder(CoordinateDecoder):
         return replace(previous_state, shape=shape, dtype=dtype), queries
 
     def generate_code(self) -> Callable[..., Any]:
-        return decode_boxes
+        return self._code(decode_boxes)
 
     def settings(self) -> dict[str, Any]:
         return {
-            **self._following_settings(self._moves),
+            **self._coordinate_settings(),
             "part": self._part,
             "min_size": float(self.min_size),
             "box_size": self.field._bytes_per_box(),
@@ -137,30 +138,42 @@ class BoxAttributeDecoder(_BoxPartDecoder, builtin="BoxAttributeDecoder"):
 @kernel
 def decode_boxes(indices: Array, dst: Any, metadata: Array, storage_state: Array, context: Context) -> Array:
     out, scratch = dst
-    settings, size = context.settings, context.settings.item_size
+    settings = context.settings
     for sample in range(len(indices)):
-        record, rows = metadata[indices[sample]], span_of(out[sample])
-        data, count = value_span(record.data_ptr, storage_state), np.int64(record.count)
-        if len(data) != count * settings.box_size or count * size > len(rows):
-            raise CorruptDatasetError("the boxes' data does not fit their number")
+        rows, moving = span_of(out[sample]), cast(span_of(scratch[sample]), np.float64)
         _blank(rows, settings)
-        moving, boxes = cast(span_of(scratch[sample]), np.float64), cast(data, BOX)
-        for n in range(count):
-            box, own = boxes[n], moving[_MOVING * n :]
-            own[0], own[1], own[2], own[3], own[4] = box.left, box.top, box.right, box.bottom, 1.0
-        mapping = first_mapping(record, settings, storage_state, sample)
-        is_following = mapping.height > 0
-        while mapping.height:
-            for n in range(count):
-                _map_box(moving[_MOVING * n : _MOVING * (n + 1)], mapping)
-            mapping = next_mapping(mapping, settings, context.keys[sample], storage_state, sample)
-        for n in range(count):
-            own = moving[_MOVING * n :]
-            side = min(own[2] - own[0], own[3] - own[1])
-            if settings.part == _CORNERS or not is_following or (side > 0 and side + _SLIVER >= settings.min_size):
-                attribute = data[count * settings.column + n * size :][:size] if settings.column else data
-                _deliver(own, boxes[n].label, attribute, settings, rows[n * size : (n + 1) * size])
+        room = len(rows) // settings.tiles
+        for number in range(settings.tiles):
+            tile, own = tile_of(context, sample, number), rows[number * room : (number + 1) * room]
+            if tile.source != NO_SOURCE:
+                _decode_tile(metadata[indices[tile.source]], context, storage_state, tile, moving, own)
     return out  # type: ignore[no-any-return]
+
+
+@inline
+def _decode_tile(
+    record: Any, context: Context, storage_state: Array, tile: MosaicTile, moving: Span, rows: Span
+) -> None:
+    settings, size = context.settings, context.settings.item_size
+    data, count = value_span(record.data_ptr, storage_state), np.int64(record.count)
+    if len(data) != count * settings.box_size or count * size > len(rows):
+        raise CorruptDatasetError("the boxes' data does not fit their number")
+    boxes = cast(data, BOX)
+    for n in range(count):
+        box, own = boxes[n], moving[_MOVING * n :]
+        own[0], own[1], own[2], own[3], own[4] = box.left, box.top, box.right, box.bottom, 1.0
+    mapping = first_mapping(record, context, storage_state, tile)
+    is_following = mapping.height > 0
+    while mapping.height:
+        for n in range(count):
+            _map_box(moving[_MOVING * n : _MOVING * (n + 1)], mapping)
+        mapping = next_mapping(mapping, context, storage_state, tile)
+    for n in range(count):
+        own = moving[_MOVING * n :]
+        side = min(own[2] - own[0], own[3] - own[1])
+        if settings.part == _CORNERS or not is_following or (side > 0 and side + _SLIVER >= settings.min_size):
+            attribute = data[count * settings.column + n * size :][:size] if settings.column else data
+            _deliver(own, boxes[n].label, attribute, settings, rows[n * size : (n + 1) * size])
 
 
 @inline
@@ -170,12 +183,14 @@ def _map_box(box: Span, mapping: Mapping2D) -> None:
     An empty box stays empty. Without that rule, a rotation would give it an area again.
     """
     matrix, half_width, half_height = mapping.matrix, (box[2] - box[0]) / 2, (box[3] - box[1]) / 2
-    x, y = applied(matrix, box[0] + half_width, box[1] + half_height)
+    x, y, (left, top, right, bottom) = box[0] + half_width, box[1] + half_height, mapping.centres
+    is_kept = half_width > 0 and half_height > 0 and left < x < right and top < y < bottom
+    x, y = applied(matrix, x, y)
     reach_x = abs(matrix.a) * half_width + abs(matrix.b) * half_height
     reach_y = abs(matrix.d) * half_width + abs(matrix.e) * half_height
-    box[0], box[1] = max(x - reach_x, 0.0), max(y - reach_y, 0.0)
-    box[2], box[3] = min(x + reach_x, mapping.width), min(y + reach_y, mapping.height)
-    if not (half_width > 0 and half_height > 0 and box[2] - box[0] > _SLIVER and box[3] - box[1] > _SLIVER):
+    box[0], box[1] = max(x - reach_x, mapping.drawn[0]), max(y - reach_y, mapping.drawn[1])
+    box[2], box[3] = min(x + reach_x, mapping.drawn[2]), min(y + reach_y, mapping.drawn[3])
+    if not (is_kept and box[2] - box[0] > _SLIVER and box[3] - box[1] > _SLIVER):
         clear(box)
         return
     box[4] *= abs(determinant(matrix))

@@ -17,7 +17,7 @@ from ...pipeline.imaging.replay import replay_move
 from ...pipeline.jit.draws import Key
 from ...pipeline.jit.kernels import inline, kernel, routine
 from ...pipeline.memory import FRAMES
-from ...pipeline.moves import AFFINE, GATE, MOVE
+from ...pipeline.moves import AFFINE, GATE, MOSAIC, MOVE
 from ...pipeline.simd.span import cast, clear, span_at, span_of
 from ...pipeline.sizes import padded_shape, patching_of
 from ...pipeline.state import Allocation, AllocationQuery, State
@@ -49,9 +49,9 @@ class _DescribingDecoder(FollowingDecoder):
         if self._followed is None:
             raise PipelineError("it describes an image output, but follows none. Give follow= that output's name")
         self._moves = self._followed.moves
-        if any(move.kind == AFFINE for move in self._moves):
+        if any(move.kind in (AFFINE, MOSAIC) for move in self._moves):
             raise PipelineError(
-                f"{self._followed.output!r} is rotated or sheared, so what is left of it is no upright box. "
+                f"{self._followed.output!r} is rotated or sheared, or a mosaic, so what is left of it is no upright box. "
                 "Leave that step out, or store a mask of ones in a MaskField, which follows any step"
             )
         sizes = [self._followed.size or (0, 0), *((move.height, move.width) for move in self._moves if move.height)]

@@ -11,13 +11,14 @@ import numpy as np
 from ...dataset_format.common.errors import CorruptDatasetError
 from ...dataset_format.common.memory import Array, array_address
 from ...pipeline.context import Context
+from ...pipeline.imaging.placing import NO_SOURCE
 from ...pipeline.imaging.warp import applied
 from ...pipeline.jit.kernels import inline, kernel
 from ...pipeline.memory import value_span
 from ...pipeline.moves import FLIP_ACROSS, FLIP_DOWN
 from ...pipeline.simd.span import Span, cast, clear, span_at, span_of
 from ...pipeline.state import Allocation, AllocationQuery, State
-from ..box.replay import CoordinateDecoder, Mapping2D, determinant, first_mapping, next_mapping
+from ..box.replay import CoordinateDecoder, Mapping2D, MosaicTile, determinant, first_mapping, next_mapping, tile_of
 
 #: Rounding may put a point that lies on the image's edge this far outside it.
 _ROUNDING = 1e-6
@@ -46,41 +47,51 @@ class KeypointDecoder(CoordinateDecoder, builtin="KeypointDecoder"):
         return replace(previous_state, shape=shape, dtype=dtype), queries
 
     def generate_code(self) -> Callable[..., Any]:
-        return decode_keypoints
+        return self._code(decode_keypoints)
 
     def settings(self) -> dict[str, Any]:
         self._mirrored = np.arange(len(self.field.names), dtype=np.int64)
         for first, second in self.field.flip_pairs:
             self._mirrored[[first, second]] = second, first
         keypoints = {"mirrored": array_address(self._mirrored), "num_keypoints": len(self._mirrored)}
-        return self._following_settings(self._moves) | keypoints
+        return self._coordinate_settings() | keypoints
 
 
 @kernel
 def decode_keypoints(indices: Array, dst: Any, metadata: Array, storage_state: Array, context: Context) -> Array:
     out, scratch = dst
-    settings = context.settings
-    mirrored = span_at(settings.mirrored, settings.num_keypoints, np.int64)
     for sample in range(len(indices)):
-        record, rows = metadata[indices[sample]], cast(span_of(out[sample]), np.float32)
-        data, total = value_span(record.data_ptr, storage_state), np.int64(record.count) * len(mirrored)
-        if len(data) != 12 * total or 3 * total > len(rows):
-            raise CorruptDatasetError("the keypoints' data does not fit their number")
-        points = cast(span_of(scratch[sample]), np.float64)[: 3 * total]
-        for n in range(len(points)):
-            points[n] = cast(data, np.float32)[n]
-        mapping, is_mirrored = first_mapping(record, settings, storage_state, sample), False
-        while mapping.height:
-            _map_points(points, mapping)
-            is_mirrored ^= determinant(mapping.matrix) < 0
-            mapping = next_mapping(mapping, settings, context.keys[sample], storage_state, sample)
+        rows, moving = cast(span_of(out[sample]), np.float32), cast(span_of(scratch[sample]), np.float64)
         clear(rows)
-        for n in range(total):
-            keypoint = n % len(mirrored)
-            place = n - keypoint + mirrored[keypoint] if is_mirrored else n
-            for member in range(3):
-                rows[3 * place + member] = points[3 * n + member]
+        room = len(rows) // context.settings.tiles
+        for number in range(context.settings.tiles):
+            tile, own = tile_of(context, sample, number), rows[number * room : (number + 1) * room]
+            if tile.source != NO_SOURCE:
+                _decode_tile(metadata[indices[tile.source]], context, storage_state, tile, moving, own)
     return out  # type: ignore[no-any-return]
+
+
+@inline
+def _decode_tile(
+    record: Any, context: Context, storage_state: Array, tile: MosaicTile, moving: Span, rows: Span
+) -> None:
+    mirrored = span_at(context.settings.mirrored, context.settings.num_keypoints, np.int64)
+    data, total = value_span(record.data_ptr, storage_state), np.int64(record.count) * len(mirrored)
+    if len(data) != 12 * total or 3 * total > len(rows):
+        raise CorruptDatasetError("the keypoints' data does not fit their number")
+    points = moving[: 3 * total]
+    for n in range(len(points)):
+        points[n] = cast(data, np.float32)[n]
+    mapping, is_mirrored = first_mapping(record, context, storage_state, tile), False
+    while mapping.height:
+        _map_points(points, mapping)
+        is_mirrored ^= determinant(mapping.matrix) < 0
+        mapping = next_mapping(mapping, context, storage_state, tile)
+    for n in range(total):
+        keypoint = n % len(mirrored)
+        place = n - keypoint + mirrored[keypoint] if is_mirrored else n
+        for member in range(3):
+            rows[3 * place + member] = points[3 * n + member]
 
 
 @inline
@@ -92,10 +103,11 @@ def _map_points(points: Span, mapping: Mapping2D) -> None:
     """
     across, down = int(mapping.kind == FLIP_ACROSS), int(mapping.kind == FLIP_DOWN)
     least = 0.0 if mapping.next_move else -np.inf  # Before the first move, a negative coordinate is outside.
+    left, top, right, bottom = mapping.drawn
     for at in range(0, len(points), 3):
         point = points[at : at + 3]
         x, y = applied(mapping.matrix, max(point[0], least), max(point[1], least))
-        if point[2] > 0 and min(x, y, mapping.width - x, mapping.height - y) >= -_ROUNDING:
+        if point[2] > 0 and min(x - left, y - top, right - x, bottom - y) >= -_ROUNDING:
             x, y = applied(mapping.matrix, point[0], point[1])
             point[0], point[1] = x - across, y - down
         else:

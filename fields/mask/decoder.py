@@ -66,7 +66,7 @@ class MaskDecoder(LabelDecoder, builtin="MaskDecoder"):
 
     def settings(self) -> dict[str, Any]:
         return {
-            **self._label_settings(self.fill),
+            **self._label_settings(),
             "stored_item_size": self.field.dtype.itemsize,
             "item_size": self._dtype.itemsize,
             "largest": self._largest,

@@ -16,12 +16,15 @@ from ...dataset_format.common.limits import IMAGE_PIXELS
 from ...dataset_format.common.memory import Array
 from ...pipeline.context import Context
 from ...pipeline.imaging.moving import Raster
+from ...pipeline.imaging.placing import TILES
 from ...pipeline.jit.kernels import inline, kernel
 from ...pipeline.memory import value_span
 from ...pipeline.moves import WHOLE, Move
+from ...pipeline.planning.chains import OperationUse
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span, cast, clear, copy, span_of
 from ...pipeline.state import Allocation, AllocationQuery, State
+from ...pipeline.transforms.mosaic import MosaicStep
 from .replay import LabelDecoder, fits_image, replayed
 
 _BITS = 16
@@ -50,9 +53,10 @@ class InstanceMaskDecoder(LabelDecoder, builtin="InstanceMaskDecoder"):
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         size, scratch = self._declare_moves()
-        self._rows = max(min(self._entry.range_of("count").high, self._entry.size_range.high // 4), 1)
-        if self.merged and self._rows > _MOST_MERGED:
-            raise PipelineError(f"merged=True numbers up to {_MOST_MERGED} objects, but a sample has {self._rows}")
+        self._rows = self._count_rows()
+        most = self._rows * (1 if self._followed is None or self._followed.mosaic is None else TILES)
+        if self.merged and most > _MOST_MERGED:
+            raise PipelineError(f"merged=True numbers up to {_MOST_MERGED} objects, but a sample may have {most}")
         shape, dtype = (size, np.dtype(np.int16)) if self.merged else ((self._rows, *size), np.dtype(bool))
         stored = min(max(self._entry.range_of("height").high, 1) * self._stored_width, IMAGE_PIXELS.value)
         return replace(previous_state, shape=shape, dtype=dtype, layout="chw"), (
@@ -66,7 +70,16 @@ class InstanceMaskDecoder(LabelDecoder, builtin="InstanceMaskDecoder"):
         return decode_instances
 
     def settings(self) -> dict[str, Any]:
-        return {**self._label_settings(0), "rows": self._rows, "merged": self.merged}
+        return {**self._label_settings(), "rows": self._rows, "merged": self.merged}
+
+    def _count_rows(self) -> int:
+        return max(min(self._entry.range_of("count").high, self._entry.size_range.high // 4), 1)
+
+    def _expansion(self, use: OperationUse) -> list[OperationUse]:
+        uses = super()._expansion(use)
+        for mosaic in (each.operation for each in uses if isinstance(each.operation, MosaicStep)):
+            mosaic._stacks, mosaic._number_step = not self.merged, self._count_rows() if self.merged else 0
+        return uses
 
     def _as_stored(self) -> Move:
         """A sample without objects may have no size, so only the sizes of the others have to agree."""

@@ -22,6 +22,8 @@ from ...pipeline.jit.draws import Key
 from ...pipeline.jit.kernels import inline, routine
 from ...pipeline.memory import FRAMES
 from ...pipeline.moves import AFFINE, FLIP_ACROSS, FLIP_DOWN, GATE, MOVE, SHIFT, WHOLE, Move
+from ...pipeline.planning.chains import OperationUse
+from ...pipeline.planning.following import repeating_uses
 from ...pipeline.simd.access import store
 from ...pipeline.simd.span import Span, address_of, cast, copy, span_at, span_of
 from ...pipeline.simd.vector import splat
@@ -37,15 +39,23 @@ AS_RUNS = 0
 class LabelDecoder(FollowingDecoder):
     """A decoder of labels for each pixel. Its `dst` is the output followed by the scratch that `replayed` needs."""
 
+    fill = 0
+
     def _set_interpolation(self, interpolation: Any) -> None:
         name = getattr(interpolation, "value", interpolation)
         self.interpolation = one_of("interpolation", name, ("nearest", "nearest-exact"))
+
+    def _expansion(self, use: OperationUse) -> list[OperationUse]:
+        """A mosaic needs the masks of other samples, so it and the moves after it are steps of their own."""
+        if self._followed is None or (start := self._followed.mosaic) is None:
+            return [use]
+        return [use, *repeating_uses(self._followed, start, 1, "nearest", self.fill, is_plain=False)]
 
     def _declare_moves(self) -> tuple[tuple[int, int], tuple[AllocationQuery, ...]]:
         """Find the moves to repeat. Return the height and width after them, and the scratch that they need."""
         heights, widths = self._entry.range_of("height"), self._entry.range_of("width")
         IMAGE_PIXELS.check(max(heights.high * widths.low, heights.low * widths.high), "a mask has at least")
-        self._moves = [] if self._followed is None else list(self._followed.moves)
+        self._moves = [] if self._followed is None else list(self._followed.moves[: self._followed.mosaic])
         if not self._moves or self._moves[0].kind >= SHIFT:  # The image's decoder, if there is one, does not resize.
             self._moves.insert(0, self._as_stored())
         sizes = [(move.height, move.width) for move in self._moves if move.height]
@@ -60,8 +70,8 @@ class LabelDecoder(FollowingDecoder):
             AllocationQuery((self._widest + self._stored_width + 1,), np.int32),
         )
 
-    def _label_settings(self, fill: int) -> dict[str, Any]:
-        self._fill_row = np.full(self._widest, fill & 0xFFFF, np.uint16)
+    def _label_settings(self) -> dict[str, Any]:
+        self._fill_row = np.full(self._widest, self.fill & 0xFFFF, np.uint16)
         return {
             **self._following_settings(self._moves),
             "stored_width": self._stored_width,

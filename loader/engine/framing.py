@@ -63,10 +63,11 @@ class RepaddingStage(BatchStage):
     def run(self, batch: Batch) -> None:
         super().run(batch)
         images, state = batch.values[self.step.output], self.step.state
-        frames = batch.frames.view(FRAME)[:, sides_in(state.shape)[0].slot]
+        side = sides_in(state.shape)[0]
+        frames = batch.frames.view(FRAME)[:, side.slot]
         before = (slice(None),) * (state.layout == "chw")
         for number, frame in enumerate(frames):
             if frame["height"] < frame["batch_height"]:
-                images[number, *before, int(frame["height"]) :] = 0
+                images[number, *before, int(frame["height"]) * side.factor :] = 0
             if frame["width"] < frame["batch_width"]:
-                images[number, *before, :, int(frame["width"]) :] = 0
+                images[number, *before, :, int(frame["width"]) * side.factor :] = 0

@@ -64,21 +64,30 @@ class Stretch(NamedTuple):
 @routine
 def frame_of(move: Any, height: int, width: int, key: Key) -> tuple[Stretch, Stretch]:
     """Return the vertical and the horizontal `Stretch` that `move` gives an image of this size."""
-    box, out_height, out_width = Box(0, 0, height, width), move.height, move.width
+    rows, columns, zoom = move.height, move.width, move.zoom
+    if zoom > 1:
+        height, width, rows, columns = height // zoom, width // zoom, rows // zoom, columns // zoom
+    box, out_height, out_width = Box(0, 0, height, width), rows, columns
     if move.kind == RANDOM:
         box = random_box(height, width, (move.scale[0], move.scale[1]), (move.ratio[0], move.ratio[1]), key)
     elif move.kind == CENTRE:
         box = centre_box(height, width, move.scale[0])
     elif move.kind == LETTERBOX:
-        factor = min(move.height / height, move.width / width)
+        factor = min(rows / height, columns / width)
         out_height, out_width = max(round(height * factor), 1), max(round(width * factor), 1)
     elif move.kind == SHORTER_SIDE:
         shorter = min(height, width)
         out_height, out_width = move.shorter_side * height // shorter, move.shorter_side * width // shorter
     return (
-        Stretch(box.top, box.height, out_height, _centred(out_height, move.height)),
-        Stretch(box.left, box.width, out_width, _centred(out_width, move.width)),
+        zoomed(Stretch(box.top, box.height, out_height, _centred(out_height, rows)), zoom),
+        zoomed(Stretch(box.left, box.width, out_width, _centred(out_width, columns)), zoom),
     )
+
+
+@inline
+def zoomed(stretch: Stretch, zoom: int) -> Stretch:
+    """The stretch for an image that is `zoom` times as large."""
+    return Stretch(stretch.low * zoom, stretch.extent * zoom, stretch.size * zoom, stretch.offset * zoom)
 
 
 @inline

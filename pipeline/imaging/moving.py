@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..jit.draws import Key, integer, uniform
 from ..jit.kernels import inline, routine
-from ..moves import CONSTANT, EDGE, REFLECT
-from ..simd.span import Span, copy
+from ..jit.user_matrix import call_matrix
+from ..moves import CONSTANT, EDGE, MATRIX_NUMBERS, REFLECT
+from ..simd.span import Span, cast, copy, stack_span
 from .painting import paint
-from .warp import Matrix, inverse_affine
+from .warp import Matrix, inverse_affine, inverted
+
+_NUMBERS_SIZE = 8 * MATRIX_NUMBERS
 
 
 class Raster(NamedTuple):
@@ -31,26 +36,41 @@ def is_taken(move: Any, key: Key) -> bool:
 def shift_of(move: Any, key: Key) -> tuple[int, int]:
     """Draw the number of pixels by which a move shifts the image down, and to the right."""
     down = integer(key, 0, int(move.shift_y[0]), int(move.shift_y[1]) + 1)
-    return down, integer(key, 1, int(move.shift_x[0]), int(move.shift_x[1]) + 1)
+    return down * move.zoom, integer(key, 1, int(move.shift_x[0]), int(move.shift_x[1]) + 1) * move.zoom
 
 
 @inline
 def matrix_of(move: Any, key: Key) -> Matrix:
     """Draw an affine move's parameters, and return the matrix that maps output coordinates to input coordinates."""
+    matrix = _users_matrix(move, key) if move.function else _drawn_matrix(move, key)
+    return Matrix(matrix.a, matrix.b, matrix.c * move.zoom, matrix.d, matrix.e, matrix.f * move.zoom)
+
+
+@inline
+def _users_matrix(move: Any, key: Key) -> Matrix:
+    numbers = cast(stack_span(_NUMBERS_SIZE), np.float64)
+    for n in range(MATRIX_NUMBERS):
+        numbers[n] = move.parameters[n]
+    call_matrix(move.function, key, numbers)
+    return inverted(Matrix(numbers[0], numbers[1], numbers[2], numbers[3], numbers[4], numbers[5]))
+
+
+@inline
+def _drawn_matrix(move: Any, key: Key) -> Matrix:
     return inverse_affine(
         move.centre[0],
         move.centre[1],
-        _within(move.angle, key, 0),
-        round(_within(move.shift_x, key, 1)) + move.offset[0],
-        round(_within(move.shift_y, key, 2)) + move.offset[1],
-        _within(move.scale, key, 3),
-        _within(move.shear_x, key, 4),
-        _within(move.shear_y, key, 5),
+        within(move.angle, key, 0),
+        round(within(move.shift_x, key, 1)) + move.offset[0],
+        round(within(move.shift_y, key, 2)) + move.offset[1],
+        within(move.scale, key, 3),
+        within(move.shear_x, key, 4),
+        within(move.shear_y, key, 5),
     )
 
 
 @inline
-def _within(bounds: Any, key: Key, draw: int) -> float:
+def within(bounds: Any, key: Key, draw: int) -> float:
     return float(bounds[0] + (bounds[1] - bounds[0]) * uniform(key, draw))
 
 

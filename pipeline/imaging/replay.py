@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..jit.draws import Key
 from ..jit.kernels import inline
 from ..moves import AFFINE, FLIP_ACROSS, FLIP_DOWN, SHIFT
-from .frames import placement_of, visible
+from .frames import Stretch, placement_of, visible
 from .moving import is_taken, matrix_of, shift_of
 from .warp import Matrix, inverted
 
@@ -25,15 +25,20 @@ class Replayed(NamedTuple):
 
 
 @inline
+def replay_stretches(down: Stretch, across: Stretch, height: int, width: int) -> Replayed:
+    """What it does to resize a box of the image onto an output of this size."""
+    scale_x, scale_y = across.size / across.extent, down.size / down.extent
+    x, y = across.offset - across.low * scale_x, down.offset - down.low * scale_y
+    (top, rows), (left, columns) = visible(down, height), visible(across, width)
+    return Replayed(Matrix(scale_x, 0.0, x, 0.0, scale_y, y), height, width, (left, top, left + columns, top + rows))
+
+
+@inline
 def replay_move(move: Any, height: int, width: int, key: Key, frames: int) -> Replayed:
-    """Replay a move, other than a gate, on an image of this size. `frames` is the address of the sample's frames."""
+    """Replay a move, but no gate or mosaic, on an image of this size. `frames` is the address of its frames."""
     if move.kind < SHIFT:
         down, across, height, width = placement_of(move, height, width, key, frames)
-        scale_x, scale_y = across.size / across.extent, down.size / down.extent
-        x, y = across.offset - across.low * scale_x, down.offset - down.low * scale_y
-        (top, rows), (left, columns) = visible(down, height), visible(across, width)
-        matrix = Matrix(scale_x, 0.0, x, 0.0, scale_y, y)
-        return Replayed(matrix, height, width, (left, top, left + columns, top + rows))
+        return replay_stretches(down, across, height, width)
     matrix = Matrix(1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
     if move.kind == AFFINE:
         matrix = inverted(matrix_of(move, key))

@@ -26,4 +26,9 @@ def linked_address(function: Any) -> int:
     compile_signature(function, _SIGNATURE)
     if (compiled := function.overloads.get(_SIGNATURE)) is None:
         return 0
+    return address_of_compiled(compiled)
+
+
+def address_of_compiled(compiled: Any) -> int:
+    """The address of one of a numba function's `overloads`."""
     return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))

@@ -53,7 +53,13 @@ class Declared(NamedTuple):
 
 def declare(chain: Chain, instances: Instances) -> list[Declared]:
     state = State(jit_mode=True, device=torch.device("cpu"), shape=(), dtype=np.dtype(np.uint8))
-    return _declare_all(chain, instances, uses_of(chain), state, [])
+    first, *later = uses_of(chain)
+    followed, uses = _followed_image(chain, instances, first.operation), [first]
+    if isinstance(first.operation, Follower):
+        with locating_errors(chain, first.operation):
+            follower: Any = _bound(instances.of(first, True), first.stream, chain, followed)
+            uses = follower._expansion(first)
+    return _declare_all(chain, instances, [*uses, *later], state, [], followed)
 
 
 @contextlib.contextmanager
@@ -76,7 +82,12 @@ def locating_errors(chain: Chain, operation: Operation, history: History = ()) -
 
 
 def _declare_all(
-    chain: Chain, instances: Instances, uses: Sequence[OperationUse], state: State, history: History
+    chain: Chain,
+    instances: Instances,
+    uses: Sequence[OperationUse],
+    state: State,
+    history: History,
+    followed: FollowedImage | None = None,
 ) -> list[Declared]:
     done: list[Declared] = []
     starts_chain = not history
@@ -102,9 +113,10 @@ def _declare_all(
             fusing = None
             continue
         is_decoder, before = not history, state
-        followed = _followed_image(chain, instances, use.operation) if is_decoder else None
         with locating_errors(chain, use.operation, history):
-            operation = _bound(instances.of(use, is_decoder), use.stream, chain, followed)
+            operation = _bound(instances.of(use, is_decoder), use.stream, chain, followed if is_decoder else None)
+            if isinstance(operation, BuiltinOperation):
+                operation._accept_moves([move for step in done for move in step.moves])
             declared = _declare_one(operation, use.stream, state)
             if starts_chain and is_uneven(state.shape) and not declared.per_sample:
                 even_out()
@@ -123,7 +135,7 @@ def _declare_one(operation: Operation, stream: int, state: State) -> Declared:
         after, allocation = after_trial(state, *_declared(operation, trial_state(state)))
     else:
         after, allocation = _declared(operation, state)
-    return Declared(operation, stream, state, after, allocation, moves_of(operation, stream))
+    return Declared(operation, stream, state, after, allocation, moves_of(operation, stream, state, after))
 
 
 def _declare_branches(
@@ -157,7 +169,15 @@ def _followed_image(chain: Chain, instances: Instances, decoder: Operation) -> F
     with locating_errors(chain, decoder):
         unmoved = next((step.before for step in steps if step.moves), steps[-1].after)
         size = None if leader.is_image else image_shape(unmoved)[:2]
-    return FollowedImage(leader.name, leader.source, [move for step in steps for move in step.moves], size)
+    moves = [move for step in steps for move in step.moves]
+    interpolations = [_interpolation_of(step.operation) for step in steps for _ in step.moves]
+    return FollowedImage(leader.name, leader.source, moves, size, interpolations, steps[0].operation)
+
+
+def _interpolation_of(operation: Operation) -> Any:
+    """The interpolation with which a second image repeats an operation's move. A drawn one is not repeated."""
+    own = getattr(operation, "interpolation", None) if isinstance(operation, BuiltinOperation) else None
+    return "bilinear" if own in (None, "random") else own
 
 
 def _bound(operation: Operation, stream: int, chain: Chain, followed: FollowedImage | None) -> Operation:

@@ -7,10 +7,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...dataset_format.common.errors import PipelineError, UsageError
-from ..branching import Branching
+from ..branching import Branching, RandomApply
 from ..builtin import BuiltinOperation, is_unmodified
-from ..moves import Move
+from ..imaging.options import Fill
+from ..moves import GATE, MOSAIC, Move
 from ..operation import Operation, StoredField
+from ..sizes import scaled_side, sides_in
+from ..state import State
+from ..transforms.base import image_shape
+from ..transforms.mosaic import MosaicStep
+from ..transforms.repeating import repeating_step
 from .chains import Chain, OperationUse, uses_of
 
 
@@ -22,6 +28,14 @@ class FollowedImage(NamedTuple):
     moves: Sequence[Move]
     #: The height and width of an image that is stored as an array. An `ImageField` has them in each record.
     size: tuple[int, int] | None
+    #: The interpolation of the step that makes each move.
+    interpolations: Sequence[Any]
+    decoder: Any
+
+    @property
+    def mosaic(self) -> int | None:
+        """The position of the move that makes a mosaic, if there is one."""
+        return next((number for number, move in enumerate(self.moves) if move.kind == MOSAIC), None)
 
 
 class Follower(BuiltinOperation):
@@ -38,6 +52,10 @@ class Follower(BuiltinOperation):
         if not isinstance(follow, str | bool):
             raise UsageError(f"follow must be the name of an image output, True or False, not {follow!r}")
         self.follow = follow
+
+    def _expansion(self, use: OperationUse) -> list[OperationUse]:
+        """The steps that run in place of this `use` of it. It is called before declaring, with `_followed` set."""
+        return [use]
 
 
 def with_leaders(chains: Sequence[Chain]) -> list[Chain]:
@@ -59,17 +77,59 @@ def warn_of_unfollowed(chains: Sequence[Chain]) -> None:
                     )
             continue
         for other in chains:
+            if isinstance(other.operations[0], Follower):
+                continue
             if other.source.number != chain.source.number and _is_left_behind(chain, other) and _moves(other):
                 _warn(
                     chain,
                     f"it has the height and width of {other.name!r}, but is not cropped or flipped with it. "
-                    "If it holds a label for each pixel, store it in a MaskField, which follows its image",
+                    "If it holds a label for each pixel, store it in a MaskField, which follows its image. Otherwise "
+                    f"start its pipeline with FollowingImageDecoder({other.name!r})",
                 )
 
 
-def moves_of(operation: Operation, stream: int) -> tuple[Move, ...]:
-    move = operation._move() if is_unmodified(operation) else None
-    return () if move is None else (move._replace(stream=stream),)
+def moves_of(operation: Operation, stream: int, before: State, after: State) -> tuple[Move, ...]:
+    """The move that an operation declares, if any. One from a user's code is checked against the declared states."""
+    is_users = _declares_own_move(operation)
+    move = operation.declare_geometry() if is_users or is_unmodified(operation) else None
+    if move is None:
+        return ()
+    if is_users:
+        if not isinstance(move, Move) or operation.is_decoder:
+            raise PipelineError(f"declare_geometry is for transforms, and returns a Move or None, not {move!r}")
+        if move.height and sides_in(before.shape):
+            raise PipelineError("only Move.flip works on images whose size varies. Start with a decoder of one size")
+        size = (move.height, move.width) if move.height else image_shape(before)[:2]
+        if size != image_shape(after)[:2]:
+            raise PipelineError(f"its Move gives the size {size}, but it declares {after}. Make the two agree")
+    return (move._replace(stream=stream),)
+
+
+def repeating_uses(
+    followed: FollowedImage, start: int, zoom: int, interpolation: Any, fill: Fill, is_plain: bool
+) -> list[OperationUse]:
+    """The steps that repeat the moves from `start` on, with the same draws, on an image `zoom` times as large.
+
+    An `interpolation` of None means each move's own. `is_plain` is what `is_plain_image` says of the image.
+    """
+
+    def uses_between(number: int, end: int) -> Iterator[OperationUse]:
+        while number < end:
+            move, own = followed.moves[number], followed.interpolations[number]
+            if move.kind == GATE:
+                (low, high), children = move.chance, list(uses_between(number + 1, number + 1 + move.skip))
+                gate = RandomApply([child.operation for child in children])
+                yield OperationUse(gate, move.stream, [(low, []), (high - low, children)])
+            else:
+                height, width = scaled_side(move.height, zoom), scaled_side(move.width, zoom)
+                scaled = move._replace(height=height, width=width, zoom=zoom)
+                step = repeating_step(scaled, own if interpolation is None else interpolation, fill, is_plain)
+                if isinstance(step, MosaicStep):
+                    step._first, step._image = followed.moves[0], followed.source
+                yield OperationUse(step, move.stream)
+            number += 1 + move.skip
+
+    return list(uses_between(start, len(followed.moves)))
 
 
 def check_replayable(output: str, uses: Sequence[OperationUse]) -> None:
@@ -79,7 +139,8 @@ def check_replayable(output: str, uses: Sequence[OperationUse]) -> None:
             raise PipelineError(
                 f"it cannot follow {output!r} past {type(operation).__name__}, which may move pixels in a way that "
                 "cannot be replayed. If that operation leaves every pixel in its place, set its keeps_geometry to "
-                "True. Otherwise use Stoker's geometric transforms, or pass follow=False for the values as stored"
+                "True. Otherwise give it a declare_geometry method, use Stoker's geometric transforms, or pass "
+                "follow=False for the values as stored"
             )
 
 
@@ -141,12 +202,17 @@ def _all_operations(uses: Sequence[OperationUse]) -> Iterator[Operation]:
             yield use.operation
 
 
+def _declares_own_move(operation: Operation) -> bool:
+    return type(operation).declare_geometry not in (Operation.declare_geometry, BuiltinOperation.declare_geometry)
+
+
 def _has_move(operation: Operation) -> bool:
-    return isinstance(operation, BuiltinOperation) and type(operation)._move is not BuiltinOperation._move
+    is_builtin = isinstance(operation, BuiltinOperation) and type(operation)._move is not BuiltinOperation._move
+    return is_builtin or _declares_own_move(operation)
 
 
 def _moves(chain: Chain) -> bool:
-    """Whether a built-in step crops, flips, resizes or warps the output."""
+    """Whether a step crops, flips, resizes or warps the output."""
     decoder, *transforms = _all_operations(uses_of(chain))
     is_cropped = chain.is_image and not isinstance(decoder, chain.source.field.get_decoder_class())
     return is_cropped or any(map(_has_move, transforms))
@@ -157,8 +223,8 @@ def _may_move(chain: Chain) -> bool:
 
 
 def _can_be_followed(operation: Operation) -> bool:
-    """A subclass that replaces a built-in operation's code must set `keeps_geometry` itself."""
-    if is_unmodified(operation):
+    """A subclass that replaces a built-in operation's code must declare its geometry itself."""
+    if is_unmodified(operation) or _declares_own_move(operation):
         return operation.keeps_geometry or _has_move(operation)
     is_inherited = isinstance(operation, BuiltinOperation) and not operation._is_overridden("keeps_geometry")
     return operation.keeps_geometry and ("keeps_geometry" in vars(operation) or not is_inherited)
