@@ -250,7 +250,7 @@ class Loader:
     def preview(
         self, path: str | os.PathLike[str] | None = None, *, count: int = 12, indices: Sequence[int] | None = None
     ) -> Image.Image:
-        """Draw augmented samples with their labels, masks and boxes. A notebook shows the result inline.
+        """Draw augmented samples with their labels and all that follows them. A notebook shows the result inline.
 
         Args:
             path: Where to save the picture too: a .png, .jpg or .webp file.

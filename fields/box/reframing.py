@@ -76,7 +76,7 @@ def _stage_of(operation: Operation) -> int | None:
 
 
 class ReframingDecoder(FramedDecoder, builtin="ReframingDecoder"):
-    """Stands in for a `decoder` of whole images and the `steps` after it. `boxes` are the fields of boxes being read."""
+    """Stands in for a `decoder` of whole images and the `steps` after it. `boxes` names the loaded BoxFields."""
 
     def __init__(self, decoder: Operation, steps: Sequence[Any], boxes: Sequence[str]) -> None:
         self.decoder, self.steps, self.boxes = decoder, steps, boxes

@@ -1,4 +1,4 @@
-"""Drawing samples side by side, with their captions, masks and boxes."""
+"""Drawing samples side by side, with their captions, masks, boxes and keypoints."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from . import pillow
 _PAPER, _INK, _CHECKS = (255, 255, 255), (32, 32, 32), (204, 240)
 _GAP, _FONT_SIZE, _LINE_HEIGHT, _CHECK_SIDE = 8, 12, 15, 8
 _MASK_OPACITY = 0.5
+#: A keypoint's radius, and the colours of the first and the second of a pair: usually the left and the right.
+_DOT, _SIDES = 3, ((0, 220, 255), (255, 140, 0))
 _MOST_COLUMNS, _MOST_LINES = 8, 3
 
 
@@ -30,6 +32,10 @@ class Tile(NamedTuple):
     mask: Array | None = None  # Integer labels, (H, W). Label 0 is left clear.
     boxes: Array | None = None  # (N, 4): left, top, right and bottom, in the image's pixels.
     box_labels: Sequence[str] | None = None
+    instances: Array | None = None  # bool, (N, H, W). Each is tinted and outlined, so overlapping ones stay visible.
+    keypoints: Array | None = None  # (N, K, 3): x, y and visibility, in the image's pixels.
+    skeleton: Sequence[Sequence[int]] = ()
+    flip_pairs: Sequence[Sequence[int]] = ()  # The two keypoints of a pair differ in colour.
 
     def fitted(self, side: int) -> Tile:
         """Scale the tile so that its longer side is `side`. Doing so early keeps large photos from filling memory."""
@@ -44,7 +50,17 @@ class Tile(NamedTuple):
             mask = np.asarray(labels.resize(size, Image.Resampling.NEAREST))
         if boxes is not None:
             boxes = np.asarray(boxes, np.float64).reshape(-1, 4) * scale
-        return self._replace(pixels=pillow.pixels_of(resized), mask=mask, boxes=boxes)
+        instances, keypoints = self.instances, self.keypoints
+        if instances is not None and instances.size:
+            rows, columns = (
+                (2 * np.arange(new) + 1) * old // (2 * new)
+                for new, old in zip(size[::-1], instances.shape[1:], strict=True)
+            )
+            instances = instances[:, rows[:, None], columns]
+        if keypoints is not None:
+            keypoints = keypoints * (scale, scale, 1)
+        pixels = pillow.pixels_of(resized)
+        return self._replace(pixels=pixels, mask=mask, boxes=boxes, instances=instances, keypoints=keypoints)
 
 
 def draw_sheet(tiles: Sequence[Tile], columns: int | None = None, side: int = 160) -> Image.Image:
@@ -89,10 +105,49 @@ def _picture(tile: Tile, font: Any) -> Image.Image:
         labels, places = np.unique(tile.mask, return_inverse=True)
         colours = np.array([_colour(int(label)) for label in labels])[places.reshape(tile.mask.shape)]
         pixels = pixels + (colours - pixels) * (_MASK_OPACITY * (tile.mask != 0))[..., None]
+    if tile.instances is not None and tile.instances.size:
+        pixels = _with_instances(pixels, tile.instances)
     picture = Image.fromarray(np.rint(pixels).astype(np.uint8))
     if tile.boxes is not None:
         _draw_boxes(picture, tile.boxes, tile.box_labels, font)
+    if tile.keypoints is not None:
+        _draw_keypoints(picture, tile)
     return picture
+
+
+def _with_instances(pixels: Array, instances: Array) -> Array:
+    pixels, shown = pixels.astype(np.float32), np.flatnonzero(instances.any(axis=(1, 2))).tolist()
+    for number in shown:
+        pixels[instances[number]] += (_colour(number + 1) - pixels[instances[number]]) * _MASK_OPACITY
+    for number in shown:
+        around = np.pad(instances[number], 1, mode="edge")
+        inside = around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:]
+        pixels[instances[number] & ~inside] = _colour(number + 1)
+    return pixels
+
+
+def _draw_keypoints(picture: Image.Image, tile: Tile) -> None:
+    """Visible keypoints are dots, and those that COCO marks as hidden are rings."""
+    pen, sides = ImageDraw.Draw(picture), {n: _SIDES[side] for pair in tile.flip_pairs for side, n in enumerate(pair)}
+    objects = np.clip(np.nan_to_num(np.asarray(tile.keypoints)), -max(picture.size), 2 * max(picture.size))
+    for number, points in enumerate(objects.tolist()):
+        for first, second in tile.skeleton:
+            if points[first][2] > 0 and points[second][2] > 0:
+                pen.line([*points[first][:2], *points[second][:2]], _colour(number + 1), 2)
+        for keypoint, (x, y, visibility) in enumerate(points):
+            if visibility > 0:
+                colour = sides.get(keypoint, _PAPER)
+                inks = (None, colour) if visibility == 1 else (colour, _INK)
+                pen.ellipse((x - _DOT, y - _DOT, x + _DOT, y + _DOT), *inks)
+
+
+def shown_levels(values: Array) -> Array:
+    """Values such as depth as an image: their first three channels or their first, from least to greatest."""
+    values = np.atleast_3d(values).astype(np.float64)
+    values = values[..., : 3 if values.shape[2] >= 3 else 1]
+    finite = values[np.isfinite(values)]
+    low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+    return np.rint(np.nan_to_num((values - low) * 255 / (high - low or 1)).clip(0, 255)).astype(np.uint8)
 
 
 def _draw_boxes(picture: Image.Image, boxes: Array, labels: Sequence[str] | None, font: Any) -> None:

@@ -1,4 +1,4 @@
-"""`Loader.preview`: samples as the model gets them, with their labels, masks and boxes."""
+"""`Loader.preview`: samples as the model gets them, with their labels, masks, boxes and keypoints."""
 
 from __future__ import annotations
 
@@ -14,9 +14,12 @@ from ...dataset_format.common.arguments import checked_indices, whole_number
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.memory import Array
 from ...fields.box.decoders import BoxDecoder, BoxLabelDecoder
-from ...fields.image.contact_sheet import Tile, draw_sheet, save_sheet
+from ...fields.image.contact_sheet import Tile, draw_sheet, save_sheet, shown_levels
 from ...fields.image.field import ImageField
+from ...fields.image.following_decoder import FollowingImageDecoder
+from ...fields.keypoint.decoder import KeypointDecoder
 from ...fields.mask.decoder import MaskDecoder
+from ...fields.mask.instance_decoder import InstanceMaskDecoder
 from ...fields.scalar_fields import IntField
 from ...pipeline.operation import PipelineSpec
 from ...pipeline.planning.chains import Chain
@@ -59,7 +62,7 @@ def draw_preview(
     path: str | os.PathLike[str] | None,
 ) -> Image.Image:
     """Draw the first of `batches`, which holds the `chosen` samples. `states` describes each output's values."""
-    views = [chain for chain in chains if isinstance(chain.source.field, ImageField) and _is_image(states[chain.name])]
+    views = [chain for chain in chains if _is_view(chain, states[chain.name], chains)]
     if not views:
         outputs = ", ".join(f"{chain.name!r} is {states[chain.name]}" for chain in chains)
         raise UsageError(f"a preview needs an output that is an image, but {outputs or 'there are no outputs'}")
@@ -84,7 +87,16 @@ def _labels_of(boxes: Chain) -> str:
     return f"{boxes.name} (labels)"
 
 
-def _is_image(state: State) -> bool:
+def _is_view(chain: Chain, state: State, chains: Sequence[Chain]) -> bool:
+    """Whether an output gets a picture: an image, or an array that follows one or is followed."""
+    if isinstance(chain.operations[0], FollowingImageDecoder):
+        return len(state.shape) == 3 or (len(state.shape) == 2 and not isinstance(chain.source.field, ImageField))
+    is_followed = any(other.leader is not None and other.leader.name == chain.name for other in chains)
+    is_image = isinstance(chain.source.field, ImageField) and chain.leader is None
+    return len(state.shape) == 3 and (is_followed or (is_image and _has_colours(state)))
+
+
+def _has_colours(state: State) -> bool:
     return len(state.shape) == 3 and state.shape[2 if state.layout == "hwc" else 0] in (1, 3, 4)
 
 
@@ -96,9 +108,11 @@ def _on_host(value: Any) -> Any:
 
 def _levels(images: Array, view: Chain, state: State) -> Array:
     """Images as uint8 with the channels last. Normalising is undone; other floats are scaled to 0 to 255."""
-    images = images.transpose(0, 2, 3, 1) if state.layout == "chw" else images
-    if images.dtype == np.uint8:
+    images = images.transpose(0, 2, 3, 1) if state.layout == "chw" and images.ndim == 4 else images
+    if images.dtype == np.uint8 and _has_colours(state):
         return images
+    if not (_has_colours(state) and isinstance(view.source.field, ImageField)):
+        return np.stack([shown_levels(image) for image in images])
     levels = np.nan_to_num(images.astype(np.float64))
     normalizations = [operation for operation in view.operations if isinstance(operation, NormalizeImage)]
     for operation in reversed(normalizations):
@@ -142,6 +156,13 @@ def _annotated(
         value = batch[chain.name][row]
         if isinstance(chain.operations[0], MaskDecoder) and np.size(value) == tile.pixels[..., 0].size:
             tile = tile._replace(mask=np.reshape(value, tile.pixels.shape[:2]))
+        elif isinstance(chain.operations[0], InstanceMaskDecoder) and np.shape(value)[-2:] == tile.pixels.shape[:2]:
+            planes = value if value.ndim == 3 else value == np.arange(1, int(value.max()) + 1)[:, None, None]
+            tile = tile._replace(instances=planes != 0)
+        elif isinstance(chain.operations[0], KeypointDecoder):
+            field = chain.source.field
+            if np.shape(value)[1:] == (len(field.names), 3):
+                tile = tile._replace(keypoints=value, skeleton=field.skeleton, flip_pairs=field.flip_pairs)
         elif isinstance(chain.operations[0], BoxDecoder):
             labels = batch[_labels_of(chain)][row]
             if np.shape(value) == (len(labels), 4):

@@ -115,7 +115,8 @@ def write_pairs(path, sizes, scale, **options):
 
 
 def pairs(path, low, high):
-    return [batch[:2] for batch in Loader(path, 8, seed=0, pipelines={"low": low, "high": high})][0]
+    (batch,) = Loader(path, 8, seed=0, pipelines={"low": low, "high": high})
+    return batch
 
 
 WHOLE_PIXELS = [

@@ -1,15 +1,16 @@
-"""`dump_dataset --preview`: a sheet of stored images with their labels, masks and boxes."""
+"""`dump_dataset --preview`: a sheet of stored images with their labels, masks, boxes and keypoints."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.sample import StoredSample
-from ...fields.image.contact_sheet import Tile, draw_sheet, save_sheet
-from .contents import Contents
+from ...fields.image.contact_sheet import Tile, draw_sheet, save_sheet, shown_levels
+from .contents import Contents, as_array
 
 _SIDE, _SIDE_WITH_BOXES, _SIDE_OF_ONE = 160, 256, 640
 
@@ -25,10 +26,27 @@ def write_preview(contents: Contents, indices: Sequence[int], path: str) -> None
         names = ", ".join(f"{entry.name} ({entry.type})" for entry in contents.entries)
         advice = ". Try --sample 0 in its place" if len(contents.storage) else ""
         raise UsageError(f"--preview needs an image field, but {contents.storage.name} has {names}{advice}")
-    side = _SIDE_OF_ONE if len(indices) == 1 else _SIDE_WITH_BOXES if contents.of_type("boxes") else _SIDE
+    has_objects = contents.of_type("boxes", "keypoints", "instances")
+    side = _SIDE_OF_ONE if len(indices) == 1 else _SIDE_WITH_BOXES if has_objects else _SIDE
     samples = map(contents.sample, indices)
-    tiles = [_tile(contents, sample, number).fitted(side) for sample in samples for number in contents.images]
+    tiles = [tile.fitted(side) for sample in samples for tile in _tiles(contents, sample)]
     save_sheet(draw_sheet(tiles, side=side), path)
+
+
+def _tiles(contents: Contents, sample: StoredSample) -> Iterator[Tile]:
+    """The images, and then the arrays that have the first one's size or a multiple of it, such as depth."""
+    yield from (_tile(contents, sample, number) for number in contents.images)
+    record = sample.record(contents.images[0])
+    for number in contents.of_type("array", "tensor"):
+        field: Any = contents.fields[number]
+        if len(field.shape) in (2, 3) and None not in field.shape:
+            height, width = field.shape[1:] if field.layout == "chw" else field.shape[:2]
+            scale = max(height // int(record["height"]), 1)
+            if (height, width) == (scale * int(record["height"]), scale * int(record["width"])):
+                values = as_array(contents.value(sample, number))
+                values = np.moveaxis(values, 0, 2) if field.layout == "chw" else values
+                if values.size and values.dtype.kind in "biuf":
+                    yield Tile(shown_levels(values), f"#{sample.position} {contents.entries[number].name}")
 
 
 def _tile(contents: Contents, sample: StoredSample, number: int) -> Tile:
@@ -42,6 +60,13 @@ def _tile(contents: Contents, sample: StoredSample, number: int) -> Tile:
         scale = np.divide(size, value["canvas_size"] or size)[[1, 0, 1, 0]]
         labels = [contents.class_name(label) or str(label) for label in value["labels"].tolist()]
         tile = tile._replace(boxes=value["boxes"] * scale, box_labels=labels)
+    for instances in contents.of_type("instances")[:1]:
+        tile = tile._replace(instances=contents.value(sample, instances))
+    for keypoints in contents.of_type("keypoints")[:1]:
+        value, size = contents.value(sample, keypoints), tile.pixels.shape[:2]
+        field: Any = contents.fields[keypoints]
+        points = value["keypoints"] * [*np.divide(size, value["canvas_size"] or size)[::-1], 1]
+        tile = tile._replace(keypoints=points, skeleton=field.skeleton, flip_pairs=field.flip_pairs)
     return tile
 
 
