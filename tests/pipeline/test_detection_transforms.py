@@ -39,7 +39,7 @@ def assert_aligned(got, slack):
             np.testing.assert_allclose(box, extent, atol=slack + 1e-4)
         seen = points[points[:, 2] > 0, :2]
         assert (seen >= box[:2] - 1 - slack).all() and (seen <= box[2:] + slack).all()
-        assert got["labels"][row] == got["id"][row] % 100 + 1
+        assert got["labels"][row] == got["id"][row] % 2**40 % 100 + 1
     covered = got["instances"].any(axis=0)
     np.testing.assert_array_equal(got["merged"] > 0, covered)
     np.testing.assert_array_equal(got["mask"] > 0, covered)
