@@ -110,6 +110,9 @@ class BuiltinOperation(Operation):
     def settings(self) -> dict[str, Any] | Array | None:
         return self._settings
 
+    def declare_geometry(self) -> Move | None:
+        return self._move()
+
     def _planned_copy(self) -> Self:
         """A copy for one plan.
 
@@ -140,6 +143,9 @@ class BuiltinOperation(Operation):
     def _pipeline_for(self, source: StoredField, operations: list[Operation]) -> list[Operation]:
         """The operations to run on this field. A decoder may replace some of the pipeline that it starts."""
         return operations
+
+    def _accept_moves(self, moves: Sequence[Move]) -> None:
+        """Called before declaring, with the moves of the steps before this one."""
 
     def _move(self) -> Move | None:
         """What it does to an image's geometry, which masks and boxes repeat. It is called after declaring."""
