@@ -43,7 +43,7 @@ typecheck: $(VENV)/.installed-lint tree
 tree:
 	rm -rf build/typecheck/stoker
 	mkdir -p build/typecheck/stoker
-	for path in api/*.py api/py.typed $(wildcard api/ffcv_compat) $(FOLDERS); do ln -s ../../../$$path build/typecheck/stoker/; done
+	for path in api/*.py api/py.typed api/compose $(wildcard api/ffcv_compat) $(FOLDERS); do ln -s ../../../$$path build/typecheck/stoker/; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

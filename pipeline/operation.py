@@ -94,6 +94,11 @@ class Operation(ABC):
     _metadata: Array | None = None
     #: Whether `f` gets each sample, and its `dst`, as a flat row of bytes. One compiled function then serves any dtype.
     _sees_bytes = False
+    #: What to tell a user whose masks or boxes cannot follow an image past it.
+    _replay_advice = (
+        "If that operation leaves every pixel in its place, set its keeps_geometry to True. Otherwise give it a "
+        "declare_geometry method, use Stoker's geometric transforms"
+    )
     #: Whether it learns its result's shape by trying a user's function on made-up data.
     _makes_trial = False
     #: False for a decoder that ignores its `metadata` argument, which takes time to build for a whole batch.

@@ -16,6 +16,7 @@ from ..sizes import scaled_side, sides_in
 from ..state import State
 from ..transforms.base import image_shape
 from ..transforms.mosaic import MosaicStep
+from ..transforms.python_transform import PythonTransform
 from ..transforms.repeating import repeating_step
 from .chains import Chain, OperationUse, uses_of
 
@@ -136,11 +137,10 @@ def check_replayable(output: str, uses: Sequence[OperationUse]) -> None:
     """Refuse an image's pipeline if one of its operations may move pixels without describing how."""
     for operation in _all_operations(uses):
         if not _can_be_followed(operation):
+            name = operation._describe() if isinstance(operation, PythonTransform) else type(operation).__name__
             raise PipelineError(
-                f"it cannot follow {output!r} past {type(operation).__name__}, which may move pixels in a way that "
-                "cannot be replayed. If that operation leaves every pixel in its place, set its keeps_geometry to "
-                "True. Otherwise give it a declare_geometry method, use Stoker's geometric transforms, or pass "
-                "follow=False for the values as stored"
+                f"it cannot follow {output!r} past {name}, which may move pixels in a way that cannot be replayed. "
+                f"{operation._replay_advice}, or pass follow=False for the values as stored"
             )
 
 

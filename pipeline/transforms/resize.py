@@ -71,6 +71,11 @@ class Resize(_Resizing, builtin="Resize"):
         self.size, self.max_size = size, max_size
         self._move_for(1, 1)
 
+    @property
+    def takes_any_size(self) -> bool:  # type: ignore[override]
+        """Only a height and a width give all images one size."""
+        return self.size is not None and np.size(self.size) == 2
+
     def _move_for(self, height: int, width: int) -> Move:
         size: Any = self.size[0] if isinstance(self.size, Sequence) and len(self.size) == 1 else self.size
         if not isinstance(size, numbers.Number | None):
@@ -102,6 +107,7 @@ class RandomResizedCrop(_Resizing, builtin="RandomResizedCrop"):
         antialias: Must not be False.
     """
 
+    takes_any_size = True
     _argument_advice = "The size comes third, as in FFCV, so name it: RandomResizedCrop(size=224, scale=(0.08, 1.0))"
 
     def __init__(

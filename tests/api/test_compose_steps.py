@@ -250,7 +250,7 @@ def test_masks_follow_compiled_steps_and_refuse_the_others(tmp_path):
     pipelines = {"image": from_torchvision(recipe), "mask": [MaskDecoder(interpolation="nearest-exact")]}
     images, masks = next(iter(Loader(path, 3, seed=0, pipelines=pipelines)))
     assert ((images[..., 0] > 128) == np.asarray(masks).reshape(3, 32, 32)).mean() > 0.99
-    with pytest.raises(PipelineError, match="cannot follow 'image' past FullSizeTransform"):
+    with pytest.raises(PipelineError, match="cannot follow 'image' past PythonTransform"):
         Loader(path, 3, pipelines={"image": from_torchvision(v2.Compose([ImageOps.mirror, RESIZE]))})
 
 
