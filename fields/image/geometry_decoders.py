@@ -51,7 +51,7 @@ class _DescribingDecoder(FollowingDecoder):
         self._moves = self._followed.moves
         if any(move.kind in (AFFINE, MOSAIC) for move in self._moves):
             raise PipelineError(
-                f"{self._followed.output!r} is rotated or sheared, or a mosaic, so what is left of it is no upright box. "
+                f"{self._followed.output!r} is rotated or sheared, or a mosaic, so it shows no upright box. "
                 "Leave that step out, or store a mask of ones in a MaskField, which follows any step"
             )
         sizes = [self._followed.size or (0, 0), *((move.height, move.width) for move in self._moves if move.height)]
