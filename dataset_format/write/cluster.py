@@ -12,7 +12,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,6 +84,16 @@ class ShardJob:
             shards.seal(builder, self.schema, number, is_last, made_from)
         return Written(len(items), skipped, account)
 
+    def failures_of(self, part: Part) -> list[BadSampleError] | None:
+        """Why each of the part's samples would be left out, or None as soon as one would be stored."""
+        self.work.encoder.prepare()
+        failures: list[BadSampleError] = []
+        for item in part.read(part.input)[0]:
+            if not (skipped := self.work([item]).skipped):
+                return None
+            failures += skipped
+        return failures
+
     def _still_agrees(self, shards: ShardSet, path: str, items: list[Item]) -> bool:
         """Whether a finished shard's first sample is encoded to the same bytes today.
 
@@ -129,11 +139,16 @@ def write_parts(
         shared_job = ray.put(job)
     except TypeError as error:
         raise UsageError(f"the dataset and the fields must be picklable to reach Ray's workers: {error}") from None
-    parts = iter(parts)
-    if (first := next(parts, None)) is None:
+    task, parts = ray.remote(max_retries=_RETRIES)(_run_on_worker), iter(parts)
+
+    def failures_of(part: Part) -> Any:
+        return _result(ray, task.remote(ShardJob.failures_of, shared_job, part), job.output)
+
+    # An older set is not touched until there is a sample to replace it with.
+    first = _up_to_a_good_sample(parts, failures_of) if job.work.skip_bad else list(islice(parts, 1))
+    if not first:
         if_empty()
     shards.begin()
-    task = ray.remote(max_retries=_RETRIES)(_write_shard)
     running: dict[Any, int] = {}
     results: dict[int, Written] = {}
 
@@ -145,8 +160,8 @@ def write_parts(
             bar.update(results[number].num_items)
 
     try:
-        for number, (part, following) in enumerate(pairwise(chain([first or Part(_no_items, None)], parts, [None]))):
-            running[task.remote(shared_job, number, following is None, part)] = number
+        for number, (part, following) in enumerate(pairwise(chain(first or [Part(_no_items, None)], parts, [None]))):
+            running[task.remote(ShardJob.write, shared_job, number, following is None, part)] = number
             collect(2 * max(int(ray.cluster_resources().get("CPU", 1)), 1))  # Queued tasks make a cluster scale up.
         collect(0)
     finally:
@@ -160,17 +175,30 @@ def write_parts(
     return shards.finish(len(results)), skipped
 
 
-def _write_shard(job: ShardJob, number: int, is_last: bool, part: Part) -> Written | StokerError:
+def _up_to_a_good_sample(parts: Iterator[Part], failures_of: Callable[[Part], Any]) -> list[Part]:
+    """Take parts until one has a sample that can be stored. It is an error if all their samples are bad."""
+    taken: list[Part] = []
+    skipped: list[BadSampleError] = []
+    for part in parts:
+        taken.append(part)
+        if (failures := failures_of(part)) is None:
+            return taken
+        skipped += failures
+    refuse_if_all_skipped(skipped, len(skipped))
+    return taken
+
+
+def _run_on_worker(method: Callable[..., Any], *arguments: Any) -> Any:
     """Our errors are returned, since Ray would wrap them in a type of its own."""
     try:
-        return job.write(number, is_last, part)
+        return method(*arguments)
     except StokerError as error:
         return error
 
 
-def _result(ray: Any, finished: Any, path: str) -> Written:
+def _result(ray: Any, finished: Any, path: str) -> Any:
     try:
-        result: Written | StokerError = ray.get(finished)
+        result = ray.get(finished)
     except ray.exceptions.RayError as error:
         advice = "Run the conversion again, which keeps the finished shards"
         raise StokerError(f"Ray could not write {public_name(path)}: {error}\n{advice}") from error

@@ -117,6 +117,17 @@ def test_a_stream_is_written_without_its_bad_samples(ray, local, tmp_path):
 
 
 @pytest.mark.integration
+def test_an_older_set_outlives_a_conversion_whose_samples_are_all_bad(ray, local, tmp_path):
+    good, bad = [(payload(number), number) for number in range(COUNT)], [(b"", 1.5)] * 200
+    job = writer(tmp_path / "out.stoker", skip_bad=True)
+    job.from_iterable(iter(bad + good))
+    assert len(job.skipped) == len(bad) and digest(job.paths) == digest(local)
+    with pytest.raises(StokerError, match="no sample could be written, of 200"):
+        job.from_iterable(iter(bad))
+    assert digest(tmp_path / "out-*") == digest(local)
+
+
+@pytest.mark.integration
 def test_a_ray_dataset_is_written_in_its_order(ray, tmp_path):
     rows = ray.data.range(COUNT, override_num_blocks=6).map(
         lambda row: {"id": row["id"], "grid": np.full((2, 3), row["id"], np.float32), "name": f"n{row['id']}"}
