@@ -8,8 +8,8 @@ from .array.sequence_decoders import (
     PackedDecoder,
     PaddedDecoder,
     RandomWindowDecoder,
-    TextDecoder,
 )
+from .array.text_decoders import RandomCaptionDecoder, TextDecoder
 from .box.decoders import BoxAttributeDecoder, BoxDecoder, BoxLabelDecoder, BoxValidDecoder
 from .image.decoders import (
     CenterCropRGBImageDecoder,
@@ -58,6 +58,7 @@ __all__ = [
     "PaddedRGBImageDecoder",
     "PatchRGBImageDecoder",
     "PixelMaskDecoder",
+    "RandomCaptionDecoder",
     "RandomCropRGBImageDecoder",
     "RandomResizedCropRGBImageDecoder",
     "RandomWindowDecoder",

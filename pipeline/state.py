@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ..dataset_format.common.arguments import one_of
-from .interop.dtypes import dtype_name, storage_dtype
+from .interop.dtypes import DICT, TEXT, dtype_name, storage_dtype
 
 if TYPE_CHECKING:
     import torch
@@ -75,7 +75,13 @@ class State:
                 return self.layout
         return AssumedLayout(self.layout)
 
+    @property
+    def _is_text(self) -> bool:
+        return self.dtype is TEXT and self.shape == (-1,)
+
     def __str__(self) -> str:
+        if self._is_text or self.dtype is DICT:
+            return "text" if self._is_text else "a dict"
         kind = "array" if not self.is_tensor else "tensor" if self.on_cpu else f"tensor on {self.device}"
         return f"{dtype_name(self.dtype)} {tuple(self.shape)} {kind}"
 

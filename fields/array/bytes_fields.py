@@ -130,6 +130,6 @@ class TextField(BytesField):
         return parse_text(self._view(record, read))
 
     def get_decoder_class(self) -> type[Operation]:
-        from .sequence_decoders import TextDecoder
+        from .text_decoders import TextDecoder
 
         return TextDecoder

@@ -6,7 +6,6 @@ batch by its own samples, so that one long sample enlarges only the batch that h
 
 from __future__ import annotations
 
-import itertools
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,7 +27,7 @@ from ...pipeline.simd.span import Span, cast, clear, copy, span_at, span_of
 from ...pipeline.state import Allocation, AllocationQuery, State
 from ..base import BUILTIN_FIELDS, Field
 from ..builtin_decoder import BuiltinDecoder
-from .elements import MOST_CLASSES, as_elements, parse_text
+from .elements import MOST_CLASSES, as_elements
 
 #: Stands in for `max_length=None`.
 _LONGEST = 1 << 62
@@ -257,29 +256,6 @@ class OffsetsDecoder(RaggedDecoder, builtin="OffsetsDecoder"):
     def _decode(self, indices: Array, dst: Array, metadata: None, storage_state: Array) -> Any:
         dst[0], dst[1:] = 0, self._lengths(indices, storage_state).cumsum()
         return dst
-
-
-class TextDecoder(RaggedDecoder, builtin="TextDecoder"):
-    """Decodes a `TextField` to a list of strings."""
-
-    _field_types = ("text",)
-
-    def __init__(self) -> None:
-        super().__init__()
-
-    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        return replace(previous_state, jit_mode=False, shape=(-1,), dtype=np.dtype(object)), None
-
-    def _decode(self, indices: Array, dst: Array, metadata: None, storage_state: Array) -> Any:
-        lengths = self._lengths(indices, storage_state)
-        data = self._place(storage_state, np.empty(lengths.sum(), np.uint8))
-        texts: list[str] = []
-        try:
-            for start, stop in itertools.pairwise([0, *lengths.cumsum().tolist()]):
-                texts.append(parse_text(data[start:stop]))
-        except CorruptDatasetError as error:
-            raise CorruptDatasetError(error.cause, sample=int(indices[len(texts)])) from None
-        return texts
 
 
 @inline

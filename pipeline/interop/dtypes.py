@@ -19,6 +19,8 @@ BIT_TYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype(np.uint16),
     **{f"float8_{kind}": np.dtype(np.uint8) for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
 }
+#: These stand for a dtype in the `State` of a batch that is a list of strings, or a dict such as a tokeniser returns.
+TEXT, DICT = np.dtype(object), np.dtype([("dict", object)])
 
 
 def is_torch_dtype(dtype: Any) -> bool:

@@ -6,9 +6,12 @@ A `TorchFunctionMode` acts on one thread only, so it can pass a private generato
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -57,3 +60,16 @@ class KeyedTorch(TorchFunctionMode):
         if device not in self._generators:
             self._generators[device] = torch.Generator(device).manual_seed(derive_key(self._key, len(self._generators)))
         return self._generators[device]
+
+
+class KeyedFunction:
+    """A user's function whose draws, from torch or from its argument `rng`, depend on a key alone."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._takes_rng = function, False
+        with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
+            self._takes_rng = "rng" in inspect.signature(function).parameters
+
+    def __call__(self, value: Any, key: int) -> Any:
+        with KeyedTorch(key):
+            return self._function(value, **({"rng": np.random.default_rng(key)} if self._takes_rng else {}))

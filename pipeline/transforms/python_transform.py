@@ -1,10 +1,8 @@
-"""`PythonTransform`: runs any Python function, or another library's transform, on each sample."""
+"""`PythonTransform`: runs any Python function, or another library's transform, on each sample or on text."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import inspect
 import threading
 import warnings
 from collections.abc import Callable
@@ -20,8 +18,9 @@ from ...dataset_format.common.errors import PipelineError, UsageError, describe_
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation
 from ..context import Context
-from ..interop.dtypes import array_dtype, dtype_name, to_array, to_tensor, torch_dtype
-from ..interop.keyed_torch import KeyedTorch
+from ..interop.dtypes import DICT, array_dtype, dtype_name, to_array, to_tensor, torch_dtype
+from ..interop.keyed_torch import KeyedFunction
+from ..interop.text_calls import TRIAL_TEXTS, TextCall
 from ..jit.draws import derive_key
 from ..state import Allocation, State, checked_layout
 from .base import (
@@ -49,21 +48,26 @@ class PythonTransform(BuiltinOperation, builtin="PythonTransform"):
     Draws from torch and albumentations follow the loader's seed, as do those from `rng`: a callable
     with an argument of that name gets a `numpy.random.Generator` for the sample.
 
+    On text it takes a string, and returns a string, numbers or a dict of those, as a tokeniser does.
+
     Args:
         function: It takes one sample and returns one, always of the same shape and dtype. It is tried
-            on a made-up sample to learn those, and later called from several threads at once.
+            on a made-up sample to learn those, and later called from several threads at once, except on text.
         input: What it takes: "array", "tensor" (an image has its channels first) or "pil". With "auto",
             torchvision and timm get a PIL image where the data can be one, other torch modules a
             tensor, and all else an array. After `ToTensor`, all but albumentations get a tensor.
         example: A sample to try it on, if it cannot work on a made-up one.
         keeps_geometry: Whether every pixel stays in its place, so that masks and boxes can follow the image.
         layout: The order of the axes of the images that it returns, "hwc" or "chw", if their shape does not show it.
+        batched: Whether it takes a whole batch of text, as a list of strings. It returns the batch, whose length
+            along the second axis may vary.
     """
 
     per_sample = True
     with_context = True
     takes_any_size = True
     layout: str | None = None
+    batched = False
     _makes_trial = True
     _trial_advice = "Choose another `input`, or give it an `example`"
     _mismatch_advice = (
@@ -78,31 +82,31 @@ class PythonTransform(BuiltinOperation, builtin="PythonTransform"):
         example: Any = None,
         keeps_geometry: bool = False,
         layout: str | None = None,
+        batched: bool = False,
     ) -> None:
         if isinstance(function, type) or not callable(function):
             raise UsageError(f"function must be a function or an instance of a transform, not {function!r}")
         self.function, self.input = function, one_of("input", input, ("auto", "array", "tensor", "pil"))
         self.example, self.keeps_geometry, self.layout = example, keeps_geometry, checked_layout(layout)
+        self.batched = batched
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        self._takes_text = previous_state._is_text
+        if self._takes_text:
+            return self._declare_for_text(previous_state), None
+        if previous_state.dtype is DICT:
+            raise PipelineError("the step before it gives a dict. Do the work of both in one function")
+        if self.batched:
+            raise PipelineError(
+                f"batched=True is for text, but it is given {previous_state}. For a whole batch of numbers, use "
+                "ModuleWrapper(function). For captions in a JSONField, start with RandomCaptionDecoder()"
+            )
         require_cpu(previous_state)
         require_fixed_shape(previous_state)
         self._call = call = _Call(self.function, self.input, previous_state, self.layout)
         sample = trial_batch(previous_state, 1)[0] if self.example is None else to_array(self.example).copy()
-        try:
-            with leaving_no_draws() as generators:
-                result = call(np.asarray(sample, array_dtype(previous_state.dtype)), 0)
-        except Exception as error:
-            raise RuntimeError(
-                f"{self._describe()} failed when it was tried on {previous_state}, given as {call.form!r} "
-                f"({describe_exception(error)}). {self._trial_advice}"
-            ) from error
-        for name in generators:
-            warnings.warn(
-                f"{self._describe()} draws from the global generator of {name}, so its results do not follow the "
-                f"loader's seed, and it moves your program's own draws. {_ADVICE[name]}",
-                stacklevel=1,
-            )
+        given = f"{previous_state}, given as {call.form!r}"
+        result = self._try(lambda: call(np.asarray(sample, array_dtype(previous_state.dtype)), 0), given)
         is_tensor = previous_state.is_tensor or (isinstance(result, torch.Tensor) and call.form != "tensor")
         is_tensor |= dtype_name(result.dtype) == "bfloat16"
         dtype = torch_dtype(result.dtype) if is_tensor else array_dtype(result.dtype)
@@ -110,6 +114,8 @@ class PythonTransform(BuiltinOperation, builtin="PythonTransform"):
         return replace(previous_state, shape=shape, dtype=dtype, is_tensor=is_tensor, layout=layout), None
 
     def generate_code(self) -> Callable[..., Any]:
+        if self._takes_text:
+            return self._text_code()
         call = self._call
 
         def transform(batch: Array, dst: None, context: Context) -> Array:
@@ -118,8 +124,57 @@ class PythonTransform(BuiltinOperation, builtin="PythonTransform"):
 
         return transform
 
+    def _declare_for_text(self, previous_state: State) -> State:
+        if self.input != "auto":
+            raise PipelineError(f"text is given as strings, so input={self.input!r} does not apply. Leave it out")
+        if not isinstance(self.example, str | None):
+            raise PipelineError(f"the example for text is one string, also with batched=True, not {self.example!r:.60}")
+        self.per_sample, self._trial_advice = False, "If it needs real text, give it an `example`"
+        self._text_call = call = TextCall(self.function, self.batched)
+        texts = list(TRIAL_TEXTS) if self.example is None else [self.example]
+        batch = self._try(lambda: call(texts, range(len(texts))), repr(texts))
+        self._form = dtype, shape = call.form_of(batch)
+        return replace(previous_state, shape=shape, dtype=dtype, is_tensor=isinstance(batch, torch.Tensor))
+
+    def _text_code(self) -> Callable[..., Any]:
+        call, planned = self._text_call, self._form
+
+        def transform(texts: list[str], dst: None, indices: Array, context: Context) -> Any:
+            batch = call(texts, context.keys.tolist(), indices)
+            if (found := call.form_of(batch)) != planned:
+                raise PipelineError(
+                    f"it returned {_describe_form(*found)}, but {_describe_form(*planned)} when it was tried. "
+                    "Make it return the same for all text: cut and pad to one length, or pass batched=True"
+                )
+            return batch
+
+        transform.with_indices = True  # type: ignore[attr-defined]
+        return transform
+
+    def _try(self, call: Callable[[], Any], given: str) -> Any:
+        """The result of a call on made-up data, which `given` describes."""
+        try:
+            with leaving_no_draws() as generators:
+                result = call()
+        except Exception as error:
+            raise RuntimeError(
+                f"{self._describe()} failed when it was tried on {given} "
+                f"({describe_exception(error)}). {self._trial_advice}"
+            ) from error
+        for name in generators:
+            warnings.warn(
+                f"{self._describe()} draws from the global generator of {name}, so its results do not follow the "
+                f"loader's seed, and it moves your program's own draws. {_ADVICE[name]}",
+                stacklevel=1,
+            )
+        return result
+
     def _describe(self) -> str:
         return f"PythonTransform({getattr(self.function, '__name__', type(self.function).__name__)})"
+
+
+def _describe_form(dtype: Any, shape: tuple[int, ...]) -> str:
+    return str(State(False, torch.device("cpu"), shape, dtype, is_tensor=isinstance(dtype, torch.dtype)))
 
 
 class _Call:
@@ -130,7 +185,7 @@ class _Call:
         self._stated_layout = layout
         libraries = {kind.__module__.partition(".")[0] for kind in type(function).__mro__}
         libraries.add(str(getattr(function, "__module__", "")).partition(".")[0])
-        self._is_albumentations, self._takes_rng = "albumentations" in libraries, _takes_rng(function)
+        self._is_albumentations, self._keyed = "albumentations" in libraries, KeyedFunction(function)
         self._is_image = len(state.shape) == 3
         wants_images = bool(libraries & {"torchvision", "timm"})
         if self._is_image and (wants_images or self._is_albumentations):
@@ -163,8 +218,7 @@ class _Call:
         if self._is_albumentations:
             result = self._seeded_copy(key)(image=np.ascontiguousarray(value))["image"]
         else:
-            with KeyedTorch(key):
-                result = self._function(value, **({"rng": np.random.default_rng(key)} if self._takes_rng else {}))
+            result = self._keyed(value, key)
         return self._received(result)
 
     def layout_of(self, result: Array | torch.Tensor) -> str:
@@ -198,9 +252,3 @@ class _Call:
         if hasattr(transform, "set_random_seed"):  # Old releases use the global generators, and get a warning.
             transform.set_random_seed(derive_key(key))
         return transform
-
-
-def _takes_rng(function: Any) -> bool:
-    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
-        return "rng" in inspect.signature(function).parameters
-    return False

@@ -15,7 +15,8 @@ from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Finish, Role
 from ..context import Context
 from ..interop.devices import available_device, parse_device
-from ..interop.dtypes import array_dtype, dtype_name, is_tensor, storage_dtype, to_tensor, torch_dtype
+from ..interop.dtypes import DICT, array_dtype, dtype_name, is_tensor, storage_dtype, to_tensor, torch_dtype
+from ..interop.text_calls import dict_of_tensors
 from ..jit.kernels import inline, kernel
 from ..simd.span import Span, cast, span_of
 from ..sizes import patching_of
@@ -31,11 +32,13 @@ class ToTensor(BuiltinOperation, builtin="ToTensor"):
     _role = Role.WRAPPER
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        self._dtype = torch_dtype(previous_state.dtype)
+        self._target, self._dtype = previous_state.device, _tensor_dtype(previous_state)
         return replace(previous_state, jit_mode=False, dtype=self._dtype, is_tensor=True), None
 
     def generate_code(self) -> Callable[..., Any]:
-        dtype = self._dtype
+        device, dtype = self._target, self._dtype
+        if dtype is DICT:
+            return lambda batch, dst: dict_of_tensors(batch, device)
         return lambda batch, dst: to_tensor(batch, dtype)
 
 
@@ -59,12 +62,20 @@ class ToDevice(BuiltinOperation, builtin="ToDevice"):
         return Role.WRAPPER if str(self.device).startswith("cpu") else Role.OPAQUE
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        self._target, self._dtype = available_device(self.device), torch_dtype(previous_state.dtype)
+        self._target, self._dtype = available_device(self.device), _tensor_dtype(previous_state)
         return replace(previous_state, jit_mode=False, device=self._target, dtype=self._dtype, is_tensor=True), None
 
     def generate_code(self) -> Callable[..., Any]:
         device, dtype = self._target, self._dtype
+        if dtype is DICT:
+            return lambda batch, dst: dict_of_tensors(batch, device)
         return lambda batch, dst: to_tensor(batch, dtype).to(device, non_blocking=device.type == "cuda")
+
+
+def _tensor_dtype(state: State) -> Any:
+    if state._is_text:
+        raise PipelineError("text cannot be a tensor. Leave this step out, or tokenise first with PythonTransform")
+    return DICT if state.dtype is DICT else torch_dtype(state.dtype)
 
 
 class ToTorchImage(BuiltinOperation, builtin="ToTorchImage"):
