@@ -22,8 +22,8 @@ from ...dataset_format.common.progress import progress_bar
 from ...dataset_format.files.locations import natural_order
 from ...dataset_format.layout import MAGIC, is_beton
 from .base import Source, SourceError, SourceOptions
+from .folders.tree import OTHER_FILES
 from .names import SPLITS, archive_stem, head_of, is_hidden_folder, is_image_file, is_system_file, some
-from .tree import OTHER_FILES
 
 _log = logging.getLogger(__name__)
 
@@ -86,20 +86,23 @@ _FOLDER_OPTIONS = ("masks", "sidecars", "numeric_labels", "class_per_source")
 #: With `--sidecars`, these apply to the tables and the text files in a folder or an archive.
 SIDECAR_OPTIONS = ("image_column", "label_column", "label_separator", "column_types", "decimal", "encoding")
 
-FOLDER = Kind("folder", "folder", lambda head: False, _FOLDER_OPTIONS)
+FOLDER = Kind("folder", "folders.folder", lambda head: False, _FOLDER_OPTIONS)
 #: Stoker files are merged by copying their samples, so they need no source module.
 STOKER = Kind("Stoker file", "", lambda head: head.startswith(MAGIC))
 TENSORS = Kind("file of tensors", "tensors", _is_tensors)
-MANIFEST = Kind("manifest", "manifest", _is_text, (*_TABLE_OPTIONS, "decimal", "encoding"))
+MANIFEST = Kind("manifest", "tables.manifest", _is_text, (*_TABLE_OPTIONS, "decimal", "encoding"))
 _FILE_KINDS = (
     STOKER,
-    Kind("Parquet file", "parquet", lambda head: head.startswith(b"PAR1"), _TABLE_OPTIONS),
+    Kind("Parquet file", "tables.parquet", lambda head: head.startswith(b"PAR1"), _TABLE_OPTIONS),
     TENSORS,
     Kind(
-        "zip archive", "zip_archive", lambda head: head.startswith((b"PK\3\4", b"PK\5\6")), (*_FOLDER_OPTIONS, "root")
+        "zip archive",
+        "folders.zip_archive",
+        lambda head: head.startswith((b"PK\3\4", b"PK\5\6")),
+        (*_FOLDER_OPTIONS, "root"),
     ),
     Kind("FFCV file", "beton", _is_beton),
-    Kind("tar archive", "tar_archive", _is_tar, (*_FOLDER_OPTIONS, "root", "webdataset", "column_types")),
+    Kind("tar archive", "folders.tar_archive", _is_tar, (*_FOLDER_OPTIONS, "root", "webdataset", "column_types")),
     MANIFEST,
 )
 

@@ -18,8 +18,8 @@ from ...fields.image.field import ImageField
 from ...fields.image.inputs import read_input
 from ...fields.mask.field import MaskField
 from ..sources.base import Source, SourceOptions
-from ..sources.columns import field_name, free_name
 from ..sources.names import some
+from ..sources.tables.columns import field_name, free_name
 
 
 class _ImageValuesField(NDArrayField):

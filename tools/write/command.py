@@ -27,8 +27,6 @@ from ...dataset_format.files.locations import (
 from ...fields.image.field import CODECS
 from ..console import Parser, json_object, warn
 from ..sources.base import SourceError, SourceOptions
-from ..sources.classes import read_class_list
-from ..sources.columns import field_name
 from ..sources.detection import (
     FOLDER,
     MANIFEST,
@@ -40,6 +38,8 @@ from ..sources.detection import (
     files_in_place_of,
     kind_of,
 )
+from ..sources.tables.classes import read_class_list
+from ..sources.tables.columns import field_name
 from .destination import Destination
 from .repack import RepackedSource
 from .samples import Conversion

@@ -19,7 +19,7 @@ from ...dataset_format.write.encoder import Keyed, SampleEncoder
 from ...dataset_format.write.writer import DatasetWriter
 from ...fields.image.formats import ARRAY_ADVICE
 from ..sources.base import IndexedSource, Source, SourceError, SourceOptions, StreamSource, Unreadable
-from ..sources.columns import column_flag
+from ..sources.tables.columns import column_flag
 from ..spool import Spool
 from .arrays import store_as_arrays
 from .destination import Destination

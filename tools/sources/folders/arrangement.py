@@ -6,9 +6,9 @@ import shlex
 from collections import defaultdict
 from collections.abc import Collection
 
-from .base import SourceError
+from ..base import SourceError
+from ..names import IMAGE_FOLDERS, SPLITS, some
 from .masks import MASK_SUFFIXES
-from .names import IMAGE_FOLDERS, SPLITS, some
 from .tree import OTHER_FILES, Tree, joined
 
 _MASK_FOLDERS = {"masks", "mask", "annotations", "labels", "segmentationclass"}

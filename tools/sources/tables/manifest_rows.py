@@ -12,10 +12,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...dataset_format.common.limits import FIELDS, SCHEMA_DEPTH, check_json_depth
-from .base import SourceError, SourceOptions
+from ....dataset_format.common.limits import FIELDS, SCHEMA_DEPTH, check_json_depth
+from ..base import SourceError, SourceOptions
+from ..names import has_image_extension, some
 from .columns import IMAGE_NAMES, bare, field_name, read_number
-from .names import has_image_extension, some
 
 #: A space is tried last, for lists of "path label" such as Caffe's.
 _SEPARATORS = ",\t;| "

@@ -17,16 +17,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...dataset_format.common.account import Account, Remark
-from ...dataset_format.common.errors import UsageError
-from ...dataset_format.common.limits import FIELDS, check_expansion
-from ...dataset_format.files.tar_format import TarReader
-from ...dataset_format.write.encoder import Keyed
+from ....dataset_format.common.account import Account, Remark
+from ....dataset_format.common.errors import UsageError
+from ....dataset_format.common.limits import FIELDS, check_expansion
+from ....dataset_format.files.tar_format import TarReader
+from ....dataset_format.write.encoder import Keyed
+from ..base import SourceError, SourceOptions, StreamSource, Unreadable
+from ..folders.tree import clean_name
+from ..names import IMAGE_EXTENSIONS, composed, is_hidden_folder, is_system_file, some
 from . import columns
-from .base import SourceError, SourceOptions, StreamSource, Unreadable
 from .classes import TableLabels
-from .names import IMAGE_EXTENSIONS, composed, is_hidden_folder, is_system_file, some
-from .tree import clean_name
 
 #: The first samples decide the fields. Reading them stops at this count or at this many bytes.
 _SURVEYED_SAMPLES, _SURVEYED_BYTES = 64, 32 << 20

@@ -17,14 +17,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from ...dataset_format.common.errors import StokerError, describe_exception
-from ...dataset_format.common.lazy import import_extra
-from ...dataset_format.common.limits import ARCHIVE_EXPANSION, EXPANSION_ALLOWANCE, check_expansion
-from ...fields.image.formats import is_heic, is_tiff
-from ...fields.image.pillow import open_image
-from .base import SourceError
+from ....dataset_format.common.errors import StokerError, describe_exception
+from ....dataset_format.common.lazy import import_extra
+from ....dataset_format.common.limits import ARCHIVE_EXPANSION, EXPANSION_ALLOWANCE, check_expansion
+from ....fields.image.formats import is_heic, is_tiff
+from ....fields.image.pillow import open_image
+from ..base import SourceError
+from ..names import has_image_extension, some, starts_as_image
 from .columns import IMAGE_NAMES, bare, is_mask_name
-from .names import has_image_extension, some, starts_as_image
 
 _BATCH_BYTES = 4 << 20
 _MOST_ROWS = 256

@@ -8,10 +8,10 @@ from array import array
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ...dataset_format.common.account import Account, Remark
-from ...dataset_format.common.errors import UsageError
-from .base import SourceOptions, Unreadable
-from .names import Names, has_image_extension, is_hidden_folder, is_image_file, is_system_file, portable, some
+from ....dataset_format.common.account import Account, Remark
+from ....dataset_format.common.errors import UsageError
+from ..base import SourceOptions, Unreadable
+from ..names import Names, has_image_extension, is_hidden_folder, is_image_file, is_system_file, portable, some
 
 HIDDEN_FOLDERS = Remark("ignored", "hidden or system folders")
 OTHER_FILES = Remark("ignored", "files that are not images")

@@ -14,18 +14,18 @@ from typing import Any
 
 from PIL import Image
 
-from ...dataset_format.common.errors import UsageError
-from ...dataset_format.common.limits import FIELDS
-from ...dataset_format.common.progress import progress_bar
-from ...dataset_format.write.encoder import Keyed
-from ...fields import MultiLabelField
-from ...fields.base import Field
-from ...fields.image import pillow
+from ....dataset_format.common.errors import UsageError
+from ....dataset_format.common.limits import FIELDS
+from ....dataset_format.common.progress import progress_bar
+from ....dataset_format.write.encoder import Keyed
+from ....fields import MultiLabelField
+from ....fields.base import Field
+from ....fields.image import pillow
+from ..base import Source, SourceError, SourceOptions, StreamSource, Unreadable
+from ..names import some
 from . import columns
-from .base import Source, SourceError, SourceOptions, StreamSource, Unreadable
 from .classes import LabelLists, TableLabels, label_names
 from .columns import PathFinder, column_flag
-from .names import some
 from .parquet_table import ParquetTable, image_in_base64, partition_of
 
 _EMPTY = {"float": math.nan, "text": "", "bytes": b""}

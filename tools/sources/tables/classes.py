@@ -13,11 +13,11 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...dataset_format.common.errors import UsageError
-from ...fields import Field, MultiLabelField
-from .base import SourceError
+from ....dataset_format.common.errors import UsageError
+from ....fields import Field, MultiLabelField
+from ..base import SourceError
+from ..names import composed, some
 from .manifest_rows import decode_file
-from .names import composed, some
 
 #: Names that are larger numbers are identifiers, and not labels.
 _LARGEST_LABEL = 100_000

@@ -15,15 +15,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...dataset_format.common.account import Remark
-from ...dataset_format.common.errors import UsageError
-from ...dataset_format.common.progress import progress_bar
-from ...fields.scalar_fields import IntField
+from ....dataset_format.common.account import Remark
+from ....dataset_format.common.errors import UsageError
+from ....dataset_format.common.progress import progress_bar
+from ....fields.scalar_fields import IntField
+from ..base import IndexedSource, Source, SourceOptions, Unreadable
+from ..names import (
+    Names,
+    archive_stem,
+    has_image_extension,
+    head_of,
+    is_hidden_folder,
+    is_system_file,
+    native,
+    portable,
+)
+from ..tables.classes import label_names, numbered_classes, warn_of_numbered_classes
 from .arrangement import Arrangement
-from .base import IndexedSource, Source, SourceOptions, Unreadable
-from .classes import label_names, numbered_classes, warn_of_numbered_classes
 from .masks import MaskFinder, check_sizes_match, mask_field
-from .names import Names, archive_stem, has_image_extension, head_of, is_hidden_folder, is_system_file, native, portable
 from .sidecars import Sidecars
 from .tree import HIDDEN_FOLDERS, OTHER_FILES, Tree, joined
 

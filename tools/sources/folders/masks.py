@@ -6,14 +6,14 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...dataset_format.common.account import Account, Remark
-from ...dataset_format.common.errors import StokerError, UsageError
-from ...fields.base import Field
-from ...fields.image import pillow
-from ...fields.image.formats import without_large_metadata
-from ...fields.mask.field import MaskField
-from .base import SourceError, SourceOptions
-from .names import Names, composed, extension_of
+from ....dataset_format.common.account import Account, Remark
+from ....dataset_format.common.errors import StokerError, UsageError
+from ....fields.base import Field
+from ....fields.image import pillow
+from ....fields.image.formats import without_large_metadata
+from ....fields.mask.field import MaskField
+from ..base import SourceError, SourceOptions
+from ..names import Names, composed, extension_of
 from .tree import OTHER_FILES, Tree, joined
 
 _MISSING, _AMBIGUOUS = -1, -2

@@ -21,18 +21,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
-from ...dataset_format.common.account import Account, Remark
-from ...dataset_format.common.errors import StokerError, UsageError
-from ...dataset_format.common.limits import FIELDS
-from ...fields.array.bytes_fields import BytesField, JSONField, TextField
-from ...fields.base import Field
-from ...fields.scalar_fields import FloatField
-from ..spool import UnpackedFiles
-from .base import Source, SourceOptions, Unreadable
-from .columns import PathFinder, free_name, make_field
-from .manifest import Manifest
-from .manifest_rows import is_coco, open_rows
-from .names import BACKUP_EXTENSIONS, IMAGE_FOLDERS, Names, composed, extension_of, has_image_extension, native
+from ....dataset_format.common.account import Account, Remark
+from ....dataset_format.common.errors import StokerError, UsageError
+from ....dataset_format.common.limits import FIELDS
+from ....fields.array.bytes_fields import BytesField, JSONField, TextField
+from ....fields.base import Field
+from ....fields.scalar_fields import FloatField
+from ...spool import UnpackedFiles
+from ..base import Source, SourceOptions, Unreadable
+from ..names import BACKUP_EXTENSIONS, IMAGE_FOLDERS, Names, composed, extension_of, has_image_extension, native
+from ..tables.columns import PathFinder, free_name, make_field
+from ..tables.manifest import Manifest
+from ..tables.manifest_rows import is_coco, open_rows
 from .tree import OTHER_FILES, Tree, joined
 
 _METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv")

@@ -10,15 +10,15 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from ...dataset_format.common.errors import UsageError
-from ...dataset_format.common.progress import progress_bar
-from ...dataset_format.files.tar_format import TarReader
-from ..spool import Spool
-from .base import Source, SourceOptions
+from ....dataset_format.common.errors import UsageError
+from ....dataset_format.common.progress import progress_bar
+from ....dataset_format.files.tar_format import TarReader
+from ...spool import Spool
+from ..base import Source, SourceOptions
+from ..names import HEAD_SIZE, archive_stem, is_system_file
+from ..tables.webdataset import WebDatasetShards, survey_shards
 from .folder import ImageFolder, scan_masks
-from .names import HEAD_SIZE, archive_stem, is_system_file
 from .tree import OTHER_FILES, ArchiveTree, clean_name, joined
-from .webdataset import WebDatasetShards, survey_shards
 
 
 def open_source(paths: list[Path], options: SourceOptions) -> Source:

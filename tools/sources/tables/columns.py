@@ -17,15 +17,15 @@ from typing import Any
 
 import numpy as np
 
-from ...dataset_format.common.account import Remark
-from ...dataset_format.common.errors import UsageError
-from ...fields.array.bytes_fields import BytesField, JSONField, TextField
-from ...fields.array.field import NDArrayField
-from ...fields.base import Field
-from ...fields.scalar_fields import FloatField, IntField
-from .base import SourceOptions
-from .masks import mask_field
-from .names import composed, has_image_extension, native, some
+from ....dataset_format.common.account import Remark
+from ....dataset_format.common.errors import UsageError
+from ....fields.array.bytes_fields import BytesField, JSONField, TextField
+from ....fields.array.field import NDArrayField
+from ....fields.base import Field
+from ....fields.scalar_fields import FloatField, IntField
+from ..base import SourceOptions
+from ..folders.masks import mask_field
+from ..names import composed, has_image_extension, native, some
 
 #: The cells, in lower case, that mean that a number is missing.
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none"})

@@ -19,10 +19,10 @@ from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from ...dataset_format.common.errors import UsageError
-from ...dataset_format.common.limits import check_expansion
-from ...dataset_format.common.progress import progress_bar
-from .base import Source, SourceError, SourceOptions
+from ....dataset_format.common.errors import UsageError
+from ....dataset_format.common.limits import check_expansion
+from ....dataset_format.common.progress import progress_bar
+from ..base import Source, SourceError, SourceOptions
 from .folder import ImageFolder, scan_masks
 from .tree import ArchiveTree, clean_name
 

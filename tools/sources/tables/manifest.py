@@ -15,18 +15,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
-from ...dataset_format.common.account import Remark
-from ...dataset_format.common.errors import UsageError
-from ...dataset_format.common.limits import FIELDS
-from ...dataset_format.common.progress import progress_bar
-from ...dataset_format.write.encoder import Keyed
-from ...fields.base import Field
+from ....dataset_format.common.account import Remark
+from ....dataset_format.common.errors import UsageError
+from ....dataset_format.common.limits import FIELDS
+from ....dataset_format.common.progress import progress_bar
+from ....dataset_format.write.encoder import Keyed
+from ....fields.base import Field
+from ..base import Source, SourceError, SourceOptions, StreamSource, Unreadable
+from ..names import composed, has_image_extension, some
 from . import columns
-from .base import Source, SourceError, SourceOptions, StreamSource, Unreadable
 from .classes import LabelLists, TableLabels
 from .columns import MISSING, ArrayShape, PathFinder, column_flag, is_code, is_mask_name, read_number
 from .manifest_rows import Row, open_rows
-from .names import composed, has_image_extension, some
 
 _TRUTH = {"true": 1, "false": 0}
 

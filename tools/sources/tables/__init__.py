@@ -1,0 +1,1 @@
+"""Sources with columns: manifests, Parquet files and WebDataset shards."""
