@@ -15,7 +15,7 @@ import numpy as np
 
 from .common import limits
 from .common.errors import CorruptDatasetError, UsageError, newer_file_error
-from .layout import member_offset, record_name, row_type
+from .layout import OBJECTS, member_offset, record_name, row_type
 from .shard_sets import METADATA_KEY
 
 T = TypeVar("T")
@@ -46,6 +46,12 @@ class FieldEntry:
     #: The range and the sum of the bytes that one sample's values take.
     size_range: Range = field(default=Range(0, 0), compare=False)
     total_size: int = field(default=0, compare=False)
+
+    @property
+    def required_features(self) -> int:
+        """The required-feature bits that a file with this field sets, whatever its samples hold."""
+        has_attributes = self.type == "boxes" and "attributes" in self.parameters
+        return OBJECTS if has_attributes or self.type in ("keypoints", "instances") else 0
 
     def range_of(self, member: str) -> Range:
         return self.ranges.get(member, Range(0, 0))

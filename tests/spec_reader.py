@@ -15,16 +15,19 @@ from spec_tiles import read_pixels
 P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
 KEY, PARTS = 0xFFFFFFFF, 0xFFFFFFFE
 TILES = 0x1
+OBJECTS = 0x8
 
 
 def read_file(data):
     """The description, and each sample as a dict with its key under None."""
     magic, version, features, header_crc = struct.unpack_from("<8sII44xI", data)
-    assert (magic, version, features & ~TILES, header_crc) == (b"\x89STOKER\n", 1, 0, crc32(data[:60]))
+    assert (magic, version, features & ~(TILES | OBJECTS), header_crc) == (b"\x89STOKER\n", 1, 0, crc32(data[:60]))
     index, start, text_crc, own_crc, magic = struct.unpack("<QQII8s", data[-32:])
     assert (text_crc, own_crc, magic) == (crc32(data[start:-32]), crc32(data[-32:-12]), b"\nREKOTS\x89")
     description = json.loads(data[start:-32].decode())
     fields = description["fields"]
+    if any(field["type"] in ("keypoints", "instances") or "attributes" in field["parameters"] for field in fields):
+        assert features & OBJECTS
     row_size = 24 + sum(padded(size_of(field["record"]), 8) for field in fields)
     rows = [data[at : at + row_size] for at in range(index, start, row_size)]
     assert start - index == description["num_samples"] * row_size
@@ -87,7 +90,7 @@ def read_value(kind, parameters, record, values):
         if parameters["dtype"] == "bfloat16":
             return (np.frombuffer(value, "<u2").astype("<u4") << 16).view("<f4").reshape(shape)
         return np.frombuffer(value, parameters["dtype"]).reshape(shape)
-    if kind in ("boxes", "attributed_boxes"):
+    if kind == "boxes":
         count, *canvas = struct.unpack_from("<8x3I", record)
         boxes = np.frombuffer(value, [("corners", "<f4", 4), ("label", "<i4")], count)
         found = {"boxes": boxes["corners"], "labels": boxes["label"], "canvas_size": canvas if any(canvas) else None}

@@ -39,7 +39,8 @@ class FileBuilder:
         self.num_samples = 0
         self.size = HEADER.size
         self._is_upload, self._possible_features = is_upload, schema.features
-        self._features = self._header_features = 0
+        self._features = int(np.bitwise_or.reduce([entry.required_features for entry in schema.fields]))
+        self._header_features = 0
         self._held_back = bytearray() if is_upload else None
         if not is_upload:
             file.write(pack_header())

@@ -14,6 +14,7 @@ from ...dataset_format.common.memory import Array
 from ...pipeline.interop.dtypes import is_tensor, to_array
 from ..base import BuiltinField
 from ..image.field import ImageField
+from ..image.losses import note_canvas
 from .record import BOXES_RECORD
 
 #: Fractions a little above 1 are common in annotations. Much larger ones are pixels that were given as fractions.
@@ -45,6 +46,8 @@ class CoordinateField(BuiltinField):
         if size is not None:
             canvas = image_size("canvas_size", size)
             whole_number("canvas_size", max(canvas), 1, 2**32 - 1)
+            if count:
+                note_canvas(canvas[::-1])
             return canvas
         if self._needs_canvas and count:
             raise UsageError(

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from ...dataset_format.common.account import Remark, report
 from ...dataset_format.common.arguments import one_of
 from ...dataset_format.common.errors import CorruptDatasetError, UsageError
 from ...dataset_format.common.memory import Array
 from ...dataset_format.write.encoder import Malloc
 from ...pipeline.interop.dtypes import dtype_name
 from ...pipeline.operation import Operation
-from ..base import BUILTIN_FIELDS, Read
+from ..base import Read
 from .coordinates import LARGEST_FRACTION, CoordinateField, as_numbers, canvas_of, check_coordinates, parts_of
 from .record import AREA, BOX
 
@@ -22,8 +23,6 @@ _CORNERS = ("left", "top", "right", "bottom")
 _OWN_KEYS = ("boxes", "labels", "canvas_size")
 _FLOATS = ("float32", "float64")
 _ATTRIBUTE_TYPES = ("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", *_FLOATS)
-#: Boxes with attributes are stored under a type of their own, so that a Stoker that does not know them says so.
-_ATTRIBUTED_TYPE = "attributed_boxes"
 
 
 class BoxField(CoordinateField):
@@ -59,12 +58,11 @@ class BoxField(CoordinateField):
     def from_parameters(cls, parameters: dict[str, Any]) -> BoxField:
         return cls(**parameters | {"attributes": dict(parameters.get("attributes", ()))})
 
-    def schema_entry(self) -> tuple[str, dict[str, Any]]:
-        name, parameters = super().schema_entry()
-        return _ATTRIBUTED_TYPE if name == self.type_name and self.attributes else name, parameters
-
     def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
         parts = parts_of(value, "boxes")
+        for key in parts:
+            if key not in _OWN_KEYS and key not in self.attributes:
+                _report_unstored(key)
         corners = self._corners(parts["boxes"])
         canvas = self._canvas(parts, "boxes", len(corners))
         boxes = np.zeros(len(corners), BOX)
@@ -125,7 +123,11 @@ class BoxField(CoordinateField):
         return corners
 
 
-BUILTIN_FIELDS[_ATTRIBUTED_TYPE] = BoxField
+def _report_unstored(key: Any) -> None:
+    cure = (
+        f"If it holds a number for each box, BoxField(attributes={{{key!r}: dtype}}) stores it. Otherwise leave it out"
+    )
+    report(Remark("warning", f"dicts of boxes whose {key!r} is not stored", cure, cure))
 
 
 def _attribute_type(name: Any, dtype: Any) -> str:

@@ -53,6 +53,12 @@ _TURNED_WITHOUT_MASK = Remark(
     "If the masks were drawn without regard to EXIF, pass --no-orientation",
     "If the masks were drawn without regard to EXIF, pass apply_orientation=False to the image's field",
 )
+_TURNED_WITHOUT_CANVAS = Remark(
+    "warning",
+    "images that their EXIF data turns, with boxes or keypoints whose canvas_size is not turned",
+    "These annotations were made without regard to EXIF, so pass --no-orientation",
+    "These annotations were made without regard to EXIF, so pass apply_orientation=False to the image's field",
+)
 
 
 def report_depth(image: Image.Image, data: bytes | None) -> None:
@@ -106,6 +112,21 @@ def note_orientation(role: str, orientation: int, size: tuple[int, int]) -> None
         (image_turn, image_aspect), (mask_turn, mask_aspect) = facts["image"], facts["mask"]
         if image_turn != 1 and mask_turn == 1 and image_aspect * mask_aspect >= 0:
             report(_TURNED_WITHOUT_MASK)
+    if role == "image":
+        _compare_canvas(facts)
+
+
+def note_canvas(size: tuple[int, int]) -> None:
+    """Note the (width, height) that a sample's coordinates refer to, which shows if they missed a quarter turn."""
+    facts = sample_facts()
+    if "canvas" not in facts:
+        facts["canvas"] = np.sign(size[0] - size[1])
+        _compare_canvas(facts)
+
+
+def _compare_canvas(facts: dict[str, Any]) -> None:
+    if "image" in facts and facts["image"][1] * facts.get("canvas", 0) > 0:
+        report(_TURNED_WITHOUT_CANVAS)
 
 
 def _span(values: Any) -> tuple[float, float] | None:

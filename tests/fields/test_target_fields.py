@@ -4,23 +4,27 @@
 """
 
 import hashlib
+import struct
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from spec_reader import read_file
-from support import write
-from support.targets import load_objects, objects, write_objects
+from support import picture, write
+from support.targets import load_objects, objects, turned, write_objects
 from torchvision import tv_tensors
 
 from stoker import CorruptDatasetError, Dataset, Loader, PipelineError, PipelineSpec, StokerError
+from stoker.dataset_format.common.account import ConversionWarning
 from stoker.fields import BoxField, ImageField, InstanceMaskField, KeypointField
 from stoker.fields import decoders as D
 from stoker.tools.dump_dataset import main
+from stoker.tools.write_dataset import main as write_dataset
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "v1-targets.stoker"
-FROZEN_SHA256 = "677ca52dae2bc9dd2755a32f193a53e36334a9179981658291f06b8ef717017e"
+FROZEN_SHA256 = "cdadddcc194b7c3b5edf8576403b2e85d7be057ff2924e007cb88bd221a804c1"
 
 
 def frozen_sample(count):
@@ -58,16 +62,54 @@ def test_the_frozen_file_is_read_by_stoker_and_from_the_specification(tmp_path):
                 np.testing.assert_equal(loaded[count][name], np.pad(expected["boxes"][name], (0, 3 - count)))
 
 
-def test_only_boxes_with_attributes_have_a_type_that_older_versions_refuse():
-    assert BoxField("xywh", attributes={}).schema_entry() == ("boxes", {})
-    assert BoxField(attributes={"id": int}).schema_entry() == ("attributed_boxes", {"attributes": [["id", "int64"]]})
+def features_of(path):
+    return struct.unpack_from("<I", path.read_bytes(), 12)[0]
+
+
+@pytest.mark.parametrize(
+    ("field", "features"),
+    [
+        (BoxField("xywh", attributes={}), 0),
+        (BoxField(attributes={"id": int}), 0x8),
+        (KeypointField(2), 0x8),
+        (InstanceMaskField(), 0x8),
+    ],
+)
+def test_a_file_that_older_versions_cannot_read_says_so_even_without_objects(tmp_path, field, features):
+    assert features_of(write(tmp_path / "a.stoker", {"value": field}, [([],)])) == features
+
+
+def test_repacking_keeps_them_and_their_feature_bit(tmp_path):
+    assert write_dataset([str(FROZEN), str(tmp_path / "a.stoker"), "--codec=tiled", "--workers=1"]) == 0
+    assert features_of(tmp_path / "a.stoker") & 0x8
+    np.testing.assert_equal(list(Dataset(tmp_path / "a.stoker")), list(Dataset(FROZEN)))
+
+
+def test_a_key_that_is_not_stored_is_reported(tmp_path):
+    with pytest.warns(ConversionWarning, match=r"'iscrowd' is not stored.*attributes=\{'iscrowd': dtype"):
+        stored(tmp_path, BoxField(), {"boxes": [[0, 0, 1, 1]], "iscrowd": [0]})
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_coordinates_that_missed_their_photos_turn_are_reported(tmp_path, order):
+    def write_turned(canvas, **options):
+        fields = {"image": ImageField(**options), "boxes": BoxField()}
+        sample = {"image": turned(picture(16, 24)), "boxes": {"boxes": [[0, 0, 9, 9]], "canvas_size": canvas}}
+        write(tmp_path / "a.stoker", dict(list(fields.items())[::order]), [sample])
+
+    with pytest.warns(ConversionWarning, match="canvas_size is not turned.*apply_orientation=False"):
+        write_turned((24, 16))
+    with warnings.catch_warnings(action="error"):
+        write_turned((24, 16), apply_orientation=False)
+        write_turned((16, 24))
 
 
 def test_dump_dataset_shows_and_exports_them(tmp_path, capsys):
     options = ["--sample=3", "--stats", "--verify", f"--preview={tmp_path}/a.png", f"--export={tmp_path}/out"]
     assert [main([str(FROZEN), *more]) for more in ([], options)] == [0, 0]
-    assert capsys.readouterr().out.count("count 0 to 3") >= 3
-    np.testing.assert_array_equal(np.load(tmp_path / "out/instances/3.npy"), frozen_sample(3)["instances"])
+    shown = capsys.readouterr().out
+    assert shown.count("count 0 to 3") >= 3 and '"areas": [14, 28, 41]' in shown
+    np.testing.assert_array_equal(np.load(tmp_path / "out/instances/3.npz")["masks"], frozen_sample(3)["instances"])
     assert '"iscrowd": [false, true, false]' in (tmp_path / "out/samples.jsonl").read_text()
 
 

@@ -1,11 +1,12 @@
 """Samples whose objects each have a box, attributes, keypoints and an instance mask, and loaders of them."""
 
 import numpy as np
+from PIL import ExifTags, Image
 
 from stoker import Loader, PipelineSpec
 from stoker.fields import BoxField, ImageField, InstanceMaskField, KeypointField, MaskField
 from stoker.fields import decoders as D
-from support import picture, write
+from support import encode, picture, write
 
 NAMES, MIRRORED = ["nose", "left_eye", "right_eye"], [0, 2, 1]
 ATTRIBUTES = {"iscrowd": "bool", "area": "float32", "id": "int64"}
@@ -27,6 +28,13 @@ def objects(height, width, seed, count=3):
         "keypoints": np.dstack([places, np.tile([2, 1, 2], (count, 1))]).astype(np.float32),
         "instances": masks,
     }
+
+
+def turned(pixels):
+    """A JPEG that lies on its side, and that its EXIF data turns into `pixels`."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    return encode(np.rot90(pixels), exif=exif, quality=100, subsampling=0)
 
 
 def write_objects(path, samples, **options):

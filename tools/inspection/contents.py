@@ -38,9 +38,7 @@ class Contents:
         self.label = next(iter(named or (integers if storage.description.classes and not lists else [])), None)
 
     def of_type(self, *types: str) -> list[int]:
-        """The numbers of the fields of these types. Boxes with attributes count as "boxes"."""
-        names = (getattr(BUILTIN_FIELDS.get(entry.type), "type_name", entry.type) for entry in self.entries)
-        return [number for number, name in enumerate(names) if name in types]
+        return [number for number, entry in enumerate(self.entries) if entry.type in types]
 
     def sample(self, index: int) -> StoredSample:
         sample = self.storage.sample(index)

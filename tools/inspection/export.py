@@ -260,5 +260,8 @@ class _Files:
         if kind in ("image", "mask"):
             pillow.image_from(np.atleast_3d(value)).save(file, "PNG", compress_level=1)
             return file.getvalue(), ".png", False
+        if kind == "instances":  # Uncompressed, a dataset's masks would take many times the room of its images.
+            np.savez_compressed(file, masks=value)
+            return file.getvalue(), ".npz", False
         np.save(file, value, allow_pickle=False)
         return file.getvalue(), ".npy", False

@@ -147,4 +147,6 @@ def _describe(contents: Contents, sample: StoredSample, number: int) -> Any:
     report = {"shape": list(array.shape), "dtype": str(value.dtype).removeprefix("torch.")}
     if contents.entries[number].type == "mask":
         return report | {"labels": np.unique(array).tolist()}
+    if contents.entries[number].type == "instances":
+        return report | {"areas": array.sum(axis=(1, 2)).tolist()}
     return report | {"first": plain(array.reshape(-1)[:_ELEMENTS_SHOWN])}
