@@ -84,12 +84,15 @@ class AspectBucketOrder:
         return sizes or [(short, short)]
 
     def _schedule(self, population: Population) -> BucketSchedule:
-        storage, buckets = population.storage, self.buckets
+        return BucketSchedule(population, self.field, self.buckets, self._bucket_numbers(population))
+
+    def _bucket_numbers(self, population: Population) -> Array:
+        storage = population.storage
         records = storage.read_records(storage.description.field_number(self.field))
         if not {"height", "width"} <= set(records.dtype.names or ()):
             raise UsageError(f"{storage.name}, field {self.field!r}: AspectBucketOrder needs an ImageField")
         heights, widths = (population.select(records[side]) for side in ("height", "width"))
-        return BucketSchedule(population, self.field, buckets, _nearest_buckets(heights, widths, buckets))
+        return _nearest_buckets(heights, widths, self.buckets)
 
 
 def _nearest_buckets(heights: Array, widths: Array, buckets: Sequence[tuple[int, int]]) -> Array:
@@ -170,7 +173,7 @@ class BucketSchedule:
 
     def num_steps(self, rank_slice: RankSlice) -> int:
         whole, rests = np.divmod(self._sizes, rank_slice.step_size)
-        return int(whole.sum() + np.count_nonzero(rests >= _fewest_taken(rank_slice)))
+        return int(whole.sum() + np.count_nonzero(rests >= fewest_taken(rank_slice)))
 
     def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice, check: str = "") -> RemainingBatches:
         """`check` lists the cuts that the epoch has had so far."""
@@ -226,7 +229,7 @@ class BucketSchedule:
             yield RankBatch(indices, occurrences + (laps << LAP_BITS), reached, self.buckets[bucket])
 
 
-def _fewest_taken(rank_slice: RankSlice) -> int:
+def fewest_taken(rank_slice: RankSlice) -> int:
     """The fewest samples that a step must have for this rank to get a batch in it."""
     if rank_slice.drop_last:
         return rank_slice.step_size - (rank_slice.world_size - 1) * rank_slice.pad
@@ -234,4 +237,4 @@ def _fewest_taken(rank_slice: RankSlice) -> int:
 
 
 def _taken(steps: _Steps, rank_slice: RankSlice) -> _Steps:
-    return steps.at(steps.counts >= _fewest_taken(rank_slice))
+    return steps.at(steps.counts >= fewest_taken(rank_slice))

@@ -28,7 +28,7 @@ _FEWEST_BITS = 8
 def permute(positions: Array, length: int, key: int) -> Array:
     """The values at `positions` of a random permutation of `range(length)`. Each `key` gives another permutation."""
     result = np.array(positions, np.int64)
-    _permute_in_place(result, length, max((length - 1).bit_length(), _FEWEST_BITS), np.uint64(key))
+    _permute_in_place(result, length, np.uint64(key))
     return result
 
 
@@ -43,13 +43,22 @@ def _encrypt(value: int, bits: int, key: Key) -> int:
     return value
 
 
+@inline
+def permuted(position: int, length: int, key: Key) -> int:
+    """`permute` for one position, in compiled code."""
+    bits = _FEWEST_BITS
+    while (length - 1) >> bits > 0:
+        bits += 1
+    value = _encrypt(position, bits, key)
+    while value >= length:  # Encrypting again leads back into the range in the end ("cycle walking").
+        value = _encrypt(value, bits, key)
+    return value
+
+
 @brief_kernel
-def _permute_in_place(positions: Array, length: int, bits: int, key: Key) -> None:
+def _permute_in_place(positions: Array, length: int, key: Key) -> None:
     for i in range(len(positions)):
-        value = _encrypt(positions[i], bits, key)
-        while value >= length:  # Encrypting again leads back into the range in the end ("cycle walking").
-            value = _encrypt(value, bits, key)
-        positions[i] = value
+        positions[i] = permuted(positions[i], length, key)
 
 
 class OrderOption(Enum):

@@ -59,6 +59,10 @@ class Progress:
     def next_epoch(self) -> int:
         return self._start().epoch
 
+    def num_steps(self, rank_slice: RankSlice) -> int:
+        """The number of batches that a rank gets in a whole epoch."""
+        return self._schedule.num_steps(rank_slice)
+
     def choose(self, epoch: int) -> None:
         """Make `epoch` the next one. A restored position within that epoch is kept, even at its very end."""
         with self.lock:
@@ -126,11 +130,7 @@ class Progress:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         _check_form(state)
-        if state["dataset"] != self._dataset:
-            raise UsageError(
-                f"the state is from another dataset, of {state['dataset']}; {self._file} has {self._dataset}. "
-                "To go on with new data, call set_epoch instead of load_state_dict"
-            )
+        self._check_dataset(state)
         if state["order"] != self._schedule.name:
             raise UsageError(
                 f"the state's order is {state['order']}, but this loader's is {self._schedule.name}. "
@@ -138,6 +138,7 @@ class Progress:
             )
         within = EpochPosition(state["epoch"], state["position"], state["check"])
         with self.lock:
+            self._restore_schedule(state)
             self.seed, self._is_chosen, self._is_restored, self._untouched = state["seed"], False, True, None
             self.reached = self._next = EpochPosition(within.epoch - 1, FINISHED) if state["just_finished"] else within
 
@@ -147,6 +148,16 @@ class Progress:
 
     def adopt(self, snapshot: tuple[Any, ...]) -> None:
         self.reached, self._next, self._is_chosen, self._is_restored = snapshot
+
+    def _check_dataset(self, state: Mapping[str, Any]) -> None:
+        if state["dataset"] != self._dataset:
+            raise UsageError(
+                f"the state is from another dataset, of {state['dataset']}; {self._file} has {self._dataset}. "
+                "To go on with new data, call set_epoch instead of load_state_dict"
+            )
+
+    def _restore_schedule(self, state: Mapping[str, Any]) -> None:
+        """For a schedule whose epochs depend on more than the seed and their number."""
 
     def _make_lock(self) -> None:
         #: Held while the next epoch's start is changed, and from `prepare` to `begin`.

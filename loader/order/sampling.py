@@ -112,9 +112,12 @@ class BucketedOrder(Sampling):
     pool: int = 100
 
     def _order(self, population: Population, step_size: int) -> Order:
+        pool = whole_number("pool", self.pool, 1)
+        return _Bucketed(population, self.field, self._lengths(population), step_size, pool)
+
+    def _lengths(self, population: Population) -> Array:
         rule = "BucketedOrder needs a field of variable length, or an IntField of lengths"
-        lengths = _integers(population, self.field, ("length", "size"), rule)
-        return _Bucketed(population, self.field, lengths, step_size, whole_number("pool", self.pool, 1))
+        return _integers(population, self.field, ("length", "size"), rule)
 
 
 def _integers(population: Population, field: str, members: tuple[str, ...], rule: str) -> Array:

@@ -131,8 +131,12 @@ class OrderSchedule:
         )
 
 
-def remaining_batches(arrangement: Arrangement, length: int, start: int, rank_slice: RankSlice) -> RemainingBatches:
-    draws = _batches(arrangement, length, rank_slice.positions(start, length), rank_slice.batch_size)
+def remaining_batches(
+    arrangement: Arrangement, length: int, start: int, rank_slice: RankSlice, window: int | None = None
+) -> RemainingBatches:
+    """`window` is for an arrangement that computes that many positions together, also those of other ranks."""
+    samples = _SAMPLES_AT_ONCE if window is None else min(window // rank_slice.world_size, _SAMPLES_AT_ONCE)
+    draws = _batches(arrangement, length, rank_slice.positions(start, length), rank_slice.batch_size, samples)
     return RemainingBatches(
         batches=rank_slice.with_positions(draws, start, length),
         num_steps=rank_slice.num_steps(start, length),
@@ -141,8 +145,8 @@ def remaining_batches(arrangement: Arrangement, length: int, start: int, rank_sl
     )
 
 
-def _batches(arrangement: Arrangement, length: int, positions: range, batch_size: int) -> Iterator[Draw]:
-    at_once = batch_size * max(_SAMPLES_AT_ONCE // batch_size, 1)
+def _batches(arrangement: Arrangement, length: int, positions: range, batch_size: int, samples: int) -> Iterator[Draw]:
+    at_once = batch_size * max(samples // batch_size, 1)
     for first in range(0, len(positions), at_once):
         some = positions[first : first + at_once]
         array = np.arange(some.start, some.stop, some.step, dtype=np.int64)
