@@ -1,37 +1,17 @@
-"""`from_torchvision`, and how the first steps of a transform become its decoder."""
+"""`from_torchvision`, which checks its arguments, has the steps translated, and gives the batch its final form."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ..dataset_format.common.arguments import one_of
 from ..dataset_format.common.errors import UsageError
-from ..fields.image import decoders
-from ..fields.image.framed_decoders import RandomCropRGBImageDecoder
 from ..pipeline.operation import Operation
 from ..pipeline.transforms.tensors import ToTensor, ToTorchImage
-from .policies import is_either
-from .python_steps import Form, FullSizeTransform, Size, WholeImageDecoder, python_transform
-from .steps import AsTensor, expects_tensors, flattened, kind_of
-from .translator import CONVERSIONS, FLIPS, MODE_CHANGES, RANDOM_RESIZED_CROPS, Translator, size_of
-
-_DECODER_STEPS = (
-    *RANDOM_RESIZED_CROPS,
-    "Resize",
-    "CenterCrop",
-    "RandomCrop",
-    "timm.ResizeKeepRatio",
-    "timm.CenterCropOrPad",
-)
-
-
-class CentralBoxDecoder(RandomCropRGBImageDecoder, builtin="CentralBoxDecoder"):
-    """Decodes the central box at the image's own resolution, as a leading `CenterCrop` cuts it out."""
-
-    _is_central = True
+from .decoding import with_resizing_decoder, with_whole_images
+from .python_steps import Form
+from .steps import expects_tensors, flattened
 
 
 def from_torchvision(
@@ -64,91 +44,9 @@ def from_torchvision(
             )
     if one_of("input", input, ("auto", "pil", "tensor")) == "auto":
         input = "tensor" if expects_tensors(steps) else "pil"
-    translator = _with_resizing_decoder(steps, Form(input)) or _with_whole_images(steps, Form(input))
+    translator = with_resizing_decoder(steps, Form(input)) or with_whole_images(steps, Form(input))
     if translator.form is None:
         return [*translator.operations, ToTensor()]
     if translator.form.kind == "pil":
         return translator.operations
     return [*translator.operations, ToTorchImage(channels_last), ToTensor()]
-
-
-def _with_resizing_decoder(steps: list[Any], form: Form) -> Translator | None:
-    """The translation in which the decoder does the first crop or resize, or None if it cannot.
-
-    Conversions, flips and changes to gray or RGB may come before those, since they have the same effect afterwards.
-    """
-    translator, leading = Translator(form), []
-    for position, step in enumerate(steps):
-        kind = kind_of(step)
-        if kind in (*CONVERSIONS, *FLIPS, *MODE_CHANGES) or isinstance(step, AsTensor):
-            if not translator.add_compiled(step):
-                return None
-            continue
-        if kind not in _DECODER_STEPS or not translator.holds_levels or len(leading) == 2:
-            return None
-        try:
-            leading.append((step, translator.interpolation_of(step) if hasattr(step, "interpolation") else None))
-            is_flipped = any(kind_of(earlier) in FLIPS for earlier in steps[:position])
-            found = _decoder_for(leading, is_flipped, translator.deferred is not None)
-        except UsageError:
-            return None
-        if found is not None:
-            translator.operations.insert(0, found[0])
-            translator.size = found[1]
-            translator.add_all(steps[position + 1 :])
-            translator.settle()
-            return translator
-    return None
-
-
-def _decoder_for(leading: list[tuple[Any, Any]], is_flipped: bool, is_scaled: bool) -> tuple[Operation, Size] | None:
-    """The decoder that does one or two steps, each given with its interpolation, and the size of its images."""
-    (first, interpolation), last = leading[0], leading[-1][0]
-    kinds = [kind_of(step) for step, _ in leading]
-    if len(kinds) == 1 and kinds[0] in RANDOM_RESIZED_CROPS:
-        size, interpolation = size_of(first), "random" if is_either(interpolation) else interpolation
-        decoder = decoders.RandomResizedCropRGBImageDecoder(size, first.scale, first.ratio, interpolation=interpolation)
-        return decoder, size
-    is_resize = kinds[0] == "Resize" and first.max_size is None
-    if is_resize and len(kinds) == 1 and np.size(first.size) == 2:
-        return decoders.ResizeRGBImageDecoder(size_of(first), interpolation=interpolation), size_of(first)
-    if kinds[-1] == "RandomCrop" and (len(kinds) == 1 or is_resize) and last.padding is None:
-        size, pads = size_of(last), last.pad_if_needed
-        if not pads or (last.padding_mode == "constant" and not is_scaled):
-            resizing = {"resize_size": size_of(first)[0], "interpolation": interpolation} if is_resize else {}
-            return RandomCropRGBImageDecoder(size, pad_if_needed=pads, fill=last.fill if pads else 0, **resizing), size
-    if is_flipped:  # A central crop can be half a pixel off the centre, so it is not the same after a flip.
-        return None
-    if kinds == ["CenterCrop"] and not is_scaled:
-        return CentralBoxDecoder(size_of(first), pad_if_needed=True), size_of(first)
-    if is_resize and kinds[1:] == ["CenterCrop"]:
-        size, side = size_of(last), size_of(first)[0]
-        if side >= max(size) or not is_scaled:  # Otherwise it may pad, with a zero that is not black.
-            return decoders.ResizeCenterCropRGBImageDecoder(size, side, interpolation=interpolation), size
-    if kinds == ["timm.ResizeKeepRatio", "timm.CenterCropOrPad"] and not is_scaled:
-        is_fitted = first.longest == 1 and not (first.random_scale_prob or first.random_aspect_prob)
-        if is_fitted and (size := size_of(last)) == size_of(first) and last.padding_mode == "constant":
-            return decoders.ResizeRGBImageDecoder(
-                size, letterbox=True, fill=last.fill, interpolation=interpolation
-            ), size
-    return None
-
-
-def _with_whole_images(steps: list[Any], form: Form) -> Translator:
-    """The translation that starts by decoding whole images.
-
-    All its steps can be compiled if the file's images have one size. For other files, the decoder is given a
-    replacement for the steps up to the one that gives them one size.
-    """
-    translator, done = Translator(form), 0
-    decoder: Operation | None = None
-    while done < len(steps):
-        done += translator.add_next(steps[done:])
-        if done == len(steps):
-            translator.settle()
-        has_one_size = translator.size is not None or translator.form is None
-        if decoder is None and has_one_size and translator.deferred is None:
-            mixed = python_transform(steps[:done], form, translator.form is not None, FullSizeTransform)
-            decoder = WholeImageDecoder(translator.operations, mixed)
-    translator.operations.insert(0, decoder or decoders.SimpleRGBImageDecoder())
-    return translator

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,18 +12,11 @@ import torch
 from PIL import Image
 
 from ..dataset_format.common.errors import PipelineError
-from ..dataset_format.common.memory import Array
-from ..fields.image.decoders import SimpleRGBImageDecoder
-from ..fields.image.field import ImageField
-from ..pipeline.context import Context
-from ..pipeline.interop.dtypes import to_array
 from ..pipeline.interop.keyed_torch import KeyedTorch
-from ..pipeline.memory import memory_read
-from ..pipeline.operation import Operation, StoredField
 from ..pipeline.state import Allocation, State
 from ..pipeline.transforms.base import leaving_no_draws
 from ..pipeline.transforms.python_transform import PythonTransform
-from .steps import name_of
+from .steps import keeps_geometry, name_of
 
 Size = tuple[int, int]
 
@@ -127,54 +119,27 @@ def python_transform(
     function = PythonSteps(steps, form, returns_image)
     given = "pil" if form.kind == "pil" else "tensor"
     operation = kind(function, input=given, layout="hwc" if returns_image else "chw")
+    operation.keeps_geometry = returns_image and all(map(keeps_geometry, steps))
+    operation._replay_advice = (
+        "If the step leaves every pixel in its place, set its attribute keeps_geometry to True before calling "
+        "from_torchvision. Otherwise start with the crop or resize and use geometric steps that are compiled"
+    )
     operation._trial_advice = "If the transform was written for tensors, give from_torchvision input='tensor'"
     return operation
 
 
 class FullSizeTransform(PythonTransform, builtin="PythonTransform"):
-    """A `PythonTransform` that is also the decoder. Its function gets each whole image, whatever its size."""
+    """A `PythonTransform` that gets each whole image, whatever its size, and returns one size for all.
 
-    is_decoder = True
+    It is tried on the file's first image, since a made-up one may be too small for its crop.
+    """
+
+    _makes_trial = False
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        if not isinstance(self.field, ImageField):
-            raise PipelineError(f"it decodes ImageField, but the field is {type(self.field).__name__}")
         first = self._source.storage.sample(0)
         self.example = self.field.pixels(first.record(self._source.number), first.read)
-        image = replace(previous_state, shape=self.example.shape, dtype=self.example.dtype, layout="hwc")
-        return super().declare_state_and_memory(image)
-
-    def generate_code(self) -> Callable[..., Any]:
-        call, field = self._call, self.field
-
-        def decode(indices: Array, dst: None, metadata: Array, storage_state: Array, context: Context) -> Array:
-            results = []
-            for index, key in zip(indices, context.keys, strict=True):
-                pixels = field.pixels(metadata[index], lambda pointer: memory_read(pointer, storage_state))
-                results.append(to_array(call(np.array(pixels), int(key))))  # A copy, which steps may change.
-            return np.stack(results)
-
-        return decode
+        return super().declare_state_and_memory(previous_state)
 
     def _describe(self) -> str:
         return f"{super()._describe()} on the full-size image"
-
-
-class WholeImageDecoder(SimpleRGBImageDecoder, builtin="SimpleRGBImageDecoder"):
-    """Decodes whole images, for the steps that come before a transform's crop or resize.
-
-    Compiled steps need images of one size. If the file's differ, `mixed` runs in place of this and of `uniform`.
-    """
-
-    def __init__(self, uniform: Sequence[Operation], mixed: Operation) -> None:
-        self.uniform, self.mixed = list(uniform), mixed
-
-    def __repr__(self) -> str:
-        return "WholeImageDecoder()"
-
-    def _pipeline_for(self, source: StoredField, operations: list[Operation]) -> list[Operation]:
-        if not isinstance(source.field, ImageField):
-            return operations
-        sides, end = [source.entry.range_of(side) for side in ("height", "width")], 1 + len(self.uniform)
-        is_mixed = any(side.low != side.high for side in sides)
-        return [self.mixed, *operations[end:]] if is_mixed and operations[1:end] == self.uniform else operations

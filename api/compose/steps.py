@@ -6,6 +6,7 @@ import dis
 import inspect
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -22,6 +23,17 @@ _KNOWN_FUNCTIONS: list[tuple[str, Callable[[Any], Any]]] = [
 ]
 
 TO_TENSOR = ("ToTensor", "PILToTensor", "ToImage", "timm.MaybeToTensor", "timm.MaybePILToTensor", "timm.ToTensor")
+CONVERSIONS = (*TO_TENSOR, "ToPureTensor", "ToPILImage", "ToDtype", "ConvertImageDtype", "Normalize")
+MODE_CHANGES = ("Grayscale", "RGB", "convert('RGB')", "convert('L')")
+FLIPS = ("RandomHorizontalFlip", "RandomVerticalFlip")
+RANDOM_RESIZED_CROPS = ("RandomResizedCrop", "timm.RandomResizedCropAndInterpolation")
+_CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
+#: The steps that leave every pixel in its place.
+_IN_PLACE = (
+    *(*CONVERSIONS, *MODE_CHANGES, "Identity", "ColorJitter", "GaussianBlur", "GaussianNoise", "JPEG"),
+    *("RandomAdjustSharpness", "RandomAutocontrast", "RandomChannelPermutation", "RandomEqualize", "RandomErasing"),
+    *("RandomGrayscale", "RandomInvert", "RandomPhotometricDistort", "RandomPosterize", "RandomSolarize"),
+)
 _NEED_TENSORS = ("Normalize", "ConvertImageDtype", "ToPILImage")
 
 
@@ -31,7 +43,8 @@ def kind_of(step: Any) -> str | None:
     It is None for anything else, and for a step whose behaviour a subclass, an attribute or a hook may have changed.
     """
     if inspect.isfunction(step):
-        return next((name for name, known in _KNOWN_FUNCTIONS if _instructions(known) == _instructions(step)), None)
+        own_code = _instructions(step.__code__)
+        return next((name for name, known in _KNOWN_FUNCTIONS if _instructions(known.__code__) == own_code), None)
     library = [kind for kind in type(step).__mro__ if kind.__module__.startswith(_LIBRARIES)]
     if not library or getattr(step, "_forward_hooks", None) or getattr(step, "_forward_pre_hooks", None):
         return None
@@ -49,10 +62,34 @@ def kind_of(step: Any) -> str | None:
     return f"timm.{name}" if module.startswith("timm") else name
 
 
-def _instructions(function: Any) -> list[Any]:
+def _instructions(code: CodeType) -> list[Any]:
     """A function's bytecode, without the names of its variables."""
-    found = [(each.opname, None if "FAST" in each.opname else each.argval) for each in dis.get_instructions(function)]
-    return [function.__code__.co_argcount, *found]
+    found = [(each.opname, None if "FAST" in each.opname else each.argval) for each in dis.get_instructions(code)]
+    return [code.co_argcount, *found]
+
+
+def _wrapped(step: Any) -> Any:
+    """The transform inside an object whose `__call__` is only `return self.transforms(image)`, or None.
+
+    The presets of torchvision's reference scripts are such objects. The attribute may have any name.
+    """
+    call = inspect.getattr_static(type(step), "__call__", None)
+    if not inspect.isfunction(call) or len(names := call.__code__.co_names) != 1:
+        return None
+    forwarding = (lambda self, image: self.transforms(image)).__code__.replace(co_names=names)
+    return (
+        getattr(step, "__dict__", {}).get(names[0])
+        if _instructions(call.__code__) == _instructions(forwarding)
+        else None
+    )
+
+
+def keeps_geometry(step: Any) -> bool:
+    """Whether a step is known to leave every pixel in its place, or has an attribute that says so."""
+    kind = kind_of(step)
+    if kind in _IN_PLACE or getattr(step, "keeps_geometry", False) is True:
+        return True
+    return kind in _CONTAINERS and all(map(keeps_geometry, step.transforms))
 
 
 def is_v2(step: Any) -> bool:
@@ -70,6 +107,8 @@ def flattened(step: Any) -> list[Any]:
         return [inner for child in (step.transforms if kind == "Compose" else step) for inner in flattened(child)]
     if kind in ("ImageClassification", "SemanticSegmentation", "ObjectDetection"):
         return _preset_steps(step)
+    if kind is None and not keeps_geometry(step) and (inner := _wrapped(step)) is not None:
+        return flattened(inner)
     return [] if kind == "Identity" else [step]
 
 

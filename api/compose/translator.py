@@ -30,7 +30,18 @@ from ..pipeline.transforms.gaussian_blur import GaussianBlur
 from ..pipeline.transforms.normalize import NormalizeImage
 from .policies import timm_policy, torchvision_augmix
 from .python_steps import TRIAL_SIZES, Form, Size, python_transform, try_steps
-from .steps import TO_TENSOR, AsTensor, flattened, is_v2, kind_of, name_of
+from .steps import (
+    CONVERSIONS,
+    FLIPS,
+    MODE_CHANGES,
+    RANDOM_RESIZED_CROPS,
+    TO_TENSOR,
+    AsTensor,
+    flattened,
+    is_v2,
+    kind_of,
+    name_of,
+)
 
 _logger = logging.getLogger(__name__)
 
@@ -53,11 +64,9 @@ _SAME_ARGUMENTS: dict[str, tuple[Callable[..., Operation], str]] = {
 }
 _TIMM_POLICIES = ("timm.RandAugment", "timm.AutoAugment", "timm.AugMixAugment")
 _TIMM_ERASING_VALUES = {"": 0.0, "const": 0.0, "pixel": "random", "rand": "random-color"}
-CONVERSIONS = (*TO_TENSOR, "ToPureTensor", "ToPILImage", "ToDtype", "ConvertImageDtype", "Normalize")
-MODE_CHANGES = ("Grayscale", "RGB", "convert('RGB')", "convert('L')")
-FLIPS = ("RandomHorizontalFlip", "RandomVerticalFlip")
-RANDOM_RESIZED_CROPS = ("RandomResizedCrop", "timm.RandomResizedCropAndInterpolation")
 _CROPS = ("CenterCrop", "RandomCrop", "Pad", "timm.CenterCropOrPad")
+#: Two sizes that any crop fits in.
+_HUGE_SIZES = ((1 << 16, 1 << 17), (1 << 18, 1 << 17))
 
 
 class Deferred(NamedTuple):
@@ -241,14 +250,12 @@ class Translator:
 
     def _normalize(self, step: Any) -> None:
         _require(self._form.dtype.is_floating_point, "it needs floats")
+        before = self.deferred
+        if before is None:  # After other work on floats, there is no conversion that it could become a part of.
+            raise UsageError("its input is no longer 8-bit pixels")
         mean, std = _per_channel(step.mean), _per_channel(step.std)
         _require(bool((std > 0).all()), "std must be above 0")
-        before = self.deferred
-        lengths = {len(numbers) for numbers in (mean, std, *(before or ()))}
-        _require(len(lengths - {1}) <= 1, "its statistics differ in length")
-        # After other work on floats there is nothing to join it to, and one pass over each sample is best in Python.
-        _require(before is not None, "its input is no longer 8-bit pixels")
-        assert before is not None
+        _require(len({len(numbers) for numbers in (mean, std, *before)} - {1}) <= 1, "its statistics differ in length")
         self.deferred = Deferred(before.mean + mean * before.std, before.std * std)
 
     def _painted(self, value: Any) -> Fill:
@@ -355,10 +362,6 @@ class Translator:
             children = [branch[0] if len(branch) == 1 else RandomApply(branch, 1.0) for branch, _ in taken]
             choice = RandomChoice(children, [chance for _, chance in taken])
             self._emit(choice if math.isclose(total, 1) else RandomApply([choice], total))
-
-
-#: Two sizes that any crop fits in.
-_HUGE_SIZES = ((1 << 16, 1 << 17), (1 << 18, 1 << 17))
 
 
 def size_of(step: Any) -> Size:

@@ -42,6 +42,8 @@ class FramedDecoder(ImageDecoder):
     multiple_of = 1
 
     _chooses_frames = True
+    #: If this is set, a batch that would need padding is an error, and this is the advice.
+    _padding_refusal = ""
     _rule: ClassVar[Callable[[Array, Array, Array], None] | None] = None
 
     @abstractmethod
@@ -78,6 +80,10 @@ class FramedDecoder(ImageDecoder):
                 f"{frames[sample]['source_height']} and a width of {frames[sample]['source_width']}. "
                 "Choose a box of at least one pixel inside the image"
             )
+        if self._padding_refusal and (is_padded := frames["area"] < frames["batch_area"]).any():
+            sample = int(is_padded.argmax())
+            size = frames[["height", "width"]][sample].tolist()
+            return sample, f"its size, {size}, differs from others in its batch. {self._padding_refusal}"
         return None
 
     def _apply_rule(self, request: FrameRequest) -> Problem | None:
@@ -205,19 +211,10 @@ class ShortestSideRGBImageDecoder(FramedDecoder, builtin="ShortestSideRGBImageDe
         self._set_interpolation(interpolation)
 
     def _size(self) -> tuple[int, int]:
-        heights, widths, size = self._sides("height"), self._sides("width"), max(self.min_size)
-
-        def longest(own: int, other: int) -> int:
-            """The most that a side of up to `own` pixels becomes, if the other one has at least `other`."""
-            unlimited = math.ceil(size * max(own / other, 1))
-            if self.max_size is None:
-                return unlimited
-            # An image is left alone if its shorter side would change by half a pixel at most. With a side of one
-            # pixel, which cannot shrink, that may be any image.
-            unchanged = own if other == 1 else min(own, math.ceil(self.max_size * other / (other - 0.5)))
-            return min(unlimited, max(self.max_size, unchanged))
-
-        return self._padded(longest(heights.high, widths.low), longest(widths.high, heights.low))
+        heights, widths = self._sides("height"), self._sides("width")
+        ratios = heights.high / widths.low, widths.high / heights.low
+        longest = (math.ceil(max(self.min_size) * max(ratio, 1)) for ratio in ratios)
+        return self._padded(*(min(side, self.max_size or side) for side in longest))
 
     def _rule_settings(self, request: FrameRequest) -> Sequence[int]:
         return self.max_size or 0, *self.min_size
@@ -236,7 +233,7 @@ class BucketRGBImageDecoder(FramedDecoder, builtin="BucketRGBImageDecoder"):
         interpolation: "nearest", "bilinear" or "bicubic", as Pillow defines them.
     """
 
-    _rule = framing.cover_and_crop
+    _rule = framing.fit_and_crop
 
     def __init__(self, random_crop: bool = False, *, interpolation: Any = "bilinear") -> None:
         if not isinstance(random_crop, bool | np.bool_):
@@ -256,7 +253,7 @@ class BucketRGBImageDecoder(FramedDecoder, builtin="BucketRGBImageDecoder"):
         # A preview or a filter takes samples in another order. Its batch gets the bucket that suits the first image.
         ratio = request.frames[0]["box_width"] / request.frames[0]["box_height"]
         bucket = request.bucket or min(self._buckets, key=lambda size: abs(math.log(size[1] / size[0] / ratio)))
-        return *bucket, self.random_crop
+        return *bucket, *bucket, False, self.random_crop
 
     def _most_scale(self, tallest: int, widest: int) -> float:
         return 2 * max(min(tallest / height, widest / width) for height, width in self._buckets)

@@ -113,9 +113,9 @@ def resize_shortest_side(frames: Array, keys: Array, settings: Array) -> None:
         if limit and long / short * size > limit:
             exact = limit * float(short) / long
             size = max(round(exact), 1)
-        # The processor leaves an image alone if its shorter side rounds to what it is, even with the longer one over
-        # the limit.
         other = long if size == short else max(int(exact * long / short), 1)
+        # Where the shorter side rounds to what it was, the processor would leave the longer one over the limit.
+        other = min(other, limit) if limit else other
         if frame.box_width < frame.box_height:
             _resize_to(frame, other, size)
         else:
@@ -123,15 +123,18 @@ def resize_shortest_side(frames: Array, keys: Array, settings: Array) -> None:
 
 
 @brief_kernel
-def cover_and_crop(frames: Array, keys: Array, settings: Array) -> None:
-    """Settings: the height and the width to cover, and whether the crop is at a random place and not the centre."""
-    height, width = settings[0], settings[1]
+def fit_and_crop(frames: Array, keys: Array, settings: Array) -> None:
+    """Resize each image, at its own aspect ratio, until it just covers a box or just fits inside it. Then crop it.
+
+    Settings: the crop's height and width, the box's, whether to fit inside, and whether the crop is at a random place.
+    """
     for sample in range(len(frames)):
         frame = frames[sample]
-        scale = max(height / frame.box_height, width / frame.box_width)
-        frame.resized_height = max(round(frame.box_height * scale), height)
-        frame.resized_width = max(round(frame.box_width * scale), width)
-        _place(frame, height, width, keys[sample], settings[2] != 0)
+        down, across = frame.box_height / settings[2], frame.box_width / settings[3]
+        shrinking = max(down, across) if settings[4] else min(down, across)
+        frame.resized_height = max(round(frame.box_height / shrinking), 1)
+        frame.resized_width = max(round(frame.box_width / shrinking), 1)
+        _place(frame, settings[0], settings[1], keys[sample], settings[5] != 0)
 
 
 @brief_kernel

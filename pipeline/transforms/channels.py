@@ -25,6 +25,7 @@ class ConvertMode(BuiltinOperation, builtin="ConvertMode"):
     per_sample = True
     with_context = True
     keeps_geometry = True
+    takes_any_size = True
     _role = Role.PIXELS
 
     def __init__(self, mode: str) -> None:

@@ -1,0 +1,190 @@
+"""Chooses a translation's decoder: one that does the first crop or resize, or else one that gives whole images."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..dataset_format.common.errors import UsageError
+from ..fields.image import decoders, framing
+from ..fields.image.field import ImageField
+from ..fields.image.framed_decoders import (
+    FramedDecoder,
+    PaddedRGBImageDecoder,
+    RandomCropRGBImageDecoder,
+    ShortestSideRGBImageDecoder,
+)
+from ..pipeline.branching import Branching
+from ..pipeline.imaging.options import Fill, fill_levels
+from ..pipeline.operation import Operation, StoredField
+from ..pipeline.sizes import FrameRequest
+from ..pipeline.transforms.python_transform import PythonTransform
+from ..pipeline.transforms.resize import Resize
+from .policies import is_either
+from .python_steps import Form, FullSizeTransform, Size, python_transform
+from .steps import CONVERSIONS, FLIPS, MODE_CHANGES, RANDOM_RESIZED_CROPS, AsTensor, kind_of
+from .translator import Translator, size_of
+
+_CENTRAL_CROPS = ("CenterCrop", "timm.CenterCropOrPad")
+_DECODER_STEPS = (*RANDOM_RESIZED_CROPS, *_CENTRAL_CROPS, "Resize", "RandomCrop", "timm.ResizeKeepRatio")
+_CANNOT_STACK = (
+    "The transform does not give all images one size. Add a crop, or a Resize to a height and a width, or use "
+    "batch_size=1. For padded batches, start a pipeline with PaddedRGBImageDecoder or ShortestSideRGBImageDecoder"
+)
+
+
+class CentralBoxDecoder(RandomCropRGBImageDecoder, builtin="CentralBoxDecoder"):
+    """Decodes the box that `CenterCrop` cuts out, with a border where the image is too small for it."""
+
+    _is_central = True
+
+
+class KeptRatioDecoder(FramedDecoder, builtin="KeptRatioDecoder"):
+    """Does timm's `ResizeKeepRatio`, until the image covers `box` or just fits inside it, and then a central crop."""
+
+    _rule = framing.fit_and_crop
+
+    def __init__(self, output_size: Size, box: Size, fits_inside: bool, fill: Fill, interpolation: Any) -> None:
+        fill_levels(fill)
+        self._set_interpolation(interpolation)
+        self.output_size, self.box, self.fits_inside, self.fill = output_size, box, fits_inside, fill
+
+    def _size(self) -> Size:
+        return self.output_size
+
+    def _rule_settings(self, request: FrameRequest) -> Sequence[int]:
+        return *self.output_size, *self.box, self.fits_inside, False
+
+    def _most_scale(self, tallest: int, widest: int) -> float:
+        return 2 * max(tallest / self.box[0], widest / self.box[1])
+
+
+class WholeImageDecoder(decoders.SimpleRGBImageDecoder, builtin="SimpleRGBImageDecoder"):
+    """Decodes whole images, for the operations `uniform`, which follow it and may need images of one size.
+
+    If the file's images differ in size, the operations `mixed` run in place of this decoder and of those.
+    """
+
+    def __init__(self, uniform: Sequence[Operation], mixed: Sequence[Operation]) -> None:
+        self.uniform, self.mixed = list(uniform), list(mixed)
+
+    def __repr__(self) -> str:
+        return "WholeImageDecoder()"
+
+    def _pipeline_for(self, source: StoredField, operations: list[Operation]) -> list[Operation]:
+        if not isinstance(source.field, ImageField):
+            return operations
+        sides, end = [source.entry.range_of(side) for side in ("height", "width")], 1 + len(self.uniform)
+        is_mixed = any(side.low != side.high for side in sides)
+        return [*self.mixed, *operations[end:]] if is_mixed and operations[1:end] == self.uniform else operations
+
+
+def with_resizing_decoder(steps: list[Any], form: Form) -> Translator | None:
+    """The translation in which the decoder does the first crop or resize, or None if it cannot.
+
+    Conversions, flips and changes to gray or RGB may come before those, since they have the same effect afterwards.
+    """
+    translator, leading, interpolation = Translator(form), [], None
+    for position, step in enumerate(steps):
+        kind = kind_of(step)
+        if kind in (*CONVERSIONS, *FLIPS, *MODE_CHANGES) or isinstance(step, AsTensor):
+            if not translator.add_compiled(step):
+                return None
+            continue
+        if kind not in _DECODER_STEPS or not translator.holds_levels or len(leading) == 2:
+            return None
+        # A central crop can be half a pixel off the centre, so it is not the same after a flip.
+        if kind in _CENTRAL_CROPS and any(kind_of(earlier) in FLIPS for earlier in steps[:position]):
+            return None
+        leading.append(step)
+        try:
+            if len(leading) == 1 and hasattr(step, "interpolation"):
+                interpolation = translator.interpolation_of(step)
+            decoder = _decoder_for(leading, interpolation, may_pad=translator.deferred is None)
+        except UsageError:
+            return None
+        if decoder is not None:
+            translator.operations.insert(0, decoder)
+            translator.size = size_of(step)
+            translator.add_all(steps[position + 1 :])
+            translator.settle()
+            return translator
+    return None
+
+
+def _decoder_for(leading: list[Any], interpolation: Any, may_pad: bool) -> Operation | None:
+    """The decoder that does one or two steps, of which the first may resize with `interpolation`.
+
+    `may_pad` is False once the user's values are no longer levels, so that a decoder's border would have other values.
+    """
+    first, last, kinds = leading[0], leading[-1], [kind_of(step) for step in leading]
+    if kinds[0] in RANDOM_RESIZED_CROPS:
+        interpolation = "random" if is_either(interpolation) else interpolation
+        return decoders.RandomResizedCropRGBImageDecoder(
+            size_of(first), first.scale, first.ratio, interpolation=interpolation
+        )
+    is_resize = kinds[0] == "Resize" and first.max_size is None
+    if is_resize and np.size(first.size) == 2:
+        return decoders.ResizeRGBImageDecoder(size_of(first), interpolation=interpolation)
+    if kinds[-1] not in (*_CENTRAL_CROPS, "RandomCrop") or getattr(last, "padding", None) is not None:
+        return None
+    size, fill = size_of(last), getattr(last, "fill", 0)
+    may_pad = may_pad and getattr(last, "padding_mode", "constant") == "constant"
+    if kinds[0] == "timm.ResizeKeepRatio":
+        is_plain = first.longest in (0, 1) and not (first.random_scale_prob or first.random_aspect_prob)
+        if is_plain and may_pad and kinds[1] in _CENTRAL_CROPS:
+            return KeptRatioDecoder(size, size_of(first), first.longest == 1, fill, interpolation)
+        return None
+    if len(leading) == 2 and not is_resize:
+        return None
+    resizing = {"resize_size": size_of(first)[0], "interpolation": interpolation} if is_resize else {}
+    if is_resize and kinds[1] in _CENTRAL_CROPS and resizing["resize_size"] >= max(size):
+        return decoders.ResizeCenterCropRGBImageDecoder(size, **resizing)
+    if kinds[-1] == "RandomCrop" and not last.pad_if_needed:
+        return RandomCropRGBImageDecoder(size, **resizing)
+    padding = RandomCropRGBImageDecoder if kinds[-1] == "RandomCrop" else CentralBoxDecoder
+    return padding(size, pad_if_needed=True, fill=fill, **resizing) if may_pad else None
+
+
+def with_whole_images(steps: list[Any], form: Form) -> Translator:
+    """The translation that starts by decoding whole images.
+
+    Whether the file's images have one size is not known yet. In case they do not, the decoder is also given another
+    way to do the steps up to the one that gives them one size.
+    """
+    translator, done = Translator(form), 0
+    while done < len(steps) and translator.size is None:
+        done += translator.add_next(steps[done:])
+    unsized = list(translator.operations)
+    # Python could take the place of these steps only up to a point at which no conversion is put off.
+    while done < len(steps) and translator.deferred is not None:
+        done += translator.add_next(steps[done:])
+    translator.settle()
+    decoder, taken_over = _any_size_decoder(unsized)
+    mixed = [decoder, *translator.operations[taken_over:]]
+    if translator.size is None and translator.form is not None:
+        decoder._padding_refusal = _CANNOT_STACK
+    elif translator.form is None or not all(map(_takes_any_size, unsized[taken_over:])):
+        in_python = python_transform(steps[:done], form, translator.form is not None, FullSizeTransform)
+        mixed = [PaddedRGBImageDecoder(), in_python]
+    translator.operations.insert(0, WholeImageDecoder(translator.operations, mixed))
+    translator.add_all(steps[done:])
+    translator.settle()
+    return translator
+
+
+def _any_size_decoder(operations: list[Operation]) -> tuple[FramedDecoder, int]:
+    """A decoder that gives each image its own size, and the number of these operations that it does itself."""
+    first: Any = operations[0] if operations else None
+    if isinstance(first, Resize) and first.max_size is None and not first.takes_any_size:
+        return ShortestSideRGBImageDecoder(size_of(first)[0], None, interpolation=first.interpolation), 1
+    return PaddedRGBImageDecoder(), 0
+
+
+def _takes_any_size(operation: Operation) -> bool:
+    """Whether it works on images that differ in size, and then keeps each one's size or gives all the same."""
+    if isinstance(operation, Branching):
+        return all(_takes_any_size(child) for branch in operation._branches() for child in branch.operations)
+    return operation.keeps_geometry if isinstance(operation, PythonTransform) else operation.takes_any_size
