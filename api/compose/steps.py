@@ -77,11 +77,7 @@ def _wrapped(step: Any) -> Any:
     if not inspect.isfunction(call) or len(names := call.__code__.co_names) != 1:
         return None
     forwarding = (lambda self, image: self.transforms(image)).__code__.replace(co_names=names)
-    return (
-        getattr(step, "__dict__", {}).get(names[0])
-        if _instructions(call.__code__) == _instructions(forwarding)
-        else None
-    )
+    return getattr(step, names[0], None) if _instructions(call.__code__) == _instructions(forwarding) else None
 
 
 def keeps_geometry(step: Any) -> bool:
