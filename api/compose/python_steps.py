@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from ..dataset_format.common.errors import PipelineError
-from ..pipeline.interop.keyed_torch import KeyedTorch
+from ..pipeline.interop.keyed_torch import KeyedTorch, takes_rng
 from ..pipeline.state import Allocation, State
 from ..pipeline.transforms.base import leaving_no_draws
 from ..pipeline.transforms.python_transform import PythonTransform
@@ -41,19 +41,20 @@ class PythonSteps:
 
     def __init__(self, steps: Sequence[Any], form: Form, returns_image: bool = False) -> None:
         self._steps, self._form, self._returns_image = steps, form, returns_image
+        self._wants_rng = [takes_rng(step) for step in steps]
         self.__name__ = ", ".join(map(name_of, steps))
 
-    def run(self, value: Any) -> Any:
+    def run(self, value: Any, rng: np.random.Generator) -> Any:
         if self._form.kind != "pil":
             value = value.contiguous()  # Steps may call `view`, which works on the result of torchvision's `ToTensor`.
         if self._form.kind == "image":
             value = sys.modules["torchvision.tv_tensors"].Image(value)
-        for step in self._steps:
-            value = step(value)
+        for step, wants_rng in zip(self._steps, self._wants_rng, strict=True):
+            value = step(value, rng=rng) if wants_rng else step(value)
         return value
 
-    def __call__(self, value: Any) -> Any:
-        result = self.run(value)
+    def __call__(self, value: Any, rng: np.random.Generator) -> Any:
+        result = self.run(value, rng)
         if isinstance(result, list | tuple | dict):
             raise PipelineError(
                 f"it returns a {type(result).__name__}, but an output is one tensor. End the transform with a step "
@@ -81,9 +82,9 @@ def try_steps(steps: Sequence[Any], form: Form, size: Size, checks_size: bool) -
             found = set()
             with leaving_no_draws(), warnings.catch_warnings(action="ignore"):
                 for number in range(_SIZE_TRIALS if checks_size else 1):
-                    image = _made_up(form, size, channels, number)
+                    image, rng = _made_up(form, size, channels, number), np.random.default_rng(number)
                     with KeyedTorch(number):
-                        found.add(_described(PythonSteps(steps, form).run(image)))
+                        found.add(_described(PythonSteps(steps, form).run(image, rng)))
                     if len(found) > 1:
                         break
         except Exception:  # The loader tries them again on the real shape, and reports what they raise then.

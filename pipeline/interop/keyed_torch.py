@@ -62,13 +62,17 @@ class KeyedTorch(TorchFunctionMode):
         return self._generators[device]
 
 
+def takes_rng(function: Callable[..., Any]) -> bool:
+    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
+        return "rng" in inspect.signature(function).parameters
+    return False
+
+
 class KeyedFunction:
     """A user's function whose draws, from torch or from its argument `rng`, depend on a key alone."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._takes_rng = function, False
-        with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
-            self._takes_rng = "rng" in inspect.signature(function).parameters
+        self._function, self._takes_rng = function, takes_rng(function)
 
     def __call__(self, value: Any, key: int) -> Any:
         with KeyedTorch(key):

@@ -21,6 +21,8 @@ from support.recipes import (
 from torchvision import models
 from torchvision.transforms import InterpolationMode, v2
 
+from stoker.transforms import PythonTransform, from_torchvision
+
 BICUBIC, BILINEAR = InterpolationMode.BICUBIC, InterpolationMode.BILINEAR
 VERSIONS = pytest.mark.parametrize("T", [v1, v2], ids=["v1", "v2"])
 BACK_ENDS = pytest.mark.parametrize("back_end", ["pil", "tensor"])
@@ -39,15 +41,17 @@ def photos(photo_paths, tmp_path_factory):
     return file, [Image.open(path).convert("RGB") for path in paths]
 
 
-def reference_recipe(T, back_end, steps, erasing=0.0):
+class Preset:
     """The frame that torchvision's classification reference puts around its geometric and colour steps."""
-    steps = [T.PILToTensor(), *steps] if back_end == "tensor" else [*steps, T.PILToTensor()]
-    steps += [
-        T.ToDtype(torch.float, scale=True) if T is v2 else T.ConvertImageDtype(torch.float),
-        T.Normalize(MEAN, STD),
-    ]
-    steps += [T.RandomErasing(p=erasing)] if erasing else []
-    return T.Compose([*steps, T.ToPureTensor()] if T is v2 else steps)
+
+    def __init__(self, T, back_end, steps, erasing=0.0):
+        steps = [T.PILToTensor(), *steps] if back_end == "tensor" else [*steps, T.PILToTensor()]
+        steps += [T.ToDtype(torch.float, scale=True) if T is v2 else T.ConvertImageDtype(torch.float)]
+        steps += [T.Normalize(MEAN, STD), *([T.RandomErasing(p=erasing)] if erasing else [])]
+        self.transforms = T.Compose([*steps, T.ToPureTensor()] if T is v2 else steps)
+
+    def __call__(self, img):
+        return self.transforms(img)
 
 
 def reference_training(T, back_end, policy, size=32, erasing=0.1, magnitude=9):
@@ -59,11 +63,11 @@ def reference_training(T, back_end, policy, size=32, erasing=0.1, magnitude=9):
     }
     learned = lambda: [T.AutoAugment(T.AutoAugmentPolicy(policy), interpolation=BILINEAR)]  # noqa: E731
     steps = [T.RandomResizedCrop(size, interpolation=BILINEAR, antialias=True), T.RandomHorizontalFlip(0.5)]
-    return reference_recipe(T, back_end, [*steps, *policies.get(policy, learned)()], erasing)
+    return Preset(T, back_end, [*steps, *policies.get(policy, learned)()], erasing)
 
 
 def reference_validation(T, back_end, interpolation=BILINEAR, resize=256, crop=224):
-    return reference_recipe(T, back_end, [T.Resize(resize, interpolation, antialias=True), T.CenterCrop(crop)])
+    return Preset(T, back_end, [T.Resize(resize, interpolation, antialias=True), T.CenterCrop(crop)])
 
 
 POLICIES = [None, "ra", "ta_wide", "augmix", "imagenet", "cifar10", "svhn"]
@@ -73,12 +77,14 @@ POLICIES = [None, "ra", "ta_wide", "augmix", "imagenet", "cifar10", "svhn"]
 @BACK_ENDS
 def test_every_step_of_torchvisions_reference_is_compiled(scene, T, back_end):
     for policy in POLICIES:
-        assert python_steps(scene, reference_training(T, back_end, policy, 224)) == []
+        operations = from_torchvision(reference_training(T, back_end, policy, 224))
+        assert not any(isinstance(operation, PythonTransform) for operation in operations)
     for recipe in reference_validation(T, back_end), reference_training(T, back_end, None, 224, erasing=0):
         fused, view = plan_of(scene, recipe)
         assert "NormalizeImage + ToTorchImage (compiled)" in fused and view.startswith("ToTensor")
 
 
+@pytest.mark.integration
 @VERSIONS
 @BACK_ENDS
 @pytest.mark.parametrize("interpolation, resize", [(BILINEAR, 256), (BICUBIC, 232)])
@@ -94,20 +100,16 @@ def test_the_references_validation_is_within_a_level_on_generated_images(scene, 
     assert levels_apart(translated(scene, recipe), originals(recipe, [subject(), picture(70, 50)])).max() < 1
 
 
-def training_cases():
-    """Each policy is quick in one of the four forms. All forms, with more draws, are integration tests."""
-    forms = [(T, back_end) for T in (v1, v2) for back_end in ("pil", "tensor")]
-    for number, policy in enumerate(POLICIES):
-        yield pytest.param(*forms[number % 4], policy, 400, id=f"quick-{policy}")
-        for T, back_end in forms:
-            name = f"{'v2' if T is v2 else 'v1'}-{back_end}-{policy}"
-            yield pytest.param(T, back_end, policy, 1500, id=name, marks=pytest.mark.integration)
+FORMS = [(T, back_end) for T in (v1, v2) for back_end in ("pil", "tensor")]
 
 
-@pytest.mark.parametrize("T, back_end, policy, count", list(training_cases()))
-def test_the_references_training_has_the_same_distributions(scene, T, back_end, policy, count):
-    recipe = reference_training(T, back_end, policy)
-    assert differing_statistics(translated(scene, recipe, 1500), originals(recipe, [subject()] * count)) == []
+@pytest.mark.parametrize(
+    "policy", [*POLICIES[:2], *(pytest.param(policy, marks=pytest.mark.integration) for policy in POLICIES[2:])]
+)
+def test_the_references_training_has_the_same_distributions(scene, policy):
+    """The policies take turns in the four forms, which all give the same operations."""
+    recipe = reference_training(*FORMS[POLICIES.index(policy) % 4], policy)
+    assert differing_statistics(translated(scene, recipe, 1500), originals(recipe, [subject()] * 400)) == []
 
 
 def test_the_comparison_notices_a_changed_recipe(scene):
@@ -116,6 +118,7 @@ def test_the_comparison_notices_a_changed_recipe(scene):
         assert differing_statistics(translated(scene, reference_training(v2, "pil", **changed), 1500), expected)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "options", [{"severity": 10, "alpha": 0.3}, {"mixture_width": 1, "chain_depth": 1, "all_ops": False, "fill": 200}]
 )
@@ -214,9 +217,17 @@ def test_a_timm_models_validation_is_within_a_level_on_photos(photos, name):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("options", [{"crop_mode": "border", "crop_pct": 1.0}, {"is_training": True, "no_aug": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"crop_mode": "border", "crop_pct": 0.9},
+        {"crop_mode": "squash"},
+        {"input_size": (3, 160, 224)},
+        {"is_training": True, "no_aug": True},
+    ],
+)
 def test_timms_other_deterministic_recipes(photos, options):
-    recipe = timm_config("resnet50.a1_in1k")[0].create_transform(224, **options)
+    recipe = timm_config("resnet50.a1_in1k")[0].create_transform(**options)
     assert python_steps(photos[0], recipe) == []
     assert levels_apart(translated(photos[0], recipe), originals(recipe, photos[1])).max() < 1
 

@@ -70,6 +70,9 @@ COMPILED = {
     "tones": [RESIZE, v2.RandomPosterize(3, 1), v2.RandomAdjustSharpness(2, 1), v1.RandomAutocontrast(1), TENSOR],
     "nested": [torch.nn.Sequential(v2.Resize((20, 30)), torch.nn.Identity()), v2.Compose([v1.Compose([TENSOR])])],
     "choice": [RESIZE, v2.RandomChoice([v2.Identity(), v2.Compose([v2.RandomInvert(1)] * 3)], [0, 1]), TENSOR],
+    "colours first": [v1.RandomEqualize(1), v2.RandomApply([v2.RandomInvert(1)], 1), TENSOR, RESIZE, NORMALIZE],
+    "two resizes": [v1.Resize(50), v1.RandomResizedCrop((20, 30), (9.0, 9.0), (0.1, 10)), TENSOR],
+    "a resize that is too small": [v1.Resize(30), v1.CenterCrop(37), TENSOR, NORMALIZE],
     "known functions": [v1.Lambda(lambda x: x.convert("RGB")), RESIZE, lambda x: x, lambda x: x.convert("L"), TENSOR],
 }
 
@@ -151,7 +154,7 @@ def test_a_subclass_is_compiled_only_if_it_changes_nothing(files):
         ([RESIZE, v1.PILToTensor(), v2.ToDtype(torch.int16)], ["PythonTransform(ToDtype)"]),
         ([RESIZE, lambda x: x.convert("HSV"), TENSOR], ["PythonTransform(<lambda>, ToTensor)"]),
         ([RESIZE, np.array, TENSOR], ["PythonTransform(array, ToTensor)"]),
-        ([RESIZE, TENSOR, v1.Lambda(lambda x: x.view(-1))], ["PythonTransform(Lambda)"]),
+        ([RESIZE, TENSOR, v1.Lambda(lambda x: x.view(-1))], ["PythonTransform(<lambda>)"]),
         ([RESIZE, TENSOR, lambda x: x.permute(1, 2, 0)], ["PythonTransform(<lambda>)"]),
         ([RESIZE, TENSOR, lambda x: x * 2 - 1, v1.CenterCrop(9)], ["PythonTransform(<lambda>)"]),
         ([RESIZE, lambda x: TENSOR(x), v1.RandomHorizontalFlip(1)], ["PythonTransform(<lambda>)"]),
@@ -186,13 +189,31 @@ def test_a_first_python_step_gets_the_full_size_image(files):
     steps = [ImageOps.mirror, v1.Resize(36), v1.CenterCrop(32), v1.RandomInvert(1), TENSOR, NORMALIZE]
     assert_same(files["mixed"], steps, full_size("mirror, Resize, CenterCrop"), 0.001)
     assert_same(files["same"], steps, ["PythonTransform(mirror)"])
-    assert "RandomInvert (compiled)" in plan_of(files["mixed"][0], v1.Compose(steps))[1]
+    assert "RandomInvert (compiled)" in plan_of(files["mixed"][0], v1.Compose(steps))[2]
 
 
-def test_steps_before_the_crop_are_compiled_if_the_images_have_one_size(files):
-    steps = [v1.RandomEqualize(1), TENSOR, RESIZE, NORMALIZE]
+def test_steps_before_the_crop_that_need_one_size_are_compiled_if_the_images_have_it(files):
+    steps = [v1.Pad(3), TENSOR, RESIZE, NORMALIZE]
     assert_same(files["same"], steps)
-    assert_same(files["mixed"], steps, full_size("RandomEqualize, ToTensor, Resize, Normalize"), 0.001)
+    assert_same(files["mixed"], steps, full_size("Pad, ToTensor, Resize, Normalize"), 0.001)
+
+
+def test_a_transform_that_keeps_sizes_apart_works_where_torchs_loader_would(files):
+    (path, images), recipe = files["mixed"], v1.Compose([v1.Resize(30), TENSOR])
+    batches = Loader(path, 1, pipelines={"image": from_torchvision(recipe)})
+    for (found, _), image in zip(batches, images, strict=True):
+        assert levels_apart(found.numpy(), originals(recipe, [image]), 1) < 1
+    with pytest.raises(PipelineError, match=r"sample 1: its size, \(30, 38\), differs.*Add a crop.*batch_size=1"):
+        translated(path, recipe)
+
+
+def test_a_step_may_draw_from_rng_as_the_warning_about_global_generators_advises(files):
+    def shade(image, rng):
+        return Image.new("RGB", image.size, int(rng.integers(256)))
+
+    pipeline = from_torchvision(v1.Compose([RESIZE, shade]))
+    one, two = (load(files["mixed"][0], pipeline, batch_size=n)[:, 0, 0, 0].tolist() for n in (1, 3))
+    assert one == two and len(set(one)) == 3
 
 
 def test_a_random_size_stays_in_python_until_it_is_fixed(files):
@@ -210,8 +231,8 @@ def test_python_steps_follow_the_seed_and_leave_the_programs_draws_alone(files):
 
 def test_five_crops(files):
     stack = v1.Lambda(lambda crops: torch.stack([TENSOR(crop) for crop in crops]))
-    assert_same(files["mixed"], [RESIZE, v1.FiveCrop(20), stack], ["PythonTransform(FiveCrop, Lambda)"])
-    assert_same(files["mixed"], [v1.Resize(30), v1.FiveCrop(20), stack], full_size("Resize, FiveCrop, Lambda"))
+    assert_same(files["mixed"], [RESIZE, v1.FiveCrop(20), stack], ["PythonTransform(FiveCrop, <lambda>)"])
+    assert_same(files["mixed"], [v1.Resize(30), v1.FiveCrop(20), stack], full_size("Resize, FiveCrop, <lambda>"))
 
 
 def test_several_views_are_refused_with_a_cure(files):
@@ -243,15 +264,27 @@ def test_a_failing_step_names_its_sample(files):
         translated(files["mixed"][0], picky)
 
 
-def test_masks_follow_compiled_steps_and_refuse_the_others(tmp_path):
+def test_masks_follow_all_steps_that_are_compiled_or_keep_pixels_in_place(tmp_path):
     samples = [(image, (image[..., 0] > 128).astype(np.uint8)) for image in MIXED]
     path = write(tmp_path / "masks.stoker", {"image": ImageField(), "mask": MaskField()}, samples)
-    recipe = v2.Compose([v2.RandomHorizontalFlip(), v2.RandomResizedCrop(32, interpolation=InterpolationMode.NEAREST)])
-    pipelines = {"image": from_torchvision(recipe), "mask": [MaskDecoder(interpolation="nearest-exact")]}
-    images, masks = next(iter(Loader(path, 3, seed=0, pipelines=pipelines)))
-    assert ((images[..., 0] > 128) == np.asarray(masks).reshape(3, 32, 32)).mean() > 0.99
-    with pytest.raises(PipelineError, match="cannot follow 'image' past PythonTransform"):
-        Loader(path, 3, pipelines={"image": from_torchvision(v2.Compose([ImageOps.mirror, RESIZE]))})
+    crop = v2.RandomResizedCrop(32, interpolation=InterpolationMode.NEAREST)
+
+    def agreement(*steps):
+        pipelines = {"image": from_torchvision(v2.Compose(steps)), "mask": [MaskDecoder(interpolation="nearest-exact")]}
+        images, masks = next(iter(Loader(path, 3, seed=0, pipelines=pipelines)))
+        return ((images[..., 0] > 128) == np.asarray(masks).reshape(3, 32, 32)).mean()
+
+    def unknown(image):
+        return image.copy()
+
+    assert agreement(v2.RandomHorizontalFlip(), crop) > 0.99
+    assert agreement(v2.Resize(70, InterpolationMode.NEAREST), crop) > 0.99
+    assert agreement(v2.RandomPhotometricDistort(p=0), crop) > 0.99
+    for steps in [unknown, crop], [crop, unknown]:
+        with pytest.raises(PipelineError, match=r"'mask'.*past PythonTransform\(unknown.*attribute keeps_geometry"):
+            agreement(*steps)
+    unknown.keeps_geometry = True
+    assert agreement(unknown, crop, unknown) > 0.99
 
 
 @pytest.mark.parametrize(

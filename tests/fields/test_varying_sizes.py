@@ -179,8 +179,8 @@ def test_sizes_are_those_of_the_processors_of_detr_and_siglip2(odd_sizes):
     file, sizes = odd_sizes
     for least, most in (20, 33), (80, 133), (20, None):
         got = sizes_from(file, D.ShortestSideRGBImageDecoder(least, most), "size")
-        expected = [rule(size, least, most) for size in sizes]
-        assert [ours for ours, theirs in zip(got, expected, strict=True) if min(theirs)] == list(filter(min, expected))
+        # The processor may round a side to zero, or leave it over the limit.
+        assert got == [tuple(np.clip(rule(size, least, most), 1, most)) for size in sizes]
     for side, count in (4, 30), (16, 256), (3, 1):
         expected = [siglip.get_image_size_for_max_num_patches(*size, side, count) for size in sizes]
         assert sizes_from(file, D.PatchRGBImageDecoder(side, count), "size") == expected
@@ -206,13 +206,8 @@ def test_batches_are_those_of_the_processors_of_detr_and_siglip2(path):
 
 def test_the_thinnest_images_fit_the_memory_that_is_planned_for_them(odd_sizes):
     file, _ = odd_sizes
-    assert sizes_from(file, D.ShortestSideRGBImageDecoder(20, 33), "size")[:5] == [
-        (20, 20),
-        (1, 40),
-        (33, 1),
-        (7, 34),
-        (34, 7),
-    ]
+    sizes = sizes_from(file, D.ShortestSideRGBImageDecoder(20, 33), "size")
+    assert sizes[:5] == [(20, 20), (1, 33), (33, 1), (7, 33), (33, 7)] and np.max(sizes) == 33
     grids = sizes_from(file, D.PatchRGBImageDecoder(2, 12), "grid")
     assert grids[:3] == [(3, 3), (1, 12), (12, 1)] and max(rows * columns for rows, columns in grids) == 12
 
