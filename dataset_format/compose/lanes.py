@@ -1,0 +1,124 @@
+"""Where a composed dataset's fields are stored.
+
+A *leaf* is a storage that holds samples itself, such as a file or a set of shards. A *lane* is a group of fields that,
+for every index, lie in one sample of one leaf. So a file has one lane, a join of two files has two, and a concatenation
+of files has one lane with several *origins*. However deeply sources nest, they come down to a list of lanes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..common.memory import Array
+from ..read.storage import Storage
+
+#: A map from a dataset's indices to *places*, which count through the samples of a lane's origins, end to end.
+Route: TypeAlias = Callable[[Array], Array]
+
+
+class Pick(NamedTuple):
+    """How a field's record is taken from a leaf."""
+
+    #: The field's number in the leaf. If it is None, the record is the integer `constant`.
+    number: int | None
+    #: For an integer field, the value that each stored value becomes. Values outside the table stay as they are.
+    labels: Array | None = None
+    constant: int = 0
+
+    def relabelled(self, labels: Array | None) -> Pick:
+        """This pick, followed by another table."""
+        if labels is None:
+            return self
+        if self.number is None:
+            return Pick(None, constant=int(relabel(np.array([self.constant]), labels)[0]))
+        known = max(len(labels), 0 if self.labels is None else len(self.labels))
+        return self._replace(labels=relabel(relabel(np.arange(known, dtype=np.int64), self.labels), labels))
+
+
+class Origin(NamedTuple):
+    """A leaf, and how each of a lane's fields is taken from it."""
+
+    leaf: Storage
+    picks: Mapping[int, Pick]
+
+
+class Lane:
+    """Fields that are stored together. Without a `route`, the dataset's samples are those of the origins in order."""
+
+    def __init__(self, origins: Sequence[Origin], route: Route | None = None) -> None:
+        self.origins, self.route = origins, route
+        self.fields = list(origins[0].picks)
+        #: The first place of each origin, and then the number of places.
+        self.bounds = bounds_of([len(origin.leaf) for origin in origins])
+
+    def places(self, indices: Array) -> Array:
+        return indices if self.route is None else self.route(indices)
+
+    def find(self, index: int) -> tuple[Origin, int]:
+        """The origin of one sample, and the sample's index in that leaf."""
+        place = int(self.places(np.array([index], np.int64))[0])
+        number = int(np.searchsorted(self.bounds, place, "right")) - 1
+        return self.origins[number], place - int(self.bounds[number])
+
+    def renumbered(self, numbers: Mapping[int, int]) -> Lane:
+        """The lane with only the fields that are keys of `numbers`, each under its new number."""
+        kept = [field for field in self.fields if field in numbers]
+        return Lane([Origin(leaf, {numbers[n]: picks[n] for n in kept}) for leaf, picks in self.origins], self.route)
+
+    def taking(self, chosen: Array | range) -> Lane:
+        """The lane of a dataset whose sample `i` is this one's sample `chosen[i]`."""
+        return Lane(self.origins, partial(_through_subset, self, chosen))
+
+
+def leaf_lane(leaf: Storage) -> Lane:
+    return Lane([Origin(leaf, {number: Pick(number) for number in range(len(leaf.description.fields))})])
+
+
+def end_to_end(lanes: Sequence[Lane], bounds: Array) -> Lane:
+    """One lane from lanes with the same fields. The samples of `lanes[n]` get the indices from `bounds[n]` on."""
+    origins = [origin for lane in lanes for origin in lane.origins]
+    if all(lane.route is None for lane in lanes):
+        return Lane(origins)
+    first_places = bounds_of([int(lane.bounds[-1]) for lane in lanes])
+    return Lane(origins, partial(_through_parts, [lane.route for lane in lanes], bounds, first_places))
+
+
+def bounds_of(lengths: Sequence[int]) -> Array:
+    return np.cumsum([0, *lengths], dtype=np.int64)
+
+
+def groups_of(numbers: Array) -> dict[int, Array]:
+    """For each number that occurs, the positions at which it does."""
+    order = np.argsort(numbers, kind="stable")
+    found, starts = np.unique(numbers[order], return_index=True)
+    return dict(zip(found.tolist(), np.split(order, starts[1:]), strict=False))
+
+
+def take(chosen: Array | range, indices: Array) -> Array:
+    """`chosen[indices]`. A slice of a dataset is kept as a range, which takes no memory."""
+    taken: Array = chosen.start + chosen.step * indices if isinstance(chosen, range) else chosen[indices]
+    return taken
+
+
+def relabel(values: Array, labels: Array | None) -> Array:
+    if labels is None or not len(labels):
+        return values
+    return np.where((values >= 0) & (values < len(labels)), labels.take(values, mode="clip"), values)
+
+
+def _through_subset(lane: Lane, chosen: Array | range, indices: Array) -> Array:
+    return lane.places(take(chosen, indices))
+
+
+def _through_parts(routes: Sequence[Route | None], bounds: Array, first_places: Array, indices: Array) -> Array:
+    parts = np.searchsorted(bounds[1:-1], indices, "right")
+    places: Array = indices - bounds[parts]
+    for part, own in groups_of(parts).items():
+        if (route := routes[part]) is not None:
+            places[own] = route(places[own])
+    places += first_places[parts]
+    return places
