@@ -37,7 +37,7 @@ class Joiner:
 
 def _join(first: Description, second: Description) -> Description:
     if first.num_samples and second.num_samples:
-        fields = tuple(map(_join_entries, first.fields, second.fields))
+        fields = tuple(map(join_entries, first.fields, second.fields))
     else:
         fields = first.fields if first.num_samples else second.fields
     metadata = first.metadata | {key: value for key, value in second.metadata.items() if key not in first.metadata}
@@ -48,7 +48,7 @@ def _join(first: Description, second: Description) -> Description:
     )
 
 
-def _join_entries(first: FieldEntry, second: FieldEntry) -> FieldEntry:
+def join_entries(first: FieldEntry, second: FieldEntry) -> FieldEntry:
     ranges = first.ranges | {name: bounds.union(first.ranges.get(name)) for name, bounds in second.ranges.items()}
     size_range, total_size = first.size_range.union(second.size_range), first.total_size + second.total_size
     return replace(first, ranges=ranges, size_range=size_range, total_size=total_size)

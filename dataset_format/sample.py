@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -26,6 +26,9 @@ from .layout import (
 
 T = TypeVar("T")
 
+# The number of a stored field that a composed dataset does not have.
+_FOREIGN_FIELD = PARTS_FIELD - 1
+
 
 class StoredValue(NamedTuple):
     field_number: int
@@ -45,6 +48,9 @@ class StoredSample(NamedTuple):
     position: int  # Its index in the dataset.
     row: Array  # A structured array of length one.
     data: memoryview
+    # For a sample of a composed dataset: that dataset's number for each stored field, and the sample's stored index.
+    field_numbers: Mapping[int, int] | None = None
+    stored_position: int | None = None
 
     def record(self, field_number: int) -> Any:
         return self.row[record_name(field_number)][0]
@@ -95,7 +101,8 @@ class StoredSample(NamedTuple):
     def damage(self, cause: str, field_number: int | None = None) -> CorruptDatasetError:
         names = self.description.field_names
         field = names[field_number] if field_number is not None and field_number < len(names) else None
-        return CorruptDatasetError(cause, self.path, self.position, field)
+        own = self.position if self.stored_position is None else self.stored_position
+        return renumbered_error(CorruptDatasetError(cause, self.path, own, field), self.position)
 
     def _value_at(self, offset: int) -> StoredValue | None:
         start = offset + VALUE_HEADER.size
@@ -104,12 +111,25 @@ class StoredSample(NamedTuple):
         size, field_number, checksum = VALUE_HEADER.unpack_from(self.data, offset)
         if size > len(self.data) - start:
             return None
-        return StoredValue(field_number, checksum, self.data[offset:start], self.data[start : start + size])
+        header, data = self.data[offset:start], self.data[start : start + size]
+        return StoredValue(self._renumbered(field_number), checksum, header, data)
+
+    def _renumbered(self, stored_number: int) -> int:
+        if self.field_numbers is None or stored_number in (KEY_FIELD, PARTS_FIELD):
+            return stored_number
+        return self.field_numbers.get(stored_number, _FOREIGN_FIELD)
 
     def _field_at(self, offset: int, previous: int | None) -> int | None:
         """The field to blame for a damaged header: the one it names if that exists, or else the previous value's."""
         if offset + VALUE_HEADER.size <= len(self.data):
-            claimed: int = VALUE_HEADER.unpack_from(self.data, offset)[1]
+            claimed = self._renumbered(VALUE_HEADER.unpack_from(self.data, offset)[1])
             if claimed < len(self.description.fields) or claimed == KEY_FIELD:
                 return claimed
         return previous
+
+
+def renumbered_error(error: CorruptDatasetError, index: int) -> CorruptDatasetError:
+    """A part's error about one of its samples, for the composed dataset in which that sample has this index."""
+    if error.sample in (None, index):
+        return error
+    return CorruptDatasetError(f"{error.cause} (it is stored as sample {error.sample})", error.path, index, error.field)

@@ -16,7 +16,12 @@ from .common.errors import CorruptDatasetError
 from .common.memory import Array
 from .description import Description
 from .layout import ALIGNMENT, HEADER, TRAILER, Buffer, Trailer, check_header, row_checksum
+from .row_checks import are_intact
 from .shard_sets import Membership, take_membership
+
+# Rows are checked together in stretches of this size, which stay in the CPU's cache.
+_CHECKED_BYTES = 512 << 10
+_FEWEST_CHECKED_TOGETHER = 64
 
 
 class Shard(NamedTuple):
@@ -46,8 +51,13 @@ class Shard(NamedTuple):
     def intact_rows(self, rows: Buffer, first_index: int, row_type: np.dtype[Any]) -> Array:
         """For each of some consecutive rows, whether it passes its checksum."""
         view, size, first = memoryview(rows), row_type.itemsize, first_index - self.first_index
-        found = (row_checksum(view[i * size : (i + 1) * size], first + i) for i in range(len(view) // size))
-        intact: Array = np.fromiter(found, np.uint32) == np.frombuffer(view, row_type)["checksum"]
+        intact, step = np.ones(len(view) // size, bool), max(_CHECKED_BYTES // size, 1)
+        for start in range(0, len(intact), step):
+            own = view[start * size : (start + step) * size]
+            count = len(own) // size
+            if count < _FEWEST_CHECKED_TOGETHER or not are_intact(own, first + start, size):
+                found = (row_checksum(own[i * size : (i + 1) * size], first + start + i) for i in range(count))
+                intact[start : start + step] = np.fromiter(found, np.uint32) == np.frombuffer(own, row_type)["checksum"]
         return intact
 
     def check_rows(self, rows: Buffer, first_index: int, row_type: np.dtype[Any]) -> None:

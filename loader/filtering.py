@@ -59,7 +59,8 @@ def pipelines_for(
         given.pop(output, None)  # A dropped field can be filtered by too.
     chains = {chain.name: chain for chain in resolve_outputs(storage, given, custom_fields)}
     needed = _with_sources(output, chains)
-    return {name: None for name in fields if name not in needed} | {n: given[n] for n in given if n in needed}
+    dropped = dict.fromkeys(name for name in (*fields, *storage.left_out) if name not in needed)
+    return dropped | {name: given[name] for name in given if name in needed}
 
 
 def _with_sources(output: str, chains: Mapping[str, Chain]) -> set[str]:

@@ -50,7 +50,8 @@ class Loader:
     `close`, at the end of a `with` block, or when it is collected.
 
     Args:
-        fname: The dataset: a path, a URL, a glob, or a list of those.
+        fname: The dataset: a path, a URL, a glob, a list of those, a `Dataset`, or a composed source such as a
+            `Join`.
         batch_size: Samples in a batch, on each rank.
         num_workers: Threads that decode. -1 shares this process's cores among the node's ranks.
         os_cache: Whether to map local files and let the system cache them. False reads ahead into

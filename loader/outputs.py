@@ -34,6 +34,10 @@ def resolve_outputs(
     names = storage.description.field_names
     if not isinstance(pipelines, Mapping):
         raise PipelineError(f"pipelines must be a dict from field names ({_listed(names)}) to lists of operations")
+    for name, reason in storage.left_out.items():
+        if pipelines.get(name, reason) is not None:
+            raise PipelineError(f"{storage.name}: {reason}. Leave the field out, with pipelines={{{name!r}: None}}")
+    pipelines = {name: given for name, given in pipelines.items() if name not in storage.left_out}
     order = [*names, *(name for name in pipelines if name not in names)]
     chains: dict[str, Chain] = {}
     forked: dict[str, PipelineSpec] = {}

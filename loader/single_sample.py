@@ -21,7 +21,7 @@ from .engine.batch_stage import arguments_for, context_for, is_measured, measure
 
 def run_decoder(storage: Storage, number: int, field: Field, index: int) -> Any:
     """Run the field's decoder as plain Python, which for one sample is faster than compiling it."""
-    source, sample = StoredField(storage, number, field), storage.sample(index)
+    source, sample = StoredField(storage, number, field), storage.sample_with(index, number)
     (step,) = Planner().plan(Chain(source.entry.name, source, [field.get_decoder_class()()]))
     data, record_type = np.frombuffer(sample.data, np.uint8), source.entry.record_type
     storage_state = np.zeros((1, STATE_COLUMNS), np.int64)

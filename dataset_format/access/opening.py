@@ -1,19 +1,25 @@
-"""Opening a dataset: finding the files that a path, URL, glob or list names, and choosing a `Storage` for them."""
+"""Opening a dataset: finding the files that a path, URL, glob or list names, and choosing a `Storage` for them.
+
+A composed source is opened part by part.
+"""
 
 from __future__ import annotations
 
+import copy
 import errno
 import glob
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from ..common.arguments import parse_size
 from ..common.errors import CorruptDatasetError, UsageError
+from ..compose.source import DatasetSource as DatasetSource
+from ..compose.source import ReadOptions, Source, plain_source
 from ..files.locations import expand_braces, is_pattern, is_signed, is_url, location_text, natural_order, public_name
 from ..files.mapping import can_map
 from ..joining import Joiner
@@ -28,9 +34,7 @@ from ..remote.remote_storage import RemoteStorage
 from ..remote.rules import MOST_REQUESTS
 from ..shard import Outline, read_outline
 from ..shard_sets import Membership, check_complete, is_marker, marker_path, split_folder, unfinished_error
-from .stores import File, Store, shards_of, store_for
-
-DatasetSource: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+from .stores import File, LocalStore, Store, shards_of
 
 _log = logging.getLogger(__name__)
 
@@ -47,26 +51,77 @@ def open_storage(
     storage_options: Mapping[str, Any] | None = None,
     check: SegmentCheck | None = None,
 ) -> Storage:
-    """Open a path, a URL, a glob, or a list of those.
+    """Open a path, a URL, a glob, a list of those, or a composed source.
 
     `check` is a compiled function that verifies fetched samples. Without it, they are verified in Python.
     """
     size = None if cache_size is None else parse_size("cache_size", cache_size)
-    names = _names(source)
-    store = store_for(names[0], storage_options)
-    joiner, files = _open_files(store, names)
-    name = public_name(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-    _log.debug("Opened %s: %d file(s)", name, len(files))
-    parts = name, joiner.description(), joiner.shards, files
-    if isinstance(store, RemoteStore):
-        return RemoteStorage(*parts, DiskCache(cache_dir, size), check)
-    if os_cache and can_map(len(files)):
-        return MappedStorage(*parts)
-    return DiskStorage(*parts, size or DEFAULT_MEMORY)
+    opener = _Opener(ReadOptions(os_cache, size, cache_dir, storage_options), check)
+    try:
+        storage = opener.open(source, storage_options)
+    except BaseException:
+        for leaf in opener.leaves:
+            leaf.close()
+        raise
+    opener.share_limits()
+    return storage
 
 
-def anchored(source: DatasetSource) -> list[str]:
-    """Absolute names, which still mean the same files after the working directory or a symbolic link changes."""
+class _Opener:
+    """Opens all parts of one source. Local ones share a store, and so one limit on open files."""
+
+    def __init__(self, options: ReadOptions, check: SegmentCheck | None) -> None:
+        self._options, self._check = options, check
+        self._local_store = LocalStore()
+        self.leaves: list[Storage] = []
+
+    def open(self, source: DatasetSource, storage_options: Mapping[str, Any] | None) -> Storage:
+        if not isinstance(source := plain_source(source), Source):
+            self.leaves.append(leaf := self._open_leaf(_names(source), storage_options))
+            return leaf
+        own = storage_options if source._storage_options is None else source._storage_options
+        open_part = partial(self.open, storage_options=own)
+        if len(source._parts) > 1 and any(map(is_url, locations(source))):
+            with ThreadPoolExecutor(MOST_REQUESTS, "stoker-open") as pool:
+                parts = list(pool.map(open_part, source._parts))
+        else:
+            parts = list(map(open_part, source._parts))
+        return source._compose(parts, self._options._replace(storage_options=own))
+
+    def share_limits(self) -> None:
+        for kind in (RemoteStorage, DiskStorage):
+            sharing = [leaf for leaf in self.leaves if isinstance(leaf, kind)]
+            total_size = sum(leaf.size for leaf in sharing)
+            for leaf in sharing if len(sharing) > 1 else ():
+                leaf.share_limits(len(sharing), total_size)
+
+    def _open_leaf(self, names: list[str], storage_options: Mapping[str, Any] | None) -> Storage:
+        options = self._options
+        store = RemoteStore(storage_options) if is_url(names[0]) else self._local_store
+        joiner, files = _open_files(store, names)
+        name = public_name(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+        _log.debug("Opened %s: %d file(s)", name, len(files))
+        parts = name, joiner.description(), joiner.shards, files
+        if isinstance(store, RemoteStore):
+            return RemoteStorage(*parts, DiskCache(options.cache_dir, options.cache_size), self._check)
+        if options.os_cache and can_map(len(files)):
+            return MappedStorage(*parts)
+        return DiskStorage(*parts, options.cache_size or DEFAULT_MEMORY)
+
+
+def anchored(source: DatasetSource) -> list[str] | Source:
+    """The source by absolute names, which mean the same files after the working directory or a symbolic link changes."""
+    if not isinstance(source := plain_source(source), Source):
+        return locations(source)
+    copied = copy.copy(source)
+    copied._parts = tuple(map(anchored, source._parts))
+    return copied
+
+
+def locations(source: DatasetSource) -> list[str]:
+    """The absolute paths, URLs and patterns in a source."""
+    if isinstance(source := plain_source(source), Source):
+        return [location for part in source._parts for location in locations(part)]
 
     def anchor(name: str) -> str:
         if is_url(name):
@@ -109,6 +164,12 @@ def _names(source: DatasetSource) -> list[str]:
         raise UsageError(f"shards need a lasting order, which {kind} does not have. Pass sorted(shards)")
     is_list = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
     items: Any = source if is_list else [source]
+    for item in items:
+        if isinstance(plain_source(item), Source):
+            raise UsageError(
+                f"a list names the shards of one dataset, so it cannot hold a {type(item).__name__}. Combine "
+                "datasets with Join or Mix"
+            )
     if not is_list and hasattr(source, "__getitem__") and not isinstance(source, str | bytes | Mapping):
         raise UsageError(
             f"a dataset is named by a path, a URL or a list of them, not by a {type(source).__name__}. "

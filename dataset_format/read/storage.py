@@ -8,20 +8,21 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from ..common.errors import UsageError
+from ..common.errors import CorruptDatasetError, UsageError
 from ..common.memory import Array, reserve
 from ..common.threads import Memo
 from ..description import Description
 from ..files.local_file import LocalFile
-from ..layout import HEADER, PART_SIZE, Buffer, record_name
+from ..layout import HEADER, KEY_FIELD, PART_SIZE, ROW_PREFIX, Buffer, record_name
 from ..sample import StoredSample
 from ..shard import Shard
+from .keys import find_keys
 from .selection import Selection, memory_saved, stores_values
 
 _log = logging.getLogger(__name__)
@@ -59,12 +60,21 @@ _SAMPLES_PER_STREAM = 256
 _RUNS_PER_STREAM = 16
 
 
+class Routes(NamedTuple):
+    """What a batch of a composed dataset needs besides. The first two have an entry for each lane and sample."""
+
+    origin_of: Array  # The number of the origin that holds it; see `compose/lanes.py`.
+    stored_indices: Array  # Its index there.
+    rows: Array  # Zeroed memory, in which the samples' index rows are put together.
+
+
 class Resident(NamedTuple):
     """Segments that hold a batch's samples. Their addresses are valid while `owner` lives."""
 
     segments: Array
     segment_of: Array  # For each sample of the batch, its place in `segments`, as int64.
     owner: object
+    routes: Routes | None = None  # With these, `segment_of` has an entry for each lane and sample.
 
 
 #: A call that brings one batch's samples into memory. It may block. Their memory stays in use until it is dropped.
@@ -127,6 +137,8 @@ class Storage(ABC):
 
     #: An unwanted value of this many bytes is worth a further read to skip it. None if reading it costs nothing.
     smallest_skip: int | None = None
+    #: The datasets that this one is made of. Files have none.
+    parts: tuple[Storage, ...] = ()
 
     def __init__(self, name: str, description: Description, shards: list[Shard]) -> None:
         #: What errors call this dataset. It holds no credentials.
@@ -142,6 +154,8 @@ class Storage(ABC):
         self.selected_size = self.size
         #: What `select` chose, if that skips anything.
         self.selection: Selection | None = None
+        #: Fields that only some parts have, or have in the same form, each with a sentence that says so.
+        self.left_out: Mapping[str, str] = {}
         self.is_closed = False
         self._records: Memo[Array] = Memo(len(description.fields))
 
@@ -152,6 +166,15 @@ class Storage(ABC):
     def selected_fields(self) -> Collection[int] | None:
         """The fields whose values are brought into memory, or None for all."""
         return None if self.selection is None else self.selection.fields
+
+    @property
+    def longest_window(self) -> int | None:
+        """The most samples whose reads should be planned at once, or None if this storage does not read ahead."""
+        return None
+
+    def lane_number(self, field_number: int) -> int:
+        """Which of a sample's entries in a `Resident` holds a field. Only composed datasets have more than one."""
+        return 0
 
     def select(self, fields: Collection[int]) -> None:
         """Promise, once and before any sample is read, to use the values of these fields only.
@@ -172,6 +195,12 @@ class Storage(ABC):
     def share_cache(self, ranks: int) -> None:  # noqa: B027 - only a storage with a disk cache needs it.
         """Say how many ranks on this machine read the dataset, so that each plans on its part of the disk cache."""
 
+    def share_limits(self, count: int, total_size: int) -> None:  # noqa: B027 - only for storages that read ahead.
+        """Say that `count` storages of `total_size` bytes, this one included, are read as parts of one dataset."""
+
+    def expect(self, wanted: Array, own_share: bool) -> None:  # noqa: B027 - only a remote storage needs it.
+        """Show the first indices of an order, from which a storage may choose how to read all of it."""
+
     def close(self) -> None:
         """Stop reading ahead and release files, mappings and caches. Closing twice is harmless.
 
@@ -190,9 +219,9 @@ class Storage(ABC):
     def acquire(self, indices: Array) -> Resident:
         """Bring these samples into memory for compiled code, which checks them. May block."""
 
-    @abstractmethod
     def read(self, shard_number: int, start: int, stop: int) -> Buffer:
-        """Bytes of one file, unchecked."""
+        """Bytes of one file, unchecked. A storage without files overrides the methods that call this."""
+        raise NotImplementedError
 
     def read_ahead(self, batches: Iterator[BatchT], own_share: bool = False) -> Iterator[tuple[BatchT, Claim]]:
         """Pair each batch with the call that acquires it. A storage that reads ahead draws from `batches` early.
@@ -217,6 +246,22 @@ class Storage(ABC):
         sample.verify(fields)
         return sample
 
+    def sample_with(self, index: int, field_number: int) -> StoredSample:
+        """As `sample`. A composed dataset's fields may lie in different files, so this says which field is wanted."""
+        return self.sample(index)
+
+    def checked_samples(self, index: int, fields: Collection[int]) -> dict[int, StoredSample]:
+        """For each of these fields, the stored sample that holds it, with the field's values checked."""
+        sample = self.sample(index)
+        sample.verify(fields)
+        return dict.fromkeys(fields, sample)
+
+    def read_keys(self, indices: Array) -> list[str | None]:
+        """The checked keys of these samples."""
+        if not self.description.has_keys:
+            return [None] * len(indices)
+        return [self.verified_sample(index, []).key() for index in indices.tolist()]
+
     def scan(self, order: Array | None = None) -> Iterator[StoredSample]:
         """The samples that `order` lists, by default all, read ahead where that helps."""
         return map(self.sample, range(len(self)) if order is None else map(int, order))
@@ -228,17 +273,30 @@ class Storage(ABC):
 
     def read_records(self, field_number: int) -> Array:
         """As `records`, for a caller that needs them once: the storage does not keep them in memory."""
+        records = self.copy_records(field_number)
+        records.flags.writeable = False
+        return records
+
+    def copy_records(self, field_number: int) -> Array:
+        """One field's checked records for all samples, in a new array."""
+        records, done = np.empty(len(self), self.description.fields[field_number].record_type), 0
+        for own, intact in self.record_slices(field_number):
+            if not intact.all():
+                raise self.row_error(done + int(np.argmin(intact)), field_number)
+            records[done : done + len(own)] = own
+            done += len(own)
+        return records
+
+    def record_slices(self, field_number: int) -> Iterator[tuple[Array, Array]]:
+        """One field's records in order, some at a time, and for each record whether its row passes its checksum."""
         row_type, name = self.description.row_type, record_name(field_number)
-        records, step = np.empty(len(self), row_type[name]), max(_INDEX_SLICE_BYTES // row_type.itemsize, 1)
+        step = max(_INDEX_SLICE_BYTES // row_type.itemsize, 1)
         for number, shard in enumerate(self.shards):
             end = shard.first_index + shard.num_samples
             for first in range(shard.first_index, end, step):
                 self.check_open()
                 rows = self.read_rows(number, first, min(step, end - first))
-                shard.check_rows(rows, first, row_type)
-                records[first : min(first + step, end)] = np.frombuffer(rows, row_type)[name]
-        records.flags.writeable = False
-        return records
+                yield np.frombuffer(rows, row_type)[name], shard.intact_rows(rows, first, row_type)
 
     def read_rows(self, shard_number: int, index: int, count: int) -> Buffer:
         """The index rows of consecutive samples of one file."""
@@ -251,9 +309,13 @@ class Storage(ABC):
     def shard_numbers(self, indices: Array) -> Array:
         return np.searchsorted(self.shard_bounds[1:-1], indices, "right").astype(np.int64, copy=False)
 
-    def path_of(self, index: int) -> str:
-        """The file that holds a sample, for errors."""
+    def path_of(self, index: int, field_number: int | None = None) -> str:
+        """The file that holds a sample, or one field of it, for errors."""
         return self.shards[self.shard_number(index)].name
+
+    def row_error(self, index: int, field_number: int) -> CorruptDatasetError:
+        """The error for a sample that `record_slices` found to be damaged."""
+        return CorruptDatasetError("its index row fails its checksum", self.path_of(index), index)
 
     def _selection_of(self, fields: Collection[int]) -> Selection | None:
         selection = None if self.smallest_skip is None else Selection(self.description, fields, self.smallest_skip)
@@ -273,7 +335,7 @@ class MappedStorage(Storage):
 
     def select(self, fields: Collection[int]) -> None:
         """Check no values if only index rows are used, as for labels. Checking would read pages from disk in vain."""
-        if not any(stores_values(self.description.fields[number]) for number in fields):
+        if not any(number == KEY_FIELD or stores_values(self.description.fields[number]) for number in fields):
             self._segments["verified"] = 0
 
     def acquire(self, indices: Array) -> Resident:
@@ -295,6 +357,19 @@ class MappedStorage(Storage):
             self.shards[0].check_rows(rows, 0, row_type)
             self._is_index_checked = True
         return np.frombuffer(rows, row_type)[record_name(field_number)]
+
+    def read_keys(self, indices: Array) -> list[str | None]:
+        keys = np.full(len(indices), None, object)
+        numbers = self.shard_numbers(indices)
+        for number in np.unique(numbers).tolist() if self.description.has_keys else ():
+            shard, own = self.shards[number], np.flatnonzero(numbers == number)
+            rows = np.frombuffer(self.read_rows(number, shard.first_index, shard.num_samples), np.uint8)
+            rows = rows.reshape(shard.num_samples, -1)[indices[own] - shard.first_index, : ROW_PREFIX.itemsize]
+            keys[own] = find_keys(self._mappings()[number][: shard.index_offset], rows.reshape(-1).view(ROW_PREFIX))
+        # Where none was found, the slow way tells a sample without a key from a damaged one.
+        missing = np.flatnonzero(keys == None)  # noqa: E711 - it compares each element.
+        keys[missing] = super().read_keys(indices[missing])
+        return list(keys)
 
     def _mappings(self) -> list[Array]:
         mappings = self._bytes  # Taken before the check, since another thread may close the storage at any moment.

@@ -33,6 +33,7 @@ _BLOCK_BYTES = 8 << 20
 _LONGEST_WINDOW = 1 << 19
 _PLAN_BYTES_PER_SAMPLE = 128
 _DISK_THREADS = 4
+_FULLY_SERVED_PARTS = 4
 _SCAN_LENGTH = 64
 
 
@@ -48,6 +49,19 @@ class StreamedStorage(Storage):
         self._memory = memory
         self._held: weakref.WeakValueDictionary[int, HeldBatch] = weakref.WeakValueDictionary()
         self.block_length = block_length(description, block_bytes)
+        # The number of storages that are read as parts of one dataset.
+        self._num_sharing = 1
+
+    @property
+    def longest_window(self) -> int:
+        return self.exact_policy().window_length
+
+    def share_limits(self, count: int, total_size: int) -> None:
+        self._num_sharing = count
+
+    def own_threads(self, threads: int) -> int:
+        """This storage's share of reader threads. A few parts each get them all, since one may hold most of the bytes."""
+        return max(1, min(threads, _FULLY_SERVED_PARTS * threads // self._num_sharing))
 
     def close(self) -> None:
         super().close()
@@ -138,7 +152,7 @@ class DiskStorage(StreamedStorage):
     def exact_policy(self) -> ReadAheadLimits:
         run_limits = self.exact_run_limits(_DISK_THREADS, groups_runs=True)
         return ReadAheadLimits(
-            run_limits, self._prepare_read, _DISK_THREADS, self.window_length(self._memory), self._memory
+            run_limits, self._prepare_read, self.own_threads(_DISK_THREADS), self.window_length(self._memory), self._memory
         )
 
     def _prepare_read(self, runs: Runs) -> PendingRead:

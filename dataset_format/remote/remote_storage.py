@@ -11,6 +11,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -97,6 +98,12 @@ class RemoteStorage(StreamedStorage):
         self._share = max(self._cache.size // ranks, 1)
         self._memory = min(self._share, DEFAULT_MEMORY)
 
+    def share_limits(self, count: int, total_size: int) -> None:
+        """The parts share one disk cache, and the process's mappings."""
+        super().share_limits(count, total_size)
+        self._fits = total_size <= self._cache.size
+        self._blocks = Memo(max(_MOST_BLOCKS * self.size // total_size, 1) if self._fits else 1)
+
     def select(self, fields: Collection[int]) -> None:
         super().select(fields)
         if self.selection is not None:  # No blocks of samples will be kept, but those of index rows may.
@@ -127,16 +134,34 @@ class RemoteStorage(StreamedStorage):
     def read_ahead(self, batches: Iterator[BatchT], own_share: bool = False) -> Iterator[tuple[BatchT, Claim]]:
         files = list(itertools.islice(self._next_compared, min(len(self._files), _SHARDS_COMPARED_EACH_EPOCH)))
         watch = _VersionWatch(files)
+        if self._is_undecided() and (drawn := draw_window(batches, self.longest_window)):
+            self.expect(np.concatenate([each.indices for each in drawn]), own_share)
+            batches = itertools.chain(drawn, batches)
+        return watch.guard(ReadAhead(self, self._policy(), self._held).claims(batches))
+
+    @property
+    def longest_window(self) -> int:
+        return self.window_length(self._share) if self._is_undecided() else self._policy().window_length
+
+    def expect(self, wanted: Array, own_share: bool) -> None:
+        if self._is_undecided():
+            self._cached_length = self._choose_length(wanted, own_share)
+            _log.debug("Caching %s in %s, %d samples a block", self.name, self._cache.folder, self._cached_length)
+
+    def _is_undecided(self) -> bool:
+        return self.selection is None and self._cached_length is None
+
+    def _policy(self) -> ReadAheadLimits:
         if self.selection is not None:
-            policy = self._index_policy() if self._keeps_index() else self.exact_policy()
-        else:
-            if self._cached_length is None and (drawn := draw_window(batches, self.window_length(self._share))):
-                self._cached_length = self._choose_length(np.concatenate([each.indices for each in drawn]), own_share)
-                _log.debug("Caching %s in %s, %d samples a block", self.name, self._cache.folder, self._cached_length)
-                batches = itertools.chain(drawn, batches)
-            length = 0 if self._cache.is_failing else self._cached_length
-            policy = self._block_policy(length) if length else self.exact_policy()
-        return watch.guard(ReadAhead(self, policy, self._held).claims(batches))
+            return self._index_policy() if self._keeps_index() else self.exact_policy()
+        length = 0 if self._cache.is_failing else self._cached_length
+        return self._block_policy(length) if length else self.exact_policy()
+
+    def read_keys(self, indices: Array) -> list[str | None]:
+        """Each key of a large sample takes requests of its own, so many are made at once."""
+        with ThreadPoolExecutor(MOST_REQUESTS, "stoker-keys") as pool:
+            found = pool.map(super().read_keys, np.array_split(indices, max(min(len(indices), 8 * MOST_REQUESTS), 1)))
+            return [key for keys in found for key in keys]
 
     def exact_policy(self) -> ReadAheadLimits:
         has_gaps = self.selection is not None and self.selection.has_values
@@ -184,7 +209,7 @@ class RemoteStorage(StreamedStorage):
         return ReadAheadLimits(cut, self._prepare_block, self._threads_for(length), window_length, self._share)
 
     def _threads_for(self, length: int) -> int:
-        return max(2, min(self._bytes_in_flight // (length * self.sample_size), MOST_REQUESTS))
+        return self.own_threads(max(2, min(self._bytes_in_flight // (length * self.sample_size), MOST_REQUESTS)))
 
     def _prepare_block(self, run: Runs) -> PendingRead:
         size = 0 if self._fits else int(run.counts[0]) * self.sample_size

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..access.opening import DatasetSource, anchored, open_storage
+from ..access.opening import DatasetSource, locations, open_storage
 from ..access.stores import Store, store_for
 from ..common.arguments import parse_size
 from ..common.errors import UsageError
@@ -53,7 +53,7 @@ def merge_datasets(
     output = location_text(output)
     size = None if shard_size is None else parse_size("shard_size", shard_size)
     # For a URL, `cache_size` would limit the disk cache, and so evict the blocks of running jobs that share it.
-    memory = None if is_url(anchored(sources)[0]) else _READ_AHEAD_BYTES
+    memory = None if any(map(is_url, locations(sources))) else _READ_AHEAD_BYTES
     storage = open_storage(sources, os_cache=False, cache_size=memory, storage_options=storage_options)
     with contextlib.closing(storage):
         store = store_for(output, storage_options)

@@ -67,7 +67,7 @@ class DamageReplacer:
 
     def _examine(self, index: int) -> None:
         try:
-            self._storage.sample(index).verify(self._fields)
+            self._storage.checked_samples(index, self._fields)
         except CorruptDatasetError as error:
             if error.sample is None:
                 raise

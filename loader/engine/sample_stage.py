@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...dataset_format.common.errors import CorruptDatasetError, StokerError
+from ...dataset_format.common.errors import StokerError
 from ...dataset_format.common.memory import Array, array_address, bytes_at, reserve
 from ...dataset_format.read.storage import Storage
 from ...pipeline.builtin import BuiltinOperation
@@ -23,6 +23,7 @@ from ...pipeline.memory import PREPARED, PREPARED_SIZE
 from ...pipeline.planning.step import Step
 from ...pipeline.sizes import actual_shape
 from ..workers.job import DAMAGED, DONE, JOB, OUTCOME, REPORTED
+from ..workers.locator import Locator
 from ..workers.step_table import PlacedStep, StepRun, StepTable
 from ..workers.workers import begin_step, raise_outcome, run_steps
 from .batch import Batch
@@ -97,7 +98,7 @@ class Interpreter:
             if needs_python(outcome) and step.source.number not in prepared:
                 prepared[step.source.number] = _prepare(step, index)
             data = prepared.get(step.source.number)
-            state = work.batch.storage_state[sample]
+            state = work.batch.states_of(step.source)[sample]
             state[PREPARED], state[PREPARED_SIZE] = (0, 0) if data is None else (array_address(data), data.nbytes)
             if run_steps(work.job_address, scratch, sample, number, last):
                 number = int(outcome["step"])
@@ -108,7 +109,7 @@ class Interpreter:
 def _prepare(step: Step, index: int) -> Array:
     assert isinstance(step.operation, BuiltinOperation)
     try:
-        return np.ascontiguousarray(step.operation._prepare_sample(step.source.storage.sample(index)))
+        return np.ascontiguousarray(step.operation._prepare_sample(step.source.storage.sample_with(index, step.source.number)))
     except Exception as error:
         raise step.failure(error, index) from error
 
@@ -148,19 +149,17 @@ class SampleStage:
     ) -> None:
         self.runs, self.step_table = runs, StepTable(runs)
         self.is_compiled = all(placed.step.is_compiled for placed in self.step_table.placed)
-        self._storage, self._allocator, self._wanted_fields = storage, allocator, wanted_fields
+        self._allocator = allocator
+        self._locator = None if wanted_fields is None else Locator(storage, wanted_fields)
         self._scratch = [reserve(self.step_table.scratch_size) for _ in range(num_workers)]
         self._scratch_addresses = np.array([array_address(scratch) for scratch in self._scratch], np.int64)
         self._interpreter = Interpreter(self.step_table)
-        self._job = np.zeros(1, JOB)
+        self._job = np.zeros(1, JOB) if self._locator is None else self._locator.job.copy()
         self._job["steps"] = array_address(self.step_table.table)
         self._job["num_steps"] = len(self.step_table.table) if self.is_compiled else 0
         self._job["num_buffers"], self._job["scratch"] = 2 * len(runs), array_address(self._scratch_addresses)
         self.ticks = np.zeros(len(self.step_table.table), np.int64)
         self._job["ticks"] = array_address(self.ticks)
-        self._job["row_size"] = storage.description.row_type.itemsize
-        if wanted_fields is not None:
-            self._job["wanted_fields"], self._job["num_fields"] = array_address(wanted_fields), len(wanted_fields)
 
     def run(self, batch: Batch) -> None:
         outputs = [self._allocator.output(run.steps[-1], batch) for run in self.runs]
@@ -202,9 +201,8 @@ class SampleStage:
         record["indices"], record["keys"] = array_address(batch.indices), array_address(batch.keys)
         record["storage_state"], record["outcomes"] = array_address(batch.storage_state), array_address(outcomes)
         record["buffers"], record["cancelled"] = array_address(buffers), array_address(batch.cancellation.flag)
-        if self._wanted_fields is not None:
-            record["segments"] = array_address(batch.resident.segments)
-            record["segment_of"] = array_address(batch.resident.segment_of)
+        if self._locator is not None:
+            self._locator.point_at(record, batch.indices, batch.resident)
         return job
 
     def _finish_in_python(self, work: RunningJob) -> None:
@@ -212,10 +210,8 @@ class SampleStage:
         for sample in stopped:
             outcome, index = work.outcomes[sample], int(work.batch.indices[sample])
             if outcome["kind"] == DAMAGED:
-                assert self._wanted_fields is not None
-                fields = np.flatnonzero(self._wanted_fields).tolist()
-                self._storage.sample(index).verify(fields)  # This raises an error that says what is wrong.
-                raise CorruptDatasetError("it changed while it was read", self._storage.path_of(index), index)
+                assert self._locator is not None
+                self._locator.raise_damage(index)
             if not needs_python(outcome):
                 raise outcome_error(self.step_table.placed[outcome["step"]].step, outcome, index)
         samples = stopped if self.is_compiled else list(range(len(work.batch)))

@@ -30,12 +30,29 @@ STEP = np.dtype(
         ("copy_offset", "i8"),  # The copy's place in the scratch memory. `words` is then such a place too.
         ("blanks", "i8"),  # The address and the number of its `BLANK` records.
         ("num_blanks", "i8"),
+        ("lane", "i8"),  # For a decoder, the lane of its field.
     ]
 )
 
 #: An integer of a step's template that becomes `factor` times the integer number `word` of the sample's frames.
 BLANK = np.dtype([("position", "i8"), ("word", "i8"), ("factor", "i8")])
 
+#: What the workers must know of the files that an entry comes from. A dataset that is not composed has just one.
+LAYOUT = np.dtype(
+    [
+        ("row_size", "i8"),
+        ("wanted_fields", "i8"),  # The address of a byte for each field: whether its values are read, and so checked.
+        ("num_fields", "i8"),
+        ("copies", "i8"),  # The address and the number of its `COPY` records.
+        ("num_copies", "i8"),
+    ]
+)
+
+#: Takes one record from a stored row to the row of a composed dataset. If `size` is 0, the record is `constant`.
+COPY = np.dtype([(name, "i8") for name in ("source", "target", "size", "constant", "labels", "num_labels")])
+
+#: A batch has an *entry* for each lane and sample (`dataset_format/compose/lanes.py`), numbered `lane * count + sample`.
+#: `storage_state`, `segment_of`, `stored_indices` and `origin_of` have an element for each entry.
 JOB = np.dtype(
     [
         (name, "i8")
@@ -56,9 +73,14 @@ JOB = np.dtype(
             # These serve to find the samples and verify their checksums. `segments` is 0 if an earlier job did that.
             "segments",
             "segment_of",
+            "stored_indices",
+            "num_lanes",
+            "layouts",
+            # These are 0 unless the dataset is composed.
+            "origin_of",  # The number of each entry's layout.
+            "rows",  # Memory for a row of `row_size` bytes for each sample, which gets the records of all its entries.
             "row_size",
-            "wanted_fields",  # A byte for each field: whether its values are read, and so checked.
-            "num_fields",
+            "compares_keys",
         )
     ]
 )

@@ -88,6 +88,7 @@ class StepTable:
                     start,
                     to_clear,
                     *template,
+                    step.source.storage.lane_number(step.source.number) if step.is_decoder else 0,
                 )
             )
         return rows

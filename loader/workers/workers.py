@@ -57,7 +57,7 @@ def _registers_for(job: Job, scratch: int, sample: int) -> Span:
     state, buffers = state_of(job, sample), span_at(job.buffers, 2 * job.num_buffers, np.int64)
     registers[SCRATCH] = registers[OWN] = scratch
     registers[INDEX] = job.indices + 8 * sample
-    registers[ROW], registers[STORAGE_STATE] = state[ROW_COLUMN], address_of(state)
+    registers[ROW] = state[ROW_COLUMN]
     for number in range(job.num_buffers):
         registers[FIRST_BUFFER + number] = buffers[2 * number] + sample * buffers[2 * number + 1]
     return registers
@@ -66,6 +66,7 @@ def _registers_for(job: Job, scratch: int, sample: int) -> Span:
 @inline
 def _begin(job: Job, step: Any, registers: Span, sample: int) -> None:
     registers[KEY] = span_at(job.keys, job.count, np.int64)[sample] ^ step.stream
+    registers[STORAGE_STATE] = address_of(state_of(job, step.lane * job.count + sample))
     registers[ERROR_CODE] = 0
     if step.input_register:
         registers[VALUE] = registers[step.input_register]
@@ -131,14 +132,16 @@ def _run_steps(job: Job, scratch: int, sample: int, first: int, last: int) -> bo
 def run_slice(job: Job, scratch: int, start: int, stop: int) -> int:
     """Run all steps on some samples. Returns how many of them failed or need Python."""
     if job.segments:
-        for sample in range(start, stop):
-            prefetch_row(job, sample)
+        for lane in range(job.num_lanes):
+            for entry in range(lane * job.count + start, lane * job.count + stop):
+                prefetch_row(job, entry)
         for sample in range(start, stop):
             if not locate(job, sample):
                 outcome_of(job, sample).kind = DAMAGED
         # Each sample is on a page of its own. Asked for together, the CPU looks up their addresses in parallel.
-        for sample in range(start, stop):
-            prefetch(state_of(job, sample)[DATA])
+        for lane in range(job.num_lanes):
+            for entry in range(lane * job.count + start, lane * job.count + stop):
+                prefetch(state_of(job, entry)[DATA])
     unfinished = 0
     for sample in range(start, stop):
         outcome = outcome_of(job, sample)
