@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         StokerError,
         UsageError,
     )
+    from .dataset_format.compose.join import Join
     from .dataset_format.write.merging import merge_datasets
     from .dataset_format.write.writer import DatasetWriter
     from .loader.dataset import Dataset
@@ -35,6 +36,7 @@ __all__ = [
     "CorruptDatasetError",
     "Dataset",
     "DatasetWriter",
+    "Join",
     "LimitError",
     "Loader",
     "LoaderStats",
@@ -56,6 +58,7 @@ _HOMES = {
     "CorruptDatasetError": ".dataset_format.common.errors",
     "Dataset": ".loader.dataset",
     "DatasetWriter": ".dataset_format.write.writer",
+    "Join": ".dataset_format.compose.join",
     "LimitError": ".dataset_format.common.errors",
     "Loader": ".loader.loader",
     "LoaderStats": ".loader.report.stats",

@@ -1,4 +1,4 @@
-"""Checking many consecutive index rows with one call of `zlib.crc32`, where a call for each would take ten times as long.
+"""Checking many consecutive index rows with one call of `zlib.crc32`, which is much faster than a call for each.
 
 A row's checksum is the CRC of the rest of the row, started from the row's position. In a copy of the rows, each
 checksum is replaced by four bytes that take the CRC from the previous row's checksum to this row's position. If all

@@ -65,7 +65,7 @@ class Side(int):
 
 
 class FrameRequest(NamedTuple):
-    """What a decoder is given to choose the frames of a batch. All but `bucket` have a row for each sample."""
+    """What a decoder is given to choose the frames of a batch. The arrays have a row for each sample."""
 
     #: The frames to fill in.
     frames: Array
@@ -77,6 +77,8 @@ class FrameRequest(NamedTuple):
     storage_state: Array
     #: The (height, width) that the loader's order gives this batch, if it has buckets.
     bucket: tuple[int, int] | None
+    #: The `storage_state` of each lane. The values of another field are reached through that of its own lane.
+    states_by_lane: Array
 
 
 def scaled_side(extent: int, factor: int) -> int:

@@ -138,7 +138,7 @@ class FullSizeTransform(PythonTransform, builtin="PythonTransform"):
     _makes_trial = False
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        first = self._source.storage.sample(0)
+        first = self._source.storage.sample_with(0, self._source.number)
         self.example = self.field.pixels(first.record(self._source.number), first.read)
         return super().declare_state_and_memory(previous_state)
 

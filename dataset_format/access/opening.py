@@ -110,7 +110,7 @@ class _Opener:
 
 
 def anchored(source: DatasetSource) -> list[str] | Source:
-    """The source by absolute names, which mean the same files after the working directory or a symbolic link changes."""
+    """The source by absolute names, which keep their meaning when the working directory or a symbolic link changes."""
     if not isinstance(source := plain_source(source), Source):
         return locations(source)
     copied = copy.copy(source)

@@ -163,18 +163,18 @@ def partner_entry(partner: Storage) -> dict[str, str]:
 
 
 def _check_partners(parts: list[Storage], by_key: bool) -> None:
-    """A recorded partner must be among the other parts, or be their partner too, as when two columns are joined."""
+    """A recorded partner must be among the parts, unless they are all linked without it, as two columns of it are."""
     found = [list(_identities(part, by_key)) for part in parts]
-    for number, part in enumerate(parts):
-        others = [other for other in range(len(parts)) if other != number]
-        known = {digest for other in others for digest, _ in found[other]}
-        present = {digest for digest, partner in found[number] if partner is None}
-        for digest, partner in found[number]:
-            if partner is not None and digest not in known and digest not in present:
+    digests = [{digest for digest, _ in own} for own in found]
+    present = {digest for own in found for digest, partner in own if partner is None}
+    for part, own, own_digests in zip(parts, found, digests, strict=True):
+        strangers = [other for other, theirs in zip(parts, digests, strict=True) if own_digests.isdisjoint(theirs)]
+        for digest, partner in own:
+            if strangers and digest not in present:
                 raise UsageError(
-                    f"{part.name} was written for {partner} (digest {digest[:12]}), which is not "
-                    f"{' or '.join(_with_digest(parts[other]) for other in others)}. Join it with that dataset, or "
-                    "write it again. If the samples are the same all the same, pass check_partner=False to Join"
+                    f"{part.name} was written for {partner} (digest {digest[:12]}), and not for "
+                    f"{' or '.join(map(_with_digest, strangers))}. Join it with that dataset, or write it again. "
+                    "If you know that the samples are the same, pass check_partner=False to Join"
                 )
 
 

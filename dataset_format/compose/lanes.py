@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,18 @@ from ..read.storage import Storage
 
 #: A map from a dataset's indices to *places*, which count through the samples of a lane's origins, end to end.
 Route: TypeAlias = Callable[[Array], Array]
+
+
+class ComputedIndices(Protocol):
+    """Stands in for an array of indices that would be too large. Its `repr` identifies it in digests."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, positions: Array, /) -> Array: ...
+
+
+#: The samples that a subset takes. A slice of a dataset is kept as a range, which takes no memory.
+Chosen: TypeAlias = Array | range | ComputedIndices
 
 
 class Pick(NamedTuple):
@@ -69,7 +81,7 @@ class Lane:
         kept = [field for field in self.fields if field in numbers]
         return Lane([Origin(leaf, {numbers[n]: picks[n] for n in kept}) for leaf, picks in self.origins], self.route)
 
-    def taking(self, chosen: Array | range) -> Lane:
+    def taking(self, chosen: Chosen) -> Lane:
         """The lane of a dataset whose sample `i` is this one's sample `chosen[i]`."""
         return Lane(self.origins, partial(_through_subset, self, chosen))
 
@@ -98,8 +110,7 @@ def groups_of(numbers: Array) -> dict[int, Array]:
     return dict(zip(found.tolist(), np.split(order, starts[1:]), strict=False))
 
 
-def take(chosen: Array | range, indices: Array) -> Array:
-    """`chosen[indices]`. A slice of a dataset is kept as a range, which takes no memory."""
+def take(chosen: Chosen, indices: Array) -> Array:
     taken: Array = chosen.start + chosen.step * indices if isinstance(chosen, range) else chosen[indices]
     return taken
 
@@ -110,7 +121,7 @@ def relabel(values: Array, labels: Array | None) -> Array:
     return np.where((values >= 0) & (values < len(labels)), labels.take(values, mode="clip"), values)
 
 
-def _through_subset(lane: Lane, chosen: Array | range, indices: Array) -> Array:
+def _through_subset(lane: Lane, chosen: Chosen, indices: Array) -> Array:
     return lane.places(take(chosen, indices))
 
 

@@ -44,7 +44,7 @@ class _Traced(NamedTuple):
 
 
 class LaneReader:
-    """Reads some lanes. The segments of all mapped leaves are in one table, so that their number costs a batch nothing."""
+    """Reads some lanes. The segments of all mapped leaves are in one table, so a batch visits none of them."""
 
     def __init__(self, lanes: Sequence[Lane], row_size: int) -> None:
         self.lanes, self._row_size = lanes, row_size

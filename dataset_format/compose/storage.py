@@ -6,7 +6,6 @@ import hashlib
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from ..layout import KEY_FIELD, ROW_PREFIX, record_name
 from ..read.selection import stores_values
 from ..read.storage import BatchT, Claim, Resident, Storage
 from ..sample import StoredSample, renumbered_error
-from .lanes import Lane, Origin, Pick, groups_of, leaf_lane, relabel
+from .lanes import Chosen, Lane, Origin, Pick, groups_of, leaf_lane, relabel
 from .reading import LaneReader
 from .source import DatasetSource, ReadOptions, Source, source_repr
 
@@ -216,7 +215,7 @@ def _picked_slices(leaf: Storage, pick: Pick) -> Iterator[tuple[Array, Array]]:
 class SubsetStorage(ComposedStorage):
     """The samples of `part` that `indices` lists, in that order. Closing it closes `part` only if it `owns_part`."""
 
-    def __init__(self, part: Storage, indices: Array | range, owns_part: bool = True) -> None:
+    def __init__(self, part: Storage, indices: Chosen, owns_part: bool = True) -> None:
         whole, share = part.description, len(indices) / max(len(part), 1)
         fields = tuple(replace(entry, total_size=int(entry.total_size * share)) for entry in whole.fields)
         digest = subset_digest(whole.digest, indices)
@@ -230,7 +229,8 @@ class SubsetStorage(ComposedStorage):
             super()._close_parts()
 
 
-subset_digest: Callable[[str, Array | range], str] = partial(composed_digest, "subset")
+def subset_digest(digest: str, indices: Chosen) -> str:
+    return composed_digest("subset", digest, indices)
 
 
 class Subset(Source):

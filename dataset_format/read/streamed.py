@@ -60,7 +60,7 @@ class StreamedStorage(Storage):
         self._num_sharing = count
 
     def own_threads(self, threads: int) -> int:
-        """This storage's share of reader threads. A few parts each get them all, since one may hold most of the bytes."""
+        """This storage's share of reader threads. A few parts each get all, since one may hold most bytes."""
         return max(1, min(threads, _FULLY_SERVED_PARTS * threads // self._num_sharing))
 
     def close(self) -> None:
@@ -152,7 +152,11 @@ class DiskStorage(StreamedStorage):
     def exact_policy(self) -> ReadAheadLimits:
         run_limits = self.exact_run_limits(_DISK_THREADS, groups_runs=True)
         return ReadAheadLimits(
-            run_limits, self._prepare_read, self.own_threads(_DISK_THREADS), self.window_length(self._memory), self._memory
+            run_limits,
+            self._prepare_read,
+            self.own_threads(_DISK_THREADS),
+            self.window_length(self._memory),
+            self._memory,
         )
 
     def _prepare_read(self, runs: Runs) -> PendingRead:

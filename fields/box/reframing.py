@@ -126,7 +126,7 @@ class ReframingDecoder(FramedDecoder, builtin="ReframingDecoder"):
         """The kernel for a step, its settings, and the offset of the boxes' record if it reads them."""
         if isinstance(step, RandomIoUCrop):
             ranges = step.min_scale, step.max_scale, step.min_aspect_ratio, step.max_aspect_ratio
-            return rules.crop_by_overlap, (*ranges, step.trials, *step.sampler_options), self._boxes_offset(step.boxes)
+            return rules.crop_by_overlap, (*ranges, step.trials, *step.sampler_options), self._boxes_field(step.boxes)
         if isinstance(step, RandomZoomOut):
             return rules.zoom_out, (step.p, *step.side_range), None
         if isinstance(step, ScaleJitter):
@@ -135,21 +135,23 @@ class ReframingDecoder(FramedDecoder, builtin="ReframingDecoder"):
             return rules.resize_canvas, (*np.ravel(step.size), 0, 0), None  # type: ignore[arg-type]
         return rules.crop_canvas, (*step.size, isinstance(step, FixedSizeCrop)), None
 
-    def _boxes_offset(self, name: str | None) -> int:
-        """The field must be among the outputs, since only those are read and verified."""
+    def _boxes_field(self, name: str | None) -> int:
+        """The number of the field. It must be among the outputs, since only those are read and verified."""
         found = [each for each in self.boxes if name in (None, each)]
         if len(found) != 1:
             raise PipelineError(
                 f"RandomIoUCrop(boxes={name!r}) needs one BoxField that the loader has as an output, but it has "
                 f"{', '.join(map(repr, self.boxes)) or 'none'}. Load the boxes too, and name them if there are several"
             )
-        description = self._source.storage.description
-        return description.record_offset(description.field_number(found[0]))
+        return self._source.storage.description.field_number(found[0])
 
     def _apply_rule(self, request: FrameRequest) -> Problem | None:
-        for number, (rule, settings, offset) in enumerate(self._rules):
+        storage = self._source.storage
+        for number, (rule, settings, field) in enumerate(self._rules):
             frames, keys = request.frames, request.keys ^ np.uint64(derive_key("step", number))
-            boxes = () if offset is None else (request.storage_state, offset)
+            boxes: tuple[Any, ...] = ()
+            if field is not None:
+                boxes = request.states_by_lane[storage.lane_number(field)], storage.description.record_offset(field)
             rule(frames, keys, np.array(settings, np.float64), *boxes)
         return None
 

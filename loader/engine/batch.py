@@ -39,7 +39,7 @@ class Batch:
     keys: Array
     #: The samples' stored bytes, in memory.
     resident: Resident
-    #: Where each sample's bytes and index row are, for one lane after another. The first stage fills it in; see `pipeline.memory`.
+    #: Where each sample's bytes and index row are, lane by lane. The first stage fills it in; see `pipeline.memory`.
     storage_state: Array
     threads: ThreadPools
     #: The workers serve the batch with the lowest ticket first.
@@ -57,11 +57,11 @@ class Batch:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def states_of(self, source: StoredField, number: int | None = None) -> Array:
-        """The `storage_state` for the decoders of a field, or of the same dataset's field with another `number`."""
+    def states_of(self, source: StoredField) -> Array:
+        """The `storage_state` for the decoders of a field."""
         if self.resident.routes is None:
             return self.storage_state
-        start = source.storage.lane_number(source.number if number is None else number) * len(self)
+        start = source.storage.lane_number(source.number) * len(self)
         return self.storage_state[start : start + len(self)]
 
     def shape_for(self, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -18,10 +18,10 @@ from ...dataset_format.common.memory import Array
 from ...dataset_format.read.storage import Claim, Storage
 from ...pipeline.jit.draws import fill_sample_keys
 from ...pipeline.jit.kernels import compile_for, compile_together
-from ...pipeline.memory import STATE_COLUMNS
 from ...pipeline.planning.mixing_plan import plan_with_mixing
 from ...pipeline.planning.planner import Chain, Planner
 from ..order.orders import Draw
+from ..workers.locator import storage_states
 from ..workers.workers import load_kernels
 from .batch import Batch, Cancellation
 from .buffers import Pools
@@ -69,11 +69,11 @@ class PreparedEpoch:
         marks, count = [perf_counter()], len(draw.indices)
         keys = np.empty(count, np.uint64)
         fill_sample_keys(np.uint64(self.key), draw.indices, draw.occurrences, keys)
-        # This avoids `np.zeros`, which releases the GIL. Winning it back from a busy training loop takes 5 ms.
-        storage_state: Array = np.ndarray((count, STATE_COLUMNS), np.int64, bytearray(8 * count * STATE_COLUMNS))
-        no_frames = storage_state[:, :0]
+        resident = claim()
+        storage_state = storage_states(resident)
+        no_frames = storage_state[:count, :0]
         batch = Batch(
-            draw.indices, keys, claim(), storage_state, self.threads, ticket, self.cancellation, bucket, no_frames
+            draw.indices, keys, resident, storage_state, self.threads, ticket, self.cancellation, bucket, no_frames
         )
         with self.streams.working():
             for stage in self.plan.stages:

@@ -42,7 +42,8 @@ class BatchStage:
             dst = self._measured_dst(source, batch) if self._is_measured else self._allocator.dst(step, batch)
             if step.may_use_global_random:
                 seed_generators(keys[0])
-            result = step.function(*arguments_for(step, source, dst, batch.indices, batch.storage_state, context))
+            state = batch.states_of(step.source)
+            result = step.function(*arguments_for(step, source, dst, batch.indices, state, context))
             if result is None:
                 raise PipelineError("it returned None. Its function must return the batch")
             if self._takes_arrays and isinstance(result, np.ndarray):
@@ -58,7 +59,7 @@ class BatchStage:
 
     def _measured_dst(self, metadata: Array, batch: Batch) -> Any:
         step, buffers = self.step, []
-        for number, shape in enumerate(measured_shapes(step, batch.indices, metadata, batch.storage_state)):
+        for number, shape in enumerate(measured_shapes(step, batch.indices, metadata, batch.states_of(step.source))):
             buffers.append(
                 self._allocator.array(step, number, shape, step.seen_dtype(step.queries[number].dtype), batch)
             )
@@ -155,8 +156,9 @@ def batch_records(source: StoredField, batch: Batch) -> Array:
     """
     record_type, count = source.entry.record_type, len(source.storage)
     gathered = np.empty((len(batch), record_type.itemsize), np.uint8)
-    _gather(batch.storage_state, source.storage.description.record_offset(source.number), gathered)
-    _retag(np.ndarray(len(batch), record_type, gathered.data), batch.storage_state[:, DATA_SIZE])
+    states = batch.states_of(source)
+    _gather(states, source.storage.description.record_offset(source.number), gathered)
+    _retag(np.ndarray(len(batch), record_type, gathered.data), states[:, DATA_SIZE])
     memory = reserve(count * record_type.itemsize)
     memory.reshape(count, record_type.itemsize)[batch.indices] = gathered
     return np.ndarray(count, record_type, memory.data)

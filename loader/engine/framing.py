@@ -9,7 +9,7 @@ import numpy as np
 from ...dataset_format.common.memory import Array, array_address
 from ...dataset_format.read.storage import Storage
 from ...pipeline.builtin import BuiltinOperation
-from ...pipeline.memory import FRAMES
+from ...pipeline.memory import FRAMES, STATE_COLUMNS
 from ...pipeline.planning.step import Step
 from ...pipeline.sizes import FRAME, FRAME_WORDS, FrameRequest, sides_in
 from .batch import Batch
@@ -46,11 +46,13 @@ class FramingStage(SampleStage):
         super().run(batch)
         batch.frames = table = np.empty((len(batch), self._slots * FRAME_WORDS), np.int64)
         start = array_address(table)
-        batch.storage_state[:, FRAMES] = range(start, start + table.nbytes, table.strides[0])
+        by_lane = batch.storage_state.reshape(-1, len(batch), STATE_COLUMNS)
+        by_lane[:, :, FRAMES] = range(start, start + table.nbytes, table.strides[0])
         for step, decoder in self._decoders:
             own, keys = np.empty((len(batch), FRAME_WORDS), np.int64), batch.keys ^ np.uint64(step.stream)
             frames = own.view(FRAME)[:, 0]
-            request = FrameRequest(frames, table.view(FRAME), keys, batch.indices, batch.storage_state, batch.bucket)
+            states = batch.states_of(step.source)
+            request = FrameRequest(frames, table.view(FRAME), keys, batch.indices, states, batch.bucket, by_lane)
             if (problem := decoder._choose_frames(request)) is not None:
                 sample, cause = problem
                 raise step.failure(cause, int(batch.indices[sample]))

@@ -109,7 +109,9 @@ class Interpreter:
 def _prepare(step: Step, index: int) -> Array:
     assert isinstance(step.operation, BuiltinOperation)
     try:
-        return np.ascontiguousarray(step.operation._prepare_sample(step.source.storage.sample_with(index, step.source.number)))
+        return np.ascontiguousarray(
+            step.operation._prepare_sample(step.source.storage.sample_with(index, step.source.number))
+        )
     except Exception as error:
         raise step.failure(error, index) from error
 

@@ -51,7 +51,7 @@ LAYOUT = np.dtype(
 #: Takes one record from a stored row to the row of a composed dataset. If `size` is 0, the record is `constant`.
 COPY = np.dtype([(name, "i8") for name in ("source", "target", "size", "constant", "labels", "num_labels")])
 
-#: A batch has an *entry* for each lane and sample (`dataset_format/compose/lanes.py`), numbered `lane * count + sample`.
+#: A batch has an *entry* for each lane and sample (`compose/lanes.py`), numbered `lane * count + sample`.
 #: `storage_state`, `segment_of`, `stored_indices` and `origin_of` have an element for each entry.
 JOB = np.dtype(
     [

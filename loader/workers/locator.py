@@ -29,8 +29,7 @@ class Locator:
             reader = storage.reader
             leaf_checks = self._checks_by_leaf(reader.origins)
             layouts = [
-                self._layout(origin.leaf, leaf_checks[origin.leaf], self._copies(origin))
-                for origin in reader.origins
+                self._layout(origin.leaf, leaf_checks[origin.leaf], self._copies(origin)) for origin in reader.origins
             ]
             self.job["num_lanes"], self.job["compares_keys"] = len(reader.lanes), sum(map(has_keys, reader.lanes)) > 1
             self.job["row_size"] = storage.description.row_type.itemsize

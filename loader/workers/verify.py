@@ -13,7 +13,14 @@ import numpy as np
 
 from ...dataset_format.common.memory import Array, array_address
 from ...dataset_format.description import Description
-from ...dataset_format.layout import ALIGNMENT, KEY_FIELD, PARTS_FIELD, ROW_PREFIX, VALUE_CHECKED_BYTES, VALUE_HEADER_SIZE
+from ...dataset_format.layout import (
+    ALIGNMENT,
+    KEY_FIELD,
+    PARTS_FIELD,
+    ROW_PREFIX,
+    VALUE_CHECKED_BYTES,
+    VALUE_HEADER_SIZE,
+)
 from ...dataset_format.read.storage import BYTES_PER_FLAG_BYTE, SEGMENT
 from ...pipeline.jit.checksum import crc32
 from ...pipeline.jit.kernels import inline, kernel, routine
@@ -143,7 +150,8 @@ def verify(job: Job, sample: int) -> bool:
         entry = lane * job.count + sample
         if not _verify_entry(job, entry):
             return False
-        if job.compares_keys and (own := _key_checksum(job, entry)) != 0:
+        own = _key_checksum(job, entry) if job.compares_keys else 0
+        if own != 0:
             if key != 0 and own != key:
                 return False
             key = own

@@ -96,7 +96,7 @@ class Step:
         """The error to raise for an exception or a message. It names the `sample`, or else the indices in `batch`."""
         if isinstance(error, CorruptDatasetError) and sample is None and not error.path:
             sample = error.sample
-        name = self.source.storage.name if sample is None else self.source.storage.path_of(sample)
+        name = self.source.storage.name if sample is None else self.source.storage.path_of(sample, self.source.number)
         if isinstance(error, CorruptDatasetError):
             return error if error.path else CorruptDatasetError(error.cause, name, sample, self.source.entry.name)
         place = f"{name}, field {self.output!r}, {self.name}"

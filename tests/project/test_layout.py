@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 #: Each folder with its subfolders. Both lists run from the lowest to the highest, and imports may only lead down.
 LAYERS = {
-    "dataset_format": ["common", "files", "read", "remote", "access", "write"],
+    "dataset_format": ["common", "files", "read", "remote", "compose", "access", "write"],
     "pipeline": ["simd", "jit", "interop", "imaging", "transforms", "planning"],
     "fields": ["array", "tiles", "jpeg", "image", "mask", "box", "keypoint"],
     "loader": ["order", "workers", "engine", "report"],
