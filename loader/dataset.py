@@ -13,7 +13,7 @@ from ..dataset_format.access.opening import DatasetSource, anchored, open_storag
 from ..dataset_format.common.arguments import checked_indices
 from ..dataset_format.common.errors import StokerError, UsageError
 from ..dataset_format.common.memory import Array
-from ..dataset_format.compose.source import Source
+from ..dataset_format.compose.source import ComposedSource
 from ..dataset_format.compose.storage import Subset, SubsetStorage
 from ..dataset_format.read.storage import Storage
 from ..dataset_format.sample import StoredSample
@@ -166,7 +166,7 @@ class Dataset:
         given = self._arguments
         return Subset(given["fname"], chosen, self._storage.description.digest, given["storage_options"])
 
-    def _as_source(self) -> Source:
+    def _as_source(self) -> ComposedSource:
         """What a loader or a composed source opens in this dataset's place."""
         if type(self).__getitem__ is not Dataset.__getitem__:
             raise UsageError(

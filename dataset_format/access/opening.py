@@ -18,8 +18,8 @@ from typing import Any
 
 from ..common.arguments import parse_size
 from ..common.errors import CorruptDatasetError, UsageError
+from ..compose.source import ComposedSource, ReadOptions, plain_source
 from ..compose.source import DatasetSource as DatasetSource
-from ..compose.source import ReadOptions, Source, plain_source
 from ..files.locations import expand_braces, is_pattern, is_signed, is_url, location_text, natural_order, public_name
 from ..files.mapping import can_map
 from ..joining import Joiner
@@ -76,7 +76,7 @@ class _Opener:
         self.leaves: list[Storage] = []
 
     def open(self, source: DatasetSource, storage_options: Mapping[str, Any] | None) -> Storage:
-        if not isinstance(source := plain_source(source), Source):
+        if not isinstance(source := plain_source(source), ComposedSource):
             self.leaves.append(leaf := self._open_leaf(_names(source), storage_options))
             return leaf
         own = storage_options if source._storage_options is None else source._storage_options
@@ -109,9 +109,9 @@ class _Opener:
         return DiskStorage(*parts, options.cache_size or DEFAULT_MEMORY)
 
 
-def anchored(source: DatasetSource) -> list[str] | Source:
+def anchored(source: DatasetSource) -> list[str] | ComposedSource:
     """The source by absolute names, which keep their meaning when the working directory or a symbolic link changes."""
-    if not isinstance(source := plain_source(source), Source):
+    if not isinstance(source := plain_source(source), ComposedSource):
         return locations(source)
     copied = copy.copy(source)
     copied._parts = tuple(map(anchored, source._parts))
@@ -120,7 +120,7 @@ def anchored(source: DatasetSource) -> list[str] | Source:
 
 def locations(source: DatasetSource) -> list[str]:
     """The absolute paths, URLs and patterns in a source."""
-    if isinstance(source := plain_source(source), Source):
+    if isinstance(source := plain_source(source), ComposedSource):
         return [location for part in source._parts for location in locations(part)]
 
     def anchor(name: str) -> str:
@@ -165,7 +165,7 @@ def _names(source: DatasetSource) -> list[str]:
     is_list = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
     items: Any = source if is_list else [source]
     for item in items:
-        if isinstance(plain_source(item), Source):
+        if isinstance(plain_source(item), ComposedSource):
             raise UsageError(
                 f"a list names the shards of one dataset, so it cannot hold a {type(item).__name__}. Combine "
                 "datasets with Join or Mix"

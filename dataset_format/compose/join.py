@@ -16,7 +16,7 @@ from ..common.memory import Array
 from ..description import Description, FieldEntry
 from ..read.storage import Storage
 from ..remote.remote_storage import RemoteStorage
-from .source import DatasetSource, ReadOptions, Source, source_repr
+from .source import ComposedSource, DatasetSource, ReadOptions, source_repr
 from .storage import ComposedStorage, SubsetStorage, composed_digest, different_keys_error, lanes_of, subset_digest
 
 #: The entry of a file's metadata that names the dataset from which it was computed.
@@ -28,7 +28,7 @@ _SMALL_BYTES, _SMALL_LENGTH = 256 << 20, 1 << 17
 _KEYS_COMPARED, _REMOTE_KEYS_COMPARED = 1024, 32
 
 
-class Join(Source):
+class Join(ComposedSource):
     """The fields of several datasets, sample by sample. `Loader` and `Dataset` take it in place of a path.
 
     The first part gives the samples and their order. The parts are checked when a loader or a dataset is built.

@@ -1,4 +1,4 @@
-"""`Source`: a recipe for a dataset that is made of other datasets. `access/opening.py` opens it."""
+"""`ComposedSource`: a recipe for a dataset that is made of others. `access/opening.py` opens it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class ReadOptions(NamedTuple):
     storage_options: Mapping[str, Any] | None
 
 
-class Source(ABC):
+class ComposedSource(ABC):
     """A dataset that is made of parts. It holds only their names, so it is cheap to make and can be pickled."""
 
     #: If not None, the URLs among its parts are opened with these options in place of the reader's.
@@ -37,10 +37,10 @@ class Source(ABC):
 class OpenDataset(Protocol):
     """A `Dataset`, which can stand wherever its files can."""
 
-    def _as_source(self) -> Source: ...
+    def _as_source(self) -> ComposedSource: ...
 
 
-DatasetSource: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Source | OpenDataset
+DatasetSource: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | ComposedSource | OpenDataset
 
 
 def plain_source(source: Any) -> Any:

@@ -19,7 +19,7 @@ from ..read.storage import BatchT, Claim, Resident, Storage
 from ..sample import StoredSample, renumbered_error
 from .lanes import Chosen, Lane, Origin, Pick, groups_of, leaf_lane, relabel
 from .reading import LaneReader
-from .source import DatasetSource, ReadOptions, Source, source_repr
+from .source import ComposedSource, DatasetSource, ReadOptions, source_repr
 
 # Records are gathered for this many samples at a time.
 _SLICE_LENGTH = 1 << 18
@@ -233,7 +233,7 @@ def subset_digest(digest: str, indices: Chosen) -> str:
     return composed_digest("subset", digest, indices)
 
 
-class Subset(Source):
+class Subset(ComposedSource):
     """The recipe of a `Dataset`: its source, and the indices that it keeps of that, or None for all.
 
     The indices were chosen by looking at the files, so `digest` says which files those must still be.

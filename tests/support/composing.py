@@ -6,7 +6,7 @@ import pytest
 
 from stoker import Dataset, DatasetWriter
 from stoker.dataset_format.compose.concatenation import Concatenation
-from stoker.dataset_format.compose.source import Source
+from stoker.dataset_format.compose.source import ComposedSource
 from stoker.fields import BytesField, IntField, TextField
 from support.storage import FaultyFileSystem, open_loader, payload
 
@@ -53,7 +53,7 @@ def damage(path, data):
     path.write_bytes(content)
 
 
-class EndToEnd(Source):
+class EndToEnd(ComposedSource):
     """A concatenation without the weights of a mixture."""
 
     def __init__(self, *parts, **options):
