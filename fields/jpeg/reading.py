@@ -191,12 +191,17 @@ class _JpegReader:
 
 
 @functools.lru_cache(8)  # Many files use the standard's tables.
-def _tables(definitions: tuple[bytes, ...]) -> Array:
-    """The look-up tables for these definitions. That of an empty definition is not used."""
-    tables = np.empty((len(definitions), scan_reader.TABLE_SIZE), np.int32)
-    for definition, table in zip(definitions, tables, strict=True):
-        _require(not definition or scan_reader.build_table(np.frombuffer(definition, np.uint8), table))
-    return tables
+def _tables(definitions: tuple[bytes, ...]) -> tuple[Array, Array]:
+    """The look-up tables for each component's DC and AC definition, in the form that `read_scan` takes.
+
+    Cb and Cr usually share theirs, which saves room in the CPU's cache. The table of an empty definition is not used.
+    """
+    rows: dict[tuple[bytes, bool], int] = {}
+    numbers = [rows.setdefault((definition, n % 2 == 1), len(rows)) for n, definition in enumerate(definitions)]
+    tables = np.empty((len(rows), scan_reader.TABLE_SIZE), np.int32)
+    for (definition, is_ac), table in zip(rows, tables, strict=True):
+        _require(not definition or scan_reader.build_table(np.frombuffer(definition, np.uint8), is_ac, table))
+    return tables, np.array([number * scan_reader.TABLE_SIZE for number in numbers])
 
 
 def _huffman_definitions(body: bytes) -> Iterator[tuple[int, bytes]]:

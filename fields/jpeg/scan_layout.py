@@ -12,7 +12,8 @@ from ...dataset_format.common.memory import Array
 #: The JPEG standard's limit on the blocks in one MCU.
 MOST_BLOCKS_PER_MCU = 10
 #: The columns of `ScanLayout.blocks`. The first three count coefficients.
-FIRST, ROW_STEP, COLUMN_STEP, COMPONENT = range(4)
+LAYOUT_WIDTH = 4
+FIRST, ROW_STEP, COLUMN_STEP, COMPONENT = range(LAYOUT_WIDTH)
 
 
 class ScanLayout(NamedTuple):

@@ -14,9 +14,9 @@ from ...pipeline.simd.access import load, store
 from ...pipeline.simd.lanewise import convert, maximum, minimum, reinterpret, select
 from ...pipeline.simd.packed import aligned_constant, join, multiply_high, shuffle_bytes
 from ...pipeline.simd.scalars import i64
-from ...pipeline.simd.shuffles import lane, piece
+from ...pipeline.simd.shuffles import piece
 from ...pipeline.simd.span import Span, cast, span_at, span_of
-from ...pipeline.simd.vector import Vector, splat
+from ...pipeline.simd.vector import Vector
 
 #: The numbers in a pair of groups.
 PAIR = 16
@@ -25,7 +25,8 @@ MARGIN = 16
 #: The most bytes that `unpack_pair` advances by, whatever the byte of widths holds.
 LONGEST_PAIR = 30
 
-_RECIPE_SIZE = 128
+_RECIPE_SIZE, _PACKING_RECIPE_SIZE = 128, 192
+_PICK_ZERO = 0x80
 
 
 def _recipes() -> bytes:
@@ -79,26 +80,37 @@ def smallest_widths(bits: Vector) -> Vector:
     return convert(select(lengths == 11, 12, minimum(maximum(lengths, 0), 15)), np.uint8)
 
 
+def _packing_recipes() -> bytes:
+    """For each byte of widths, the six vectors that `pack_pair` takes, in the order in which it uses them."""
+    widths = np.arange(256)[:, None] >> np.array([0, 4]) & 15
+    masks = (np.repeat(1 << widths, 8, 1) - 1).astype("<u2")
+    within_twos, within_fours = np.repeat(widths, 4, 1).astype("<u4"), np.repeat(2 * widths, 2, 1).astype("<u8")
+    # With an odd width a group's first four numbers end in the middle of a byte, where the other four must start.
+    half_byte = (np.repeat(widths % 2, 2, 1) * [0, 4, 0, 4]).astype("<u8")
+    byte = np.broadcast_to(np.arange(32) % 16, (256, 32))
+    moved = byte - np.repeat(widths // 2, 16, 1)
+    first_word = np.where(byte < 8, byte, _PICK_ZERO)
+    second_word = np.where((moved >= 0) & (moved < 8), moved + 8, _PICK_ZERO)
+    vectors = masks, within_twos, within_fours, half_byte, first_word.astype("u1"), second_word.astype("u1")
+    return np.hstack([np.ascontiguousarray(vector).view(np.uint8) for vector in vectors]).tobytes()
+
+
+_packing_recipes_address = aligned_constant(_packing_recipes())
+
+
 @inline
 def pack_pair(numbers: Vector, widths: int, out: Span, at: int) -> int:
-    """Write a pair from byte `at` on, and return where it ends."""
-    at = _pack_group(piece(numbers, 0, 8), widths & 15, out, at)
-    return _pack_group(piece(numbers, 8, 8), widths >> 4, out, at)
+    """Write a pair from byte `at` on, and return where it ends.
 
-
-@inline
-def _pack_group(numbers: Vector, width: int, out: Span, at: int) -> int:
-    """Neighbouring lanes are merged twice, which leaves two words of four numbers each."""
-    twos = reinterpret(numbers & (1 << width) - 1, np.uint32)
-    fours = reinterpret(twos & 0xFFFF | twos >> 16 << width, np.int64)
-    fours = fours & 0xFFFFFFFF | fours >> 32 << 2 * width
-    first, second, whole_bytes = lane(fours, 0), lane(fours, 1), width >> 1
-    # With an odd width the first word ends in the middle of a byte, so the second store repeats those four bits.
-    _store_word(out, at, first)
-    _store_word(out, at + whole_bytes, first >> 8 * whole_bytes | second << 4 * (width & 1))
-    return at + width
-
-
-@inline
-def _store_word(out: Span, at: int, word: int) -> None:
-    store(out, at, reinterpret(splat(word, np.int64, 1), np.uint8))
+    Neighbouring lanes are merged twice, which leaves each group as two words of four numbers. Two byte shuffles then
+    close the gap between those words.
+    """
+    recipe = span_at(_packing_recipes_address() + widths * _PACKING_RECIPE_SIZE, _PACKING_RECIPE_SIZE, np.uint8)
+    twos = reinterpret(numbers & load(cast(recipe, np.int16), 0, 16), np.uint32)
+    fours = reinterpret(twos & 0xFFFF | twos >> 16 << load(cast(recipe, np.uint32), 8, 8), np.int64)
+    fours = fours & 0xFFFFFFFF | fours >> 32 << load(cast(recipe, np.int64), 8, 4)
+    words = reinterpret(fours << load(cast(recipe, np.int64), 12, 4), np.uint8)
+    groups = shuffle_bytes(words, load(recipe, 128, 32)) | shuffle_bytes(words, load(recipe, 160, 32))
+    store(out, at, piece(groups, 0, 16))
+    store(out, at + (widths & 15), piece(groups, 16, 16))
+    return at + pair_size(widths)
