@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import picture, write
 
-from stoker import Loader, PipelineError, PipelineSpec
+from stoker import AspectBucketOrder, Loader, PipelineError, PipelineSpec
 from stoker import transforms as T
 from stoker.fields import BoxField, ImageField, IntField, MaskField, NDArrayField
 from stoker.fields import decoders as D
@@ -70,7 +70,10 @@ VALUES = {
     "BoxDecoder": FOLLOW,
     "BoxLabelDecoder": BOXES,
     "BoxValidDecoder": BOXES,
+    "BucketRGBImageDecoder": {"random_crop": (True, False), "interpolation": MODE},
     "CenterCropRGBImageDecoder": {**CROP, "ratio": (1, 0.5)},
+    "CustomCropRGBImageDecoder": {**CROP, "choose_box": (lambda h, w, n: (0, 0, 5, w), lambda h, w, n: (0, 0, h, 5))},
+    "GeometryDecoder": {"follow": ("image", "view"), "values": ("size", ["flips", "crop_box"])},
     "LengthDecoder": {"max_length": (None, 2)},
     "MaskDecoder": {
         **FOLLOW,
@@ -82,10 +85,20 @@ VALUES = {
     "OffsetsDecoder": {"max_length": (None, 2)},
     "PackedDecoder": {"max_length": (None, 2)},
     "PaddedDecoder": {"pad_value": FILL, "max_length": (None, 2), "multiple_of": (1, 7), "side": ("right", "left")},
+    "PaddedRGBImageDecoder": {"multiple_of": (1, 7)},
+    "PatchRGBImageDecoder": {"patch_size": (2, 3), "max_patches": (4, 9), "interpolation": MODE},
+    "PixelMaskDecoder": {"follow": ("image", "view")},
+    "RandomCropRGBImageDecoder": {**CROP, "resize_size": (7, 12), "pad_if_needed": (True, False), "fill": FILL},
     "RandomResizedCropRGBImageDecoder": {**CROP, "scale": ((0.1, 1), (1, 1)), "ratio": ((1, 1), (2, 2))},
     "RandomWindowDecoder": {"length": (4, 2), "pad_value": FILL, "independent": (False, True)},
     "ResizeCenterCropRGBImageDecoder": {**CROP, "resize_size": (10, 14)},
     "ResizeRGBImageDecoder": {**CROP, "letterbox": (True, False), "fill": FILL},
+    "ShortestSideRGBImageDecoder": {
+        "min_size": (8, [6, 9]),
+        "max_size": (None, 9),
+        "multiple_of": (1, 7),
+        "interpolation": MODE,
+    },
 }
 #: Arguments that need other values beside them to have an effect, or that cannot be given beside those above.
 ALONE = [
@@ -122,6 +135,8 @@ def loader_with(path, operation):
     if name.startswith(("Box", "Mask")):
         pipelines["image"] = [D.ResizeRGBImageDecoder(7), T.Pad(1)]
         pipelines["mask" if name == "MaskDecoder" else "boxes"] = [operation]
+    elif name in ("GeometryDecoder", "PixelMaskDecoder"):
+        pipelines |= {"image": [D.ResizeRGBImageDecoder(7)], "view": PipelineSpec("image"), "about": [operation]}
     elif name == "NDArrayDecoder":
         pipelines["array"] = [operation, T.RandomHorizontalFlip(1)]
     elif name.endswith("Decoder") and "Image" not in name:
@@ -130,7 +145,8 @@ def loader_with(path, operation):
         pipelines["label"] = [*[T.LabelMixup(1, False)] * (name == "MixupToOneHot"), operation]
     else:
         pipelines["image"] = [operation]
-    return Loader(path, 16, num_workers=1, seed=0, pipelines=pipelines | {"other": PipelineSpec("label")})
+    order = AspectBucketOrder(sizes=[(6, 10)]) if name.startswith("Bucket") else "sequential"
+    return Loader(path, 16, num_workers=1, order=order, seed=0, pipelines=pipelines | {"other": PipelineSpec("label")})
 
 
 def first_batch(make_loader):
