@@ -12,14 +12,16 @@ if TYPE_CHECKING:
     from .memory import memcpy
     from .moves import Move
     from .operation import Operation, PipelineSpec
+    from .planning.follower import Follower
     from .state import AllocationQuery, State
 
-__all__ = ["AllocationQuery", "Compiler", "Context", "Move", "Operation", "PipelineSpec", "State", "memcpy"]
+__all__ = ["AllocationQuery", "Compiler", "Context", "Follower", "Move", "Operation", "PipelineSpec", "State", "memcpy"]
 
 _HOMES = {
     "AllocationQuery": ".state",
     "Compiler": ".compiler",
     "Context": ".context",
+    "Follower": ".planning.follower",
     "Move": ".moves",
     "Operation": ".operation",
     "PipelineSpec": ".operation",

@@ -82,7 +82,7 @@ class ReframingDecoder(FramedDecoder, builtin="ReframingDecoder"):
         self.decoder, self.steps, self.boxes = decoder, steps, boxes
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        self._steps = [step._planned_copy() for step in self.steps]
+        self._steps: list[Any] = [step._planned_copy() for step in self.steps]
         self.multiple_of = getattr(self.decoder, "multiple_of", 1)
         fills = {
             tuple(np.resize(fill_levels(step.fill), 12)): step.fill for step in self._steps if hasattr(step, "fill")
@@ -93,6 +93,9 @@ class ReframingDecoder(FramedDecoder, builtin="ReframingDecoder"):
         self.interpolation = next(
             (step.interpolation for step in self._steps if hasattr(step, "interpolation")), "bilinear"
         )
+        # As for any operation, a step's draws stay the same when a step of another kind is added.
+        names = [step.stream_name for step in self._steps]
+        self._streams = [derive_key(name, names[:number].count(name)) for number, name in enumerate(names)]
         self._rules = [self._rule_of(step) for step in self._steps]
         return super().declare_state_and_memory(previous_state)
 
@@ -123,7 +126,7 @@ class ReframingDecoder(FramedDecoder, builtin="ReframingDecoder"):
         return super()._move()._replace(needs_centres=any(isinstance(step, RandomIoUCrop) for step in self._steps))
 
     def _rule_of(self, step: Any) -> tuple[Any, Any, int | None]:
-        """The kernel for a step, its settings, and the offset of the boxes' record if it reads them."""
+        """The kernel for a step, its settings, and the number of the field of boxes if it reads one."""
         if isinstance(step, RandomIoUCrop):
             ranges = step.min_scale, step.max_scale, step.min_aspect_ratio, step.max_aspect_ratio
             return rules.crop_by_overlap, (*ranges, step.trials, *step.sampler_options), self._boxes_field(step.boxes)
@@ -147,8 +150,8 @@ class ReframingDecoder(FramedDecoder, builtin="ReframingDecoder"):
 
     def _apply_rule(self, request: FrameRequest) -> Problem | None:
         storage = self._source.storage
-        for number, (rule, settings, field) in enumerate(self._rules):
-            frames, keys = request.frames, request.keys ^ np.uint64(derive_key("step", number))
+        for stream, (rule, settings, field) in zip(self._streams, self._rules, strict=True):
+            frames, keys = request.frames, request.keys ^ np.uint64(stream)
             boxes: tuple[Any, ...] = ()
             if field is not None:
                 boxes = request.states_by_lane[storage.lane_number(field)], storage.description.record_offset(field)

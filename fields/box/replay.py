@@ -11,15 +11,14 @@ from ...dataset_format.common.errors import PipelineError
 from ...dataset_format.common.memory import Array
 from ...pipeline.context import Context
 from ...pipeline.imaging.frames import placement_of
-from ...pipeline.imaging.moving import is_taken
 from ...pipeline.imaging.placing import TILES, mosaic_source, mosaic_tile
-from ...pipeline.imaging.replay import replay_move, replay_stretches
+from ...pipeline.imaging.replay import image_size_of, next_taken, replay_move, replay_stretches
 from ...pipeline.imaging.warp import Matrix
 from ...pipeline.jit.kernels import inline, routine
 from ...pipeline.memory import FRAMES
-from ...pipeline.moves import CONSTANT, FLIP_ACROSS, FLIP_DOWN, GATE, MOSAIC, MOVE, PADDING_MODES, WHOLE
+from ...pipeline.moves import CONSTANT, MOSAIC, MOVE, PADDING_MODES, WHOLE
 from ...pipeline.simd.span import span_at
-from ..builtin_decoder import FollowingDecoder, image_size_of
+from ..builtin_decoder import FollowingDecoder
 
 _ANYWHERE = -np.inf, -np.inf, np.inf, np.inf
 
@@ -108,26 +107,28 @@ def first_mapping(record: Any, context: Context, storage_state: Array, tile: Mos
 def next_mapping(last: Mapping2D, context: Context, storage_state: Array, tile: MosaicTile) -> Mapping2D:
     """The mapping of the next move that happens to this tile."""
     settings, frames = context.settings, storage_state[tile.source, FRAMES]
-    moves, number = span_at(settings.moves, settings.num_moves, MOVE), last.next_move
-    while number < len(moves):
-        move, centres = moves[number], _ANYWHERE
-        key = context.keys[tile.source if number < settings.mosaic else tile.sample] ^ move.stream
-        number += 1
-        if move.kind in (GATE, FLIP_ACROSS, FLIP_DOWN) and not is_taken(move, key):
-            number += move.skip
-        elif move.kind == MOSAIC:
-            height, width = image_size_of(settings, storage_state, tile.source)
-            down, across = mosaic_tile(moves[0], move, key, tile.number, height, width)
-            matrix, height, width, drawn = replay_stretches(down, across, move.height, move.width)
-            return Mapping2D(matrix, height, width, drawn, centres, move.kind, number)
-        elif move.kind != GATE:
-            if move.needs_centres:
-                down, across, _, _ = placement_of(move, last.height, last.width, key, frames)
-                left, top = float(across.low), float(down.low)
-                centres = left, top, left + across.extent, top + down.extent
-            matrix, height, width, drawn = replay_move(move, last.height, last.width, key, frames)
-            return Mapping2D(matrix, height, width, drawn, centres, move.kind, number)
-    return Mapping2D(last.matrix, 0, 0, last.drawn, _ANYWHERE, WHOLE, number)
+    moves, centres = span_at(settings.moves, settings.num_moves, MOVE), _ANYWHERE
+    number = next_taken(moves, last.next_move, _key_at(last.next_move, context, tile))
+    if number == len(moves):
+        return Mapping2D(last.matrix, 0, 0, last.drawn, centres, WHOLE, number)
+    move = moves[number]
+    key = _key_at(number, context, tile) ^ move.stream
+    if move.kind == MOSAIC:
+        height, width = image_size_of(settings, storage_state, tile.source)
+        down, across = mosaic_tile(moves[0], move, key, tile.number, height, width)
+        matrix, height, width, drawn = replay_stretches(down, across, move.height, move.width)
+    else:
+        matrix, height, width, drawn = replay_move(move, last.height, last.width, key, frames)
+    if move.needs_centres:
+        down, across, _, _ = placement_of(move, last.height, last.width, key, frames)
+        centres = float(across.low), float(down.low), float(across.low + across.extent), float(down.low + down.extent)
+    return Mapping2D(matrix, height, width, drawn, centres, move.kind, number + 1)
+
+
+@inline
+def _key_at(number: int, context: Context, tile: MosaicTile) -> Any:
+    """Before a mosaic, each tile was moved as a sample of its own. From there on, all move with the mosaic's sample."""
+    return context.keys[tile.source if number < context.settings.mosaic else tile.sample]
 
 
 @inline

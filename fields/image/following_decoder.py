@@ -14,14 +14,15 @@ import numpy as np
 from ...dataset_format.common.arguments import whole_number
 from ...dataset_format.common.errors import PipelineError, UsageError
 from ...dataset_format.common.memory import Array
-from ...dataset_format.layout import member_offset
 from ...pipeline.imaging.frames import placement_of, zoomed
 from ...pipeline.imaging.options import Fill, fill_values, interpolation_code
+from ...pipeline.imaging.replay import MoveTable, image_size_of
 from ...pipeline.jit.kernels import brief_kernel
-from ...pipeline.memory import FRAMES, ROW
-from ...pipeline.moves import GATE, SHIFT, WHOLE, Move, move_table
+from ...pipeline.memory import FRAMES
+from ...pipeline.moves import GATE, MOVE, SHIFT, WHOLE, Move
 from ...pipeline.planning.chains import OperationUse
-from ...pipeline.planning.following import FollowedImage, Follower, repeating_uses
+from ...pipeline.planning.follower import FollowedImage, Follower
+from ...pipeline.planning.following import repeating_uses
 from ...pipeline.simd.span import span_at
 from ...pipeline.sizes import FrameRequest, scaled_side
 from ...pipeline.state import Allocation, State, checked_layout
@@ -31,7 +32,6 @@ from ..array.field import NDArrayField
 from ..builtin_decoder import BuiltinDecoder
 from .framed_decoders import FramedDecoder, Problem
 from .framing import NONE_FOUND
-from .record import IMAGE_RECORD
 
 _LARGEST_SCALE = 1024
 
@@ -72,6 +72,10 @@ class FollowingImageDecoder(BuiltinDecoder, Follower, builtin="FollowingImageDec
         self.interpolation, self.fill = interpolation, fill
         interpolation_code("nearest" if interpolation is None else interpolation)
         fill_values(fill)
+
+    @property
+    def _image_scale(self) -> int:  # type: ignore[override]
+        return self.scale
 
     def declare_state_and_memory(self, previous_state: State) -> NoReturn:
         raise PipelineError("it is a decoder, so it must be the first step of a Loader's pipeline")
@@ -120,6 +124,10 @@ def _misfit(own: tuple[int, ...], leader: tuple[int, ...], scale: int, name: str
     cure = f"Store it at that size, for example by cutting off its spare rows and columns, or resizing {name!r}"
     if own == (leader[0] * fitting, leader[1] * fitting):
         cure = f"Pass scale={fitting}"
+    elif 0 < own[0] < leader[0] and own[0] * leader[1] == own[1] * leader[0] and leader[0] % own[0] == 0:
+        cure = f"Give the smaller image the crop, and let {name!r} follow it with scale={leader[0] // own[0]}"
+    elif own == expected[::-1]:
+        cure = "If EXIF data turned only one of the two, write both with apply_orientation=False"
     return f"its height and width are {own}, but {name!r} has {leader}, so scale={scale} needs {expected}. {cure}"
 
 
@@ -132,13 +140,15 @@ class _FollowingCrop(FramedDecoder, Follower, builtin="FollowingCrop"):
         self.zoom, self.interpolation, self.fill = zoom, interpolation, fill
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        moves, source, size = self._followed.moves, self._followed.source, self._followed.size
-        self._first = moves[0] if moves and moves[0].kind < SHIFT else Move(WHOLE, *size or ())
-        self._table = move_table([self._first], self._stream)
-        offset = source.storage.description.record_offset(source.number) + member_offset(IMAGE_RECORD, "height")
-        #: Where the leader's size is in a sample's row. An array's is the same for all, and is given instead.
-        self._leader = (offset, 0, 0) if size is None else (0, *size)
+        moves, entry = self._followed.moves, self._followed.source.entry
+        # Without a move that resizes, the leader's decoder gives images as they are stored, all of one size.
+        stored = self._followed.size or (entry.range_of("height").high, entry.range_of("width").high)
+        self._first = moves[0] if moves and moves[0].kind < SHIFT else Move(WHOLE, *stored)
+        self._leader = MoveTable(**self._following_settings([self._first]))
         return super().declare_state_and_memory(previous_state)
+
+    def _move(self) -> Move:
+        return super()._move()._replace(needs_centres=self._first.needs_centres)
 
     def _size(self) -> tuple[int, int]:
         return scaled_side(self._first.height, self.zoom), scaled_side(self._first.width, self.zoom)
@@ -151,9 +161,7 @@ class _FollowingCrop(FramedDecoder, Follower, builtin="FollowingCrop"):
 
     def _apply_rule(self, request: FrameRequest) -> Problem | None:
         frames, found = request.frames, np.zeros(2, np.int64)
-        sample = follow_frames(
-            frames, request.keys, request.storage_state, self._table, self.zoom, *self._leader, found
-        )
+        sample = follow_frames(frames, request.keys, request.storage_state, self._leader, self.zoom, found)
         if sample == NONE_FOUND:
             return None
         own = frames[["source_height", "source_width"]][sample].tolist()
@@ -165,23 +173,11 @@ class _FollowingCrop(FramedDecoder, Follower, builtin="FollowingCrop"):
 
 
 @brief_kernel
-def follow_frames(
-    frames: Array,
-    keys: Array,
-    storage_state: Array,
-    moves: Array,
-    zoom: int,
-    size_offset: int,
-    height: int,
-    width: int,
-    found: Array,
-) -> int:
+def follow_frames(frames: Array, keys: Array, storage_state: Array, leader: MoveTable, zoom: int, found: Array) -> int:
     """Returns the first sample whose two sizes do not fit, and then leaves its leader's size in `found`."""
     for sample in range(len(frames)):
-        frame, move = frames[sample], moves[0]
-        if size_offset:
-            size = span_at(storage_state[sample, ROW] + size_offset, 2, np.uint32)
-            height, width = size[0], size[1]
+        frame, move = frames[sample], span_at(leader.moves, leader.num_moves, MOVE)[0]
+        height, width = image_size_of(leader, storage_state, sample)
         if frame.source_height != height * zoom or frame.source_width != width * zoom:
             found[0], found[1] = height, width
             return sample

@@ -13,7 +13,7 @@ from ...dataset_format.common.errors import PipelineError, UsageError
 from ...dataset_format.common.memory import Array, array_address
 from ...pipeline.context import Context
 from ...pipeline.imaging.moving import is_taken
-from ...pipeline.imaging.replay import replay_move
+from ...pipeline.imaging.replay import image_size_of, replay_move
 from ...pipeline.jit.draws import Key
 from ...pipeline.jit.kernels import inline, kernel, routine
 from ...pipeline.memory import FRAMES
@@ -22,7 +22,7 @@ from ...pipeline.simd.span import cast, clear, span_at, span_of
 from ...pipeline.sizes import padded_shape, patching_of
 from ...pipeline.state import Allocation, AllocationQuery, State
 from ..base import Field
-from ..builtin_decoder import FollowingDecoder, image_size_of
+from ..builtin_decoder import FollowingDecoder
 
 #: Where each of `GeometryDecoder`'s values is among the numbers that its kernel works out.
 _COLUMNS = {

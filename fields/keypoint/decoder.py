@@ -20,8 +20,8 @@ from ...pipeline.simd.span import Span, cast, clear, span_at, span_of
 from ...pipeline.state import Allocation, AllocationQuery, State
 from ..box.replay import CoordinateDecoder, Mapping2D, MosaicTile, determinant, first_mapping, next_mapping, tile_of
 
-#: Rounding may put a point that lies on the image's edge this far outside it.
-_ROUNDING = 1e-6
+#: A distance in pixels that is far too small to matter, and far larger than any rounding error.
+_NUDGE = 1e-4
 
 
 class KeypointDecoder(CoordinateDecoder, builtin="KeypointDecoder"):
@@ -36,9 +36,6 @@ class KeypointDecoder(CoordinateDecoder, builtin="KeypointDecoder"):
 
     _field_types = ("keypoints",)
     _objects = "keypoints"
-
-    def __init__(self, follow: str | bool = True) -> None:
-        self._set_follow(follow)
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         count, dtype = len(self.field.names), np.dtype(np.float32)
@@ -82,11 +79,12 @@ def _decode_tile(
     points = moving[: 3 * total]
     for n in range(len(points)):
         points[n] = cast(data, np.float32)[n]
-    mapping, is_mirrored = first_mapping(record, context, storage_state, tile), False
+    last = mapping = first_mapping(record, context, storage_state, tile)
+    is_mirrored = False
     while mapping.height:
-        _map_points(points, mapping)
+        _map_points(points, mapping, last)
         is_mirrored ^= determinant(mapping.matrix) < 0
-        mapping = next_mapping(mapping, context, storage_state, tile)
+        last, mapping = mapping, next_mapping(mapping, context, storage_state, tile)
     for n in range(total):
         keypoint = n % len(mirrored)
         place = n - keypoint + mirrored[keypoint] if is_mirrored else n
@@ -95,20 +93,30 @@ def _decode_tile(
 
 
 @inline
-def _map_points(points: Span, mapping: Mapping2D) -> None:
+def _map_points(points: Span, mapping: Mapping2D, last: Mapping2D) -> None:
     """Move each point, and make it zeros if it leaves the image.
 
-    A flip takes x to width - 1 - x, as in torchvision: a keypoint's coordinates are the numbers of its pixel. A point
-    within the last pixel can so get a coordinate between -1 and 0, and is still in the image.
+    A flip takes x to width - 1 - x, as in torchvision: a keypoint's coordinates are the numbers of its pixel.
     """
     across, down = int(mapping.kind == FLIP_ACROSS), int(mapping.kind == FLIP_DOWN)
-    least = 0.0 if mapping.next_move else -np.inf  # Before the first move, a negative coordinate is outside.
-    left, top, right, bottom = mapping.drawn
     for at in range(0, len(points), 3):
         point = points[at : at + 3]
-        x, y = applied(mapping.matrix, max(point[0], least), max(point[1], least))
-        if point[2] > 0 and min(x - left, y - top, right - x, bottom - y) >= -_ROUNDING:
+        if point[2] > 0 and _is_shown(point[0], point[1], mapping, last):
             x, y = applied(mapping.matrix, point[0], point[1])
             point[0], point[1] = x - across, y - down
         else:
             clear(point)
+
+
+@inline
+def _is_shown(x: float, y: float, mapping: Mapping2D, last: Mapping2D) -> bool:
+    """Whether the image shows a point after `mapping`, given that it did after `last`."""
+    left, top, right, bottom = mapping.drawn
+    if not mapping.next_move:  # Annotators put points on any edge of the stored image.
+        x, y = applied(mapping.matrix, x, y)
+        return min(x - left, y - top, right - x, bottom - y) >= -_NUDGE
+    # A point on the line between two pixels goes with the pixel that has its number, so a crop that ends there drops
+    # it. One that a flip or a turn has put just outside the image goes with the nearest pixel.
+    x, y = min(max(x, 0.0) + _NUDGE, last.width - _NUDGE), min(max(y, 0.0) + _NUDGE, last.height - _NUDGE)
+    x, y = applied(mapping.matrix, x, y)
+    return left <= x < right and top <= y < bottom

@@ -79,7 +79,8 @@ def decode_masks(indices: Array, dst: Any, metadata: Array, storage_state: Array
         record = metadata[indices[sample]]
         mask = _stored(record, value_span(record.data_ptr, storage_state), context.settings)
         if fits_image(mask.height, mask.width, storage_state, context, sample):
-            _deliver(replayed(mask, dst, storage_state, context, sample), span_of(dst[0][sample]), context.settings)
+            labels = cast(replayed(mask, dst, storage_state, context, sample).pixels, np.uint16)
+            _deliver(labels, span_of(dst[0][sample]), context.settings)
     return dst[0]  # type: ignore[no-any-return]
 
 

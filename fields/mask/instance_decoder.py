@@ -14,6 +14,7 @@ import numpy as np
 from ...dataset_format.common.errors import CorruptDatasetError, PipelineError
 from ...dataset_format.common.limits import IMAGE_PIXELS
 from ...dataset_format.common.memory import Array
+from ...pipeline.builtin import BuiltinOperation
 from ...pipeline.context import Context
 from ...pipeline.imaging.moving import Raster
 from ...pipeline.imaging.placing import TILES
@@ -23,8 +24,10 @@ from ...pipeline.moves import WHOLE, Move
 from ...pipeline.planning.chains import OperationUse
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import Span, cast, clear, copy, span_of
+from ...pipeline.sizes import padded_shape
 from ...pipeline.state import Allocation, AllocationQuery, State
 from ...pipeline.transforms.mosaic import MosaicStep
+from ...pipeline.transforms.padding import Padding
 from .replay import LabelDecoder, fits_image, replayed
 
 _BITS = 16
@@ -45,6 +48,8 @@ class InstanceMaskDecoder(LabelDecoder, builtin="InstanceMaskDecoder"):
     """
 
     _field_types = ("instances",)
+    #: Whether it pads its masks to the size of their batch as it writes them.
+    _pads = False
 
     def __init__(self, follow: str | bool = True, *, merged: bool = False, interpolation: str = "nearest") -> None:
         self._set_follow(follow)
@@ -53,11 +58,12 @@ class InstanceMaskDecoder(LabelDecoder, builtin="InstanceMaskDecoder"):
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         size, scratch = self._declare_moves()
-        self._rows = self._count_rows()
+        self._plane, self._rows = padded_shape(size) if self._pads else size, self._count_rows()
         most = self._rows * (1 if self._followed is None or self._followed.mosaic is None else TILES)
         if self.merged and most > _MOST_MERGED:
             raise PipelineError(f"merged=True numbers up to {_MOST_MERGED} objects, but a sample may have {most}")
-        shape, dtype = (size, np.dtype(np.int16)) if self.merged else ((self._rows, *size), np.dtype(bool))
+        shape = self._plane if self.merged else (self._rows, *self._plane)
+        dtype = np.dtype(np.int16 if self.merged else bool)
         stored = min(max(self._entry.range_of("height").high, 1) * self._stored_width, IMAGE_PIXELS.value)
         return replace(previous_state, shape=shape, dtype=dtype, layout="chw"), (
             AllocationQuery(shape, dtype),
@@ -70,7 +76,13 @@ class InstanceMaskDecoder(LabelDecoder, builtin="InstanceMaskDecoder"):
         return decode_instances
 
     def settings(self) -> dict[str, Any]:
-        return {**self._label_settings(), "rows": self._rows, "merged": self.merged}
+        plane = {"plane_height": self._plane[0], "plane_width": self._plane[1]}
+        return {**self._label_settings(), **plane, "rows": self._rows, "merged": self.merged}
+
+    def _absorb(self, following: BuiltinOperation) -> bool:
+        """The masks are by far the largest output, so a second pass over them would double the time of a batch."""
+        self._pads = self._pads or isinstance(following, Padding)
+        return isinstance(following, Padding)
 
     def _count_rows(self) -> int:
         return max(min(self._entry.range_of("count").high, self._entry.size_range.high // 4), 1)
@@ -101,24 +113,18 @@ def decode_instances(indices: Array, dst: Any, metadata: Array, storage_state: A
         if count > settings.rows or width > settings.stored_width or height >= 2**31 or height * width > len(room) // 2:
             raise CorruptDatasetError("the masks' record does not fit the file's description")
         firsts, runs = _checked(value_span(record.data_ptr, storage_state), count, height * width)
+        clear(out)
+        if not (len(runs) and fits_image(height, width, storage_state, context, sample)):
+            continue
         mask = Raster(room[: 2 * height * width], height, width, 2)
-        labels, done = cast(mask.pixels, np.uint16), 0
-        if len(runs) and fits_image(height, width, storage_state, context, sample):
-            for first in range(0, 1 if settings.merged else count, _BITS):
-                clear(labels)
-                if settings.merged:
-                    _paint_numbers(firsts, runs, labels, cast(span_of(dst[6][sample]), np.int64))
-                else:
-                    _paint_bits(firsts[first : min(first + _BITS, count) + 1], runs, labels)
-                moved = replayed(mask, dst, storage_state, context, sample)
-                if settings.merged:
-                    copy(moved, cast(out, np.uint16))
-                    done = len(out)
-                else:
-                    for bit in range(min(_BITS, count - first)):
-                        _extract(moved, bit, out[done:])
-                        done += len(moved)
-        clear(out[done:])
+        labels = cast(mask.pixels, np.uint16)
+        for first in range(0, 1 if settings.merged else count, _BITS):
+            clear(labels)
+            if settings.merged:
+                _paint_numbers(firsts, runs, labels, cast(span_of(dst[6][sample]), np.int64))
+            else:
+                _paint_bits(firsts[first : min(first + _BITS, count) + 1], runs, labels)
+            _deliver(replayed(mask, dst, storage_state, context, sample), first, count, out, settings)
     return dst[0]  # type: ignore[no-any-return]
 
 
@@ -165,6 +171,18 @@ def _paint_numbers(firsts: Span, runs: Span, labels: Span, areas: Span) -> None:
 
 
 @inline
-def _extract(labels: Span, bit: int, plane: Span) -> None:
-    for n in range(len(labels)):
-        plane[n] = labels[n] & 1 << bit != 0
+def _deliver(moved: Raster, first: int, count: int, out: Span, settings: Any) -> None:
+    """Write the merged map, or else the masks from row `first` on that are the bits of `moved`. `out` is zeroed."""
+    for y in range(moved.height):
+        labels = cast(moved.pixels, np.uint16)[y * moved.width : (y + 1) * moved.width]
+        if settings.merged:
+            copy(labels, cast(out, np.uint16)[y * settings.plane_width :])
+            continue
+        present = np.uint16(0)  # Most objects miss most rows, which then need no writing.
+        for x in range(len(labels)):
+            present = np.uint16(present | labels[x])
+        for bit in range(min(_BITS, count - first)):
+            if present >> bit & 1:
+                line = out[((first + bit) * settings.plane_height + y) * settings.plane_width :]
+                for x in range(len(labels)):
+                    line[x] = labels[x] & 1 << bit != 0

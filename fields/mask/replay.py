@@ -16,19 +16,20 @@ from ...dataset_format.common.memory import Array, array_address
 from ...pipeline.context import Context
 from ...pipeline.imaging.filters import NEAREST
 from ...pipeline.imaging.frames import Stretch, placement_of, visible
-from ...pipeline.imaging.moving import Raster, flip_down, is_taken, matrix_of, shift, shift_of
+from ...pipeline.imaging.moving import Raster, flip_down, matrix_of, shift, shift_of
+from ...pipeline.imaging.replay import image_size_of, next_taken
 from ...pipeline.imaging.warp import MOST_BYTES, warp
 from ...pipeline.jit.draws import Key
 from ...pipeline.jit.kernels import inline, routine
 from ...pipeline.memory import FRAMES
-from ...pipeline.moves import AFFINE, FLIP_ACROSS, FLIP_DOWN, GATE, MOVE, SHIFT, WHOLE, Move
+from ...pipeline.moves import AFFINE, FLIP_ACROSS, FLIP_DOWN, MOVE, SHIFT, WHOLE, Move
 from ...pipeline.planning.chains import OperationUse
 from ...pipeline.planning.following import repeating_uses
 from ...pipeline.simd.access import store
 from ...pipeline.simd.span import Span, address_of, cast, copy, span_at, span_of
 from ...pipeline.simd.vector import splat
 from ...pipeline.state import AllocationQuery
-from ..builtin_decoder import FollowingDecoder, image_size_of
+from ..builtin_decoder import FollowingDecoder
 
 #: A run is written in whole vectors of this many labels, so a line needs that much room after its end.
 SPILL = 32
@@ -124,28 +125,23 @@ def fits_image(height: int, width: int, storage_state: Array, context: Context, 
 
 
 @inline
-def replayed(mask: Raster, dst: Any, storage_state: Array, context: Context, sample: int) -> Span:
+def replayed(mask: Raster, dst: Any, storage_state: Array, context: Context, sample: int) -> Raster:
     """The labels after all moves, as uint16 in the scratch of `dst`."""
     settings, first, second = context.settings, span_of(dst[1][sample]), span_of(dst[2][sample])
     moves = span_at(settings.moves, settings.num_moves, MOVE)
     line, tables = cast(span_of(dst[3][sample]), np.uint16), cast(span_of(dst[4][sample]), np.int32)
     fill_row = span_at(settings.fill_row, settings.widest, np.uint16)
-    scratch, number = _MaskScratch(line, tables, fill_row, settings.sampling_point), 0
+    scratch, number, key = _MaskScratch(line, tables, fill_row, settings.sampling_point), 0, context.keys[sample]
     while number < len(moves):  # The first move always resizes, which also unpacks the stored form.
-        move = moves[number]
-        key = context.keys[sample] ^ move.stream
-        if move.kind != GATE:
-            spare = second if address_of(first) == address_of(mask.pixels) else first
-            mask = _moved(mask, move, key, storage_state[sample, FRAMES], spare, scratch)
-        number += 1 + move.skip if move.kind == GATE and not is_taken(move, key) else 1
-    return cast(mask.pixels, np.uint16)[: mask.height * mask.width]
+        move, spare = moves[number], second if address_of(first) == address_of(mask.pixels) else first
+        mask = _moved(mask, move, key ^ move.stream, storage_state[sample, FRAMES], spare, scratch)
+        number = next_taken(moves, number + 1, key)
+    return Raster(mask.pixels[: 2 * mask.height * mask.width], mask.height, mask.width, 2)
 
 
 @inline
 def _moved(mask: Raster, move: Any, key: Key, frames: int, spare: Span, scratch: _MaskScratch) -> Raster:
     if move.kind == FLIP_ACROSS or move.kind == FLIP_DOWN:
-        if not is_taken(move, key):
-            return mask
         if move.kind == FLIP_DOWN:
             flip_down(mask, spare)
         else:

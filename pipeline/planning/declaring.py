@@ -28,7 +28,8 @@ from ..transforms.base import UnsuitableInputError, image_shape
 from ..transforms.padding import evening_step
 from .any_size import after_trial, check_takes_size, trial_state
 from .chains import Chain, Instances, OperationUse, uses_of
-from .following import FollowedImage, Follower, check_replayable, moves_of
+from .follower import FollowedImage, Follower
+from .following import check_replayable, moves_of
 
 #: The name of each step so far, with the state before it. Steps that were fused are listed one by one.
 History: TypeAlias = Sequence[tuple[str, State]]
@@ -163,8 +164,8 @@ def _followed_image(chain: Chain, instances: Instances, decoder: Operation) -> F
         return None
     leader = chain.leader
     with locating_errors(chain, decoder):
-        # Any decoder of an array gives the image as stored. One of an `ImageField` may crop it.
-        check_replayable(leader.name, uses_of(leader)[0 if leader.is_image else 1 :])
+        # Any decoder of an array gives the image as stored, and a follower only repeats moves. Others may crop it.
+        check_replayable(leader.name, uses_of(leader)[0 if leader.is_image and leader.leader is None else 1 :])
     steps = declare(leader, instances)
     with locating_errors(chain, decoder):
         unmoved = next((step.before for step in steps if step.moves), steps[-1].after)
@@ -187,7 +188,7 @@ def _bound(operation: Operation, stream: int, chain: Chain, followed: FollowedIm
         operation._stream, operation._views = stream, chain.views
         operation._slot, operation._buckets = chain.slot, chain.buckets
     if isinstance(operation, Follower):
-        operation._followed = followed
+        operation._followed, operation._stream = followed, stream
     operation._source, operation.memory_read = source, memory_read
     operation.accept_field(source.field)
     # The records of all samples take a read of the whole index, so only an operation that asks gets them.

@@ -1,17 +1,17 @@
-"""How masks and boxes follow an image: their decoders repeat its geometric steps, with its random keys."""
+"""Planning for `Follower`s: which image each follows, whether its steps can be replayed, and the steps that do that."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...dataset_format.common.errors import PipelineError, UsageError
+from ...dataset_format.common.errors import PipelineError
 from ..branching import Branching, RandomApply
 from ..builtin import BuiltinOperation, is_unmodified
 from ..imaging.options import Fill
-from ..moves import GATE, MOSAIC, Move
-from ..operation import Operation, StoredField
+from ..moves import GATE, Move
+from ..operation import Operation
 from ..sizes import scaled_side, sides_in
 from ..state import State
 from ..transforms.base import image_shape
@@ -19,49 +19,14 @@ from ..transforms.mosaic import MosaicStep
 from ..transforms.python_transform import PythonTransform
 from ..transforms.repeating import repeating_step
 from .chains import Chain, OperationUse, uses_of
-
-
-class FollowedImage(NamedTuple):
-    """An image output that a decoder follows: its name, its stored field, and all its geometric steps."""
-
-    output: str
-    source: StoredField
-    moves: Sequence[Move]
-    #: The height and width of an image that is stored as an array. An `ImageField` has them in each record.
-    size: tuple[int, int] | None
-    #: The interpolation of the step that makes each move.
-    interpolations: Sequence[Any]
-    decoder: Any
-
-    @property
-    def mosaic(self) -> int | None:
-        """The position of the move that makes a mosaic, if there is one."""
-        return next((number for number, move in enumerate(self.moves) if move.kind == MOSAIC), None)
-
-
-class Follower(BuiltinOperation):
-    """A decoder whose values, such as masks or boxes, refer to places in an image."""
-
-    #: The name of the image output to follow. True means the loader's only image, if it has one, and False means none.
-    follow: str | bool = True
-    #: False if it only describes the image. Its output then needs no field of its own.
-    _reads_field = True
-    #: What `follow` refers to, which the planner sets.
-    _followed: FollowedImage | None = None
-
-    def _set_follow(self, follow: Any) -> None:
-        if not isinstance(follow, str | bool):
-            raise UsageError(f"follow must be the name of an image output, True or False, not {follow!r}")
-        self.follow = follow
-
-    def _expansion(self, use: OperationUse) -> list[OperationUse]:
-        """The steps that run in place of this `use` of it. It is called before declaring, with `_followed` set."""
-        return [use]
+from .follower import FollowedImage
+from .follower import Follower as Follower
 
 
 def with_leaders(chains: Sequence[Chain]) -> list[Chain]:
-    """The chains, with the image output that each mask and each output of boxes follows."""
-    return [chain._replace(leader=_leader(chain, chains)) for chain in chains]
+    """The chains, with the image output that each follower follows. Second images go first, since they may lead too."""
+    chains = [chain._replace(leader=_leader(chain, chains)) if _scale_of(chain) else chain for chain in chains]
+    return [chain if _scale_of(chain) else chain._replace(leader=_leader(chain, chains)) for chain in chains]
 
 
 def warn_of_unfollowed(chains: Sequence[Chain]) -> None:
@@ -152,22 +117,34 @@ def _leader(chain: Chain, chains: Sequence[Chain]) -> Chain | None:
     decoder, place = chain.operations[0], f"{chain.source.storage.name}, field {chain.name!r}"
     if not isinstance(decoder, Follower) or decoder.follow is False:
         return None
-    arrays = [other for other in chains if not other.is_image and not isinstance(other.operations[0], Follower)]
-    images = [other for other in chains if other.is_image and not isinstance(other.operations[0], Follower)]
-    moved = [other for other in arrays if _moves(other)]
+    leaders = [other for other in chains if not isinstance(other.operations[0], Follower)]
+    images, arrays = [other for other in leaders if other.is_image], [other for other in leaders if not other.is_image]
+    seconds = [] if _scale_of(chain) else [other for other in chains if other.is_image and _scale_of(other)]
     if decoder.follow is True:
-        found = images or moved
+        # A second image of the same size has the same geometry. With a larger one, coordinates could refer to either.
+        found = images or [other for other in arrays if _moves(other)]
+        found += [other for other in seconds if _scale_of(other) != 1]
         if len(found) > 1:
-            example = f"{type(decoder).__name__}({found[0].name!r})"
+            example = f"{type(decoder).__name__}(follow={found[0].name!r})"
             raise PipelineError(f"{place} could follow any of {_listed(found)}. Name one: {example}")
         return found[0] if found else None
-    images += [other for other in arrays if len(_stored_shape(other)) == 3 or _moves(other)]
-    for image in images:
-        if image.name == decoder.follow:
-            return image
-    raise PipelineError(
-        f"{place} cannot follow {decoder.follow!r}: the outputs that are images are {_listed(images) or 'none'}"
-    )
+    images += [*seconds, *(other for other in arrays if len(_stored_shape(other)) == 3 or _moves(other))]
+    leader = next((image for image in images if image.name == decoder.follow), None)
+    if leader is None:
+        raise PipelineError(
+            f"{place} cannot follow {decoder.follow!r}: the outputs that are images are {_listed(images) or 'none'}"
+        )
+    if leader.leader is not None and any(isinstance(step, MosaicStep) for step in leader.leader.operations):
+        raise PipelineError(
+            f"{place} cannot follow the second image {leader.name!r} past Mosaic. Let it follow {leader.leader.name!r}"
+        )
+    return leader
+
+
+def _scale_of(chain: Chain) -> int | None:
+    """For a second image, how many times larger it is than the image that it follows."""
+    decoder = chain.operations[0]
+    return decoder._image_scale if isinstance(decoder, Follower) else None
 
 
 def _listed(chains: Sequence[Chain]) -> str:

@@ -39,7 +39,7 @@ class Planner:
 
     def __init__(self, recompile: bool = False) -> None:
         self._recompile, self._instances = recompile, Instances()
-        self._generated: dict[tuple[int, str], tuple[Any, bool]] = {}
+        self._generated: dict[tuple[int, type, str], tuple[Any, bool]] = {}
 
     def plan(self, chain: Chain) -> list[Step]:
         declarations, functions = declare(chain, self._instances), []
@@ -80,7 +80,8 @@ class Planner:
     def _generate(self, declared: Declared) -> tuple[Any, bool]:
         """The operation's function, compiled if it should be, and whether it takes the samples' indices."""
         operation, after = declared.operation, declared.after
-        key = declared.stream, f"{declared.before} to {after}"
+        # The stream alone is not enough: the step that repeats an operation's move on a second image has it too.
+        key = declared.stream, type(operation), f"{declared.before} to {after}"
         if self._recompile or key not in self._generated:
             function = operation.generate_code()
             if not callable(function):

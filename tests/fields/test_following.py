@@ -5,15 +5,22 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support import picture, write
-from support.targets import MIRRORED, load_objects, objects, write_objects
-from torchvision import tv_tensors
+from support.targets import (
+    assert_aligned,
+    assert_matches_torchvision,
+    load_objects,
+    objects,
+    painted,
+    turned,
+    write_objects,
+)
 from torchvision.transforms import v2
 
-from stoker import Loader, PipelineError, PipelineSpec, UsageError
+from stoker import AspectBucketOrder, Loader, PipelineError, PipelineSpec, UsageError
 from stoker import transforms as T
-from stoker.fields import ImageField, NDArrayField
+from stoker.fields import BoxField, ImageField, KeypointField, MaskField, NDArrayField
 from stoker.fields import decoders as D
-from stoker.pipeline import AllocationQuery, Move, Operation
+from stoker.pipeline import AllocationQuery, Follower, Move, Operation
 
 COUNTS = [3, 0, 18, 1, 2, 3]  # Masks are moved 16 at a time.
 SAMPLES = [objects(40, 56, seed, count) for seed, count in enumerate(COUNTS)]
@@ -22,31 +29,6 @@ SAMPLES = [objects(40, 56, seed, count) for seed, count in enumerate(COUNTS)]
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     return write_objects(tmp_path_factory.mktemp("following") / "a.stoker", SAMPLES)
-
-
-def assert_matches_torchvision(got, sample, steps, is_mirrored):
-    """Boxes, keypoints and masks, for the same parameters. What leaves the image at any step stays gone."""
-    count, size = len(sample["instances"]), sample["mask"].shape
-    boxes = tv_tensors.BoundingBoxes(sample["boxes"]["boxes"], format="xyxy", canvas_size=size)
-    points = tv_tensors.KeyPoints(sample["keypoints"][..., :2], canvas_size=size)
-    masks, visibility = tv_tensors.Mask(np.uint8(sample["instances"])), sample["keypoints"][..., 2].copy()
-    is_valid, is_clear = np.ones(count, bool), np.ones((count, 3), bool)
-    for step in steps if count else ():
-        boxes, points, masks = step(boxes, points, masks)
-        is_valid &= (boxes[:, 2:] > boxes[:, :2] + 1e-6).all(dim=1).numpy()
-        margins = np.minimum(points.numpy(), points.canvas_size[::-1] - points.numpy()).min(axis=2)
-        visibility, is_clear = visibility * (margins >= 0), is_clear & ((margins >= 0) | (margins < -3))
-    is_valid &= (boxes[:, 2:] >= boxes[:, :2] + 1 - 1e-6).all(dim=1).numpy()
-    assert got["valid"].tolist() == [*is_valid, *[False] * (len(got["valid"]) - count)]
-    np.testing.assert_allclose(got["boxes"][:count][is_valid], boxes.numpy()[is_valid], atol=1e-3)
-    for name in "id", "iscrowd":
-        np.testing.assert_array_equal(got[name][:count], sample["boxes"][name] * is_valid)
-    expected = np.dstack([points.numpy() * (visibility > 0)[..., None], visibility])
-    found = got["keypoints"][:count, MIRRORED if is_mirrored else slice(None)]
-    np.testing.assert_allclose(found[is_clear], expected[is_clear], atol=1e-3)
-    assert not got["instances"][count:].any() and not got["keypoints"][count:].any()
-    if count:
-        assert (got["instances"][:count] != masks.numpy()).mean() < 2e-4  # Ties in a warp may fall either way.
 
 
 @pytest.mark.parametrize(
@@ -87,6 +69,77 @@ def test_targets_match_torchvision_for_the_crop_and_the_flip_that_were_drawn(pat
         assert_matches_torchvision(got, sample, [crop, v2.RandomHorizontalFlip(is_flipped)], is_flipped)
         sides = got["boxes"][:, 2:] - got["boxes"][:, :2]  # Each object fills its box.
         np.testing.assert_allclose(got["area"], sides.prod(axis=1) * got["valid"], rtol=1e-4)
+
+
+def test_a_keypoint_on_an_edge_goes_with_its_pixel(tmp_path):
+    fields, points = {"image": ImageField(), "points": KeypointField(5)}, [[x, 5] for x in (0, 2, 9, 10, 12)]
+    path = write(tmp_path / "a.stoker", fields, [(picture(12, 12), points)])
+
+    def shown(*steps):
+        ((_, found),) = Loader(path, 1, pipelines={"image": [D.SimpleRGBImageDecoder(), *steps]})
+        return (found[0, 0, :, 2] > 0).tolist()
+
+    assert shown(T.CenterCrop(8)) == shown(T.RandomHorizontalFlip(1), T.CenterCrop(8)) == [0, 1, 1, 0, 0]
+    assert shown(T.RandomRotation((90, 90)), T.RandomVerticalFlip(1), T.Resize(30)) == [1] * 5
+
+
+MIXED = [painted(40 + 3 * n, 70 - 4 * n, n, count) for n, count in enumerate([3, 0, 2, 1, 3, 2, 3, 1])]
+BUCKETS = AspectBucketOrder("image", sizes=[(48, 80), (64, 48)])
+SECOND_IMAGE = {"copy": PipelineSpec("image", D.FollowingImageDecoder("image"))}
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    """Images of mixed sizes that lie on their sides, with annotations of the upright ones."""
+    samples = [sample | {"image": turned(sample["image"])} for sample in MIXED]
+    return write_objects(tmp_path_factory.mktemp("photos") / "a.stoker", samples)
+
+
+def lower_right(height, width, index):
+    return index, 10, height - index, width - 10
+
+
+@pytest.mark.parametrize(
+    "decoder",
+    [
+        D.ResizeRGBImageDecoder((60, 70), letterbox=True),
+        D.CenterCropRGBImageDecoder(50),
+        D.ResizeCenterCropRGBImageDecoder(50, 56),
+        D.RandomResizedCropRGBImageDecoder(50, (0.5, 1)),
+        D.RandomCropRGBImageDecoder(50, pad_if_needed=True),
+        D.RandomCropRGBImageDecoder(50, resize_size=56),
+        D.CustomCropRGBImageDecoder(50, lower_right),
+        D.PaddedRGBImageDecoder(multiple_of=16),
+        D.ShortestSideRGBImageDecoder((48, 64), 80),
+        D.BucketRGBImageDecoder(random_crop=True),
+    ],
+    ids=lambda decoder: type(decoder).__name__,
+)
+def test_everything_follows_every_decoder(photos, decoder):
+    flips = [T.RandomHorizontalFlip(), T.RandomApply([T.RandomHorizontalFlip(1)])]
+    order = {"order": BUCKETS} if isinstance(decoder, D.BucketRGBImageDecoder) else {}
+    for steps in flips, [*flips, T.RandomResizedCrop((0.6, 1), size=60), T.RandomRotation((90, 90)), T.Pad(3)]:
+        loaded = load_objects(photos, [decoder, *steps], SECOND_IMAGE, batch_size=3, drop_last=False, **order)
+        for got in loaded:
+            assert_aligned(got, 3)
+            np.testing.assert_array_equal(got["copy"], got["image"])
+        assert len(loaded) == len(MIXED) and sum(got["valid"].sum() for got in loaded) > 8
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [D.RandomResizedCropRGBImageDecoder(32), T.RandomHorizontalFlip(), T.RandomRotation(30)],
+        [D.PaddedRGBImageDecoder(), T.RandomZoomOut(), T.RandomIoUCrop(), T.ScaleJitter(40), T.FixedSizeCrop(32)],
+    ],
+    ids=["crop", "reframed"],
+)
+def test_values_do_not_depend_on_threads_batches_or_ranks(photos, steps):
+    expected = load_objects(photos, steps, SECOND_IMAGE, num_workers=1)
+    np.testing.assert_equal(load_objects(photos, steps, SECOND_IMAGE, batch_size=4, num_workers=3), expected)
+    for rank in range(2):
+        share = load_objects(photos, steps, SECOND_IMAGE, batch_size=2, distributed=True, rank=rank, world_size=2)
+        np.testing.assert_equal(share, expected[rank::2])
 
 
 def test_a_merged_map_holds_the_smallest_object(path):
@@ -142,6 +195,34 @@ def test_a_larger_image_follows_with_its_exact_pixels(tmp_path, steps, codec):
 
 
 @pytest.mark.parametrize(
+    "steps",
+    [
+        [D.RandomCropRGBImageDecoder(16), *WHOLE_PIXELS[:2]],
+        [D.PaddedRGBImageDecoder(multiple_of=8), T.RandomZoomOut(), T.RandomHorizontalFlip()],
+    ],
+    ids=["crops", "padded"],
+)
+def test_targets_follow_the_larger_image_in_turn(tmp_path, steps):
+    fields = {"low": ImageField(), "high": ImageField(), "mask": MaskField(), "boxes": BoxField()}
+    samples = [objects(2 * (20 + n), 2 * (30 - n), n, 1) for n in range(8)]
+    for sample in samples:
+        sample["image"][..., 0] = sample["mask"]
+    rows = [(each["image"][::2, ::2], each["image"], each["mask"], each["boxes"]["boxes"]) for each in samples]
+    path, pipelines = write(tmp_path / "a.stoker", fields, rows), {"low": steps}
+    pipelines["high"] = [D.FollowingImageDecoder(scale=2)]
+    with pytest.raises(PipelineError, match=r"'mask' could follow any of 'low', 'high'"):
+        Loader(path, 8, pipelines=pipelines)
+    pipelines |= {"mask": [D.MaskDecoder("high")], "boxes": [D.BoxDecoder("high")]}
+    ((_, high, masks, boxes),) = Loader(path, 8, seed=0, pipelines=pipelines)
+    np.testing.assert_array_equal(masks, high[..., 0])
+    assert masks.any(axis=(1, 2)).sum() > 4
+    for mask, (box,) in zip(masks, boxes, strict=True):
+        down, across = np.nonzero(mask)
+        extent = [across.min(), down.min(), across.max() + 1, down.max() + 1] if mask.any() else [0] * 4
+        np.testing.assert_allclose(box, extent, atol=1e-4)
+
+
+@pytest.mark.parametrize(
     "decoder", [D.RandomResizedCropRGBImageDecoder(24), D.ResizeRGBImageDecoder(24, letterbox=True)]
 )
 def test_a_second_image_is_resized_and_warped_as_the_first(tmp_path, decoder):
@@ -188,6 +269,8 @@ def test_sizes_that_do_not_fit_name_the_sample_and_the_cure(tmp_path):
         pairs(path, crop, [D.FollowingImageDecoder(scale=4)])
     with pytest.raises(PipelineError, match=r"sample 1.*\(21, 24\).*needs \(20, 24\).*spare rows"):
         pairs(path, crop, [D.FollowingImageDecoder(scale=2)])
+    with pytest.raises(PipelineError, match="let 'high' follow it with scale=2"):
+        pairs(path, [D.FollowingImageDecoder()], crop)
     with pytest.raises(UsageError, match="let the larger follow it with scale=4"):
         D.FollowingImageDecoder(scale=0.25)
     with pytest.raises(PipelineError, match=r"past RandAugment.*declare_geometry"):
@@ -267,3 +350,43 @@ def test_a_users_operations_declare_their_geometry(tmp_path):
 def test_a_wrong_declaration_is_refused(path, move, message):
     with pytest.raises(PipelineError, match=message):
         load_objects(path, [D.SimpleRGBImageDecoder(), Declaring(lambda i, c, n: i[:, :40], move)])
+
+
+class FirstCorner(Follower):
+    """A user's decoder, which gives where the top left corner of the first box went, and the image's two sizes."""
+
+    def __init__(self, is_compiled):
+        super().__init__("image")
+        self.is_compiled = self.per_sample = is_compiled
+
+    def declare_state_and_memory(self, previous_state):
+        state = replace(previous_state, shape=(6,), dtype=np.float64, jit_mode=self.is_compiled)
+        return state, AllocationQuery(state.shape, state.dtype)
+
+    def generate_code(self):
+        read, replay = self.memory_read, self.replay
+
+        def decode(indices, dst, metadata, storage_state, context):
+            for i in range(len(indices)):
+                stored = read(metadata[indices[i]]["data_ptr"], storage_state).view(np.float32)
+                (a, b, c, d, e, f), stored_size, size = replay(i, storage_state, context)
+                dst[i, 0], dst[i, 1] = a * stored[0] + b * stored[1] + c, d * stored[0] + e * stored[1] + f
+                dst[i, 2], dst[i, 3] = stored_size
+                dst[i, 4], dst[i, 5] = size
+            return dst
+
+        return decode
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_users_decoder_follows_as_keypoints_do(tmp_path, is_compiled):
+    fields = {"image": ImageField(), "boxes": BoxField(), "point": KeypointField(1)}
+    path = write(
+        tmp_path / "a.stoker", fields, [(picture(30 + n, 40), [[20, 15, 22, 18]], [[20, 15]]) for n in range(8)]
+    )
+    steps = [D.ShortestSideRGBImageDecoder((48, 64)), T.Resize((40, 50)), T.RandomApply([T.RandomAffine(40, shear=9)])]
+    ((_, corners, points),) = Loader(path, 8, seed=0, pipelines={"image": steps, "boxes": [FirstCorner(is_compiled)]})
+    np.testing.assert_allclose(corners[:, :2], points[:, 0, 0, :2], atol=1e-4)
+    assert corners[:, 2:].tolist() == [[30 + n, 40, 40, 50] for n in range(8)]
+    with pytest.raises(PipelineError, match="FirstCorner: it cannot follow 'image' past Mosaic"):
+        Loader(path, 8, pipelines={"image": [*steps, T.Mosaic()], "boxes": [FirstCorner(is_compiled)], "point": None})

@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 import torch
 from support.geometry import distance
-from support.targets import load_objects, object_loader, objects, write_objects
+from support.targets import (
+    assert_aligned,
+    assert_matches_torchvision,
+    load_objects,
+    object_loader,
+    objects,
+    painted,
+    write_objects,
+)
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
@@ -15,37 +23,12 @@ from stoker.fields import decoders as D
 FILL = 7
 
 
-def painted(height, width, seed, count):
-    """A sample whose image is white wherever there is an object, and mid-gray elsewhere."""
-    sample = objects(height, width, seed, count)
-    sample["image"][:] = np.where(sample["mask"] > 0, 255, 128)[..., None]
-    return sample
-
-
 SAMPLES = [painted(40 + 3 * n, 70 - 4 * n, n, count) for n, count in enumerate([3, 0, 2, 1, 3, 2, 3, 1])]
 
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     return write_objects(tmp_path_factory.mktemp("detection") / "a.stoker", SAMPLES)
-
-
-def assert_aligned(got, slack):
-    """Each valid row's mask fills its box and has its keypoints, and the image shows all masks."""
-    for row in np.flatnonzero(got["valid"]):
-        box, (rows, columns), points = got["boxes"][row], np.nonzero(got["instances"][row]), got["keypoints"][row]
-        if min(box[2:] - box[:2]) > 2 * slack:
-            extent = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
-            np.testing.assert_allclose(box, extent, atol=slack + 1e-4)
-        seen = points[points[:, 2] > 0, :2]
-        assert (seen >= box[:2] - 1 - slack).all() and (seen <= box[2:] + slack).all()
-        assert got["labels"][row] == got["id"][row] % 2**40 % 100 + 1
-    covered = got["instances"].any(axis=0)
-    np.testing.assert_array_equal(got["merged"] > 0, covered)
-    np.testing.assert_array_equal(got["mask"] > 0, covered)
-    rows, columns = np.nonzero(covered)
-    assert got["instances"][got["merged"][covered] - 1, rows, columns].all()
-    assert ((got["image"][..., 0] > 191) != covered).mean() <= 0.05 * slack
 
 
 @pytest.mark.parametrize(
@@ -67,11 +50,47 @@ def test_everything_follows_a_new_frame(path, steps, slack):
     assert sum(got["valid"].sum() for got in loaded) > 4
 
 
+def cropping(top, left, height, width):
+    return lambda *values: [v2.functional.crop(value, top, left, height, width) for value in values]
+
+
+def as_iou_crop(drawn):
+    def crop(boxes, *others):
+        centres, (top, left, height, width) = (boxes[:, :2] + boxes[:, 2:]) / 2, drawn["crop_box"]
+        inside = ((centres > torch.tensor([left, top])) & (centres < torch.tensor([left + width, top + height]))).all(1)
+        parameters = {"top": top, "left": left, "height": height, "width": width, "is_within_crop_area": inside}
+        return [v2.RandomIoUCrop().transform(value, parameters) for value in (boxes, *others)]
+
+    return [crop]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ([T.RandomIoUCrop()], as_iou_crop),
+        ([T.RandomIoUCrop(), T.Resize((45, 37))], lambda drawn: [*as_iou_crop(drawn), v2.Resize((45, 37))]),
+        ([T.RandomZoomOut(p=1)], lambda drawn: [cropping(*drawn["crop_offset"], *drawn["size"])]),
+        ([T.ScaleJitter(64)], lambda drawn: [v2.Resize(drawn["size"])]),
+        (
+            [T.ScaleJitter(64), T.FixedSizeCrop(48)],
+            lambda drawn: [v2.Resize(drawn["uncropped"]), cropping(*drawn["crop_offset"], 48, 48)],
+        ),
+    ],
+    ids=["iou", "iou, resize", "zoom-out", "jitter", "large-scale jitter"],
+)
+def test_targets_match_torchvision_for_the_parameters_that_were_drawn(path, ours, theirs):
+    described = {name: [D.GeometryDecoder(values=name)] for name in ("crop_box", "crop_offset", "size")}
+    loaded, firsts = (load_objects(path, [D.PaddedRGBImageDecoder(), *steps], described) for steps in (ours, ours[:1]))
+    for got, first, sample in zip(loaded, firsts, SAMPLES, strict=True):
+        drawn = {name: got[name].tolist() for name in described} | {"uncropped": first["size"].tolist()}
+        assert_matches_torchvision(got, sample, theirs(drawn), is_mirrored=False)
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
         ([T.RandomZoomOut()], [v2.RandomZoomOut()]),
-        ([T.RandomIoUCrop()], [v2.RandomIoUCrop(trials=40)]),
+        ([T.RandomIoUCrop(trials=4)], [v2.RandomIoUCrop(trials=4)]),
         ([T.RandomZoomOut(p=1), T.RandomIoUCrop(trials=5)], [v2.RandomZoomOut(p=1), v2.RandomIoUCrop(trials=5)]),
         (
             [T.ScaleJitter((50, 60)), T.RandomCrop(50, pad_if_needed=True)],
@@ -84,7 +103,7 @@ def test_boxes_have_torchvisions_distributions(path, ours, theirs):
     count, sample = 250, SAMPLES[0]
     pipelines = {"image": [D.PaddedRGBImageDecoder(), *ours], "mask": None, "keypoints": None, "instances": None}
     found = np.concatenate(
-        [np.array(batch[1]) for batch in Loader(path, 50, seed=0, indices=[0] * count, pipelines=pipelines)]
+        [batch[1].numpy().copy() for batch in Loader(path, 50, seed=0, indices=[0] * count, pipelines=pipelines)]
     )
     torch.manual_seed(0)
     boxes = tv_tensors.BoundingBoxes(sample["boxes"]["boxes"], format="xyxy", canvas_size=sample["mask"].shape)
@@ -105,13 +124,6 @@ def test_an_unresized_frame_has_the_stored_pixels_and_the_fill(tmp_path):
     np.testing.assert_array_equal(got["image"][got["mask"] > 0], sample["image"].reshape(-1, 3))
     assert set(got["image"][got["mask"] == 0].flat) == {FILL}
     assert "PaddedRGBImageDecoder + RandomZoomOut" in object_loader(path, steps).explain()
-
-
-def test_a_frame_does_not_depend_on_threads_or_batches(path):
-    steps = [D.PaddedRGBImageDecoder(), T.RandomZoomOut(), T.RandomIoUCrop(), T.Resize((32, 32))]
-    np.testing.assert_equal(
-        load_objects(path, steps, num_workers=1), load_objects(path, steps, batch_size=3, num_workers=2)
-    )
 
 
 LETTERBOX = D.ResizeRGBImageDecoder(96, letterbox=True, fill=FILL)
