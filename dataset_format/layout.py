@@ -35,8 +35,9 @@ PART_SIZE = 4096
 
 # The header's required features. A reader refuses a file with a bit that it does not know. 0x4 is never assigned.
 TILES = 0x1
+DEEP_IMAGES = 0x2  # An image field that is not 8-bit gray, RGB or RGBA.
 OBJECTS = 0x8  # Keypoints, instance masks, or boxes with attributes.
-KNOWN_FEATURES = TILES | OBJECTS
+KNOWN_FEATURES = TILES | DEEP_IMAGES | OBJECTS
 
 # A pointer's low bits are the offset of a value's header within its own sample, so a sample can be copied to another
 # file unchanged. Its high bits are a tag, by which a loader recognises the pointers in a custom field's record.

@@ -1,33 +1,111 @@
-"""Reading an image file as an array with every bit, band and frame, for `write_dataset --column NAME=array`."""
+"""Reading an image as an array with every bit, band and frame, and writing such an array as a TIFF.
+
+Deep images are read in this way, and so are those that `write_dataset --column NAME=array` stores as arrays.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import io
 import math
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from PIL import ImageSequence
+from PIL import Image, ImageSequence
 
 from ...dataset_format.common.account import Remark, report
 from ...dataset_format.common.errors import StokerError, UsageError, describe_exception
 from ...dataset_format.common.lazy import import_extra
 from ...dataset_format.common.limits import IMAGE_PIXELS, check_image_size
 from ...dataset_format.common.memory import Array
-from . import formats, pillow
+from ...pipeline.interop.dtypes import BIT_TYPES, dtype_name, is_tensor, to_array
+from . import formats, losses, pillow
+from .inputs import is_array, read_input
 
 _OTHER_PAGES = Remark("warning", "images whose further pages have another size or type, and are left out")
 #: For each EXIF orientation: whether to swap rows and columns, and then the steps along the two.
 _TURNS = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
 #: Pillow keeps only the high bytes of a 16-bit colour PNG. Told the other byte order, it keeps the low ones.
 _LOW_BYTES = {"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L"}
+#: The value of a TIFF's PhotometricInterpretation tag that says that its pixels are indices into a palette.
+_PALETTE = 3
+
+
+def read_values(value: Any, layout: str, apply_orientation: bool) -> Array:
+    """Return (height, width, bands), in its own dtype, for any value that an image field takes."""
+    if is_array(value) and not isinstance(value, Image.Image):
+        return _from_array(value, layout)
+    source: Any = read_input(value, layout)
+    if isinstance(source, bytes):
+        return read_array(source, apply_orientation)
+    return _upright(*_from_pil_image(source), apply_orientation)
 
 
 def read_array(data: bytes, apply_orientation: bool) -> Array:
     """Return (height, width, bands) in the file's own dtype. Several frames or pages follow each other as bands."""
-    values, orientation = _read_tiff(data) if formats.is_tiff(data) else _read_with_pillow(data)
-    swaps, down, across = _TURNS.get(orientation if apply_orientation else 1, (0, 1, 1))
+    return _upright(*(_read_tiff(data) if formats.is_tiff(data) else _read_with_pillow(data)), apply_orientation)
+
+
+def upright_size_of(data: bytes, apply_orientation: bool) -> tuple[int, int]:
+    """The (height, width) of an image file, from its header. It may be a TIFF whose bands Pillow cannot read."""
+    try:
+        image = pillow.open_image(formats.without_large_metadata(data))
+    except UsageError:
+        if not formats.is_tiff(data):
+            raise
+        with _opened_tiff(data) as file:
+            page = file.pages.first
+            size, orientation = (page.imagewidth, page.imagelength), _orientation_of(page)
+    else:
+        size, orientation = image.size, pillow.orientation_of(image)
+    return pillow.upright_size(size, orientation if apply_orientation else 1)
+
+
+def tiff_of(values: Array) -> bytes:
+    """A TIFF file with the bands of (height, width, bands) interleaved on one page."""
+    tifffile, file = import_extra("tifffile", "tiff", "writing a deep image as a TIFF"), io.BytesIO()
+    has_bands = values.shape[2] > 1
+    options = {"photometric": "minisblack", "planarconfig": "contig" if has_bands else None, "metadata": None}
+    tifffile.imwrite(file, values if has_bands else values[..., 0], software=pillow.SIGNATURE, **options)
+    return file.getvalue()
+
+
+def check_value_count(count: int, subject: str) -> None:
+    """The limit on an image's pixels allows four bands for each."""
+    IMAGE_PIXELS.check(count // 4, f"{subject} bands are as large as")
+
+
+def _upright(values: Array, orientation: int, apply_orientation: bool) -> Array:
+    orientation = orientation if apply_orientation and orientation in _TURNS else 1
+    losses.note_orientation("image", orientation, (values.shape[1], values.shape[0]))
+    swaps, down, across = _TURNS.get(orientation, (0, 1, 1))
     return (values.swapaxes(0, 1) if swaps else values)[::down, ::across]
+
+
+def _from_array(value: Any, layout: str) -> Array:
+    if is_tensor(value):  # NumPy would see the short floats that it lacks as integers.
+        value = value.cpu().float() if dtype_name(value.dtype) in BIT_TYPES else value.cpu()
+    if np.ma.is_masked(value):
+        raise UsageError("an image has no place for an array's mask. Give its hidden pixels a value, with `filled`")
+    values = to_array(value)
+    if values.ndim not in (2, 3) or not values.size or values.dtype.kind not in "biuf":
+        axes = "(H, W, C)" if layout == "hwc" else "(C, H, W)"
+        raise UsageError(f"an image has real numbers in the shape (H, W) or {axes}, not {values.dtype} {values.shape}")
+    values = values.transpose(1, 2, 0) if values.ndim == 3 and layout == "chw" else np.atleast_3d(values)
+    check_image_size(*values.shape[:2])
+    check_value_count(values.size, "the image's")
+    return values
+
+
+def _from_pil_image(image: Any) -> tuple[Array, int]:
+    is_cut = image.format == "PNG" and any(str(tile.args).endswith(";16B") for tile in image.tile)
+    if (is_cut or formats.bands_and_bits(image, None)[1] > 8) and image.mode[0] not in "IF":
+        raise UsageError("Pillow keeps only 8 bits of this image's colours. Give the field the file's path or bytes")
+    orientation, mode = pillow.orientation_of(pillow.loaded(image)), pillow.mode_of_values(image)
+    values = pillow.pixels_of(image.convert(mode))
+    return values != 0 if mode == "1" else values, orientation
 
 
 def _read_with_pillow(data: bytes) -> tuple[Array, int]:
@@ -42,7 +120,7 @@ def _read_with_pillow(data: bytes) -> tuple[Array, int]:
         raise UsageError(f"Stoker cannot read more than 8 bits of {image.format} colour. Save it as PNG or TIFF")
     orientation = pillow.orientation_of(pillow.loaded(image))
     frames: list[Array] = []
-    mode = image.mode if image.mode not in ("P", "PA") else "RGBA" if image.has_transparency_data else "RGB"
+    mode = pillow.mode_of_values(image)
     with pillow.errors_explained():
         for frame in [image] if image.format in ("MPO", "HEIF") else ImageSequence.Iterator(image):
             IMAGE_PIXELS.check(image.height * image.width * (len(frames) + 1), "the image's frames have")
@@ -60,25 +138,47 @@ def _png_bytes(data: bytes, raw_mode: str) -> Array:
     return pillow.pixels_of(pillow.loaded(image))
 
 
-def _read_tiff(data: bytes) -> tuple[Array, int]:
-    tifffile = import_extra("tifffile", "tiff", "reading a TIFF as an array")
+@contextlib.contextmanager
+def _opened_tiff(data: bytes) -> Iterator[Any]:
+    """Open a file with tifffile, and turn whatever it raises in the `with` block into a `UsageError`."""
+    tifffile = import_extra("tifffile", "tiff", "reading every value of a TIFF")
     try:
         with tifffile.TiffFile(io.BytesIO(data)) as file:
-            series, page = file.series[0], file.pages.first
-            check_image_size(page.imagelength, page.imagewidth)
-            IMAGE_PIXELS.check(math.prod(series.shape) // 4, "the TIFF's bands are as large as")
-            if page.photometric == tifffile.PHOTOMETRIC.PALETTE:  # tifffile would give the indices without the colours.
-                return _read_with_pillow(data)
-            if len(file.series) > 1:
-                report(_OTHER_PAGES)
-            if page.compression not in tifffile.TIFF.DECOMPRESSORS or page.predictor not in tifffile.TIFF.UNPREDICTORS:
-                return _read_compressed_tiff(data, page)
-            values = np.moveaxis(series.asarray(), [series.axes.index("Y"), series.axes.index("X")], [0, 1])
-            return values.reshape(*values.shape[:2], -1), int(page.tags.valueof("Orientation", 1))
+            yield file
     except (StokerError, MemoryError):
         raise
     except Exception as error:
         raise UsageError(f"the TIFF cannot be read ({describe_exception(error)}). Replace or remove it") from error
+
+
+def _read_tiff(data: bytes) -> tuple[Array, int]:
+    with _opened_tiff(data) as file:
+        page, known = file.pages.first, sys.modules["tifffile"].TIFF
+        check_image_size(page.imagelength, page.imagewidth)
+        # Pages that were written one by one are a series each. A GeoTIFF's overviews are levels of the first series.
+        alike = [series for series in file.series if _size_and_type(series.keyframe) == _size_and_type(page)]
+        check_value_count(sum(math.prod(series.shape) for series in alike), "the TIFF's")
+        if page.photometric == _PALETTE:  # tifffile would give the indices without the colours.
+            return _read_with_pillow(data)
+        if len(alike) < len(file.series):
+            report(_OTHER_PAGES)
+        if page.compression not in known.DECOMPRESSORS or page.predictor not in known.UNPREDICTORS:
+            return _read_compressed_tiff(data, page)
+        parts = list(map(_bands_of, alike))
+        return np.concatenate(parts, axis=2) if len(parts) > 1 else parts[0], _orientation_of(page)
+
+
+def _size_and_type(page: Any) -> tuple[Any, ...]:
+    return page.imagelength, page.imagewidth, page.dtype
+
+
+def _orientation_of(page: Any) -> int:
+    return int(page.tags.valueof("Orientation", 1))
+
+
+def _bands_of(series: Any) -> Array:
+    values = np.moveaxis(series.asarray(), [series.axes.index("Y"), series.axes.index("X")], [0, 1])
+    return values.reshape(*values.shape[:2], -1)
 
 
 def _read_compressed_tiff(data: bytes, page: Any) -> tuple[Array, int]:

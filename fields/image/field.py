@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +13,27 @@ from ...dataset_format.common.arguments import one_of, probability, real_number,
 from ...dataset_format.common.errors import CorruptDatasetError, StokerError, UsageError
 from ...dataset_format.common.limits import check_image_size
 from ...dataset_format.common.memory import Array
-from ...dataset_format.layout import TILES
+from ...dataset_format.layout import DEEP_IMAGES, TILES
 from ...dataset_format.write.encoder import Arena, Malloc, require_features
+from ...pipeline.interop.dtypes import dtype_name
 from ..base import BuiltinField, Read
 from . import losses, pillow
+from .arrays import check_value_count, tiff_of
+from .deep_encoding import store_values
 from .encoding import WRITE_MODES, FfcvEncoder, ImageEncoder, StoredImage, jpeg_kernels
-from .inputs import read_input
-from .record import CHANNELS, COEFFICIENT_TILES, ENCODED, IMAGE_RECORD, RAW, SAMPLE_TILES, STORAGE_KINDS
+from .inputs import is_array, read_input
+from .record import (
+    CHANNELS,
+    COEFFICIENT_TILES,
+    DTYPES,
+    ENCODED,
+    IMAGE_RECORD,
+    MOST_CHANNELS,
+    MOST_RECORDED_CHANNELS,
+    RAW,
+    SAMPLE_TILES,
+    STORAGE_KINDS,
+)
 
 if TYPE_CHECKING:
     from ...pipeline.operation import Operation
@@ -28,7 +43,9 @@ CODECS = ("auto", *_TILED_CODECS, "jpeg", "raw")
 
 
 class ImageField(BuiltinField):
-    """An 8-bit image of any size: encoded bytes, a path, a PIL image, or a uint8 array or tensor.
+    """An image of any size: encoded bytes, a path, a PIL image, an array or a tensor.
+
+    By default it is 8-bit colour. With `dtype` or `channels`, every value is kept as it is, in tiles.
 
     Args:
         codec: "tiled" loads fastest and adds no loss: it stores a JPEG's coefficients, and any other
@@ -43,10 +60,16 @@ class ImageField(BuiltinField):
         apply_orientation: Whether images are turned upright as their EXIF data says.
         background: The colour to put behind transparent pixels, such as "white", "#808080" or (255, 255, 255).
             Without one, the modes "RGB" and "L" drop the transparency, with a warning.
+        dtype: "uint8", "uint16" or "float32". Values are never scaled, and one that does not fit exactly is refused.
+        channels: The number of bands that each image has, in place of a `mode`. A TIFF's pages count as bands.
     """
 
     type_name = "image"
     last_codec = len(STORAGE_KINDS) - 1
+
+    dtype: np.dtype[Any] = np.dtype(np.uint8)
+    #: The number of bands if every value is kept, and None if images are converted to the mode.
+    _bands: int | None = None
 
     def __init__(
         self,
@@ -58,9 +81,12 @@ class ImageField(BuiltinField):
         layout: str = "hwc",
         apply_orientation: bool = True,
         background: str | tuple[int, int, int] | None = None,
+        dtype: Any = "uint8",
+        channels: int | None = None,
     ) -> None:
         self.codec = one_of("codec", codec, CODECS)
         self.mode = one_of("mode", mode, tuple(CHANNELS))
+        self.dtype = np.dtype(one_of("dtype", dtype if isinstance(dtype, str) else dtype_name(dtype), DTYPES))
         self.max_resolution = None if max_resolution is None else whole_number("max_resolution", max_resolution, 1)
         self.quality = whole_number("quality", quality, 1, 100)
         self.layout = one_of("layout", layout, ("hwc", "chw"))
@@ -70,10 +96,29 @@ class ImageField(BuiltinField):
             raise UsageError("a background replaces the transparency, and the mode RGBA keeps it. Choose one of them")
         if codec in ("jpeg", "tiled-jpeg") and mode == "RGBA":
             raise UsageError("JPEG has no alpha channel. Use codec='auto', 'tiled' or 'raw' with mode='RGBA'")
+        if channels is not None or self.dtype != np.uint8:
+            self._keep_values(CHANNELS[mode] if channels is None else channels)
+
+    def _keep_values(self, channels: int) -> None:
+        self._bands = whole_number("channels", channels, 1, MOST_CHANNELS)
+        if self.mode != "RGB" and CHANNELS[self.mode] != channels:
+            raise UsageError(f"mode={self.mode!r} does not have channels={channels}. Leave the mode out")
+        self.mode = next((mode for mode, count in CHANNELS.items() if count == channels), self.mode)
+        for name, allowed in (("codec", ("auto", "tiled")), ("max_resolution", (None,)), ("background", (None,))):
+            if getattr(self, name) not in allowed:
+                raise UsageError(
+                    f"with dtype or channels, every value is kept as it is, in tiles, so {name}="
+                    f"{getattr(self, name)!r} does not apply. Leave it out"
+                )
 
     @property
     def channels(self) -> int:
-        return CHANNELS[self.mode]
+        return self._bands or CHANNELS[self.mode]
+
+    @property
+    def is_deep(self) -> bool:
+        # Whether the images are anything but 8-bit gray, RGB or RGBA. They then have kernels of their own.
+        return self.dtype != np.uint8 or self.channels not in CHANNELS.values()
 
     @property
     def metadata_type(self) -> np.dtype[Any]:
@@ -81,14 +126,16 @@ class ImageField(BuiltinField):
 
     @property
     def possible_features(self) -> int:
-        return TILES if self.codec in _TILED_CODECS else 0
+        return TILES * (self.codec in _TILED_CODECS or bool(self._bands)) | DEEP_IMAGES * self.is_deep
 
     def parameters(self) -> dict[str, Any]:
-        return {"mode": self.mode}
+        return {"dtype": self.dtype.name, "channels": self.channels} if self.is_deep else {"mode": self.mode}
 
     def prepare_to_write(self) -> None:
         # Load the compiled code once, so that forked workers inherit it.
-        if self.codec in _TILED_CODECS:
+        if self._bands:
+            jpeg_kernels().crc32_of(self._store(np.zeros((1, 1), np.uint8), 1).data, 0)
+        elif self.codec in _TILED_CODECS:
             for codec in _TILED_CODECS:
                 stored = ImageField(codec)._encoder().store(pillow.encoded(Image.new("RGB", (8, 8)), "JPEG"))
             jpeg_kernels().crc32_of(stored.data, 0)
@@ -97,17 +144,28 @@ class ImageField(BuiltinField):
             jpeg_kernels().crc32_of(stored.data, 0)
 
     def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
-        source = read_input(value, self.layout)
+        source = value if self._bands and is_array(value) else read_input(value, self.layout)
         try:
-            stored = self._encoder().store(source)
+            stored = self._store(source, self.channels)
         except StokerError as error:
             if isinstance(value, str | os.PathLike):
                 raise type(error)(f"{os.fspath(value)}: {error}") from error.__cause__
             raise
         if stored.codec == ENCODED and self.codec not in _TILED_CODECS:
             losses.report_slow(stored.data.data)
+        if self.is_deep:
+            require_features(malloc, DEEP_IMAGES)
         size = stored.height, stored.width
-        destination[0] = *_pointers(stored, malloc), *size, stored.codec, self.channels, 8, stored.orientation
+        destination[0] = *_pointers(stored, malloc), *size, stored.codec, *self._recorded_depth(), stored.orientation
+
+    def _store(self, source: Any, channels: int) -> StoredImage:
+        if self._bands:
+            return store_values(source, self.dtype, channels, self.layout, self.apply_orientation)
+        return self._encoder().store(source)
+
+    def _recorded_depth(self) -> tuple[int, int]:
+        """A record's `channels` and `bit_depth`."""
+        return min(self.channels, MOST_RECORDED_CHANNELS), 8 * self.dtype.itemsize
 
     def decode(self, record: Any, read: Read) -> Any:
         """Return the image as an array of shape (H, W, C). An encoded image is decoded by Pillow."""
@@ -121,7 +179,8 @@ class ImageField(BuiltinField):
             from .tiling import unpack_samples
 
             check_image_size(*shape[:2])
-            return unpack_samples(data, shape, np.uint8)
+            check_value_count(math.prod(shape), "the image's")
+            return unpack_samples(data, shape, self.dtype)
         if record["codec"] == RAW:
             check_image_size(*shape[:2])
             if len(data) != shape[0] * shape[1] * shape[2] or not len(data):
@@ -139,7 +198,10 @@ class ImageField(BuiltinField):
 
     def as_file(self, record: Any, read: Read) -> bytes:
         # The image as a file: its stored bytes, a JPEG with the coefficients of its tiles, or a PNG of its pixels.
+        # A deep image becomes a TIFF.
         self._check_record(record)
+        if self.is_deep:
+            return tiff_of(self.pixels(record, read))
         if record["codec"] == COEFFICIENT_TILES:
             from .tiling import jpeg_of
 
@@ -150,7 +212,9 @@ class ImageField(BuiltinField):
 
     def _check_record(self, record: Any) -> None:
         is_known = record["codec"] <= self.last_codec and 1 <= record["orientation"] <= 8
-        if not is_known or record["channels"] != self.channels:
+        if self.is_deep:
+            is_known = record["codec"] == SAMPLE_TILES and record["orientation"] == 1
+        if not is_known or (record["channels"], record["bit_depth"]) != self._recorded_depth():
             raise CorruptDatasetError("the image's record does not fit the file's description")
 
     def get_decoder_class(self) -> type[Operation]:

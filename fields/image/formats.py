@@ -9,15 +9,19 @@ import struct
 import zlib
 from typing import Any
 
+import numpy as np
 from PIL import PngImagePlugin, TiffImagePlugin
 
 from ...dataset_format.common.account import Remark, report
 from ...dataset_format.common.errors import UsageError
+from .record import DTYPES
 
 PNG_START = b"\x89PNG\r\n\x1a\n"
 
 #: `write_dataset` replaces this sentence with the flag that does the same.
 ARRAY_ADVICE = "An NDArrayField keeps every value"
+#: What `deep_advice` says, which `write_dataset` replaces likewise.
+DEEP_ADVICE = re.compile(r"ImageField\(dtype='\w+', channels=\d+\) keeps every value")
 
 #: A HEIF file whose list of brands names the HEVC codec. AVIF uses the same container, and Pillow reads that.
 _HEIC_START = re.compile(rb"....ftyp(?!avi)(?:....){0,6}?he[iv][cxms]", re.DOTALL)
@@ -28,10 +32,26 @@ _PNG_METADATA = {
     b"zTXt": re.compile(rb"[^\0]*\0\0"),
     b"iTXt": re.compile(rb"[^\0]*\0\x01\0[^\0]*\0[^\0]*\0"),
 }
-_BITS_TAG, _BANDS_TAG = 258, 277
+_BITS_TAG, _BANDS_TAG, _SAMPLE_FORMAT_TAG = 258, 277, 339
+_UNSIGNED, _PNG_GRAY_AND_ALPHA = 1, 4
 #: What Pillow says of a TIFF that it has parsed, but has no mode for.
 NO_TIFF_MODE = ("unknown pixel mode", "Invalid value for samples per pixel")
 _LARGE_METADATA = Remark("ignored", "colour profiles or comments of over a megabyte in PNGs")
+
+
+def deep_advice(dtype: str, channels: int) -> str:
+    return f"ImageField(dtype={dtype!r}, channels={channels}) keeps every value"
+
+
+def dtype_for(found: np.dtype[Any]) -> str:
+    """The first of an image field's dtypes that holds all values of this type, or float32 if none does."""
+    return next((name for name in DTYPES if np.can_cast(found, name)), "float32")
+
+
+def tiff_dtype(tags: Any) -> str:
+    """The dtype of the image field that suits a TIFF with these of Pillow's tags."""
+    bits, is_unsigned = max(tags.get(_BITS_TAG, (1,))), max(tags.get(_SAMPLE_FORMAT_TAG, (_UNSIGNED,))) == _UNSIGNED
+    return "float32" if bits > 16 or not is_unsigned else "uint16" if bits > 8 else "uint8"
 
 
 def is_heic(data: Any) -> bool:
@@ -67,6 +87,8 @@ def bands_and_bits(image: Any, data: bytes | None) -> tuple[int, int]:
     bits = image.info.get("bit_depth", 8)  # pillow-heif sets it.
     if data is not None and image.format == "PNG":
         bits = data[24]
+        if data[25] == _PNG_GRAY_AND_ALPHA:  # With 16 bits, Pillow opens it as RGBA.
+            return 2, bits
     elif data is not None and image.format == "PPM" and (match := re.match(rb"P[36](?:(?:\s|#.*\n)+(\d+)){3}", data)):
         bits = int(match[1]).bit_length()
     elif data is not None and image.format == "AVIF" and (at := data.find(b"pixi", 0, 4096)) > 0:
@@ -84,4 +106,5 @@ def deep_tiff_error(data: Any) -> UsageError:
     tags.load(file)
     bands, bits = tags.get(_BANDS_TAG, 1), max(tags.get(_BITS_TAG, (1,)))
     layout = f"{bands} band{'s' * (bands != 1)} of {bits} bits"
-    return UsageError(f"it is a TIFF with {layout}, which an image field cannot hold. {ARRAY_ADVICE}")
+    advice = deep_advice(tiff_dtype(tags), bands)
+    return UsageError(f"it is a TIFF with {layout}, which is not a gray or a colour image of 8 bits. {advice}")

@@ -14,19 +14,16 @@ from PIL import Image
 from ...dataset_format.common.account import Remark, report, sample_facts
 from . import formats, pillow
 
-_ARRAY_CURES = (
-    "--column <field>=array keeps every value, in an array field",
-    "To keep every value, write the images' arrays to an NDArrayField",
-)
-_SCALED = Remark("warning", "images of more than 8 bits, which load with 0..65535 scaled to 0..255", *_ARRAY_CURES)
-_CUT = Remark("warning", "images of floats, which load cut to whole numbers from 0 to 255", *_ARRAY_CURES)
-_BANDS = Remark("warning", "images with further bands, which do not load", *_ARRAY_CURES)
-_FRAMES = Remark("warning", "images with several frames or pages, of which only the first loads", *_ARRAY_CURES)
+_DEEP_FLAG_CURE = "--column <field>=deep keeps every value, and so does --column <field>=array, in an array field"
+_SCALED = "images of more than 8 bits, which load with 0..65535 scaled to 0..255"
+_CUT = "images of floats, which load cut to whole numbers from 0 to 255"
+_BANDS = "images with further bands, which do not load"
+_FRAMES = "images with several frames or pages, of which only the first loads"
 _NO_DEEP_READER = Remark(
     "warning",
     "images of more than 8 bits, which load with 8",
     "Stoker cannot read this format's further bits. Save the images as PNG or TIFF",
-    _ARRAY_CURES[1],
+    "To keep every value, save the images as PNG or TIFF, and give the ImageField a dtype",
 )
 _HIDDEN_COLOURS = "images with transparent pixels, whose hidden colours show once the transparency is dropped"
 _BACKGROUND_CURES = ("--background white puts a colour behind them", "background='white' puts a colour behind them")
@@ -63,28 +60,43 @@ _TURNED_WITHOUT_CANVAS = Remark(
 
 def report_depth(image: Image.Image, data: bytes | None) -> None:
     """Report the bits, bands and frames of a loaded image that will not reach a batch. `data` is its file, if any."""
-    bands, bits = formats.bands_and_bits(image, data)
-    if image.mode == "F":
-        values = np.asarray(image)
-        if not np.array_equal(values, np.clip(np.floor(values), 0, 255)):
-            report(_CUT, _span(values))
-    elif image.mode.startswith("I"):
-        values = np.asarray(image)
-        if not np.array_equal(values, np.clip(values, 0, 65535) // 257 * 257):  # Such levels are 8 bits, stretched.
-            report(_SCALED, _span(values))
-    elif bits > 8 and image.format in ("PNG", "TIFF"):
-        # Pillow has kept only each value's high byte, so the range is known to within 256.
-        low, high = _span(np.asarray(image)[..., :3]) or (0, 0)
-        report(_SCALED, (low * 256, high * 256 + 255))
-    elif bits > 8:
-        report(_NO_DEEP_READER)
-    if bands > len(image.mode.removesuffix("X") if image.mode.startswith("RGB") else image.getbands()):
-        report(_BANDS)
+    (bands, bits), frames = formats.bands_and_bits(image, data), 1
     # The further images in a JPEG (MPO) or a HEIC are previews and depth maps that cameras add.
     if data is not None and image.format not in ("MPO", "HEIF"):
         with contextlib.suppress(Exception):  # Damage after the first frame does not concern the stored image.
-            if getattr(image, "is_animated", False):
-                report(_FRAMES)
+            frames = getattr(image, "n_frames", 1)
+
+    def warn(what: str, span: tuple[float, float] | None = None) -> None:
+        own = len(pillow.mode_of_values(image)) if image.mode in ("P", "PA") else bands
+        report(
+            Remark("warning", what, _DEEP_FLAG_CURE, formats.deep_advice(_dtype_of(image, bits), own * frames)), span
+        )
+
+    if image.mode == "F":
+        values = np.asarray(image)
+        if not np.array_equal(values, np.clip(np.floor(values), 0, 255)):
+            warn(_CUT, _span(values))
+    elif image.mode.startswith("I"):
+        values = np.asarray(image)
+        if not np.array_equal(values, np.clip(values, 0, 65535) // 257 * 257):  # Such levels are 8 bits, stretched.
+            warn(_SCALED, _span(values))
+    elif bits > 8 and image.format in ("PNG", "TIFF"):
+        # Pillow has kept only each value's high byte, so the range is known to within 256.
+        low, high = _span(np.asarray(image)[..., :3]) or (0, 0)
+        warn(_SCALED, (low * 256, high * 256 + 255))
+    elif bits > 8:
+        report(_NO_DEEP_READER)
+    if bands > len(image.mode.removesuffix("X") if image.mode.startswith("RGB") else image.getbands()):
+        warn(_BANDS)
+    if frames > 1:
+        warn(_FRAMES)
+
+
+def _dtype_of(image: Any, bits: int) -> str:
+    """The dtype of the image field that would keep this image's values."""
+    if image.format == "TIFF":
+        return formats.tiff_dtype(image.tag_v2)
+    return "uint16" if bits == 16 else formats.dtype_for(np.asarray(image).dtype)
 
 
 def report_transparency(codec: str) -> None:

@@ -149,6 +149,11 @@ def in_mode(image: Image.Image, mode: str, orientation: int = 1) -> Image.Image:
     return upright(image, orientation)
 
 
+def mode_of_values(image: Image.Image) -> str:
+    """The mode whose bands hold the image's values. A palette's indices stand for colours."""
+    return image.mode if image.mode not in ("P", "PA") else "RGBA" if image.has_transparency_data else "RGB"
+
+
 def is_transparent(image: Image.Image) -> bool:
     """Whether any pixel of a loaded image is less than opaque."""
     if not image.has_transparency_data:

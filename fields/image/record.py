@@ -27,6 +27,11 @@ IMAGE_RECORD = np.dtype(
 
 CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
 
+#: The types that an image's values can have. An image is *deep* unless it is uint8 and has one of the modes above.
+DTYPES = ("uint8", "uint16", "float32")
+#: An image has at most as many bands as a TIFF can. Its record, which has one byte for them, counts only up to 255.
+MOST_CHANNELS, MOST_RECORDED_CHANNELS = 65535, 255
+
 
 def count_kinds(records: Array) -> dict[str, int]:
     """How many of these images are stored in each way that occurs."""

@@ -25,7 +25,7 @@ from .encoding import RAW_UP_TO_BYTES, ImageEncoder, Size, StoredImage, is_lossy
 from .inputs import ImageSource
 from .record import COEFFICIENT_TILES, ENCODED, SAMPLE_TILES
 
-__all__ = ["TileEncoder", "jpeg_of", "unpack_samples"]
+__all__ = ["TileEncoder", "jpeg_of", "pack_samples", "unpack_samples"]
 
 _LONGEST_JPEG_SIDE = 65500
 _DRAWING = Remark(

@@ -15,9 +15,9 @@ from ...pipeline.imaging.decoding import OPEN, Area, add_plane, decoding_at, sto
 from ...pipeline.imaging.filters import ALL
 from ...pipeline.jit.kernels import inline
 from ...pipeline.jit.linking import linked
-from ...pipeline.parts import check_parts
+from ...pipeline.parts import ValueInParts, check_parts
 from ...pipeline.simd.access import prefetch
-from ...pipeline.simd.span import address_of, cast
+from ...pipeline.simd.span import Span, address_of, cast
 from .sample_decoder import DAMAGED, WRONG_SIZE, unpack_tile
 from .sample_layout import HEADER, HEADER_SIZE, OFFSET_SIZE, TILE_COLUMNS, TILE_ROWS
 
@@ -38,14 +38,8 @@ def decode_sample_tiles(address: int, step: int) -> int:
 @inline
 def _open(job: Any) -> None:
     """Check the header, and declare the tiles that overlap the crop."""
-    value = stored_value(job)
-    check_parts(value, 0, HEADER_SIZE)
-    tiles = _tiles_across(job) * -(-job.height // TILE_ROWS)
-    if len(value.data) < HEADER_SIZE + OFFSET_SIZE * (tiles + 1):
-        raise CorruptDatasetError(DAMAGED)
-    header = cast(value.data, HEADER)[0]
-    has_size = header.height == job.height and header.width == job.width and not job.transposed
-    if not (has_size and header.channels == job.channels and header.item_size == 1):
+    check_header(stored_value(job), job.height, job.width, job.channels, 1)
+    if job.transposed:
         raise CorruptDatasetError(WRONG_SIZE)
     top, left = job.top - job.top % TILE_ROWS, job.left - job.left % TILE_COLUMNS
     rows, columns = job.bottom - top + -job.bottom % TILE_ROWS, job.right - left + -job.right % TILE_COLUMNS
@@ -54,13 +48,9 @@ def _open(job: Any) -> None:
 
 @inline
 def _decode_row(job: Any) -> None:
-    value, plane, across = stored_value(job), job.planes[0], _tiles_across(job)
+    value, plane, across = stored_value(job), job.planes[0], _tiles_across(job.width)
     count, out = plane.columns // TILE_COLUMNS, strip_of(plane)
-    start = HEADER_SIZE + OFFSET_SIZE * (plane.row // TILE_ROWS * across + plane.left // TILE_COLUMNS)
-    check_parts(value, start, start + OFFSET_SIZE * (count + 1))
-    offsets = cast(value.data[start:], np.int64)
-    # `unpack_tile` refuses offsets that decrease, so the tiles that are used all lie in this range.
-    check_parts(value, offsets[0], offsets[count])
+    offsets = checked_offsets(value, job.width, plane.row, plane.left, count)
     is_last = plane.row + TILE_ROWS >= job.bottom
     for n in range(count):
         if not is_last:  # The CPU cannot foresee the jump to the next row. Any address is safe to prefetch.
@@ -72,5 +62,28 @@ def _decode_row(job: Any) -> None:
 
 
 @inline
-def _tiles_across(job: Any) -> int:
-    return int(-(-job.width // TILE_COLUMNS))
+def check_header(value: ValueInParts, height: int, width: int, channels: int, item_size: int) -> None:
+    """Refuse a value that is not an image of this kind, or that has no room for its table of offsets."""
+    check_parts(value, 0, HEADER_SIZE)
+    if len(value.data) < HEADER_SIZE + OFFSET_SIZE * (_tiles_across(width) * -(-height // TILE_ROWS) + 1):
+        raise CorruptDatasetError(DAMAGED)
+    header = cast(value.data, HEADER)[0]
+    has_size = header.height == height and header.width == width
+    if not (has_size and header.channels == channels and header.item_size == item_size):
+        raise CorruptDatasetError(WRONG_SIZE)
+
+
+@inline
+def checked_offsets(value: ValueInParts, width: int, top: int, left: int, count: int) -> Span:
+    """The offsets from the tile at pixel (top, left) on. The checksums of `count` tiles from there are verified."""
+    start = HEADER_SIZE + OFFSET_SIZE * (top // TILE_ROWS * _tiles_across(width) + left // TILE_COLUMNS)
+    check_parts(value, start, start + OFFSET_SIZE * (count + 1))
+    offsets = cast(value.data[start:], np.int64)
+    # `unpack_tile` refuses offsets that decrease, so the tiles that are used all lie in this range.
+    check_parts(value, offsets[0], offsets[count])
+    return offsets
+
+
+@inline
+def _tiles_across(width: int) -> int:
+    return -(-width // TILE_COLUMNS)

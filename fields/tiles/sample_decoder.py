@@ -17,8 +17,8 @@ from ...pipeline.jit.kernels import inline, kernel, routine
 from ...pipeline.simd.access import load, store
 from ...pipeline.simd.lanewise import convert, first_true, maximum, minimum, reinterpret, select, sum_lanes
 from ...pipeline.simd.packed import aligned_constant, join, multiply_high, shuffle_bytes
-from ...pipeline.simd.shuffles import transpose_tile
-from ...pipeline.simd.span import Span, cast, copy, span_at, span_of
+from ...pipeline.simd.pixels import transpose_bytes
+from ...pipeline.simd.span import Span, cast, copy, span_at, span_of, stack_span
 from ...pipeline.simd.vector import Vector, ramp, splat
 from .sample_layout import (
     HEADER,
@@ -35,6 +35,8 @@ from .sample_layout import (
 
 DAMAGED = "the image's sample tiles are damaged"
 WRONG_SIZE = "the image's sample tiles do not have the size that its record gives"
+
+_STARTS_SIZE = 8 * TILE_ROWS
 
 # A recipe is what `_unpack_column` needs for one byte of widths: three vectors, and the size of the two groups.
 _PICKS, _SHIFT_UP, _SHIFT_DOWN, _GROUPS_SIZE, _RECIPE_SIZE = range(0, 160, 32)
@@ -95,12 +97,21 @@ def _unpack_image(value: Array, item_size: int, scratch: Array, pixels: Array) -
             if not unpack_tile(span_of(value), offsets[0], offsets[1], planes, item_size, columns):
                 return False
             offsets = offsets[1:]
-            for start in range(0, row_size, TILE_ROWS):
-                transpose_tile(columns[start * TILE_ROWS :], TILE_ROWS, rows[start:], row_size, TILE_ROWS)
+            tile_to_rows(columns, rows, row_size)
             size = min(width - left, TILE_COLUMNS) * planes
             for row in range(min(height - top, TILE_ROWS)):
                 copy(rows[row * row_size : row * row_size + size], out[((top + row) * width + left) * planes :])
     return True
+
+
+@inline
+def tile_to_rows(tile: Span, rows: Span, stride: int) -> None:
+    """Transpose all of a tile, as `unpack_tile` writes it, into ordinary rows that are `stride` bytes apart."""
+    starts = cast(stack_span(_STARTS_SIZE), np.int64)
+    for n in range(TILE_ROWS):
+        starts[n] = n * TILE_ROWS
+    for at in range(0, len(tile) // TILE_ROWS, TILE_ROWS):
+        transpose_bytes(tile[at * TILE_ROWS :], starts, rows[at:], stride)
 
 
 @routine

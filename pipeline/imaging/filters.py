@@ -129,6 +129,22 @@ def make_filter(
     return _normalised(floats, ONE * (CONTRAST**-0.5 if kept < ALL else 1.0))
 
 
+@routine
+def make_float_filter(axis: Axis, extent: int, interpolation: int, arena: Span) -> Filter:
+    """Like `make_filter` for an image of more than 8 bits, whose weights must stay float32."""
+    method = NEAREST if is_unscaled(axis) else interpolation
+    floats = _float_filter(axis, extent, 1, 0, method, axis.reversed, arena)
+    for n in range(0, floats.stride, _OUTPUTS):
+        whole = splat(0, np.float32, _OUTPUTS)
+        for at in range(n, len(floats.weights), floats.stride):
+            keep_rolled()
+            whole += load(floats.weights, at, _OUTPUTS)
+        for at in range(n, len(floats.weights), floats.stride):
+            keep_rolled()
+            store(floats.weights, at, load(floats.weights, at, _OUTPUTS) / maximum(whole, 1e-20))
+    return floats
+
+
 @inline
 def _float_filter(
     axis: Axis, extent: int, subsampling: int, reach: int, interpolation: int, reverse: bool, arena: Span

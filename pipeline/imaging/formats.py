@@ -16,6 +16,8 @@ from ..simd.target import HAS_HALF_FLOATS
 from ..simd.vector import Vector
 
 UINT8, FLOAT16, BFLOAT16, FLOAT32 = range(4)
+#: Only the kernels of deep images (`values.py`) have this one.
+UINT16 = 4
 
 #: `write_levels` takes this many gains, and then as many biases, and repeats them. One to four channels divide it.
 PERIOD = 48
@@ -126,6 +128,13 @@ def _factors(factors: Span, phase: int) -> tuple[Vector, Vector]:
 @inline
 def _scaled(levels: Span, at: int, gains_and_biases: tuple[Vector, Vector]) -> Vector:
     return convert(load(levels, at, _STEP), np.float32) * gains_and_biases[0] + gains_and_biases[1]
+
+
+@inline
+def short_float_bits(values: Vector, number_format: int) -> Vector:
+    """Round any values to FLOAT16 or BFLOAT16. A NaN becomes the pattern that is one in both."""
+    bits = _half_bits(values) if number_format == FLOAT16 else _bfloat_bits(values)
+    return select(values == values, bits, 0x7FC0)
 
 
 @inline

@@ -31,13 +31,13 @@ def interpolation_code(interpolation: Any) -> int:
 
 
 def fill_values(fill: Fill) -> list[float]:
-    """Return `fill` as a list of one number, or of one for each channel."""
+    """Return `fill` as a list of one number, or of one for each channel. For floats, they need not be finite."""
     if isinstance(fill, dict):
         raise UsageError(f"fill is the image's colour, not {fill!r}. A mask's label is set by MaskDecoder(fill=...)")
     levels: Any = [fill or 0] if isinstance(fill, numbers.Real | str | None) else fill
     if not hasattr(levels, "__len__") or not len(levels):
         raise UsageError(f"fill must be one level, or one for each channel, not {fill!r}")
-    return [real_number("fill", level) for level in levels]
+    return [float(level) if isinstance(level, numbers.Real) else real_number("fill", level) for level in levels]
 
 
 def fill_levels(fill: Fill) -> list[int]:

@@ -25,8 +25,8 @@ MOST_BYTES = 2**31 - 1
 
 # Added before truncating, as Pillow does, to a whole level. Otherwise float32's error would darken flat areas by one.
 _NUDGE = 1 / 256
-# A matrix entry or a coordinate this close to zero is zero but for rounding, as the cosine of 90 degrees is.
-_ROUNDING = 1e-9
+#: A matrix entry or a coordinate this close to zero is zero but for rounding, as the cosine of 90 degrees is.
+ROUNDING = 1e-9
 # `_upright_sources` serves outputs of up to this many rows and columns, since its tables are on the stack.
 _TABLE_LENGTH = 4096
 _TABLE_BYTES = 4 * _TABLE_LENGTH
@@ -135,8 +135,8 @@ def warp(
     image, end = _Image(pixels, height, width, channels), out_height * out_width * channels
     steps_x, steps_y = ramp(np.float32, LANES) * matrix.a, ramp(np.float32, LANES) * matrix.d
     by_column, by_row = cast(stack_span(_TABLE_BYTES), np.float32), cast(stack_span(_TABLE_BYTES), np.float32)
-    is_sideways = abs(matrix.a) + abs(matrix.e) < _ROUNDING
-    has_tables = is_sideways or abs(matrix.b) + abs(matrix.d) < _ROUNDING
+    is_sideways = abs(matrix.a) + abs(matrix.e) < ROUNDING
+    has_tables = is_sideways or abs(matrix.b) + abs(matrix.d) < ROUNDING
     has_tables = has_tables and interpolation == NEAREST and max(out_height, out_width) <= _TABLE_LENGTH
     if has_tables:
         _upright_sources(matrix, is_sideways, by_column[: out_width + LANES - 1 & -LANES], by_row[:out_height])
@@ -149,7 +149,7 @@ def warp(
             else:
                 # A point exactly on the image's top or left edge is inside it, and rounding must not push it out.
                 first_x, first_y = applied(matrix, column + 0.5, row + 0.5)
-                x, y = steps_x + (first_x + _ROUNDING), steps_y + (first_y + _ROUNDING)
+                x, y = steps_x + (first_x + ROUNDING), steps_y + (first_y + ROUNDING)
             words = _sample(image, x, y, interpolation, fill)
             at = (row * out_width + column) * channels
             if at + BYTES <= end:  # Bytes stored past the row's end are overwritten by the next row.
@@ -211,9 +211,10 @@ def _interpolate(image: _Image, x: Vector, y: Vector, taps: int) -> Vector:
     column, row = convert(left, np.int32) + (1 - taps // 2), convert(top, np.int32) + (1 - taps // 2)
     red = green = blue = alpha = splat(_NUDGE, np.float32, LANES)
     for down in range(taps):
-        row_weight = _weight(y - top, down, taps)
+        row_weight = tap_weight(y - top, down, taps)
         for across in range(taps):
-            words, weight = _fetch(image, column + across, row + down), row_weight * _weight(x - left, across, taps)
+            words = _fetch(image, column + across, row + down)
+            weight = row_weight * tap_weight(x - left, across, taps)
             red += _channel(words, 0) * weight
             green += _channel(words, 8) * weight
             blue += _channel(words, 16) * weight
@@ -222,7 +223,7 @@ def _interpolate(image: _Image, x: Vector, y: Vector, taps: int) -> Vector:
 
 
 @inline
-def _weight(fraction: Vector, tap: int, taps: int) -> Vector:
+def tap_weight(fraction: Vector, tap: int, taps: int) -> Vector:
     """The weight of one tap: linear, or Keys' cubic with a = -1 as in Pillow's warp (its resize uses a = -0.5)."""
     distance = fraction if 2 * tap < taps else 1.0 - fraction
     if taps == 2:
