@@ -59,7 +59,7 @@ def resolve_outputs(
             chains[name] = Chain(
                 name, source, _operations(name, spec, source), is_image=is_image, slot=slot, buckets=buckets
             )
-            if is_image:
+            if is_image and source.field.dtype == "uint8":
                 check_levels(f"{storage.name}, field {name!r}", chains[name].operations)
     decoders = [(chain.source.number, chain.operations[0]) for chain in chains.values()]
     for name, chain in chains.items():

@@ -237,9 +237,9 @@ class _RecordAdapter(Operation):
         self._decoder = decoder
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        if self.field.mode != "RGB" or self._source.entry.range_of("orientation").high > 1:
+        if self.field.is_deep or self.field.mode != "RGB" or self._source.entry.range_of("orientation").high > 1:
             raise PipelineError(
-                "a decoder written for FFCV reads upright RGB images only. Write the file with mode='RGB' and "
+                "a decoder written for FFCV reads upright 8-bit RGB images only. Write the file with mode='RGB' and "
                 "apply_orientation=False, or use one of Stoker's decoders"
             )
         self._decoder._source = self._source

@@ -44,7 +44,9 @@ class Reader:
         self.handlers: dict[str, Field] = {}
         for number, name in enumerate(self.field_names):
             field = load_field(storage, number, self._custom_fields)
-            self.handlers[name] = RGBImageField(mode=field.mode) if type(field) is ImageField else field
+            if type(field) is ImageField and not field.is_deep:
+                field = RGBImageField(mode=field.mode)
+            self.handlers[name] = field
 
     @property
     def file_name(self) -> DatasetSource:

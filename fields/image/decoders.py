@@ -1,4 +1,7 @@
-"""The decoders of `ImageField`. They share one kernel, and each describes its crop and size to it as a `Move`."""
+"""The decoders of `ImageField`. They share one kernel, and each describes its crop and size to it as a `Move`.
+
+Deep images have a second kernel. Where a docstring says uint8, they come in their field's dtype.
+"""
 
 from __future__ import annotations
 
@@ -10,21 +13,24 @@ from typing import Any
 import numpy as np
 
 from ...dataset_format.common.arguments import image_size, positive_range, real_number, whole_number
-from ...dataset_format.common.errors import UsageError
+from ...dataset_format.common.errors import PipelineError, UsageError
 from ...dataset_format.common.limits import IMAGE_PIXELS
 from ...dataset_format.common.memory import Array, array_address
 from ...dataset_format.description import Range
 from ...dataset_format.layout import align
 from ...dataset_format.sample import StoredSample
 from ...pipeline.builtin import BuiltinOperation, Finish, is_unmodified
-from ...pipeline.imaging.formats import UINT8, format_of
-from ...pipeline.imaging.options import EITHER, Fill, fill_levels, interpolation_code, packed_fill
-from ...pipeline.imaging.painting import fill_row
+from ...pipeline.imaging.deep_resize import deep_scratch_size
+from ...pipeline.imaging.options import EITHER, Fill, fill_values, interpolation_code
+from ...pipeline.imaging.painting import fill_pixel, fill_row
 from ...pipeline.imaging.resize import scratch_size
+from ...pipeline.imaging.values import deep_format_of
 from ...pipeline.moves import CENTRE, LETTERBOX, RANDOM, SHORTER_SIDE, WHOLE, Move
 from ...pipeline.sizes import padded_shape
 from ...pipeline.state import Allocation, AllocationQuery, SharedQuery, State
 from ..builtin_decoder import BuiltinDecoder, MixedSizesError
+from .arrays import check_value_count
+from .deep_kernel import decode_deep_images, finish_factors, tile_row_size
 from .kernel import PLANES_START, decode_images, planes_size
 from .kinds import decoder_addresses, plane_decoders
 
@@ -48,13 +54,25 @@ class ImageDecoder(BuiltinDecoder):
     _checks_parts = True
     _finish = Finish()
     _absorbed: tuple[str, ...] = ()
+    #: Whether `from_torchvision` made it. The steps that follow it then assume levels from 0 to 255.
+    _is_translated = False
 
     @abstractmethod
     def _move(self) -> Move: ...
 
+    def accept_field(self, field: Any) -> None:
+        super().accept_field(field)
+        self._finish = replace(self._finish, dtype=field.dtype)
+        if self._is_translated and field.dtype != np.uint8:
+            raise PipelineError(
+                f"from_torchvision translates for 8-bit images, but these are {field.dtype}. List the operations "
+                "yourself: a decoder, flips and turns, and NormalizeImage with statistics of the stored values"
+            )
+
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         heights, widths = self._sides("height"), self._sides("width")
-        IMAGE_PIXELS.check(max(heights.high * widths.low, heights.low * widths.high), "an image has at least")
+        IMAGE_PIXELS.check(pixels := max(heights.high * widths.low, heights.low * widths.high), "an image has at least")
+        check_value_count(pixels * self.field.channels, "an image's")
         canvas, channels, planar = self._canvas_size(), self.field.channels, self._finish.planar
         shape = (channels, *canvas) if planar else (*canvas, channels)
         state = replace(previous_state, shape=shape, dtype=self._finish.dtype, layout="chw" if planar else "hwc")
@@ -65,13 +83,10 @@ class ImageDecoder(BuiltinDecoder):
         return state, (AllocationQuery(shape, state.dtype), scratch)
 
     def generate_code(self) -> Callable[..., Any]:
-        return decode_images
+        return decode_deep_images if self.field.is_deep else decode_images
 
     def settings(self) -> dict[str, Any]:
         finish, (canvas_height, canvas_width) = self._finish, self._canvas_size()
-        gain, bias = np.ones(4, np.float32), np.zeros(4, np.float32)
-        if finish.gain is not None:
-            gain[: self.field.channels], bias[: self.field.channels] = finish.gain, finish.bias
         return {
             "heights": np.array(self._sides("height"), np.int64),
             "widths": np.array(self._sides("width"), np.int64),
@@ -82,18 +97,27 @@ class ImageDecoder(BuiltinDecoder):
             "interpolation": self._interpolation_code(),
             "fill_row": array_address(self._fill_row),
             "fill_width": int(canvas_width),
-            "decoders": decoder_addresses(self._entry.range_of("codec")),
-            "planes_size": self._planes_size(),
-            "shares": self._shares,
             "flip_probability": finish.flip_probability or 0.0,
             "flip_stream": np.uint64(finish.flip_stream ^ self._stream),
-            "gain": gain,
-            "bias": bias,
-            "number_format": format_of(finish.dtype),
+            "number_format": deep_format_of(finish.dtype),
             "planar": finish.planar,
             # A batch of floats is larger than the CPU's caches, so it is written past them.
-            "streaming": self._writes_batch and format_of(finish.dtype) != UINT8,
+            "streaming": self._writes_batch and finish.gain is not None,
+            **(self._deep_settings() if self.field.is_deep else self._8_bit_settings()),
         }
+
+    def _8_bit_settings(self) -> dict[str, Any]:
+        gain, bias = np.ones(4, np.float32), np.zeros(4, np.float32)
+        if self._finish.gain is not None:
+            gain[: self.field.channels], bias[: self.field.channels] = self._finish.gain, self._finish.bias
+        planes = {"planes_size": self._planes_size(), "shares": self._shares}
+        return {"decoders": decoder_addresses(self._entry.range_of("codec")), **planes, "gain": gain, "bias": bias}
+
+    def _deep_settings(self) -> dict[str, Any]:
+        """The factors go by address, so that another number of bands compiles nothing."""
+        self._factors = finish_factors(self._finish, self.field.channels)
+        factors = {"factors": array_address(self._factors), "num_factors": len(self._factors)}
+        return {**factors, "stored_format": deep_format_of(self.field.dtype)}
 
     def _absorb(self, following: BuiltinOperation) -> bool:
         finish = following._extend_finish(self._finish)
@@ -129,13 +153,11 @@ class ImageDecoder(BuiltinDecoder):
         """Whether this decoder shares one decoding of each image with the other outputs of its field."""
         views = [view for view in self._views if isinstance(view, ImageDecoder) and _can_share(view)]
         is_worth_it = len(views) > 1 and sum(map(_mean_area, views)) > _SHARE_FROM
-        return is_worth_it and self._may_hold_compressed and _can_share(self)
+        return is_worth_it and self._may_hold_compressed and _can_share(self) and not self.field.is_deep
 
     def _finished_fill(self) -> Array:
         """The border's colour as it must appear in the output, after any normalisation that was fused in."""
-        levels = np.frombuffer(
-            packed_fill(self.fill, self.field.channels).to_bytes(self.field.channels, "little"), np.uint8
-        )
+        levels = fill_pixel(self.fill, self.field.channels, self.field.dtype)
         if self._finish.gain is None:
             return levels
         gain, bias = (np.asarray(factor, np.float32) for factor in (self._finish.gain, self._finish.bias))
@@ -144,6 +166,10 @@ class ImageDecoder(BuiltinDecoder):
     def _scratch_size(self) -> int:
         """The bytes of scratch for the largest image. A thread touches only the part that its current image needs."""
         move, tallest, widest = self._move(), self._sides("height").high, self._sides("width").high
+        if self.field.is_deep:
+            channels, scale = self.field.channels, self._most_scale(tallest, widest)
+            resizing = deep_scratch_size((tallest, widest), (move.height, move.width), channels, scale)
+            return resizing + tile_row_size(widest, channels * self.field.dtype.itemsize)
         resizing = scratch_size(widest, move.height, move.width, self._most_scale(tallest, widest))
         return int(PLANES_START + self._planes_size() + resizing)
 
@@ -271,7 +297,7 @@ class ResizeRGBImageDecoder(ResizingDecoder, builtin="ResizeRGBImageDecoder"):
         fill: Fill = 0,
         interpolation: Any = "bilinear",
     ) -> None:
-        fill_levels(fill)
+        fill_values(fill)
         self.letterbox, self.fill = letterbox, fill
         super().__init__(output_size, interpolation)
 

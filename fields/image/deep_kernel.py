@@ -80,7 +80,8 @@ def _check(record: Any, settings: Any) -> None:
 
 @inline
 def _canvas(settings: Any, out: Span) -> Canvas:
-    size, factors = (settings.canvas_height, settings.canvas_width), span_at(settings.gain, settings.gains, np.float32)
+    size = settings.canvas_height, settings.canvas_width
+    factors = span_at(settings.factors, settings.num_factors, np.float32)
     planar, number_format, streaming = settings.planar, settings.number_format, settings.streaming
     return Canvas(out, size[0], size[1], settings.channels, planar, number_format, streaming, factors, factors[:0])
 

@@ -18,7 +18,7 @@ from ...dataset_format.common.errors import CorruptDatasetError, PipelineError, 
 from ...dataset_format.common.memory import Array
 from ...dataset_format.layout import member_offset
 from ...pipeline.compiler import Compiler
-from ...pipeline.imaging.options import Fill, fill_levels, interpolation_code
+from ...pipeline.imaging.options import Fill, fill_values, interpolation_code
 from ...pipeline.jit.draws import seed_generators
 from ...pipeline.jit.kernels import COMPILE_ERRORS, compile_for
 from ...pipeline.memory import STATE_COLUMNS
@@ -133,7 +133,7 @@ class RandomCropRGBImageDecoder(FramedDecoder, builtin="RandomCropRGBImageDecode
         fill: Fill = 0,
         interpolation: Any = "bilinear",
     ) -> None:
-        fill_levels(fill)
+        fill_values(fill)
         self._set_interpolation(interpolation)
         self.resize_size = None if resize_size is None else whole_number("resize_size", resize_size, 1, _LONGEST_SIDE)
         self.output_size, self.pad_if_needed, self.fill = image_size("output_size", output_size), pad_if_needed, fill

@@ -78,9 +78,9 @@ def decode_images(indices: Array, dst: Any, metadata: Array, storage_state: Arra
             continue
         canvas = _canvas(context.settings, span_of(out[sample]))
         key, frames = context.keys[sample], storage_state[sample, FRAMES]
-        geometry = _geometry(i64(record.height), i64(record.width), context.settings, key, frames)
+        geometry = geometry_of(i64(record.height), i64(record.width), context.settings, key, frames)
         if geometry.down.size < canvas.height or geometry.across.size < canvas.width:
-            _paint_borders(canvas, geometry, context.settings)
+            paint_borders(canvas, geometry, context.settings)
         own, settings = span_of(scratch[sample]), context.settings
         arena = open_arena(own[PLANES_START + settings.planes_size :])
         if record.codec == ENCODED or record.codec == RAW:
@@ -215,7 +215,7 @@ def _call(decoder: int, address: int, step: int) -> None:
 
 
 @inline
-def _geometry(height: int, width: int, settings: Any, key: Key, frames: int) -> Geometry:
+def geometry_of(height: int, width: int, settings: Any, key: Key, frames: int) -> Geometry:
     frame = placement_of(settings, height, width, key, frames)
     is_flipped = uniform(key ^ settings.flip_stream, 0) < settings.flip_probability
     down, top = placed_axis(frame[0], settings.height, False)
@@ -227,7 +227,7 @@ def _geometry(height: int, width: int, settings: Any, key: Key, frames: int) -> 
 
 
 @inline
-def _paint_borders(canvas: Canvas, geometry: Geometry, settings: Any) -> None:
+def paint_borders(canvas: Canvas, geometry: Geometry, settings: Any) -> None:
     """Paint the rows that the image does not cover in the fill colour, and set the padding to zero.
 
     The padding is the part of the canvas beyond the move's own size. The fill is already in the output format.

@@ -13,6 +13,7 @@ from ..jit.kernels import inline
 from ..simd.access import load, store
 from ..simd.span import Span, copy
 from ..state import State
+from .options import Fill, fill_values
 
 
 def stored_values(name: str, values: Any, dtype: Any) -> Array:
@@ -25,6 +26,14 @@ def stored_values(name: str, values: Any, dtype: Any) -> Array:
     if held.kind in "iu" and not np.iinfo(held).min <= array.min() <= array.max() <= np.iinfo(held).max:
         raise PipelineError(f"{name}={array.tolist()} does not fit in {held.name}")
     return array.astype(held)
+
+
+def fill_pixel(fill: Fill, channels: int, dtype: Any) -> Array:
+    """One pixel in the colour of the argument `fill`."""
+    values = fill_values(fill)
+    if len(values) not in (1, channels):
+        raise PipelineError(f"fill has {len(values)} levels, {fill!r}, but the image has {channels} channels")
+    return np.resize(stored_values("fill", values, dtype), channels)
 
 
 def fill_row(fill: Array, state: State) -> Array:

@@ -7,39 +7,53 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ...dataset_format.common.arguments import positive_range, real_number
 from ...dataset_format.common.errors import PipelineError, UsageError
-from ...dataset_format.common.memory import Array
+from ...dataset_format.common.memory import Array, array_address
 from ..context import Context
-from ..imaging.moving import matrix_of
-from ..imaging.options import Fill, fill_levels, interpolation_code, packed_fill
+from ..imaging.deep_warp import warp_scratch_size, warp_values
+from ..imaging.formats import item_size
+from ..imaging.moving import Raster, matrix_of
+from ..imaging.options import Fill, fill_values, interpolation_code, packed_fill
+from ..imaging.painting import fill_pixel
+from ..imaging.values import deep_format_of
 from ..imaging.warp import MOST_BYTES, warp
 from ..jit.kernels import kernel
 from ..moves import AFFINE, Move, Pair
-from ..simd.span import span_of
-from ..state import Allocation, State
-from .base import GeometricTransform, require_bytes
+from ..simd.span import span_at, span_of
+from ..state import Allocation, AllocationQuery, State
+from .base import GeometricTransform, needs_deep_kernel
 
 
 class _Warp(GeometricTransform):
     def __init__(self, degrees: Any, interpolation: Any, fill: Fill, center: Sequence[float] | None) -> None:
         interpolation_code(interpolation)
-        fill_levels(fill)
+        fill_values(fill)
         self.degrees, self.interpolation, self.fill = _angles("degrees", degrees), interpolation, fill
         self.center = None if center is None else _pair("center", center)
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        require_bytes(previous_state, (1, 2, 3, 4))
+        self._is_deep = needs_deep_kernel(self, previous_state, (1, 2, 3, 4))
         if previous_state.nbytes > MOST_BYTES:
             raise PipelineError(f"it works on images of up to 2 GiB, but is given {previous_state}")
-        return super().declare_state_and_memory(previous_state)
+        state, allocation = super().declare_state_and_memory(previous_state)
+        if not self._is_deep:
+            return state, allocation
+        self._format, self._fill = deep_format_of(state.dtype), fill_pixel(self.fill, self._channels, state.dtype)
+        scratch = warp_scratch_size(math.prod(previous_state.shape), math.prod(state.shape[1:]), self._channels)
+        return state, (AllocationQuery(state.shape, state.dtype), AllocationQuery((scratch,), np.uint8))
 
     def generate_code(self) -> Callable[..., Any]:
-        return warp_images
+        return warp_deep_images if self._is_deep else warp_images
 
     def settings(self) -> dict[str, Any]:
-        fill, interpolation = packed_fill(self.fill, self._channels), interpolation_code(self.interpolation)
-        return {**super().settings(), "fill": fill, "interpolation": interpolation}
+        if self._is_deep:
+            own = {"fill": array_address(self._fill), "number_format": self._format}
+        else:
+            own = {"fill": packed_fill(self.fill, self._channels)}
+        return {**super().settings(), **own, "interpolation": interpolation_code(self.interpolation)}
 
     def _turn(self, height: int, width: int, clockwise: Pair) -> Move:
         return Move(AFFINE, height, width, angle=clockwise, centre=self.center or (width / 2, height / 2))
@@ -164,3 +178,15 @@ def warp_images(images: Array, dst: Array, context: Context) -> Array:
             move.fill,
         )
     return dst
+
+
+@kernel
+def warp_deep_images(images: Array, dst: Any, context: Context) -> Array:
+    (out, scratch), move = dst, context.settings
+    size = move.channels * item_size(move.number_format)
+    for sample in range(len(images)):
+        source = Raster(span_of(images[sample]), move.source_height, move.source_width, size)
+        target = Raster(span_of(out[sample]), move.height, move.width, size)
+        matrix, fill = matrix_of(move, context.keys[sample]), span_at(move.fill, size, np.uint8)
+        warp_values(source, target, move.number_format, matrix, move.interpolation, fill, span_of(scratch[sample]))
+    return out  # type: ignore[no-any-return]

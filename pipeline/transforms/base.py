@@ -24,6 +24,8 @@ from ..state import Allocation, AllocationQuery, AssumedLayout, State
 
 #: An axis of at most this length is taken for an image's channels: gray, RGB or RGBA.
 _USUAL_CHANNELS = 4
+#: The types that the kernels of deep images read.
+DEEP_DTYPES = ("uint8", "uint16", "float32")
 _STATE_THE_LAYOUT = (
     "Give layout='chw' or layout='hwc' to the step that makes them: NDArrayDecoder, PythonTransform, ModuleWrapper, "
     "compiled_transform, or the State of your own operation"
@@ -111,10 +113,36 @@ def require_fixed_shape(state: State) -> None:
         )
 
 
-def require_bytes(state: State, channels: tuple[int, ...] = (1, 3)) -> None:
+def is_deep_field(operation: BuiltinOperation) -> bool | None:
+    """Whether the operation's pipeline starts from deep images. None if it does not start from an `ImageField`."""
+    return getattr(getattr(getattr(operation, "_source", None), "field", None), "is_deep", None)
+
+
+def needs_deep_kernel(operation: BuiltinOperation, state: State, channels: tuple[int, ...]) -> bool:
+    """For a transform that has a kernel for deep images, and one for 8-bit images of these numbers of channels.
+
+    What suits neither is refused. So are 8-bit images that have become floats, which are much faster to move before.
+    """
+    require_cpu(state)
+    found, name = image_shape(state)[2], dtype_name(state.dtype)
+    if is_deep_field(operation) is False or (name == "uint8" and found in channels):
+        require_bytes(state, channels)
+        return False
+    rule = "it works on uint8, uint16 or float32 values"
+    require(state, lambda state: dtype_name(state.dtype) in DEEP_DTYPES, rule, "Put Convert(np.float32) before it")
+    require(state, lambda state: state.layout == "hwc", "it needs the channels last", _USE_TORCHVISION)
+    return True
+
+
+def require_bytes(state: State, channels: tuple[int, ...] = (1, 3), is_deep: bool | None = False) -> None:
     """Refuse all but uint8 images on the CPU, with their channels last and one of the given numbers of them."""
     require_cpu(state)
     found = image_shape(state)[2]
+    if is_deep and not (dtype_name(state.dtype) == "uint8" and found in channels):
+        raise PipelineError(
+            f"it is defined for 8-bit gray or colour, but is given {state}. Leave it out, or change the values with a "
+            "function of your own, in compiled_transform or PythonTransform"
+        )
     require(state, lambda state: dtype_name(state.dtype) == "uint8", "it works on uint8 pixels", _USE_TORCHVISION)
     require(state, lambda state: state.layout == "hwc", "it needs the channels last", _USE_TORCHVISION)
     if found not in channels:

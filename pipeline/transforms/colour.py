@@ -24,7 +24,7 @@ from ..jit.draws import integer, uniform
 from ..jit.kernels import kernel
 from ..simd.span import span_of
 from ..state import Allocation, AllocationQuery, State
-from .base import image_shape, require_bytes
+from .base import image_shape, is_deep_field, require_bytes
 
 Jitter: TypeAlias = float | Sequence[float] | None
 
@@ -59,7 +59,7 @@ class PixelTransform(BuiltinOperation):
     _role = Role.PIXELS
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        require_bytes(previous_state)
+        require_bytes(previous_state, is_deep=is_deep_field(self))
         self._shape = image_shape(previous_state)
         return previous_state, AllocationQuery((scratch_size(previous_state.nbytes),), np.uint8)
 

@@ -10,6 +10,7 @@ from ...dataset_format.common.arguments import probability
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Finish, Role
 from ..context import Context
+from ..imaging.values import copy_pixel
 from ..jit.draws import uniform
 from ..jit.kernels import inline, kernel
 from ..moves import FLIP_ACROSS, Move
@@ -18,7 +19,7 @@ from ..simd.loops import keep_rolled
 from ..simd.shuffles import reverse_pixels
 from ..simd.span import Span, copy, span_of
 from ..state import Allocation, AllocationQuery, State
-from .base import image_shape, pixel_layout, require_cpu
+from .base import image_shape, is_deep_field, pixel_layout, require_cpu
 
 #: Pixels of one or three bytes are mirrored with vectors, this many at a time.
 _PIXELS = 16
@@ -50,7 +51,7 @@ class RandomHorizontalFlip(BuiltinOperation, builtin="RandomHorizontalFlip"):
         return previous_state, AllocationQuery(previous_state.shape, previous_state.dtype)
 
     def generate_code(self) -> Callable[..., Any]:
-        return flip_images
+        return flip_wide_pixels if is_deep_field(self) else flip_images
 
     def settings(self) -> dict[str, Any]:
         return {"probability": float(self.flip_prob), "width": self._width, "pixel_size": self._pixel_size}
@@ -75,6 +76,21 @@ def flip_images(images: Array, dst: Array, context: Context) -> Array:
             _mirror_rows(source, target, settings.width, 3)
         else:
             _mirror_rows(source, target, settings.width, settings.pixel_size)
+    return dst
+
+
+@kernel
+def flip_wide_pixels(images: Array, dst: Array, context: Context) -> Array:
+    """The same for deep images, whose pixels would be slow to copy byte by byte."""
+    size, row_size = context.settings.pixel_size, context.settings.width * context.settings.pixel_size
+    for sample in range(len(images)):
+        source, target = span_of(images[sample]), span_of(dst[sample])
+        if uniform(context.keys[sample], 0) >= context.settings.probability:
+            copy(source, target)
+            continue
+        for start in range(0, len(source), row_size):
+            for at in range(0, row_size, size):
+                copy_pixel(source, start + row_size - size - at, target, start + at, size)
     return dst
 
 

@@ -27,7 +27,7 @@ from ..simd.loops import keep_rolled
 from ..simd.span import Span, cast, copy, span_of
 from ..simd.vector import splat
 from ..state import Allocation, AllocationQuery, State
-from .base import image_shape, require_bytes
+from .base import image_shape, is_deep_field, require_bytes
 
 #: Weights beyond this many standard deviations are left out. Together they would change a level by less than 0.12.
 _REACH = 3.5
@@ -54,7 +54,7 @@ class GaussianBlur(BuiltinOperation, builtin="GaussianBlur"):
         self.settings()
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        require_bytes(previous_state, (1, 2, 3, 4))
+        require_bytes(previous_state, (1, 2, 3, 4), is_deep_field(self))
         (height, width, channels), (across, down) = image_shape(previous_state), self._radii()
         if across >= width or down >= height:
             raise PipelineError(

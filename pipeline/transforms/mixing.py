@@ -84,7 +84,8 @@ class Mixing(BuiltinOperation):
             raise PipelineError("it mixes whole batches and their labels, so it works only in a Loader's pipeline")
         name = dtype_name(previous_state.dtype)
         if (name != "uint8" and "float" not in name) or previous_state.is_ragged or not previous_state.nbytes:
-            raise PipelineError(f"it mixes uint8 or float data of one shape, but is given {previous_state}")
+            cure = ". Put it after NormalizeImage or Convert(np.float32)" * (name == "uint16")
+            raise PipelineError(f"it mixes uint8 or float data of one shape, but is given {previous_state}{cure}")
         self._state = previous_state
         self._ways = [(chance, option._cuts, option._alpha()) for chance, option in self._options()]
         self._size = image_shape(previous_state)[:2] if any(cuts for _, cuts, _ in self._ways) else (0, 0)

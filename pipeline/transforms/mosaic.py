@@ -25,7 +25,7 @@ from ..moves import FLIP_ACROSS, FLIP_DOWN, GATE, LETTERBOX, MOSAIC, Move, move_
 from ..operation import StoredField
 from ..simd.span import cast, span_at, span_of
 from ..state import Allocation, AllocationQuery, State
-from .base import image_shape, pixel_layout, require_bytes, require_cpu
+from .base import image_shape, is_deep_field, pixel_layout, require_bytes, require_cpu
 
 #: The smallest factor by which a mosaic may scale its images, which bounds the scratch for resizing them.
 _LEAST_SCALE = 0.01
@@ -50,6 +50,8 @@ class MosaicStep(BuiltinOperation):
         require_cpu(previous_state)
         self._size = image_shape(previous_state)[:2]
         if interpolation_code(self.interpolation) != NEAREST:
+            if is_deep_field(self):
+                raise PipelineError("it scales deep images by their nearest pixels only. Pass interpolation='nearest'")
             require_bytes(previous_state, (1, 3, 4))
         self._planes, self._pixel_size = pixel_layout(previous_state)
         shape = (TILES * self._planes, *self._size) if self._stacks else previous_state.shape

@@ -12,18 +12,23 @@ from ...dataset_format.common.arguments import real_number
 from ...dataset_format.common.errors import PipelineError, UsageError
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Finish, Role
-from ..context import Context
+from ..context import Context, pack, unpack
 from ..imaging.formats import PERIOD, UINT8, format_of, write_levels
+from ..imaging.values import Values, convert_values, deep_format_of, factor_table
 from ..interop.dtypes import array_dtype, dtype_name, is_tensor, to_array, to_tensor, torch_dtype
 from ..jit.kernels import kernel
 from ..simd.span import span_of
 from ..sizes import is_padded, patching_of
 from ..state import Allocation, AllocationQuery, State
-from .base import image_shape, require
+from .base import DEEP_DTYPES, image_shape, is_deep_field, require
 
 
 class Scaling(BuiltinOperation):
-    """The base of both. A kernel converts uint8 to float32, float16 or bfloat16. Other cases run in NumPy or torch."""
+    """The base of both.
+
+    Kernels convert uint8, and the values of deep images, to float32, float16 or bfloat16. Other cases run in NumPy or
+    torch.
+    """
 
     with_context = True
     keeps_geometry = True
@@ -37,13 +42,14 @@ class Scaling(BuiltinOperation):
     def _declare(self, previous: State, dtype: Any) -> tuple[State, Allocation]:
         needs_torch = previous.is_tensor or dtype_name(dtype) == "bfloat16"
         self._dtype = torch_dtype(dtype) if needs_torch else array_dtype(dtype)
+        self._is_deep, self._given = bool(is_deep_field(self)), dtype_name(previous.dtype)
         self.per_sample = (
             previous.on_cpu
             and not previous.is_ragged
             and not is_padded(previous.shape)
-            and dtype_name(previous.dtype) == "uint8"
+            and self._given in (DEEP_DTYPES if self._is_deep else ("uint8",))
             and format_of(dtype) not in (None, UINT8)
-            and PERIOD % len(self._gain) == 0
+            and (self._is_deep or PERIOD % len(self._gain) == 0)
             and (previous.layout == "hwc" or len(self._gain) == 1)
         )
         if self.per_sample:
@@ -54,11 +60,16 @@ class Scaling(BuiltinOperation):
         return replace(state, jit_mode=False) if self._uses_torch else state, None
 
     def generate_code(self) -> Callable[..., Any]:
-        return scale_bytes if self.per_sample else self._python_code()
+        if not self.per_sample:
+            return self._python_code()
+        return scale_values if self._is_deep else scale_bytes
 
-    def settings(self) -> dict[str, Any] | None:
+    def settings(self) -> dict[str, Any] | Array | None:
         if not self.per_sample:
             return None
+        if self._is_deep:
+            formats = np.array([deep_format_of(self._given), deep_format_of(self._dtype), self._writes_batch], np.int64)
+            return pack(formats, factor_table(self._gain, self._bias))
         return {
             "factors": np.append(np.resize(self._gain, PERIOD), np.resize(self._bias, PERIOD)).astype(np.float32),
             "number_format": format_of(self._dtype),
@@ -78,7 +89,7 @@ class NormalizeImage(Scaling, builtin="NormalizeImage"):
     """Computes `(pixel - mean) / std` for each channel. After `ToDevice` it runs on the device.
 
     Args:
-        mean: One number, or one for each channel, in pixel levels from 0 to 255.
+        mean: One number, or one for each channel, in pixel levels from 0 to 255, or in a deep image's own values.
         std: Likewise.
         type: The float type of the result, from NumPy or torch.
         scale: What `mean` and `std` are multiplied by. Give 255 for statistics from 0 to 1, such as
@@ -119,6 +130,16 @@ class NormalizeImage(Scaling, builtin="NormalizeImage"):
             raise PipelineError(
                 f"mean={self.mean.tolist()} and std={self.std.tolist()} look like statistics for pixels from 0 to 1, "
                 "but these pixels run from 0 to 255. Pass scale=255 to accept them"
+            )
+        if (
+            self.scale is None
+            and looks_fractional
+            and dtype_name(previous_state.dtype) == "uint16"
+            and is_deep_field(self)
+        ):
+            raise PipelineError(
+                "mean and std look like statistics for values from 0 to 1, but these are whole numbers up to 65535. "
+                "Pass the value that stands for 1 as scale, such as scale=65535, or scale=10000 for reflectances"
             )
         self._gain, self._bias = np.broadcast_arrays(1 / (self.std * (self.scale or 1)), -self.mean / self.std)
         return self._declare(previous_state, self.dtype)
@@ -181,4 +202,14 @@ def scale_bytes(batch: Array, dst: Array, context: Context) -> Array:
         levels, out = span_of(batch[sample]), span_of(dst[sample])
         write_levels(levels, out, span_of(settings.factors), settings.number_format, settings.streaming)
     # The workers call `end_streaming` once for several samples, since waiting after each would slow small ones down.
+    return dst
+
+
+@kernel
+def scale_values(batch: Array, dst: Array, context: Context) -> Array:
+    """The settings are the formats before and after and whether to stream, and then the `factor_table`."""
+    formats, factors = unpack(context.settings, 0, np.int64), unpack(context.settings, 1, np.float32)
+    for sample in range(len(batch)):
+        source, target = Values(span_of(batch[sample]), formats[0]), Values(span_of(dst[sample]), formats[1])
+        convert_values(source, target, factors, formats[2] != 0)
     return dst

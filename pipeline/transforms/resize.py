@@ -14,15 +14,18 @@ from ...dataset_format.common.memory import Array
 from ..context import Context
 from ..imaging.arena import open_arena
 from ..imaging.canvas import Canvas
-from ..imaging.formats import UINT8
+from ..imaging.deep_resize import add_rows, deep_scratch_size, start_deep_resize
+from ..imaging.formats import UINT8, item_size
 from ..imaging.frames import frame_of, placed_axis
 from ..imaging.options import interpolation_code
 from ..imaging.resize import Geometry, resize, rows_layer, scratch_size
-from ..jit.kernels import kernel
+from ..imaging.values import deep_format_of
+from ..jit.draws import Key
+from ..jit.kernels import inline, kernel
 from ..moves import RANDOM, WHOLE, Move
-from ..simd.span import span_of
+from ..simd.span import span_at, span_of
 from ..state import Allocation, AllocationQuery, State
-from .base import GeometricTransform, require_bytes
+from .base import GeometricTransform, needs_deep_kernel
 
 #: A `scale` of whole numbers from this on is taken for a size that was given first, as torchvision has it.
 _LEAST_SIDE = 8
@@ -36,18 +39,23 @@ class _Resizing(GeometricTransform):
         self.interpolation = interpolation
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        require_bytes(previous_state, (1, 3, 4))
+        self._is_deep = needs_deep_kernel(self, previous_state, (1, 3, 4))
         state, _ = super().declare_state_and_memory(previous_state)
-        height, width, _channels = state.shape
-        scratch = scratch_size(self._width, height, width, max(self._height / height, self._width / width))
+        height, width, channels = state.shape
+        scale, self._format = max(self._height / height, self._width / width), deep_format_of(state.dtype)
+        if self._is_deep:
+            scratch = deep_scratch_size((self._height, self._width), (height, width), channels, scale)
+        else:
+            scratch = scratch_size(self._width, height, width, scale)
         return state, (AllocationQuery(state.shape, state.dtype), AllocationQuery((scratch,), np.uint8))
 
     def generate_code(self) -> Callable[..., Any]:
-        return resize_images
+        return resize_deep_images if self._is_deep else resize_images
 
     def settings(self) -> dict[str, Any]:
         levels = {"gain": np.ones(4, np.float32), "bias": np.zeros(4, np.float32)}
-        return {**super().settings(), **levels, "interpolation": interpolation_code(self.interpolation)}
+        own = {"number_format": self._format} if self._is_deep else levels
+        return {**super().settings(), **own, "interpolation": interpolation_code(self.interpolation)}
 
 
 class Resize(_Resizing, builtin="Resize"):
@@ -139,12 +147,31 @@ class RandomResizedCrop(_Resizing, builtin="RandomResizedCrop"):
 def resize_images(images: Array, dst: Any, context: Context) -> Array:
     move = context.settings
     out, scratch = dst
-    height, width, gain, bias = move.source_height, move.source_width, span_of(move.gain), span_of(move.bias)
+    width, gain, bias = move.source_width, span_of(move.gain), span_of(move.bias)
     for sample in range(len(images)):
-        down, across = frame_of(move, height, width, context.keys[sample])
-        axes = placed_axis(down, move.height, False)[0], placed_axis(across, move.width, False)[0]
-        geometry = Geometry(height, width, axes[0], axes[1], move.interpolation, 0, 0)
+        geometry = _geometry(move, context.keys[sample])
         canvas = Canvas(span_of(out[sample]), move.height, move.width, move.channels, False, UINT8, False, gain, bias)
         layer = rows_layer(span_of(images[sample]), width, move.channels)
         resize(layer, layer, False, geometry, canvas, open_arena(span_of(scratch[sample])))
     return out  # type: ignore[no-any-return]
+
+
+@kernel
+def resize_deep_images(images: Array, dst: Any, context: Context) -> Array:
+    (out, scratch), move, no_factors = dst, context.settings, span_at(0, 0, np.float32)
+    height, width, channels, number_format = move.height, move.width, move.channels, move.number_format
+    stride = move.source_width * channels * item_size(number_format)
+    for sample in range(len(images)):
+        geometry, arena = _geometry(move, context.keys[sample]), open_arena(span_of(scratch[sample]))
+        target = span_of(out[sample])
+        canvas = Canvas(target, height, width, channels, False, number_format, False, no_factors, no_factors)
+        resizer = start_deep_resize(geometry, canvas, number_format, arena)
+        add_rows(resizer, span_of(images[sample]), stride, 0, move.source_height, 0)
+    return out  # type: ignore[no-any-return]
+
+
+@inline
+def _geometry(move: Any, key: Key) -> Geometry:
+    down, across = frame_of(move, move.source_height, move.source_width, key)
+    axes = placed_axis(down, move.height, False)[0], placed_axis(across, move.width, False)[0]
+    return Geometry(move.source_height, move.source_width, axes[0], axes[1], move.interpolation, 0, 0)
