@@ -15,19 +15,28 @@ from spec_tiles import read_pixels
 P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
 KEY, PARTS = 0xFFFFFFFF, 0xFFFFFFFE
 TILES = 0x1
+DEEP_IMAGES = 0x2
 OBJECTS = 0x8
+KNOWN = TILES | DEEP_IMAGES | OBJECTS
 
 
 def read_file(data):
     """The description, and each sample as a dict with its key under None."""
     magic, version, features, header_crc = struct.unpack_from("<8sII44xI", data)
-    assert (magic, version, features & ~(TILES | OBJECTS), header_crc) == (b"\x89STOKER\n", 1, 0, crc32(data[:60]))
+    assert (magic, version, features & ~KNOWN, header_crc) == (
+        b"\x89STOKER\n",
+        1,
+        0,
+        crc32(data[:60]),
+    )
     index, start, text_crc, own_crc, magic = struct.unpack("<QQII8s", data[-32:])
     assert (text_crc, own_crc, magic) == (crc32(data[start:-32]), crc32(data[-32:-12]), b"\nREKOTS\x89")
     description = json.loads(data[start:-32].decode())
     fields = description["fields"]
     if any(field["type"] in ("keypoints", "instances") or "attributes" in field["parameters"] for field in fields):
         assert features & OBJECTS
+    if any(field["type"] == "image" and "dtype" in field["parameters"] for field in fields):
+        assert features & DEEP_IMAGES
     row_size = 24 + sum(padded(size_of(field["record"]), 8) for field in fields)
     rows = [data[at : at + row_size] for at in range(index, start, row_size)]
     assert start - index == description["num_samples"] * row_size
@@ -119,7 +128,11 @@ def read_value(kind, parameters, record, values):
         firsts, runs = np.frombuffer(value, "<u4", height + 1), np.frombuffer(value[4 * height + 4 :], "<2u2")
         return np.array([np.repeat(row[:, 1], row[:, 0]) for row in np.split(runs, firsts[1:-1])])
     index_pointer, height, width, codec, channels, depth, orientation = struct.unpack_from("<8xQII4B", record)
-    assert (kind, depth, bool(index_pointer)) == ("image", 8, codec == 1)
+    dtype = np.dtype(parameters.get("dtype", "uint8")).newbyteorder("<")
+    assert (kind, depth, bool(index_pointer)) == ("image", 8 * dtype.itemsize, codec == 1)
+    if "dtype" in parameters:
+        assert (codec, channels, orientation) == (4, min(parameters["channels"], 255), 1)
+        channels = parameters["channels"]
     if codec == 0:
         return np.frombuffer(value, np.uint8).reshape(height, width, channels)
     if codec == 3:
@@ -128,8 +141,8 @@ def read_value(kind, parameters, record, values):
         return np.atleast_3d(image.convert(parameters["mode"]))
     if codec == 4:
         shape, data = read_sample_tiles(value)
-        assert shape == (height, width, channels, 1)
-        return np.frombuffer(data, np.uint8).reshape(height, width, channels)
+        assert shape == (height, width, channels, dtype.itemsize)
+        return np.frombuffer(data, dtype).reshape(height, width, channels)
     if codec == 1:
         check_jpeg_index(value, values[index_pointer])
     pixels = np.atleast_3d(np.asarray(Image.open(io.BytesIO(value)).convert(parameters["mode"])))

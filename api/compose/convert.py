@@ -7,6 +7,7 @@ from typing import Any
 
 from ..dataset_format.common.arguments import one_of
 from ..dataset_format.common.errors import UsageError
+from ..fields.image.decoders import ImageDecoder
 from ..pipeline.operation import Operation
 from ..pipeline.transforms.tensors import ToTensor, ToTorchImage
 from .decoding import with_resizing_decoder, with_whole_images
@@ -45,6 +46,8 @@ def from_torchvision(
     if one_of("input", input, ("auto", "pil", "tensor")) == "auto":
         input = "tensor" if expects_tensors(steps) else "pil"
     translator = with_resizing_decoder(steps, Form(input)) or with_whole_images(steps, Form(input))
+    if isinstance(decoder := translator.operations[0], ImageDecoder):
+        decoder._is_translated = True
     if translator.form is None:
         return [*translator.operations, ToTensor()]
     if translator.form.kind == "pil":

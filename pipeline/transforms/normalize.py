@@ -131,12 +131,8 @@ class NormalizeImage(Scaling, builtin="NormalizeImage"):
                 f"mean={self.mean.tolist()} and std={self.std.tolist()} look like statistics for pixels from 0 to 1, "
                 "but these pixels run from 0 to 255. Pass scale=255 to accept them"
             )
-        if (
-            self.scale is None
-            and looks_fractional
-            and dtype_name(previous_state.dtype) == "uint16"
-            and is_deep_field(self)
-        ):
+        has_16_bits = dtype_name(previous_state.dtype) == "uint16" and is_deep_field(self)
+        if self.scale is None and looks_fractional and has_16_bits:
             raise PipelineError(
                 "mean and std look like statistics for values from 0 to 1, but these are whole numbers up to 65535. "
                 "Pass the value that stands for 1 as scale, such as scale=65535, or scale=10000 for reflectances"
