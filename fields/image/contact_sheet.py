@@ -142,12 +142,18 @@ def _draw_keypoints(picture: Image.Image, tile: Tile) -> None:
 
 
 def shown_levels(values: Array) -> Array:
-    """Values such as depth as an image: their first three channels or their first, from least to greatest."""
-    values = np.atleast_3d(values).astype(np.float64)
-    values = values[..., : 3 if values.shape[2] >= 3 else 1]
-    finite = values[np.isfinite(values)]
-    low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
-    return np.rint(np.nan_to_num((values - low) * 255 / (high - low or 1)).clip(0, 255)).astype(np.uint8)
+    """Values such as depth or spectral bands as an image: their first three channels, or else their first."""
+    values = np.atleast_3d(values)
+    return np.dstack([_stretched(values[..., band]) for band in range(3 if values.shape[2] >= 3 else 1)])
+
+
+def _stretched(band: Array) -> Array:
+    """The outer fiftieths are clipped, so that a few extreme values do not leave all others one shade. NaN is black."""
+    finite = band[np.isfinite(band)].astype(np.float64)
+    least, low, high, most = np.percentile(finite, (0, 2, 98, 100)) if finite.size else np.zeros(4)
+    low, high = (low, high) if low < high else (least, most)
+    levels: Array = np.nan_to_num((band - low) * 255 / (high - low or 1)).clip(0, 255)
+    return np.rint(levels).astype(np.uint8)
 
 
 def _draw_boxes(picture: Image.Image, boxes: Array, labels: Sequence[str] | None, font: Any) -> None:

@@ -14,7 +14,9 @@ from PIL import Image
 from ...dataset_format.common.account import Remark, report, sample_facts
 from . import formats, pillow
 
-_DEEP_FLAG_CURE = "--column <field>=deep keeps every value, and so does --column <field>=array, in an array field"
+DEEP_FLAG_CURE = (
+    "--column <field>=deep keeps every value, in an image field; --column <field>=array does too, in an array field"
+)
 _SCALED = "images of more than 8 bits, which load with 0..65535 scaled to 0..255"
 _CUT = "images of floats, which load cut to whole numbers from 0 to 255"
 _BANDS = "images with further bands, which do not load"
@@ -68,9 +70,7 @@ def report_depth(image: Image.Image, data: bytes | None) -> None:
 
     def warn(what: str, span: tuple[float, float] | None = None) -> None:
         own = len(pillow.mode_of_values(image)) if image.mode in ("P", "PA") else bands
-        report(
-            Remark("warning", what, _DEEP_FLAG_CURE, formats.deep_advice(_dtype_of(image, bits), own * frames)), span
-        )
+        report(Remark("warning", what, DEEP_FLAG_CURE, formats.deep_advice(_dtype_of(image, bits), own * frames)), span)
 
     if image.mode == "F":
         values = np.asarray(image)

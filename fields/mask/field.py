@@ -20,7 +20,7 @@ from ...pipeline.interop.dtypes import dtype_name, is_tensor, to_array
 from ..base import BuiltinField, Read
 from ..image import losses, pillow
 from ..image.field import ImageField
-from ..image.formats import ARRAY_ADVICE
+from ..image.formats import ARRAY_ADVICE, deep_advice
 from ..image.inputs import read_input
 from .record import MASK_RECORD, PLAIN, RUNS
 
@@ -58,7 +58,7 @@ def read_labels(value: Any, apply_orientation: bool) -> Array:
     check_image_size(labels.shape[0], labels.shape[1], "the mask")
     losses.note_orientation("mask", 1, (labels.shape[1], labels.shape[0]))  # An array has no EXIF data.
     if labels.dtype.kind not in "biu":
-        raise UsageError(f"labels must be integers, not {labels.dtype}. {ARRAY_ADVICE}")
+        raise UsageError(f"labels must be integers, not {labels.dtype}. {deep_advice('float32', 1)}")
     # Pillow stores True as the byte 255, and comparing turns that into a proper bool.
     return labels != 0 if labels.dtype == bool else labels
 

@@ -93,7 +93,7 @@ def _is_view(chain: Chain, state: State, chains: Sequence[Chain]) -> bool:
         return len(state.shape) == 3 or (len(state.shape) == 2 and not isinstance(chain.source.field, ImageField))
     is_followed = any(other.leader is not None and other.leader.name == chain.name for other in chains)
     is_image = isinstance(chain.source.field, ImageField) and chain.leader is None
-    return len(state.shape) == 3 and (is_followed or (is_image and _has_colours(state)))
+    return len(state.shape) == 3 and (is_followed or (is_image and (_has_colours(state) or chain.source.field.is_deep)))
 
 
 def _has_colours(state: State) -> bool:
@@ -111,7 +111,7 @@ def _levels(images: Array, view: Chain, state: State) -> Array:
     images = images.transpose(0, 2, 3, 1) if state.layout == "chw" and images.ndim == 4 else images
     if images.dtype == np.uint8 and _has_colours(state):
         return images
-    if not (_has_colours(state) and isinstance(view.source.field, ImageField)):
+    if not (_has_colours(state) and isinstance(view.source.field, ImageField)) or view.source.field.is_deep:
         return np.stack([shown_levels(image) for image in images])
     levels = np.nan_to_num(images.astype(np.float64))
     normalizations = [operation for operation in view.operations if isinstance(operation, NormalizeImage)]

@@ -94,8 +94,8 @@ def test_arrays_are_converted_to_the_mode_as_pillow_converts(tmp_path, mode, sha
 @pytest.mark.parametrize(
     ("value", "words"),
     [
-        (TINY / 255, "NDArrayField"),
-        (torch.zeros(4, 4, 3, dtype=torch.bfloat16), "NDArrayField"),
+        (TINY / 255, "dtype='float32', channels=3"),
+        (torch.zeros(4, 4, 3, dtype=torch.bfloat16), "dtype='float32', channels=3"),
         (TINY.astype(np.int64), "uint8, not int64"),
         (TINY.transpose(2, 0, 1), "layout='chw'"),
         (TINY[:0], r"\(0, 32, 3\)"),

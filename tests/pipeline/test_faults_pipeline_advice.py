@@ -68,12 +68,13 @@ CASES = {
     "class": ("image", [T.ToTensor], r"Give an instance: ToTensor", lambda: [T.ToTensor()]),
     "uint16": (
         "deep",
-        [CROP],
+        [JITTER],
         r"uint16.*array\. Use Convert\(np.float32\), and then torchvision's transform inside PythonTransform",
         lambda: by_torchvision(v2.RandomResizedCrop(8)),
     ),
-    "uint16, normalised": ("deep", [NORMALIZE, CROP], r"array\. Use Convert", lambda: by_torchvision(v2.Resize(8))),
-    "six bands": ("bands", [CROP], r"For arrays: Use Convert", lambda: by_torchvision(v2.RandomResizedCrop(8))),
+    "uint16, normalised": ("deep", [NORMALIZE, JITTER], r"array\. Use Convert", lambda: by_torchvision(v2.Resize(8))),
+    "six bands": ("bands", [JITTER], r"For arrays: Use Convert", lambda: by_torchvision(v2.RandomResizedCrop(8))),
+    "float16": ("half", [CROP], r"Put Convert\(np.float32\) before it", lambda: [T.Convert(np.float32), CROP]),
     "normalised": ("image", [NORMALIZE, T.Cutout(2), JITTER], "before NormalizeImage$", lambda: [JITTER, NORMALIZE]),
     "converted": ("image", [T.Convert(np.int32), JITTER], "before Convert$", lambda: [JITTER, T.Convert(np.int32)]),
     "in a choice": (

@@ -96,6 +96,10 @@ def bands(path):
     pytest.importorskip("tifffile").imwrite(path, np.zeros((4, 4, 13), np.uint16), planarconfig="contig")
 
 
+def floats(path):
+    pytest.importorskip("tifffile").imwrite(path, np.full((6, 8), 0.5, np.float32))
+
+
 def turned(orientation):
     exif, file = Image.Exif(), io.BytesIO()
     exif[0x0112] = orientation
@@ -119,9 +123,17 @@ def csv(says, text, flags="", **others):
 
 CASES = [
     # Images and masks.
-    Case("keeps every value, in an array field", "d", {"d/1.png": DEEP}),
-    Case("keeps every value, in an array field", "d", {"d/1.tif": bands}),
-    Case("keeps every value, in an array field", "d --skip-bad", {"d/1.tif": bands}),
+    Case("keeps every value, in an image field", "d", {"d/1.png": DEEP}),
+    Case("keeps every value, in an image field", "d", {"d/1.tif": bands}),
+    Case("keeps every value, in an image field", "d --skip-bad", {"d/1.tif": bands}),
+    Case("keeps every value, in an image field", "i --masks m", {"i/1.png": png(0), "m/1.tif": floats}),
+    Case(
+        "Pass --deep-dtype",
+        "d --column image=deep --deep-dtype=uint8",
+        {"d/1.png": DEEP},
+        replaces="--deep-dtype=uint8",
+    ),
+    Case("is for the fields that are stored as deep", "pets --deep-dtype uint16"),
     Case("keeps every value, in an array field", "i --masks m", {"i/1.png": png(0), "m/1.png": png(1)}),
     Case("keeps the transparency", "d", {"d/1.png": CLEAR}),
     Case("puts a colour behind them", "d --codec jpeg", {"d/1.png": CLEAR}),
@@ -276,6 +288,8 @@ CASES = [
     ),
     # These only name flags that were given, so there is no advice to follow. The test holds them to that.
     Case("as an array, but the images are in", "pets --column x=array"),
+    Case("as deep, but the images are in", "pets --column x=deep"),
+    Case("cannot shrink them", "pets --column image=deep --max-resolution 4"),
     Case("does not shrink the images", "pets --column image=array --max-resolution 4"),
     Case("each decide the labels", "pets --numeric-labels --classes-from pets"),
     Case("JPEG has no alpha channel", "pets --codec jpeg --mode RGBA"),

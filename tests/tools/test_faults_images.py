@@ -171,7 +171,7 @@ def test_the_writer_gives_the_same_as_warnings(tmp_path, workers):
         write(tmp_path / "a.stoker", {"photo": ImageField()}, images, num_workers=workers)
     transparent, scaled, slow = (str(warning.message) for warning in caught if "photo" in str(warning.message))
     assert "sample 1" in transparent and "background='white'" in transparent
-    assert "5 to 900" in scaled and ": 2, such as sample 2" in scaled and "NDArrayField" in scaled
+    assert "5 to 900" in scaled and ": 2, such as sample 2" in scaled and "dtype='uint16', channels=1" in scaled
     assert "progressive" in slow and "codec=" in slow
 
 

@@ -44,7 +44,7 @@ _NOT_READ_AS_TEXT = re.compile(r"[\s=+\-@'＝＋－＠]|(?=\D*\d)[\d.,:/\-+eE%$ 
 _CLASS_LIST = "classes.json"
 _FILE_TYPES = ("image", "mask", "instances", "bytes", "array", "tensor")
 _SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}
-_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".jpe")
+_SPELLINGS = {".jpg": (".jpg", ".jpeg", ".jfif", ".jpe"), ".tif": (".tif", ".tiff")}
 
 
 def safe_path(name: str) -> PurePosixPath:
@@ -230,7 +230,7 @@ class _Files:
         return str(path)
 
     def _with_suffix(self, path: PurePosixPath, suffix: str) -> PurePosixPath:
-        if path.suffix.lower() in (_JPEG_SUFFIXES if suffix == ".jpg" else (suffix,)):
+        if path.suffix.lower() in _SPELLINGS.get(suffix, (suffix,)):
             return path
         is_image_name = path.suffix.lower() in Image.registered_extensions()
         renamed = path.with_name(safe_name((path.stem if is_image_name else path.name) + suffix))
@@ -248,6 +248,8 @@ class _Files:
         if kind == "image" and record["codec"] != RAW:
             field: Any = self._contents.fields[number]
             data = sample.decode(number, field.as_file)
+            if field.is_deep:
+                return data, ".tif", False
             try:
                 image = pillow.open_image(data)
             except UsageError as error:

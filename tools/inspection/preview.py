@@ -50,7 +50,9 @@ def _tiles(contents: Contents, sample: StoredSample) -> Iterator[Tile]:
 
 
 def _tile(contents: Contents, sample: StoredSample, number: int) -> Tile:
-    tile = Tile(contents.value(sample, number), _caption(contents, sample, number))
+    image_field: Any = contents.fields[number]
+    pixels = contents.value(sample, number)
+    tile = Tile(shown_levels(pixels) if image_field.is_deep else pixels, _caption(contents, sample, number))
     if number != contents.images[0]:
         return tile
     for mask in contents.of_type("mask")[:1]:

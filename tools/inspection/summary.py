@@ -112,7 +112,8 @@ def sample_lines(contents: Contents, report: dict[str, Any]) -> Iterator[str]:
     for number, (name, value) in enumerate(report["values"].items()):
         if number in contents.images:
             turn = f", orientation {value['orientation']}" if value["orientation"] != 1 else ""
-            text = f"shape {tuple(value['shape'])}, {value['format']} of {format_size(value['size'])}{turn}"
+            depth = f" of {value['dtype']}" if value["dtype"] != "uint8" else ""
+            text = f"shape {tuple(value['shape'])}{depth}, {value['format']} of {format_size(value['size'])}{turn}"
             text += f" ({value['storage']})"
         else:
             text = brief(value) + (
@@ -132,6 +133,7 @@ def _describe(contents: Contents, sample: StoredSample, number: int) -> Any:
         data, is_file = sample.read(record["data_ptr"]), record["codec"] in (INDEXED_JPEG, ENCODED)
         return {
             "shape": list(value.shape),
+            "dtype": value.dtype.name,
             "storage": STORAGE_KINDS[record["codec"]],
             "format": pillow.open_image(data.data).format
             if is_file

@@ -50,6 +50,9 @@ class SourceOptions:
     column_types: Mapping[str, str] = field(default_factory=dict)
     #: The fields of images that `--column NAME=array` stores as arrays, by lower-case name.
     array_columns: Sequence[str] = ()
+    #: Likewise those that `--column NAME=deep` stores as deep images, and their dtype if it is not the files' own.
+    deep_columns: Sequence[str] = ()
+    deep_dtype: str | None = None
     #: The decimal mark, "." or ",". With None, a number such as "1,234" that could be read either way is an error.
     decimal: str | None = None
     encoding: str | None = None

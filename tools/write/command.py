@@ -25,6 +25,7 @@ from ...dataset_format.files.locations import (
     public_name,
 )
 from ...fields.image.field import CODECS
+from ...fields.image.record import DTYPES
 from ..console import Parser, json_object, warn
 from ..sources.base import SourceError, SourceOptions
 from ..sources.detection import (
@@ -46,7 +47,7 @@ from .samples import Conversion
 from .summary import print_summary
 
 _LIMITS = [limit for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
-_COLUMN_TYPES = ("int", "float", "text", "json", "bytes", "image", "mask", "array", "multilabel", "drop")
+_COLUMN_TYPES = ("int", "float", "text", "json", "bytes", "image", "mask", "deep", "array", "multilabel", "drop")
 _IMAGE_OPTIONS = (
     "codec",
     "mode",
@@ -56,13 +57,16 @@ _IMAGE_OPTIONS = (
     "mask_dtype",
     "background",
     "array_columns",
+    "deep_columns",
+    "deep_dtype",
 )
 #: The options that only some kinds of source take.
 _KINDS_OPTIONS = ("masks", "sidecars", "numeric_labels", "class_per_source", "root", "webdataset", *SIDECAR_OPTIONS)
 #: The flags whose spelling does not follow from their option's name.
-_FLAGS = {"apply_orientation": "--no-orientation", "column_types": "--column", "array_columns": "--column"}
-#: With one of these codecs, a Stoker file is repacked, and the options after them apply to it.
-_REPACKING_CODECS, _REPACKING_OPTIONS = ("tiled", "tiled-jpeg"), ("codec", "quality")
+_FLAGS = {"apply_orientation": "--no-orientation"}
+_FLAGS |= dict.fromkeys(("column_types", "array_columns", "deep_columns"), "--column")
+#: With one of these codecs, or with deep columns, a Stoker file is repacked, and these options apply to it.
+_REPACKING_CODECS, _REPACKING_OPTIONS = ("tiled", "tiled-jpeg"), ("codec", "quality", "deep_columns", "deep_dtype")
 
 
 def build_parser() -> Parser:
@@ -99,6 +103,7 @@ def build_parser() -> Parser:
     add("--background", metavar="COLOUR", help="put behind transparent pixels, such as white or '#808080'")
     add("--masks", type=Path, metavar="FOLDER", help="pair each image with the mask of the same stem")
     add("--mask-dtype", choices=("uint8", "uint16"), help="default: the depth of some of the masks")
+    add("--deep-dtype", choices=DTYPES, help="for --column NAME=deep (default: the depth of some of the images)")
 
     add = partial(
         parser.add_argument_group("folders and archives of them").add_argument, action="store_const", const=True
@@ -119,7 +124,8 @@ def build_parser() -> Parser:
         type=_column,
         action="append",
         metavar="NAME=TYPE",
-        help=f"{', '.join(_COLUMN_TYPES)}. array keeps every bit and band of an image field, from any source",
+        help=f"{', '.join(_COLUMN_TYPES)}. deep keeps every bit and band of an image field, from any source. "
+        "array does too, in an array field",
     )
     add("--decimal", choices=(".", ","), metavar="MARK", help="the mark before a fraction: . or ,")
     add(
@@ -157,8 +163,10 @@ def refuse_unused(arguments: Namespace, kind: Kind) -> None:
     """Refuse a flag that has no effect on this kind of source, before time is spent on the conversion."""
     unused = {STOKER: (*_IMAGE_OPTIONS, "classes_from"), TENSORS: _IMAGE_OPTIONS}.get(kind, ())
     allowed = (*kind.options, *(SIDECAR_OPTIONS if arguments.sidecars else ()))
-    if is_repacking := kind == STOKER and arguments.codec in _REPACKING_CODECS:
+    if is_repacking := kind == STOKER and _repacks(arguments):
         allowed = _REPACKING_OPTIONS
+    if arguments.deep_dtype is not None and arguments.deep_columns is None:
+        raise UsageError("--deep-dtype is for the fields that are stored as deep images. Add --column image=deep")
     if arguments.numeric_labels and arguments.classes_from is not None:
         raise UsageError("--numeric-labels and --classes-from each decide the labels. Leave one out")
     if kind == STOKER and arguments.codec is not None and not is_repacking:
@@ -175,6 +183,10 @@ def refuse_unused(arguments: Namespace, kind: Kind) -> None:
     if kind == STOKER and not is_repacking and (arguments.skip_bad or arguments.ray):
         advice = "; `dump_dataset --salvage` leaves out damaged samples" if arguments.skip_bad else ""
         raise UsageError(f"{'--skip-bad' if arguments.skip_bad else '--ray'} does not apply to a Stoker file{advice}")
+
+
+def _repacks(arguments: Namespace) -> bool:
+    return arguments.codec in _REPACKING_CODECS if arguments.codec else arguments.deep_columns is not None
 
 
 @contextlib.contextmanager
@@ -240,10 +252,11 @@ def _column(text: str) -> tuple[str, str]:
 
 def run(arguments: Namespace) -> None:
     started = time.monotonic()
-    # Any source's images can become arrays, so the sources are not given that type to handle.
+    # Any source's images can become arrays or deep images, so the sources are not given those types to handle.
     types = dict(arguments.column_types or ())
     arguments.array_columns = [name for name, kind in types.items() if kind == "array"] or None
-    arguments.column_types = {name: kind for name, kind in types.items() if kind != "array"} or None
+    arguments.deep_columns = [name for name, kind in types.items() if kind == "deep"] or None
+    arguments.column_types = {name: kind for name, kind in types.items() if kind not in ("array", "deep")} or None
     names = expand_sources(arguments.sources)
     destination = Destination(arguments.output, arguments.shard_size, arguments.storage_options, arguments.ray)
     with limits_set(arguments):
@@ -256,7 +269,7 @@ def run(arguments: Namespace) -> None:
         refuse_unused(arguments, kind)
         _check_output(destination, names, kind, arguments.overwrite)
         conversion: Conversion | None
-        if kind == STOKER and arguments.codec is not None:
+        if kind == STOKER and _repacks(arguments):
             paths, conversion = _repack(arguments, names, destination)
         elif kind == STOKER:
             paths = destination.merge(names, arguments.shuffle, arguments.seed, not arguments.quiet)

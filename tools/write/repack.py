@@ -1,4 +1,7 @@
-"""`write_dataset OLD.stoker NEW.stoker --codec tiled`: encoding a Stoker file's images anew, and copying all else."""
+"""`write_dataset OLD.stoker NEW.stoker --codec tiled`: encoding a Stoker file's images anew, and copying all else.
+
+With `--column NAME=deep`, a field of arrays, or of image files that were kept as they are, becomes one of deep images.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,13 @@ from ...dataset_format.read.storage import Storage
 from ...dataset_format.sample import StoredSample
 from ...dataset_format.write.encoder import Arena, Keyed
 from ...fields.base import CUSTOM_TYPE
+from ...fields.image import formats, pillow
+from ...fields.image.arrays import read_array
 from ...fields.image.field import ImageField
-from ...fields.image.record import RAW, SAMPLE_TILES
+from ...fields.image.record import ENCODED, INDEXED_JPEG, RAW, SAMPLE_TILES
 from ...fields.registry import load_field
 from ..sources.base import SourceOptions, StreamSource, Unreadable
+from ..sources.tables.columns import field_name
 
 #: A little-endian pointer: five bytes of offset, and then the tag that all pointers have.
 _POINTER = re.compile(b".{5}" + re.escape(POINTER_TAG.to_bytes(3, "little")), re.DOTALL)
@@ -65,7 +71,7 @@ class _CopiedField:
         is_custom = self._entry.type == CUSTOM_TYPE
         for each, buffer in zip(values, buffers, strict=True) if is_custom else ():  # Its values may hold pointers too.
             buffer[:] = np.frombuffer(with_new_pointers(each.data), np.uint8)
-        if is_custom or any(each.in_parts for each in values):
+        if is_custom or self._entry.type == ImageField.type_name or any(each.in_parts for each in values):
             malloc.require(self.possible_features)
 
 
@@ -92,10 +98,22 @@ class RepackedSource(StreamSource):
         self._open_storage, self._seed = open_storage, seed
         with contextlib.closing(open_storage()) as storage:
             description, self.total = storage.description, len(storage)
-            numbers = [number for number, entry in enumerate(description.fields) if entry.type == ImageField.type_name]
-            self._images: dict[int, Any] = {number: load_field(storage, number) for number in numbers}
-        if not numbers:
-            raise UsageError(f"--codec has nothing to encode, since {storage.name} has no image field")
+            kinds = (ImageField.type_name, "array", "tensor", "mask")
+            known: dict[int, Any] = {
+                number: load_field(storage, number)
+                for number, entry in enumerate(description.fields)
+                if entry.type in kinds
+            }
+        names = list(map(field_name, description.field_names))
+        #: The fields whose values are handed on as arrays. The conversion replaces them with fields of deep images.
+        self._deep = {number: field for number, field in known.items() if names[number] in options.deep_columns}
+        self._images = {
+            number: field
+            for number, field in known.items()
+            if isinstance(field, ImageField) and not (field.is_deep or number in self._deep or options.codec == "auto")
+        }
+        if not (self._images or options.deep_columns):
+            raise UsageError(f"--codec has nothing to encode, since {storage.name} has no image field of 8 bits")
         if options.codec == "tiled-jpeg" and any(field.mode == "RGBA" for field in self._images.values()):
             raise UsageError(f"JPEG has no alpha channel, but {storage.name} has one. --codec tiled keeps it")
         super().__init__(self._fields_for(description, options), description.classes, dict(description.metadata))
@@ -110,6 +128,8 @@ class RepackedSource(StreamSource):
                     key, values = sample.key(), self._values_of(sample)
                 except CorruptDatasetError as error:
                     yield Unreadable(f"{sample.path}, sample {sample.position}", error.cause, error.field)
+                except UsageError as error:
+                    yield Unreadable(f"{sample.path}, sample {sample.position}", str(error))
                 else:
                     yield values if key is None else Keyed(key, values)
 
@@ -117,13 +137,13 @@ class RepackedSource(StreamSource):
         return {
             entry.name: _RepackedField(entry, options)
             if number in self._images
-            else _CopiedField(entry, description.features)
+            else self._deep.get(number) or _CopiedField(entry, description.features)
             for number, entry in enumerate(description.fields)
         }
 
     def _values_of(self, sample: StoredSample) -> tuple[Any, ...]:
         copied: dict[int, list[_Value]] = {
-            number: [] for number in range(len(self.fields)) if number not in self._images
+            number: [] for number in range(len(self.fields)) if number not in self._images and number not in self._deep
         }
         offset, owner = 0, -1
         for value in sample.values():
@@ -137,6 +157,8 @@ class RepackedSource(StreamSource):
         return tuple(
             (sample.row[record_name(number)].tobytes(), copied[number])
             if number in copied
+            else self._deep_image_of(sample, number)
+            if number in self._deep
             else self._image_of(sample, number)
             for number in range(len(self.fields))
         )
@@ -145,3 +167,13 @@ class RepackedSource(StreamSource):
         record, field = sample.record(number), self._images[number]
         image = sample.decode(number, field.decode if record["codec"] in (RAW, SAMPLE_TILES) else field.as_file)
         return image, bool(record["orientation"] != 1)
+
+    def _deep_image_of(self, sample: StoredSample, number: int) -> Any:
+        record, field = sample.record(number), self._deep[number]
+        if not isinstance(field, ImageField) or field.is_deep:
+            return sample.decode(number, field.decode)
+        data = sample.decode(number, field.as_file) if record["codec"] in (ENCODED, INDEXED_JPEG) else None
+        if data is None or pillow.is_own_encoding(pillow.open_image(data)):
+            raise UsageError("its image was stored with 8 bits, so any more are gone. Convert the source files again")
+        # Pillow turns a TIFF as it loads it, so its record does not say so.
+        return read_array(data, record["orientation"] != 1 or formats.is_tiff(data))

@@ -22,6 +22,7 @@ from ..sources.base import IndexedSource, Source, SourceError, SourceOptions, St
 from ..sources.tables.columns import column_flag
 from ..spool import Spool
 from .arrays import store_as_arrays
+from .deep import store_as_deep, with_deep_flags
 from .destination import Destination
 
 #: After a bad sample, this many are tried to see whether leaving out the bad ones would leave any.
@@ -44,10 +45,10 @@ class Conversion:
         #: Why the source stopped, which the writer would otherwise report as its own failure.
         self._failure: Exception | Unreadable | None = None
         self._repeated: list[int] = []
+        if options.deep_columns:
+            store_as_deep(source, self._values(0), options)
         if options.array_columns:
-            good = (sample for sample in self._samples(None) if not isinstance(sample, Unreadable))
-            values = (sample.values if isinstance(sample, Keyed) else sample for sample in good)
-            self._repeated = store_as_arrays(source, values, options)
+            self._repeated = store_as_arrays(source, self._values(None), options)
 
     def write(self, destination: Destination, workers: int, seed: int | None) -> list[str]:
         """Return the paths of the files written. `seed` is that of the shuffle, or None to keep the source's order."""
@@ -92,6 +93,11 @@ class Conversion:
                 values = (*values, *(values[position] for position in self._repeated))
                 sample = Keyed(sample.key, values) if isinstance(sample, Keyed) else values
             yield sample
+
+    def _values(self, seed: int | None) -> Iterator[Any]:
+        """The values of each sample that can be read, for looking at them before they are written."""
+        good = (sample for sample in self._samples(seed) if not isinstance(sample, Unreadable))
+        return (sample.values if isinstance(sample, Keyed) else sample for sample in good)
 
     def _good(self, samples: Iterable[Any]) -> Iterator[Any]:
         num_good = 0
@@ -170,5 +176,5 @@ def _as_unreadable(error: BadSampleError) -> Unreadable:
 
 def _with_flags(text: str, field: str | None) -> str:
     for advice, flag in _FLAG_ADVICE.items():
-        text = text.replace(advice, flag.replace("<field>", shlex.quote(field or "image")))
-    return text
+        text = text.replace(advice, flag)
+    return with_deep_flags(text).replace("<field>", shlex.quote(field or "image"))

@@ -96,7 +96,10 @@ def _describe_images(storage: Storage, lines: list[tuple[str, str]], is_auto: bo
         if entry.type != ImageField.type_name or not len(storage):
             continue
         records = storage.records(number)
-        lines.append((entry.name, ", ".join(f"{count:,} {kind}" for kind, count in count_kinds(records).items())))
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in count_kinds(records).items())
+        if "dtype" in entry.parameters:
+            kinds += f", with {counted(entry.parameters['channels'], 'band')} of {entry.parameters['dtype']}"
+        lines.append((entry.name, kinds))
         pixels = records["height"].astype(np.float64) * records["width"]
         slow, indexed = (pixels[records["codec"] == codec].sum() / pixels.sum() for codec in (ENCODED, INDEXED_JPEG))
         if slow >= SLOW_SHARE:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from ....dataset_format.common.account import Account, Remark
 from ....dataset_format.common.errors import StokerError, UsageError
 from ....fields.base import Field
 from ....fields.image import pillow
-from ....fields.image.formats import without_large_metadata
+from ....fields.image.arrays import upright_size_of
 from ....fields.mask.field import MaskField
 from ..base import SourceError, SourceOptions
 from ..names import Names, composed, extension_of
@@ -105,12 +104,11 @@ class MaskFinder:
 def check_sizes_match(image: bytes, mask: bytes, apply_orientation: bool) -> None:
     """Refuse a mask whose size differs from its image's, once both are turned as their EXIF data says."""
     try:
-        picture, drawing = (pillow.open_image(without_large_metadata(data)) for data in (image, mask))
-    except UsageError:
+        image_size, mask_size = (upright_size_of(data, apply_orientation) for data in (image, mask))
+    except StokerError:
         return  # The field reports an unreadable file when it encodes it.
-    image_size, mask_size = (_upright(each, apply_orientation) for each in (picture, drawing))
     if image_size != mask_size:
-        is_turned = apply_orientation and picture.size == drawing.size
+        is_turned = apply_orientation and upright_size_of(image, False) == upright_size_of(mask, False)
         advice = "If the mask was drawn without regard to EXIF, pass --no-orientation" if is_turned else "Resize one"
         raise UsageError(
             f"the image is {image_size[1]}x{image_size[0]}, but its mask is {mask_size[1]}x{mask_size[0]}. {advice}"
@@ -122,10 +120,6 @@ def _is_deep(mask: bytes | None) -> bool:
         return pillow.open_image(mask or b"").mode.startswith("I")
     except StokerError:
         return False
-
-
-def _upright(image: Any, apply_orientation: bool) -> tuple[int, int]:
-    return pillow.upright_size(image.size, pillow.orientation_of(image) if apply_orientation else 1)
 
 
 def _without_extension(name: str) -> str:

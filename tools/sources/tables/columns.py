@@ -131,7 +131,7 @@ def forced_type(name: str, options: SourceOptions) -> str | None:
 
 def chosen_type(name: str, inferred: str, options: SourceOptions) -> str:
     """A column's type. One that `--column` makes an array is first read as images, if it holds paths or files."""
-    is_image = inferred in ("text", "bytes") and field_name(name) in options.array_columns
+    is_image = inferred in ("text", "bytes") and field_name(name) in (*options.array_columns, *options.deep_columns)
     return forced_type(name, options) or ("image" if is_image else inferred)
 
 
