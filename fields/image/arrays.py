@@ -88,7 +88,7 @@ def _from_array(value: Any, layout: str) -> Array:
     if is_tensor(value):  # NumPy would see the short floats that it lacks as integers.
         value = value.cpu().float() if dtype_name(value.dtype) in BIT_TYPES else value.cpu()
     if np.ma.is_masked(value):
-        raise UsageError("an image has no place for an array's mask. Give its hidden pixels a value, with `filled`")
+        raise UsageError("an image has no place for an array's mask. Give its hidden pixels a value, with filled()")
     values = to_array(value)
     if values.ndim not in (2, 3) or not values.size or values.dtype.kind not in "biuf":
         axes = "(H, W, C)" if layout == "hwc" else "(C, H, W)"
