@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .dataset_format.write.writer import DatasetWriter
     from .loader.dataset import Dataset
     from .loader.loader import Loader
+    from .loader.mix import Mix
     from .loader.order.aspect_buckets import AspectBucketOrder
     from .loader.order.orders import OrderOption
     from .loader.order.sampling import BucketedOrder, ClassBalancedOrder, RepeatedOrder, WeightedOrder
@@ -40,6 +41,7 @@ __all__ = [
     "LimitError",
     "Loader",
     "LoaderStats",
+    "Mix",
     "OrderOption",
     "PipelineError",
     "PipelineSpec",
@@ -62,6 +64,7 @@ _HOMES = {
     "LimitError": ".dataset_format.common.errors",
     "Loader": ".loader.loader",
     "LoaderStats": ".loader.report.stats",
+    "Mix": ".loader.mix",
     "OrderOption": ".loader.order.orders",
     "PipelineError": ".dataset_format.common.errors",
     "PipelineSpec": ".pipeline.operation",

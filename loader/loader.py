@@ -25,9 +25,11 @@ from .engine.plan import Plan
 from .epoch import EpochIterator
 from .filtering import find_matches, pipelines_for
 from .order.aspect_buckets import AspectBucketOrder
-from .order.options import make_schedule
+from .order.mix_schedule import MixSchedule
+from .order.mix_storage import unabridged, warn_of_abridged_mixtures
+from .order.options import make_progress, make_schedule
 from .order.orders import OrderOption, Population
-from .order.progress import Progress, dataset_identity
+from .order.progress import dataset_identity
 from .order.ranks import agree, find_ranks, thread_count
 from .order.sampling import Sampling
 from .order.schedule import RankSlice
@@ -51,7 +53,7 @@ class Loader:
 
     Args:
         fname: The dataset: a path, a URL, a glob, a list of those, a `Dataset`, or a composed source such as a
-            `Join`.
+            `Join` or a `Mix`.
         batch_size: Samples in a batch, on each rank.
         num_workers: Threads that decode. -1 shares this process's cores among the node's ranks.
         os_cache: Whether to map local files and let the system cache them. False reads ahead into
@@ -139,7 +141,7 @@ class Loader:
         self.rank, self.world_size = ranks.rank, ranks.world_size
         #: As given. They may be changed between epochs.
         self.batch_size, self.drop_last = batch_size, bool(drop_last)
-        self._storage = storage = open_storage(
+        opened = open_storage(
             fname,
             os_cache=os_cache,
             cache_size=cache_size,
@@ -147,6 +149,8 @@ class Loader:
             storage_options=storage_options,
             check=check_segments,
         )
+        self._storage = storage = unabridged(opened)
+        warn_of_abridged_mixtures(storage)
         subset = None if indices is None else checked_indices(indices, len(storage))
         self._population = Population(storage, subset)
         self._schedule = make_schedule(
@@ -160,7 +164,7 @@ class Loader:
         self._ranks_on_node = agreement.on_node
         storage.share_cache(self._ranks_on_node)
         self._reads_own_share = self._schedule.keeps_to_blocks and agreement.spans_nodes
-        self._progress = Progress(storage, self._schedule, agreement.seed)
+        self._progress = make_progress(storage, self._schedule, agreement.seed, rank_slice)
         self._buckets = self._schedule.buckets or self._buckets
         chains = resolve_outputs(storage, {} if pipelines is None else pipelines, custom_fields, self._buckets)
         storage.select({chain.source.number for chain in chains})
@@ -214,7 +218,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in a whole epoch."""
-        return self._schedule.num_steps(self._rank_slice())
+        return self._progress.num_steps(self._rank_slice())
 
     def __iter__(self) -> EpochIterator:
         return self._start_epoch()
@@ -239,6 +243,11 @@ class Loader:
         given, subset = self._arguments, self._population.indices
         if given["sampler"] is not None or given["batch_sampler"] is not None:
             raise UsageError("a loader with a sampler cannot be filtered, since the sampler chooses its samples")
+        if isinstance(self._schedule, MixSchedule):
+            raise UsageError(
+                "a mixture cannot be filtered as a whole, since that would change its weights. Filter each source, and "
+                "mix the subsets: Dataset(path)[Loader(path).filter(...).indices]"
+            )
         pipelines = pipelines_for(field_name, self._storage, given["pipelines"], given["custom_fields"])
         unique = None if subset is None else np.unique(subset)
         with self._scan(unique, pipelines, as_dict=False, with_indices=True) as scan:

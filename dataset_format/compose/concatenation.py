@@ -26,6 +26,7 @@ class Concatenation(ComposedStorage):
         name: What errors call it.
         classes: Its class names.
         labels: For each part, a table for each integer field whose values are to be renumbered.
+        left_out: Further fields to leave out, each with a sentence that says why.
         number_field: The name of a further integer field, which gives the number of each sample's part.
     """
 
@@ -36,11 +37,12 @@ class Concatenation(ComposedStorage):
         name: str | None = None,
         classes: list[str] | None = None,
         labels: Sequence[Mapping[str, Array]] | None = None,
+        left_out: Mapping[str, str] | None = None,
         number_field: str | None = None,
     ) -> None:
         tables = labels or [{}] * len(parts)
         self.bounds = bounds_of([len(part) for part in parts])
-        left_out = _unshared_fields(parts)
+        left_out = {**_unshared_fields(parts), **(left_out or {})}
         names = [field for field in parts[0].description.field_names if field not in left_out]
         if not names:
             raise UsageError(f"these datasets have no field in common: {next(iter(left_out.values()))}")

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...dataset_format.common.arguments import whole_number
 from ...dataset_format.common.errors import UsageError
+from ...dataset_format.read.storage import Storage
 from .aspect_buckets import AspectBucketOrder
+from .mix_buckets import AspectMixSchedule, LengthMixSchedule
+from .mix_progress import MixProgress
+from .mix_schedule import MixSchedule
+from .mix_storage import MixedStorage, by_index, mixed_storage_of
+from .mix_stream import QuasiRandomStream, RandomStream, SequentialStream
 from .orders import OrderOption, Population, RandomOrder, SequentialOrder
-from .sampling import QuasiRandomOrder, Sampling
+from .progress import Progress
+from .sampling import BucketedOrder, QuasiRandomOrder, Sampling
 from .schedule import OrderSchedule, RankSlice, Schedule
 from .torch_samplers import SamplerSchedule
 
@@ -16,6 +24,11 @@ _ORDERS = {
     OrderOption.RANDOM: RandomOrder,
     OrderOption.QUASI_RANDOM: QuasiRandomOrder,
 }
+_STREAMS = {
+    OrderOption.SEQUENTIAL: SequentialStream,
+    OrderOption.RANDOM: RandomStream,
+    OrderOption.QUASI_RANDOM: QuasiRandomStream,
+}
 
 
 def make_schedule(
@@ -23,6 +36,8 @@ def make_schedule(
 ) -> Schedule:
     order = _parse_order(order)
     if sampler is None and batch_sampler is None:
+        if population.indices is None and (mixed := mixed_storage_of(population.storage)) is not None:
+            return _mix_schedule(population.storage, mixed, order)
         if isinstance(order, AspectBucketOrder):
             return order._schedule(population)
         if isinstance(order, Sampling):
@@ -38,6 +53,28 @@ def make_schedule(
     for name in (name for name, is_given in conflicts.items() if is_given):
         raise UsageError(f"{'batch_' * is_batched}sampler already decides what `{name}` would. Leave out one of them")
     return SamplerSchedule(batch_sampler if is_batched else sampler, is_batched, len(population), rank_slice.world_size)
+
+
+def make_progress(storage: Storage, schedule: Schedule, seed: int, rank_slice: RankSlice) -> Progress:
+    if isinstance(schedule, MixSchedule):
+        return MixProgress(storage, schedule, seed, rank_slice)
+    return Progress(storage, schedule, seed)
+
+
+def _mix_schedule(storage: Storage, mixed: MixedStorage, order: OrderOption | Sampling | AspectBucketOrder) -> Schedule:
+    """`storage` is `mixed` itself, or a join that adds fields to it."""
+    mixture, length = mixed.mixture, mixed.epoch_length
+    if isinstance(order, OrderOption):
+        return MixSchedule(mixture, length, _STREAMS[order])
+    if isinstance(order, AspectBucketOrder):
+        return AspectMixSchedule(mixture, length, order.field, by_index(storage, order._bucket_numbers), order.buckets)
+    if isinstance(order, BucketedOrder):
+        pool = whole_number("pool", order.pool, 1)
+        return LengthMixSchedule(mixture, length, order.field, by_index(storage, order._lengths), pool)
+    raise UsageError(
+        f"{storage.name} is a mixture. Its weights already decide how often a sample comes, as {type(order).__name__} "
+        "would. Use another order or, to apply this one to the samples of one epoch, load Dataset(mix)[:]"
+    )
 
 
 def _parse_order(order: Any) -> OrderOption | Sampling | AspectBucketOrder:
