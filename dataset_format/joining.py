@@ -56,6 +56,8 @@ def join_entries(first: FieldEntry, second: FieldEntry) -> FieldEntry:
 
 def _difference(first: Description, second: Description) -> str | None:
     advice = "Write them with the same fields and options"
+    if set(first.field_names).isdisjoint(second.field_names):
+        advice += ", or use Join(first, second) to put the fields of the same samples side by side"
     if first.field_names != second.field_names:
         return f"the first has the fields {first.field_names} and the second {second.field_names}. {advice}"
     for ours, theirs in zip(first.fields, second.fields, strict=True):

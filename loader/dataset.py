@@ -17,6 +17,7 @@ from ..dataset_format.compose.source import ComposedSource
 from ..dataset_format.compose.storage import Subset, SubsetStorage
 from ..dataset_format.read.storage import Storage
 from ..dataset_format.sample import StoredSample
+from ..dataset_format.write.copying import EncodedValue, encoded_value
 from ..fields.array.bytes_fields import BytesField
 from ..fields.array.field import NDArrayField
 from ..fields.base import Field
@@ -116,6 +117,13 @@ class Dataset:
         for index in range(len(self)):
             column[index] = self._decode(*self._checked_sample(field, index), stored)
         return column
+
+    def encoded(self, field: str, index: int) -> EncodedValue:
+        """One value as it is stored. `DatasetWriter` writes it unchanged to a field of the same type.
+
+        The options of that field that only affect encoding, such as `codec` or `max_resolution`, do not apply to it.
+        """
+        return encoded_value(*self._checked_sample(field, index))
 
     def view(self, field: str, index: int) -> Array:
         """One value of an array, bytes, text or JSON field, as a read-only array over the stored bytes.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal
 
@@ -159,7 +160,8 @@ def partner_entry(partner: Storage) -> dict[str, str]:
     """What a file that is computed from `partner` stores of it. A join is known by its first part."""
     while isinstance(partner, JoinedStorage):
         partner = partner.parts[0]
-    return {"name": partner.name, "digest": partner.description.digest}
+    # The folder is left out, so that the same samples give the same bytes wherever the files lie.
+    return {"name": re.sub(r"\S*[/\\]", "", partner.name), "digest": partner.description.digest}
 
 
 def _check_partners(parts: list[Storage], by_key: bool) -> None:

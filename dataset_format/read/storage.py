@@ -50,6 +50,8 @@ SEGMENT = np.dtype(
 BYTES_PER_FLAG_BYTE = 4 * PART_SIZE
 # The index is read this many bytes at a time when one field's records are collected.
 _INDEX_SLICE_BYTES = 16 << 20
+#: A scan brings this many samples into memory at a time.
+SCAN_LENGTH = 64
 
 # The quasi-random order follows from these numbers, so saved loader states depend on them. The number of streams is
 # three times a power of two, so that the usual numbers of ranks divide it.
@@ -87,6 +89,23 @@ class HasIndices(Protocol):
 
 
 BatchT = TypeVar("BatchT", bound=HasIndices)
+
+
+class IndexBatch(NamedTuple):
+    indices: Array
+
+
+def scan_batches(length: int, order: Array | None, step: int) -> Iterator[IndexBatch]:
+    total = length if order is None else len(order)
+    places = (np.arange(start, min(start + step, total)) for start in range(0, total, step))
+    return (IndexBatch(own if order is None else order[own]) for own in places)
+
+
+def visit_batches(claims: Iterator[tuple[IndexBatch, Claim]]) -> Iterator[int]:
+    for batch, claim in claims:
+        resident = claim()
+        yield from batch.indices.tolist()
+        del resident
 
 
 def attach_flags(segments: Array, zeros: Callable[[int], Array]) -> Array:
@@ -264,7 +283,13 @@ class Storage(ABC):
 
     def scan(self, order: Array | None = None) -> Iterator[StoredSample]:
         """The samples that `order` lists, by default all, read ahead where that helps."""
-        return map(self.sample, range(len(self)) if order is None else map(int, order))
+        return map(self.sample, self.visit(order))
+
+    def visit(self, order: Array | None = None) -> Iterator[int]:
+        """The indices that `order` lists, by default all. Each sample stays in memory until the next is asked for."""
+        if self.longest_window is None:
+            return iter(range(len(self))) if order is None else map(int, order)
+        return visit_batches(self.read_ahead(scan_batches(len(self), order, SCAN_LENGTH)))
 
     def records(self, field_number: int) -> Array:
         """One field's checked records for all samples, read-only. The first call reads the whole index."""

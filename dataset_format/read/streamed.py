@@ -12,7 +12,6 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,7 +23,19 @@ from ..sample import StoredSample
 from ..shard import Shard
 from .piece import Piece, Runs
 from .read_ahead import HeldBatch, PendingRead, ReadAhead, ReadAheadLimits, RunLimits, stop_reading
-from .storage import SEGMENT, BatchT, Claim, Resident, Storage, block_length, power_of_two_within
+from .storage import (
+    SCAN_LENGTH,
+    SEGMENT,
+    BatchT,
+    Claim,
+    IndexBatch,
+    Resident,
+    Storage,
+    block_length,
+    power_of_two_within,
+    scan_batches,
+    visit_batches,
+)
 
 DEFAULT_MEMORY = 1 << 30
 # At this size, the fixed cost of a read is small beside the time that its bytes take.
@@ -34,11 +45,6 @@ _LONGEST_WINDOW = 1 << 19
 _PLAN_BYTES_PER_SAMPLE = 128
 _DISK_THREADS = 4
 _FULLY_SERVED_PARTS = 4
-_SCAN_LENGTH = 64
-
-
-class _Indices(NamedTuple):
-    indices: Array
 
 
 class StreamedStorage(Storage):
@@ -78,7 +84,7 @@ class StreamedStorage(Storage):
         if not len(indices):
             return Resident(np.zeros(0, SEGMENT), np.zeros(0, np.int64), None)
         reader = ReadAhead(self, self.exact_policy()._replace(budget=math.inf), self._held)
-        ((_, claim),) = reader.claims(iter([_Indices(indices)]))
+        ((_, claim),) = reader.claims(iter([IndexBatch(indices)]))
         return claim()
 
     def sample(self, index: int) -> StoredSample:
@@ -88,15 +94,10 @@ class StreamedStorage(Storage):
                 return sample
         return self._unannounced_sample(index)
 
-    def scan(self, order: Array | None = None) -> Iterator[StoredSample]:
-        total, step = len(self) if order is None else len(order), min(_SCAN_LENGTH, self.block_length)
-        places = (np.arange(start, min(start + step, total)) for start in range(0, total, step))
-        batches = (_Indices(own if order is None else order[own]) for own in places)
+    def visit(self, order: Array | None = None) -> Iterator[int]:
+        batches = scan_batches(len(self), order, min(SCAN_LENGTH, self.block_length))
         reader = self.read_ahead(batches) if order is not None else StreamedStorage.read_ahead(self, batches)
-        for batch, claim in reader:
-            resident = claim()
-            yield from map(self.sample, batch.indices.tolist())
-            del resident
+        return visit_batches(reader)
 
     def window_length(self, budget: int) -> int:
         """The number of samples in a window, which is the stretch of an order whose reads are planned together.

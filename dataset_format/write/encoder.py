@@ -34,6 +34,7 @@ from ..layout import (
     record_name,
 )
 from ..sample import StoredSample
+from .copying import EncodedValue, write_encoded
 
 Malloc: TypeAlias = Callable[[int], tuple[int, Array]]
 #: `zlib.crc32`, or a faster function with the same results.
@@ -225,7 +226,10 @@ class SampleEncoder:
         for number, (name, field) in enumerate(self.fields.items()):
             arena.field_number, progress[1], before = number, number, arena.payload_size
             try:
-                field.encode(row[self._record_names[number]], values[number], arena)
+                if type(values[number]) is EncodedValue:
+                    write_encoded(values[number], self.schema.fields[number], row[self._record_names[number]], arena)
+                else:
+                    field.encode(row[self._record_names[number]], values[number], arena)
             except Exception as error:
                 _arena_in_use.reset(in_use)
                 raise BadSampleError(index, key, name, describe_exception(error)) from error

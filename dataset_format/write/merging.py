@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -15,11 +19,14 @@ from ..common.arguments import parse_size
 from ..common.errors import UsageError
 from ..common.memory import Array
 from ..common.progress import progress_bar
+from ..compose.join import PARTNER_KEY
 from ..description import Description
 from ..files.locations import is_url, location_text, public_name
 from ..read.storage import Storage
+from ..sample import StoredSample
 from ..shard_sets import shard_number, split_folder
-from .encoder import Chunk, EncodedSample
+from .copying import CopiedField, encoded_value, features_of
+from .encoder import Chunk, EncodedSample, Keyed, SampleEncoder
 from .output import refuse_empty_replacement, write_chunks
 
 _CHUNK_BYTES = 4 << 20
@@ -40,7 +47,7 @@ def merge_datasets(
     """Write the samples of Stoker files as one file, or as shards. Each is checked, and none is encoded again.
 
     Args:
-        sources: A path, a URL, a glob, or a list of those.
+        sources: A path, a URL, a glob, a list of those, a `Dataset`, or a composed source such as a `Join`.
         output: The path or URL to write.
         shard_size: Write shards of at most this size, in bytes or as text such as "1GB".
         storage_options: For the fsspec filesystem of any URL.
@@ -63,7 +70,9 @@ def merge_datasets(
             refuse_empty_replacement(store, output, size is not None, "Remove it first if it should become empty")
         order = np.random.RandomState(seed).permutation(len(storage)) if shuffle else None
         with progress_bar(split_folder(public_name(output))[1], len(storage), progress) as bar:
-            return copy_samples(_take_all(storage, order, bar), storage.description, store, output, size)
+            return copy_samples(
+                _take_all(storage, order, bar), copied_description(storage, shuffle), store, output, size
+            )
 
 
 def copy_samples(
@@ -85,16 +94,55 @@ def _in_chunks(samples: Iterable[EncodedSample], description: Description) -> It
 
 
 def _take_all(storage: Storage, order: Array | None, bar: Any) -> Iterator[EncodedSample]:
-    for sample in storage.scan(order):
-        yield EncodedSample.from_stored(sample)
+    for sample in (
+        _put_together(storage, order) if storage.parts else map(EncodedSample.from_stored, storage.scan(order))
+    ):
+        yield sample
         bar.update()
     storage.close()  # The output may replace one of the sources, which Windows refuses while that is open.
+
+
+def _put_together(storage: Storage, order: Array | None) -> Iterator[EncodedSample]:
+    """A composed dataset's samples, each laid out anew from the stored values of its fields."""
+    description = storage.description
+    encoder = SampleEncoder({entry.name: CopiedField(entry, 0) for entry in description.fields})
+    storage.select(range(len(description.fields)))
+    for index in storage.visit(order):
+        key, samples = whole_sample(storage, index)
+        values = tuple(encoded_value(sample, number) for number, sample in enumerate(samples))
+        yield encoder.encode(index, values if key is None else Keyed(key, values), [0, 0])
+
+
+def whole_sample(storage: Storage, index: int) -> tuple[str | None, list[StoredSample]]:
+    """A sample's key, and for each field the checked sample that holds it."""
+    numbers = range(len(storage.description.fields))
+    samples = storage.checked_samples(index, numbers)
+    key = samples[0].key()
+    if key is None and storage.parts:  # Another part may have it.
+        (key,) = storage.read_keys(np.array([index]))
+    return key, [samples[number] for number in numbers]
+
+
+def copied_description(storage: Storage, is_shuffled: bool) -> Description:
+    """What a copy of a dataset says of itself. It warns of the fields that the copy cannot have."""
+    description = storage.description
+    for name, reason in storage.left_out.items():
+        warnings.warn(f"The field {name!r} is not written, since {reason}", stacklevel=3)
+    if storage.parts:
+        features = reduce(operator.or_, (features_of(entry, description) for entry in description.fields))
+        description = replace(description, features=features)
+    if storage.parts or is_shuffled:  # The copy's samples no longer line up with those of a recorded partner.
+        metadata = {key: value for key, value in description.metadata.items() if key != PARTNER_KEY}
+        description = replace(description, metadata=metadata)
+    return description
 
 
 def _refuse_overlap(storage: Storage, output: str) -> None:
     def folder(location: str) -> str:
         return split_folder(location if is_url(location) else os.path.realpath(location))[0]
 
+    for part in storage.parts:
+        _refuse_overlap(part, output)
     for shard in storage.shards:
         if shard_number(output, shard.name) is not None and folder(shard.name) == folder(output):
             raise UsageError(f"the shards of {output} would replace {shard.name} while it is read. Choose another name")

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ..access.opening import DatasetSource, open_storage
 from ..access.stores import store_for
 from ..common.account import Account
 from ..common.arguments import checked_indices, format_size, parse_size
@@ -20,6 +21,7 @@ from ..common.errors import BadSampleError, StokerError, UsageError, describe_ex
 from ..common.lazy import import_extra
 from ..common.progress import progress_bar
 from ..common.threads import worker_count
+from ..compose.join import PARTNER_KEY, partner_entry
 from ..description import Description, checked_classes, checked_metadata, classes_of
 from ..files.locations import location_text, public_name
 from ..files.tar_format import TarReader
@@ -42,8 +44,8 @@ from .tasks import Item, TaskEncoder, TaskSizer, encode_chunks
 class DatasetWriter:
     """Writes samples to a Stoker file. The same samples give the same bytes, whatever the workers.
 
-    A sample is a tuple in the order of `fields`, or a dict with their names. The file appears, or
-    replaces an older one, only once it is complete.
+    A sample is a tuple in the order of `fields`, or a dict with their names. A value from `Dataset.encoded` is
+    written as it was stored. The file appears, or replaces an older one, only once it is complete.
 
     Args:
         fname: The path or URL to write.
@@ -59,6 +61,8 @@ class DatasetWriter:
         storage_options: For the fsspec filesystem of a URL.
         ray: Write shards on a Ray cluster: its address, or True for the one that `ray.init()` finds or starts.
         allow_empty: Whether a write of no samples may replace a file that has some. Otherwise it is an error.
+        partner: The dataset that these samples are computed from. Its digest is stored, so that `Join` can refuse to
+            pair this file with another.
     """
 
     def __init__(
@@ -76,6 +80,7 @@ class DatasetWriter:
         storage_options: Mapping[str, Any] | None = None,
         ray: str | bool | None = None,
         allow_empty: bool = False,
+        partner: DatasetSource | None = None,
     ) -> None:
         self._path = location_text(fname)
         self._shard_size = None if shard_size is None else parse_size("shard_size", shard_size)
@@ -84,6 +89,9 @@ class DatasetWriter:
         self._num_workers = worker_count(num_workers)
         self._classes = checked_classes(classes)
         self._metadata = checked_metadata(metadata)
+        if partner is not None:
+            with contextlib.closing(open_storage(partner, storage_options=storage_options)) as storage:
+                self._metadata[PARTNER_KEY] = partner_entry(storage)
         self._skip_bad, self._progress, self._allow_empty = skip_bad, progress, allow_empty
         #: An error for each sample that the last write left out, with `.index`, `.key`, `.field` and `.cause`.
         self.skipped: list[BadSampleError] = []

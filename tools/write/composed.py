@@ -1,4 +1,4 @@
-"""A composed source on the command line, written as in Python: `write_dataset 'Join("a.stoker", "b.stoker")' out.stoker`.
+"""A composed source on the command line, written as in Python: `'Join("a.stoker", "b.stoker")'`.
 
 The text is parsed and never run, so it can hold only the composed sources, slices of a `Dataset`, and literal values.
 """
@@ -60,4 +60,6 @@ def _value_of(node: ast.expr, classes: Mapping[str, Callable[..., Any]]) -> Any:
     try:
         return ast.literal_eval(node)
     except ValueError:
-        raise TypeError(f"{ast.unparse(node)} is not a name in quotes, a number or one of {', '.join(classes)}") from None
+        raise TypeError(
+            f"{ast.unparse(node)} is not a name in quotes, a number or one of {', '.join(classes)}"
+        ) from None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...dataset_format.access.opening import open_storage
+from ...dataset_format.access.opening import DatasetSource, locations, open_storage
 from ...dataset_format.common.arguments import parse_size
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.files.locations import is_url, location_text, public_name
@@ -63,10 +63,10 @@ class Destination:
     def open(self, names: list[str]) -> Storage:
         return open_storage(names, storage_options=self.storage_options)
 
-    def open_to_scan(self, names: list[str]) -> Storage:
+    def open_to_scan(self, names: DatasetSource) -> Storage:
         """Open the files that the output is made from, for one pass that holds little of them in memory."""
         # For a URL, `cache_size` would limit the disk cache, which other jobs may share.
-        memory = None if is_url(names[0]) else _READ_AHEAD_BYTES
+        memory = None if any(map(is_url, locations(names))) else _READ_AHEAD_BYTES
         storage = open_storage(names, os_cache=False, cache_size=memory, storage_options=self.storage_options)
         if self.shard_size or self.ray:
             try:
@@ -90,7 +90,7 @@ class Destination:
             ray=self.ray,
         )
 
-    def merge(self, sources: list[str], shuffle: bool, seed: int, progress: bool) -> list[str]:
+    def merge(self, sources: DatasetSource, shuffle: bool, seed: int, progress: bool) -> list[str]:
         return merge_datasets(
             sources,
             self.output,

@@ -1,0 +1,1 @@
+"""Benchmarks of sources that compose: joins, mixtures, columns and rows of tokens."""

@@ -1,0 +1,184 @@
+"""`Join`: what it pairs, and what it refuses."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+from support import write
+from support.composing import damage, expected, indexed, loaded, reading, upload, write_columns  # noqa: F401
+
+from stoker import CorruptDatasetError, Dataset, DatasetWriter, Join, Loader, UsageError, merge_datasets
+from stoker.dataset_format.compose import join
+from stoker.fields import IntField, TextField
+
+# ruff: noqa: F811 - the fixtures are imported, and then named as arguments.
+
+COUNT, SHUFFLED = 40, np.random.default_rng(0).permutation(40)
+
+
+@pytest.fixture
+def columns(tmp_path):
+    def write_file(name, fields, numbers=range(COUNT), **options):
+        return write_columns(tmp_path / f"{name}.stoker", fields.split(), numbers, **options)
+
+    return write_file
+
+
+def refused(source, pattern):
+    for reader in (Dataset, Loader):
+        with pytest.raises(UsageError, match=pattern):
+            reader(source)
+
+
+def test_adding_a_column_leaves_the_first_file_untouched(columns):
+    first = columns("first", "data", keyed=True)
+    before = first.read_bytes(), first.stat().st_mtime_ns
+    source = Join(first, columns("column", "square", partner=first))
+    assert loaded(source) == expected(["data", "square"], range(COUNT))
+    assert (first.read_bytes(), first.stat().st_mtime_ns) == before
+
+
+def test_lengths_must_agree(columns):
+    first = columns("first", "data", keyed=True)
+    refused(Join(first, columns("short", "text", range(39))), "first.stoker has 40 .*short.stoker has 39.* Write one")
+    refused(Join(first, columns("keyed", "text", range(41), keyed=True)), 'has 41.*on="key"')
+
+
+def test_keys_must_agree_unless_the_join_is_by_key(columns, reading):
+    place, options = reading
+    first, second = place(columns("first", "data", keyed=True)), place(columns("second", "text", SHUFFLED, keyed=True))
+    refused(Join(first, second), f"sample 0 .*'key 0' in .*first.stoker but 'key {SHUFFLED[0]}' in .*second.stoker")
+    source = Join(first, second, on="key")
+    assert loaded(source, **options) == indexed(source, **options) == expected(["data", "text"], range(COUNT))
+
+
+@pytest.mark.parametrize("field", ["text", "square"])
+def test_keys_that_were_not_compared_at_first_are_compared_when_loaded(columns, reading, monkeypatch, field):
+    place, options = reading
+    for name in ("_SMALL_LENGTH", "_KEYS_COMPARED", "_REMOTE_KEYS_COMPARED"):
+        monkeypatch.setattr(join, name, 2)
+    swapped = columns("second", field, [*range(20), 21, 20, *range(22, COUNT)], keyed=True)
+    source = Join(place(columns("first", "data", keyed=True)), place(swapped))
+    assert len(Dataset(source)) == COUNT
+    for read, more in ((indexed, {}), (loaded, {}), (loaded, {"skip_damaged": True})):
+        with pytest.raises(UsageError, match=r"sample 20 has the key 'key 20' in .*first.stoker but 'key 21' in .*sec"):
+            read(source, **options, **more)
+
+
+def test_a_damaged_key_costs_only_its_sample(columns):
+    first, second = columns("first", "data", keyed=True), columns("second", "text", keyed=True)
+    damage(second, b"key 17")
+    dataset = Dataset(Join(first, second))
+    assert dataset[16][1] == "text 16"
+    with pytest.raises(CorruptDatasetError, match=r"second.stoker, sample 17: the key fails"):
+        dataset[17]
+    with pytest.raises(CorruptDatasetError, match=r"second.stoker, sample 17: the key fails"):
+        Dataset(Join(first, second, on="key"))
+
+
+def test_the_keys_of_any_part_are_the_joins(columns):
+    dataset = Dataset(Join(columns("first", "data"), columns("second", "text", keyed=True)))
+    assert list(dataset.keys) == [f"key {n}" for n in range(COUNT)]
+    assert (dataset.keys[-1], dataset[::-10].keys[1:3]) == ("key 39", ["key 29", "key 19"])
+
+
+def test_a_join_by_key_says_what_is_missing(columns):
+    first, second = columns("first", "data", keyed=True), columns("second", "text", [99, *range(7, 40)], keyed=True)
+    refused(Join(first, second, on="key"), r"second.stoker lacks 7 of the 40 keys of .*first.stoker: 'key 0', .*\.\.\.")
+    assert loaded(Join(Dataset(first)[7:], second, on="key")) == expected(["data", "text"], range(7, COUNT))
+    refused(Join(first, columns("bare", "text"), on="key"), "bare.stoker cannot be joined by key, since it has no keys")
+    partly = [second, columns("rest", "text", range(7))]
+    refused(Join(first, partly, on="key"), "since sample 34 has no key")
+
+
+def test_a_repeated_key_is_refused_only_where_it_is_ambiguous(columns):
+    first, twice = columns("first", "data", keyed=True), columns("twice", "text", [*range(COUNT), 3], keyed=True)
+    refused(Join(first, twice, on="key"), "twice.stoker .*first.stoker .*samples 3 and 40 both have the key 'key 3'")
+    assert indexed(Join(twice, first, on="key")) == expected(["text", "data"], [*range(COUNT), 3])
+    assert len(Dataset(Join(Dataset(first)[4:], twice, on="key"))) == 36
+
+
+def test_a_field_is_replaced_only_when_asked(columns):
+    first, later = columns("first", "number data text"), columns("later", "square number", range(100, 140))
+    refused(Join(first, later), "first.stoker and .*later.stoker both have a field 'number'.*replace='number'")
+    wanted = [(n + 100, *sample, (n + 100) ** 2) for n, sample in enumerate(expected(["data", "text"], range(COUNT)))]
+    for replace in ("number", ["number"], True):
+        assert loaded(Join(first, later, replace=replace)) == wanted
+    refused(Join(first, later, replace=["number", "txet"]), "replace names 'txet', but no two parts have")
+    refused(Join(first, later, first, replace="number"), "both have a field 'data'")
+
+
+def test_a_replacing_field_brings_its_type_and_classes(columns, tmp_path):
+    first = columns("first", "number text", classes=["a"], metadata={"by": "first"})
+    texts = write(tmp_path / "texts.stoker", {"number": TextField()}, ["x"] * COUNT, metadata={"by": "b", "more": 1})
+    dataset = Dataset(Join(first, texts, replace=True))
+    assert (dataset[2], dataset.classes, dataset.metadata) == (("x", "text 2"), ["a"], {"by": "first", "more": 1})
+    assert Dataset(Join(first, columns("labels", "number", classes=["b"]), replace=True)).classes == ["b"]
+    assert Dataset(Join(first, columns("other", "square", classes=["b"]))).classes == ["a"]
+
+
+def test_a_recorded_partner_must_be_the_one_that_is_joined(columns, tmp_path):
+    right, wrong = columns("right", "data", keyed=True), columns("wrong", "data", range(40, 80))
+    texts, squares = columns("texts", "text", partner=right), columns("squares", "square", partner=Dataset(right))
+    message = r"texts.stoker was written for right.stoker \(digest \w+\), and not for .*wrong.stoker.*check_partner"
+    for parts in ((wrong, texts), (texts, wrong), (wrong, texts, squares), (Join(texts, squares), wrong)):
+        refused(Join(*parts), message.replace("texts.stoker", "texts.stoker.*"))
+    assert len(Dataset(Join(wrong, texts, check_partner=False))) == COUNT
+    merge_datasets(right, tmp_path / "shards.stoker", shard_size=3000, progress=False)
+    moved = shutil.copy(right, tmp_path / "moved.stoker")
+    numbers = columns("numbers", "number", partner=Join(right, texts))
+    for parts in ((tmp_path / "shards.stoker", texts), (moved, Join(texts, squares)), (texts, squares, numbers)):
+        assert len(Dataset(Join(*parts))) == COUNT
+
+
+def test_partners_are_followed_through_subsets(columns):
+    right = columns("right", "data", keyed=True)
+    whole, chosen = Dataset(right), SHUFFLED[:9]
+    texts = Dataset(columns("texts", "text", partner=right))
+    assert loaded(Join(whole[chosen], texts[chosen])) == expected(["data", "text"], chosen)
+    refused(Join(whole[chosen], texts[:9]), "was written for a subset of right.stoker")
+    squares = columns("squares", "square", chosen, partner=whole[chosen])
+    assert loaded(Join(whole[chosen], squares)) == expected(["data", "square"], chosen)
+    keyed = columns("keyed", "text", SHUFFLED, keyed=True, partner=right)
+    assert loaded(Join(whole[chosen], keyed, on="key")) == expected(["data", "text"], chosen)
+    refused(Join(columns("like", "number", keyed=True), keyed, on="key"), "was written for right.stoker")
+
+
+def test_a_state_fits_only_the_join_that_saved_it(columns):
+    first, second = columns("first", "data"), columns("second", "text")
+    loader = Loader(Join(first, second), 8, order="random")
+    batches = iter(loader)
+    next(batches)
+    resumed = Loader(Join(str(first), str(second)), 8, order="random")
+    resumed.load_state_dict(loader.state_dict())
+    assert [batch[1] for batch in resumed] == [batch[1] for batch in batches]
+    with pytest.raises(UsageError, match="digest"):
+        Loader(Join(first, columns("other", "square")), 8, order="random").load_state_dict(loader.state_dict())
+
+
+def test_empty_files_join(tmp_path):
+    paths = [tmp_path / f"{name}.stoker" for name in "ab"]
+    for path in paths:
+        DatasetWriter(path, {path.stem: IntField()}, num_workers=1, progress=False).from_iterable([], keys=[])
+    assert [len(Dataset(Join(*paths, on=on)).column("b")) for on in ("position", "key")] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Join(["a.stoker", "b.stoker"]), "Join(*files)"),
+        (lambda: Join("a", "b", on="index"), "on must be one of 'position', 'key'"),
+        (lambda: Join("a", "b", replace=1), "replace must be a field's name"),
+        (lambda: Dataset([Join("a", "b"), "c"]), "cannot hold a Join"),
+        (lambda: Dataset(Join(3, "b")), "not by a int"),
+    ],
+)
+def test_wrong_arguments_are_refused(make, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        make()
+
+
+def test_the_repr_hides_credentials():
+    source = Join("s3://user:secret@bucket/a.stoker", ["b.stoker"], on="key")
+    assert repr(source) == """Join('s3://bucket/a.stoker', ['b.stoker'], on="key")"""
