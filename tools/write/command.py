@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ...dataset_format.access.opening import DatasetSource
 from ...dataset_format.common import limits
 from ...dataset_format.common.account import Account
 from ...dataset_format.common.errors import UsageError
@@ -41,6 +42,7 @@ from ..sources.detection import (
 )
 from ..sources.tables.classes import read_class_list
 from ..sources.tables.columns import field_name
+from .composed import composed_source
 from .destination import Destination
 from .repack import RepackedSource
 from .samples import Conversion
@@ -79,7 +81,12 @@ def build_parser() -> Parser:
     )
     add = parser.add_argument
     kinds = "folders, zip or tar archives, WebDataset shards, manifests, or Parquet, tensor, FFCV or Stoker files"
-    add("sources", metavar="SOURCE", nargs="+", help=kinds)
+    add(
+        "sources",
+        metavar="SOURCE",
+        nargs="+",
+        help=f"""{kinds}; or a composed source, such as 'Join("a.stoker", "b.stoker")'""",
+    )
     add("output", metavar="OUTPUT", help="the path or URL to write, such as train.stoker")
     add("--workers", type=_whole(1), default=-1, metavar="N", help="processes that encode (default: one a core)")
     add("--shuffle", action="store_true", help="store the samples in a random order")
@@ -257,11 +264,12 @@ def run(arguments: Namespace) -> None:
     arguments.array_columns = [name for name, kind in types.items() if kind == "array"] or None
     arguments.deep_columns = [name for name, kind in types.items() if kind == "deep"] or None
     arguments.column_types = {name: kind for name, kind in types.items() if kind not in ("array", "deep")} or None
-    names = expand_sources(arguments.sources)
+    composed = composed_source(arguments.sources, arguments.storage_options)
+    names = expand_sources(arguments.sources) if composed is None else []
     destination = Destination(arguments.output, arguments.shard_size, arguments.storage_options, arguments.ray)
     with limits_set(arguments):
         # What is not a local file or folder may still be a URL, or the name of a set of shards.
-        kind = STOKER if all(map(destination.names_dataset, names)) else detect(_local_paths(names))
+        kind = STOKER if composed or all(map(destination.names_dataset, names)) else detect(_local_paths(names))
         left_out = Account()
         is_one_folder = kind == FOLDER and len(names) == 1
         if is_one_folder and (files := files_in_place_of(Path(names[0]), left_out, not arguments.quiet)):
@@ -270,9 +278,9 @@ def run(arguments: Namespace) -> None:
         _check_output(destination, names, kind, arguments.overwrite)
         conversion: Conversion | None
         if kind == STOKER and _repacks(arguments):
-            paths, conversion = _repack(arguments, names, destination)
+            paths, conversion = _repack(arguments, composed or names, destination)
         elif kind == STOKER:
-            paths = destination.merge(names, arguments.shuffle, arguments.seed, not arguments.quiet)
+            paths = destination.merge(composed or names, arguments.shuffle, arguments.seed, not arguments.quiet)
             conversion = None
         else:
             paths, conversion = _convert(arguments, kind, names, destination)
@@ -301,7 +309,7 @@ def _convert(
     return paths, conversion
 
 
-def _repack(arguments: Namespace, names: list[str], destination: Destination) -> tuple[list[str], Conversion]:
+def _repack(arguments: Namespace, names: DatasetSource, destination: Destination) -> tuple[list[str], Conversion]:
     options, seed = source_options(arguments, destination.scratch), arguments.seed if arguments.shuffle else None
     conversion = Conversion(RepackedSource(partial(destination.open_to_scan, names), options, seed), options)
     paths = conversion.write(destination, arguments.workers, None)

@@ -6,21 +6,20 @@ With `--column NAME=deep`, a field of arrays, or of image files that were kept a
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ...dataset_format.common.errors import CorruptDatasetError, UsageError
 from ...dataset_format.common.memory import Array
 from ...dataset_format.description import Description, FieldEntry
-from ...dataset_format.layout import PARTS_FIELD, POINTER_OFFSET_BITS, POINTER_TAG, VALUE_HEADER, align, record_name
 from ...dataset_format.read.storage import Storage
 from ...dataset_format.sample import StoredSample
+from ...dataset_format.write.copying import CopiedField, encoded_value, features_of
 from ...dataset_format.write.encoder import Arena, Keyed
-from ...fields.base import CUSTOM_TYPE
+from ...dataset_format.write.merging import copied_description, whole_sample
 from ...fields.image import formats, pillow
 from ...fields.image.arrays import read_array
 from ...fields.image.field import ImageField
@@ -29,53 +28,8 @@ from ...fields.registry import load_field
 from ..sources.base import SourceOptions, StreamSource, Unreadable
 from ..sources.tables.columns import field_name
 
-#: A little-endian pointer: five bytes of offset, and then the tag that all pointers have.
-_POINTER = re.compile(b".{5}" + re.escape(POINTER_TAG.to_bytes(3, "little")), re.DOTALL)
 
-
-class _Value(NamedTuple):
-    """One value of a field that is copied. `pointer` is the one that led to it in the old file."""
-
-    pointer: int
-    data: bytes
-    in_parts: bool
-
-
-class _CopiedField:
-    """Writes a field's record and values as they were. It needs no class for that, so custom fields are copied too."""
-
-    def __init__(self, entry: FieldEntry, features: int) -> None:
-        self._entry, self.metadata_type = entry, entry.record_type
-        #: A custom field may hold anything that the old file's features allow, such as tiles.
-        self.possible_features = features
-
-    def schema_entry(self) -> tuple[str, dict[str, Any]]:
-        return self._entry.type, self._entry.parameters
-
-    def prepare_to_write(self) -> None:
-        pass
-
-    def encode(self, destination: Array, value: Any, malloc: Arena) -> None:
-        """A pointer is an offset into its sample, so it changes when an image before it changes in size."""
-        record, values = value
-        buffers = [np.frombuffer(bytearray(each.data), np.uint8) for each in values]
-        moved = {
-            each.pointer.to_bytes(8, "little"): malloc.adopt(buffer, in_parts=each.in_parts).to_bytes(8, "little")
-            for each, buffer in zip(values, buffers, strict=True)
-        }
-
-        def with_new_pointers(data: bytes) -> bytes:
-            return _POINTER.sub(lambda match: moved.get(match[0], match[0]), data)
-
-        destination[:] = np.frombuffer(with_new_pointers(record), destination.dtype).reshape(destination.shape)
-        is_custom = self._entry.type == CUSTOM_TYPE
-        for each, buffer in zip(values, buffers, strict=True) if is_custom else ():  # Its values may hold pointers too.
-            buffer[:] = np.frombuffer(with_new_pointers(each.data), np.uint8)
-        if is_custom or self._entry.type == ImageField.type_name or any(each.in_parts for each in values):
-            malloc.require(self.possible_features)
-
-
-class _RepackedField(_CopiedField):
+class _RepackedField(CopiedField):
     """Encodes an image again. It is turned only if it was in the old file, which may have ignored EXIF data."""
 
     def __init__(self, entry: FieldEntry, options: SourceOptions) -> None:
@@ -97,7 +51,7 @@ class RepackedSource(StreamSource):
     def __init__(self, open_storage: Callable[[], Storage], options: SourceOptions, seed: int | None) -> None:
         self._open_storage, self._seed = open_storage, seed
         with contextlib.closing(open_storage()) as storage:
-            description, self.total = storage.description, len(storage)
+            description, self.total = copied_description(storage, seed is not None), len(storage)
             kinds = (ImageField.type_name, "array", "tensor", "mask")
             known: dict[int, Any] = {
                 number: load_field(storage, number)
@@ -122,14 +76,16 @@ class RepackedSource(StreamSource):
         # The files are closed before the output takes its name, which may be theirs. Windows insists on that.
         with contextlib.closing(self._open_storage()) as storage:
             order = None if self._seed is None else np.random.RandomState(self._seed).permutation(len(storage))
-            for sample in storage.scan(order):
+            for index in storage.visit(order):
                 try:
-                    sample.verify()
-                    key, values = sample.key(), self._values_of(sample)
+                    key, samples = whole_sample(storage, index)
+                    values = tuple(self._value_of(sample, number) for number, sample in enumerate(samples))
                 except CorruptDatasetError as error:
-                    yield Unreadable(f"{sample.path}, sample {sample.position}", error.cause, error.field)
+                    if error.sample is None:
+                        raise
+                    yield Unreadable(f"{error.path}, sample {index}", error.cause, error.field)
                 except UsageError as error:
-                    yield Unreadable(f"{sample.path}, sample {sample.position}", str(error))
+                    yield Unreadable(f"{storage.path_of(index)}, sample {index}", str(error))
                 else:
                     yield values if key is None else Keyed(key, values)
 
@@ -137,31 +93,14 @@ class RepackedSource(StreamSource):
         return {
             entry.name: _RepackedField(entry, options)
             if number in self._images
-            else self._deep.get(number) or _CopiedField(entry, description.features)
+            else self._deep.get(number) or CopiedField(entry, features_of(entry, description))
             for number, entry in enumerate(description.fields)
         }
 
-    def _values_of(self, sample: StoredSample) -> tuple[Any, ...]:
-        copied: dict[int, list[_Value]] = {
-            number: [] for number in range(len(self.fields)) if number not in self._images and number not in self._deep
-        }
-        offset, owner = 0, -1
-        for value in sample.values():
-            if value.field_number in copied:
-                copied[value.field_number].append(
-                    _Value(POINTER_TAG << POINTER_OFFSET_BITS | offset, bytes(value.data), False)
-                )
-            elif value.field_number == PARTS_FIELD and owner in copied:  # The part checksums of the value before.
-                copied[owner][-1] = copied[owner][-1]._replace(in_parts=True)
-            offset, owner = offset + align(VALUE_HEADER.size + len(value.data)), value.field_number
-        return tuple(
-            (sample.row[record_name(number)].tobytes(), copied[number])
-            if number in copied
-            else self._deep_image_of(sample, number)
-            if number in self._deep
-            else self._image_of(sample, number)
-            for number in range(len(self.fields))
-        )
+    def _value_of(self, sample: StoredSample, number: int) -> Any:
+        if number in self._deep:
+            return self._deep_image_of(sample, number)
+        return self._image_of(sample, number) if number in self._images else encoded_value(sample, number)
 
     def _image_of(self, sample: StoredSample, number: int) -> tuple[Any, bool]:
         record, field = sample.record(number), self._images[number]

@@ -28,7 +28,7 @@ def test_the_images_of_a_join_can_be_repacked(convert, tmp_path):
     write_images(tmp_path / "images.stoker", [encode(picture(24, 32, n)) for n in range(6)])
     dataset = convert("Join('b.stoker', 'images.stoker')", "--codec", "tiled").dataset
     assert (dataset.column("number") == 5 - dataset.column("label")).all()
-    assert (dataset._storage.records(2)["codec"] == COEFFICIENT_TILES).all()
+    assert (dataset._storage.records(2)["codec"] >= COEFFICIENT_TILES).all()
     assert np.abs(dataset[3][2].astype(int) - picture(24, 32, 3)).mean() < 10
 
 

@@ -1,14 +1,13 @@
 """The example that computes a column with a model, on several ranks."""
 
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support import encode, picture
 from support.augmenting import one_torch_thread  # noqa: F401
+from support.jobs import torchrun
 
 from stoker import Dataset, DatasetWriter, Join, UsageError
 from stoker.fields import ImageField, IntField
@@ -47,9 +46,7 @@ def test_the_ranks_shards_join_with_the_untouched_images(tmp_path, count, ranks)
 @pytest.mark.integration
 def test_it_runs_under_torchrun(tmp_path):
     write_photos(tmp_path / "train.stoker", 7)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2", EXAMPLE, tmp_path / "train.stoker"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
+    status, output = torchrun(tmp_path, 2, EXAMPLE, "train.stoker")
+    assert status == 0, output
     assert len(list(tmp_path.glob("train-latents-*"))) == 2
     assert_each_image_has_its_latent(tmp_path)
