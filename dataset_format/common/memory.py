@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import sys
 from typing import Any, TypeAlias
@@ -36,6 +37,11 @@ def reserve(nbytes: int, dense: bool = False) -> Array:
 def bytes_at(address: int, size: int) -> Array:
     """A view of memory that the caller keeps alive."""
     return np.asarray(MemoryRegion(address, size, readonly=False))
+
+
+def zeros_keeping_gil(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Like `np.zeros`, which releases the GIL. Winning it back from a busy training loop takes 5 ms."""
+    return np.ndarray(shape, dtype, bytearray(math.prod(shape) * dtype.itemsize))
 
 
 def array_address(array: Array) -> int:

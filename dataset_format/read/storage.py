@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from ..common.errors import CorruptDatasetError, UsageError
-from ..common.memory import Array, reserve
+from ..common.memory import Array, reserve, zeros_keeping_gil
 from ..common.threads import Memo
 from ..description import Description
 from ..files.local_file import LocalFile
@@ -332,6 +332,8 @@ class Storage(ABC):
         return bisect_right(self._firsts, index) - 1
 
     def shard_numbers(self, indices: Array) -> Array:
+        if len(self.shards) == 1:  # A search would release the GIL.
+            return zeros_keeping_gil(indices.shape, np.dtype(np.int64))
         return np.searchsorted(self.shard_bounds[1:-1], indices, "right").astype(np.int64, copy=False)
 
     def path_of(self, index: int, field_number: int | None = None) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...dataset_format.common.arguments import whole_number
 from ...dataset_format.common.errors import PipelineError
-from ...dataset_format.common.memory import Array, reserve
+from ...dataset_format.common.memory import Array, reserve, zeros_keeping_gil
 from ...dataset_format.layout import ALIGNMENT, POINTER_OFFSET_BITS, POINTER_OFFSET_MASK, POINTER_TAG
 from ...pipeline.builtin import BuiltinOperation
 from ...pipeline.context import Context
@@ -51,7 +51,7 @@ class BatchStage:
                 result = step.as_declared(result if result.flags.writeable else result.copy())
         except BaseException as error:
             raise step.failure(error, batch=batch.indices) from error
-        if context is not None and context.errors.any():
+        if context is not None and np.count_nonzero(context.errors):
             sample = int(np.flatnonzero(context.errors[:, 0])[0])
             message = step.operation.describe_error(*context.errors[sample].tolist())
             raise step.failure(message, int(batch.indices[sample]))
@@ -134,7 +134,7 @@ def context_for(step: Step, keys: Array) -> Context | None:
     settings = step.settings
     if settings is not None and not settings.ndim:
         settings = settings.reshape(1).view(np.recarray)[0]
-    return Context(keys, settings, np.zeros((len(keys), 2), np.int64))
+    return Context(keys, settings, zeros_keeping_gil((len(keys), 2), np.dtype(np.int64)))
 
 
 def arguments_for(

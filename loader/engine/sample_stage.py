@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...dataset_format.common.errors import StokerError
-from ...dataset_format.common.memory import Array, array_address, bytes_at, reserve
+from ...dataset_format.common.memory import Array, array_address, bytes_at, reserve, zeros_keeping_gil
 from ...dataset_format.read.storage import Storage
 from ...pipeline.builtin import BuiltinOperation
 from ...pipeline.context import NEEDS_PYTHON
@@ -174,7 +174,7 @@ class SampleStage:
             ],
             np.int64,
         )
-        outcomes = np.zeros(len(batch), OUTCOME)
+        outcomes = zeros_keeping_gil((len(batch),), OUTCOME)
         job = self._job_for(batch, buffers, outcomes)
         work = RunningJob(batch, array_address(job), outcomes)
         unfinished = batch.threads.workers.run(work.job_address, batch.ticket)

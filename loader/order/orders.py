@@ -19,10 +19,12 @@ from ...dataset_format.read.storage import Storage
 from ...pipeline.jit.draws import Key, random_bits
 from ...pipeline.jit.kernels import brief_kernel, inline
 from ...pipeline.simd.scalars import i64
+from ...pipeline.simd.span import cast, span_of, stack_span
 
 # A Feistel network on a few bits needs many rounds and a domain of some size to look uniform.
 _ROUNDS = 8
 _FEWEST_BITS = 8
+_TOGETHER_BYTES = 8 * 256
 
 
 def permute(positions: Array, length: int, key: int) -> Array:
@@ -33,32 +35,50 @@ def permute(positions: Array, length: int, key: int) -> Array:
 
 
 @inline
-def _encrypt(value: int, bits: int, key: Key) -> int:
-    """Map the integers of `bits` bits onto themselves, one to one, with a Feistel network."""
-    low_bits = bits // 2
-    for round_number in range(_ROUNDS):
-        low, high, high_bits = value & (1 << low_bits) - 1, value >> low_bits, bits - low_bits
-        noise = i64(random_bits(key, low * _ROUNDS + round_number))
-        value, low_bits = low << high_bits | (high + noise) & (1 << high_bits) - 1, high_bits
-    return value
+def _domain_bits(length: int) -> int:
+    bits = _FEWEST_BITS
+    while (length - 1) >> bits > 0:
+        bits += 1
+    return bits
+
+
+@inline
+def _feistel_round(value: int, bits: int, key: Key, round_number: int) -> int:
+    """One round of a Feistel network. All rounds together map the integers of `bits` bits onto themselves."""
+    low_bits = (bits + round_number % 2) // 2
+    low, high, high_bits = value & (1 << low_bits) - 1, value >> low_bits, bits - low_bits
+    noise = i64(random_bits(key, low * _ROUNDS + round_number))
+    return low << high_bits | (high + noise) & (1 << high_bits) - 1
 
 
 @inline
 def permuted(position: int, length: int, key: Key) -> int:
     """`permute` for one position, in compiled code."""
-    bits = _FEWEST_BITS
-    while (length - 1) >> bits > 0:
-        bits += 1
-    value = _encrypt(position, bits, key)
-    while value >= length:  # Encrypting again leads back into the range in the end ("cycle walking").
-        value = _encrypt(value, bits, key)
-    return value
+    bits = _domain_bits(length)
+    while True:
+        for round_number in range(_ROUNDS):
+            position = _feistel_round(position, bits, key, round_number)
+        if position < length:  # Otherwise, encrypting again leads back into the range in the end ("cycle walking").
+            return position
 
 
 @brief_kernel
 def _permute_in_place(positions: Array, length: int, key: Key) -> None:
-    for i in range(len(positions)):
-        positions[i] = permuted(positions[i], length, key)
+    """Like `permuted` for each position. Taking many through a round together lets the CPU overlap their work."""
+    bits, values, unfinished = _domain_bits(length), span_of(positions), cast(stack_span(_TOGETHER_BYTES), np.int64)
+    for start in range(0, len(values), len(unfinished)):
+        count = min(len(unfinished), len(values) - start)
+        for n in range(count):
+            unfinished[n] = start + n
+        while count:
+            for round_number in range(_ROUNDS):
+                for n in range(count):
+                    values[unfinished[n]] = _feistel_round(values[unfinished[n]], bits, key, round_number)
+            kept = 0
+            for n in range(count):
+                unfinished[kept] = unfinished[n]
+                kept += values[unfinished[n]] >= length
+            count = kept
 
 
 class OrderOption(Enum):

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ...dataset_format.common.errors import CorruptDatasetError
-from ...dataset_format.common.memory import Array, array_address
+from ...dataset_format.common.memory import Array, array_address, zeros_keeping_gil
 from ...dataset_format.compose.lanes import Origin
 from ...dataset_format.compose.storage import ComposedStorage, has_keys
 from ...dataset_format.layout import RECORD_ALIGNMENT, align
@@ -93,9 +93,5 @@ class Locator:
 
 
 def storage_states(resident: Resident) -> Array:
-    """Zeroed storage states for all entries of a batch.
-
-    This avoids `np.zeros`, which releases the GIL. Winning it back from a busy training loop takes 5 ms.
-    """
-    count = len(resident.segment_of)
-    return np.ndarray((count, STATE_COLUMNS), np.int64, bytearray(8 * count * STATE_COLUMNS))
+    """Zeroed storage states for all entries of a batch."""
+    return zeros_keeping_gil((len(resident.segment_of), STATE_COLUMNS), np.dtype(np.int64))

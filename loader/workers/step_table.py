@@ -167,7 +167,7 @@ def _entry(placed: PlacedStep) -> int:
     step = placed.step
     if not step.is_compiled:
         return 0
-    types = type_of(placed.arguments), placed.spill.numba_type()
+    types = type_of(placed.arguments), type_of(placed.spill)
     try:
         return entry_address(step.function, *types, seeds_generators=step.may_use_global_random)
     except PipelineError as error:

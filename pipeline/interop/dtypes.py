@@ -75,6 +75,8 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 
 def array_dtype(dtype: Any) -> np.dtype[Any]:
     """The NumPy type that holds `dtype`. NumPy has no bfloat16, so its bits are held as uint16."""
+    if isinstance(dtype, np.dtype) and dtype.isbuiltin == 1:  # The usual case, which each batch asks for several times.
+        return dtype
     name = dtype_name(dtype)
     if name in BIT_TYPES:
         return BIT_TYPES[name]

@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -54,12 +54,6 @@ class Operand:
     #: Every index along the first axis gives the same element.
     repeated: bool = False
 
-    def numba_type(self) -> Any:
-        element = _from_dtype(self.dtype, self.dtype.isalignedstruct)
-        if self.shape is None:
-            return element
-        return types.Array(element, len(self.shape), "A" if self.repeated else "C", readonly=self.readonly)
-
     def words(self) -> list[int]:
         """The operand as integers, in the order that `simd.arrays.make_unpacker` reads them."""
         words = [self.register, self.offset, *(self.shape or ())]
@@ -78,17 +72,38 @@ class Operand:
         return np.broadcast_to(flat.reshape(shape[1:]), shape) if self.repeated else flat.reshape(shape)
 
 
-@functools.lru_cache(maxsize=256)
-def _from_dtype(dtype: np.dtype[Any], is_aligned: bool) -> Any:
-    """Each epoch asks for the same record types, which numba builds slowly. Equal dtypes may differ in alignment."""
-    return numba.from_dtype(dtype)
+class _OperandKind(NamedTuple):
+    """All that decides an operand's numba type."""
+
+    dtype: np.dtype[Any]
+    is_aligned: bool  # Record types that compare equal may differ in this.
+    num_axes: int | None
+    readonly: bool
+    repeated: bool
 
 
 def type_of(tree: Any) -> Any:
     """The numba type of an operand, None, or a tuple or named tuple of those."""
-    if isinstance(tree, tuple):
-        return types.BaseTuple.from_types([type_of(part) for part in tree], type(tree))
-    return types.none if tree is None else tree.numba_type()
+    return _type_for(_kind_of(tree))
+
+
+def _kind_of(tree: Any) -> Any:
+    if isinstance(tree, Operand):
+        num_axes = None if tree.shape is None else len(tree.shape)
+        return _OperandKind(tree.dtype, tree.dtype.isalignedstruct, num_axes, tree.readonly, tree.repeated)
+    return None if tree is None else (type(tree), *map(_kind_of, tree))
+
+
+@functools.lru_cache(maxsize=1024)  # Each epoch asks for the same types, which numba builds slowly.
+def _type_for(kind: Any) -> Any:
+    if kind is None:
+        return types.none
+    if not isinstance(kind, _OperandKind):
+        return types.BaseTuple.from_types([_type_for(part) for part in kind[1:]], kind[0])
+    element = numba.from_dtype(kind.dtype)
+    if kind.num_axes is None:
+        return element
+    return types.Array(element, kind.num_axes, "A" if kind.repeated else "C", readonly=kind.readonly)
 
 
 def words_of(tree: Any) -> list[int]:
