@@ -10,6 +10,7 @@ page cache if that can hold it.
 from __future__ import annotations
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
@@ -80,6 +81,7 @@ def _write_file(path: Path, samples: int) -> Path:
         text = description.to_bytes()
         file.write(text + Trailer(index_offset, file.tell(), zlib.crc32(text)).pack())
         file.truncate()
+        os.fsync(file.fileno())  # Otherwise the system writes the file out while it is timed.
     return path
 
 
