@@ -19,6 +19,9 @@ from .layout import ALIGNMENT, HEADER, TRAILER, Buffer, Trailer, check_header, r
 from .row_checks import are_intact
 from .shard_sets import Membership, take_membership
 
+#: The entry of a file's metadata that names the dataset from which it was computed.
+PARTNER_KEY = "stoker.partner"
+
 # Rows are checked together in stretches of this size, which stay in the CPU's cache.
 _CHECKED_BYTES = 512 << 10
 _FEWEST_CHECKED_TOGETHER = 64
@@ -33,6 +36,9 @@ class Shard(NamedTuple):
     index_offset: int
     first_index: int
     num_samples: int
+    digest: str
+    #: What its metadata holds under `PARTNER_KEY`, unchecked, or None.
+    partner: Any
 
     def row_range(self, index: int, count: int, row_size: int) -> tuple[int, int]:
         start = self.index_offset + (index - self.first_index) * row_size
@@ -75,7 +81,9 @@ class Outline(NamedTuple):
     membership: Membership | None
 
     def shard(self, name: str, first_index: int) -> Shard:
-        return Shard(name, self.version, self.file_size, self.index_offset, first_index, self.description.num_samples)
+        own = self.description
+        place = self.version, self.file_size, self.index_offset, first_index
+        return Shard(name, *place, own.num_samples, own.digest, own.metadata.get(PARTNER_KEY))
 
 
 def read_outline(read: Callable[[int, int], bytes], file_size: int, path: str) -> Outline:

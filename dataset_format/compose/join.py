@@ -17,11 +17,9 @@ from ..common.memory import Array
 from ..description import Description, FieldEntry
 from ..read.storage import Storage
 from ..remote.remote_storage import RemoteStorage
+from ..shard import PARTNER_KEY
 from .source import ComposedSource, DatasetSource, ReadOptions, source_repr
 from .storage import ComposedStorage, SubsetStorage, composed_digest, different_keys_error, lanes_of, subset_digest
-
-#: The entry of a file's metadata that names the dataset from which it was computed.
-PARTNER_KEY = "stoker.partner"
 
 # A key lies among its sample's values, so reading all keys touches every page of a file. Up to this size that is done
 # when a join is opened. Beyond it, evenly spaced samples are compared then, and every sample when it is loaded.
@@ -194,10 +192,25 @@ def _identities(storage: Storage, in_any_order: bool) -> Iterator[tuple[str, str
         is_aligned = isinstance(storage, JoinedStorage) and storage.matches[-1] is None
         for part in storage.parts if in_any_order or is_aligned else storage.parts[:1]:
             yield from _identities(part, in_any_order)
-    elif not storage.parts and (entry := storage.description.metadata.get(PARTNER_KEY)) is not None:
-        if not (isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("digest", "name"))):
-            raise CorruptDatasetError(f"the metadata's {PARTNER_KEY!r} is invalid. Write the file again", storage.name)
-        yield entry["digest"], entry["name"]
+    elif not storage.parts:
+        yield " ".join(shard.digest for shard in storage.shards), None
+        if partners := recorded_partners(storage):
+            yield " ".join(digest for digest, _ in partners), partners[0][1] + " and others" * (len(partners) > 1)
+
+
+def recorded_partners(storage: Storage) -> list[tuple[str, str]]:
+    """The digest and the name of the files' partner. There are several if each shard was computed from a shard."""
+    partners: list[tuple[str, str]] = []
+    for shard in storage.shards:
+        match shard.partner:
+            case {"digest": str(digest), "name": str(name)}:
+                if not partners or partners[-1][0] != digest:
+                    partners.append((digest, name))
+            case invalid if invalid is not None:
+                raise CorruptDatasetError(
+                    f"the metadata's {PARTNER_KEY!r} is invalid. Write the file again", shard.name
+                )
+    return partners
 
 
 def _compare_keys(parts: list[Storage]) -> None:

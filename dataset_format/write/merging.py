@@ -19,11 +19,12 @@ from ..common.arguments import parse_size
 from ..common.errors import UsageError
 from ..common.memory import Array
 from ..common.progress import progress_bar
-from ..compose.join import PARTNER_KEY
+from ..compose.join import recorded_partners
 from ..description import Description
 from ..files.locations import is_url, location_text, public_name
 from ..read.storage import Storage
 from ..sample import StoredSample
+from ..shard import PARTNER_KEY
 from ..shard_sets import shard_number, split_folder
 from .copying import CopiedField, encoded_value, features_of
 from .encoder import Chunk, EncodedSample, Keyed, SampleEncoder
@@ -131,7 +132,7 @@ def copied_description(storage: Storage, is_shuffled: bool) -> Description:
     if storage.parts:
         features = reduce(operator.or_, (features_of(entry, description) for entry in description.fields))
         description = replace(description, features=features)
-    if storage.parts or is_shuffled:  # The copy's samples no longer line up with those of a recorded partner.
+    if storage.parts or is_shuffled or len(recorded_partners(storage)) > 1:  # No one partner lines up with the copy.
         metadata = {key: value for key, value in description.metadata.items() if key != PARTNER_KEY}
         description = replace(description, metadata=metadata)
     return description

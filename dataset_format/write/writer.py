@@ -21,10 +21,11 @@ from ..common.errors import BadSampleError, StokerError, UsageError, describe_ex
 from ..common.lazy import import_extra
 from ..common.progress import progress_bar
 from ..common.threads import worker_count
-from ..compose.join import PARTNER_KEY, partner_entry
+from ..compose.join import partner_entry
 from ..description import Description, checked_classes, checked_metadata, classes_of
 from ..files.locations import location_text, public_name
 from ..files.tar_format import TarReader
+from ..shard import PARTNER_KEY
 from ..shard_sets import split_folder
 from .cluster import (
     Part,

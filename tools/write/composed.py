@@ -39,8 +39,9 @@ def composed_source(arguments: list[str], storage_options: Mapping[str, Any] | N
 
 def _classes(storage_options: Mapping[str, Any] | None) -> dict[str, Callable[..., Any]]:
     from ...loader.dataset import Dataset
+    from ...loader.mix import Mix
 
-    return {"Join": Join, "Dataset": partial(Dataset, storage_options=storage_options)}
+    return {"Join": Join, "Mix": Mix, "Dataset": partial(Dataset, storage_options=storage_options)}
 
 
 def _value_of(node: ast.expr, classes: Mapping[str, Callable[..., Any]]) -> Any:

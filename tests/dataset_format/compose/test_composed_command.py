@@ -24,6 +24,12 @@ def test_sources_nest_and_take_their_options(convert):
     assert list(result.dataset.keys) == ["key 5", "key 1"]
 
 
+def test_a_mixture_is_written_with_its_weights(convert):
+    write_columns("c.stoker", ["data", "number"], range(100, 106))
+    numbers = convert('Mix({Dataset("a.stoker")[:3]: 1, "c.stoker": 2}, num_samples=9)').dataset.column("number")
+    assert sorted(numbers) == [0, 1, 2, *range(100, 106)]
+
+
 def test_the_images_of_a_join_can_be_repacked(convert, tmp_path):
     write_images(tmp_path / "images.stoker", [encode(picture(24, 32, n)) for n in range(6)])
     dataset = convert("Join('b.stoker', 'images.stoker')", "--codec", "tiled").dataset

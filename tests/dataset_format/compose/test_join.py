@@ -132,6 +132,23 @@ def test_a_recorded_partner_must_be_the_one_that_is_joined(columns, tmp_path):
         assert len(Dataset(Join(*parts))) == COUNT
 
 
+def test_each_shard_of_a_column_may_have_its_own_partner(columns, tmp_path):
+    halves = range(20), range(20, 40)
+    shards = [columns(f"data{n}", "data", numbers) for n, numbers in enumerate(halves)]
+    texts = [columns(f"text{n}", "text", numbers, partner=shards[n]) for n, numbers in enumerate(halves)]
+    merge_datasets(texts, tmp_path / "merged.stoker", progress=False)
+    for column in (texts, tmp_path / "merged.stoker"):
+        assert indexed(Join(shards, column)) == expected(["data", "text"], range(COUNT))
+    refused(Join(shards, texts[::-1]), "was written for data1.stoker and others")
+    stale = columns("stale", "text", halves[1], partner=shards[0])
+    refused(Join(shards, [columns("fresh", "text", halves[0], partner=shards), stale]), "was written for")
+
+
+def test_an_invalid_record_of_a_partner_is_refused(columns):
+    with pytest.raises(CorruptDatasetError, match=r"odd.stoker: the metadata's 'stoker.partner' is invalid"):
+        Dataset(Join(columns("first", "data"), columns("odd", "text", metadata={"stoker.partner": {"digest": 1}})))
+
+
 def test_partners_are_followed_through_subsets(columns):
     right = columns("right", "data", keyed=True)
     whole, chosen = Dataset(right), SHUFFLED[:9]
