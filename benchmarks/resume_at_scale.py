@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=1024)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        path = _sparse_file(Path(folder), arguments.samples)
+        (path,) = sparse_files(Path(folder), [arguments.samples])
         rows = [_measure(path, order, arguments.samples, arguments.ranks) for order in OrderOption]
     print(f"The last of {arguments.ranks:,} ranks, 70% into an epoch of {arguments.samples:,} samples\n")
     memory = ["Order and batches at their peak, MB", "Bits that mark checked samples, MB at most (calculated)"]
@@ -57,7 +57,7 @@ def _measure(path: Path, order: OrderOption, samples: int, ranks: int) -> list[s
     state = planner.state_dict() | {"epoch": 3, "position": samples * 7 // 10}
     remaining = planner._schedule.remaining(0, state["epoch"], state["position"], planner._rank_slice())
     expected = [share.indices.tolist() for share in itertools.islice(remaining.batches, _STEPS + planner.batches_ahead)]
-    _write_rows(path, [index for batch in expected for index in batch])
+    write_rows(path, [index for batch in expected for index in batch])
 
     tracemalloc.start()  # NumPy reports its arrays to it. It slows Python down, so the time is taken apart.
     storage = open_storage(path)
@@ -78,20 +78,23 @@ def _measure(path: Path, order: OrderOption, samples: int, ranks: int) -> list[s
     return [order.name, f"{seconds:.3f}", *megabytes, str(len(json.dumps(loader.state_dict())))]
 
 
-def _sparse_file(folder: Path, samples: int) -> Path:
-    small, path = folder / "small.stoker", folder / "sparse.stoker"
+def sparse_files(folder: Path, lengths: list[int]) -> list[Path]:
+    """Files of labels in which no row is written yet. Each has a digest of its own."""
+    small, paths = folder / "small.stoker", [folder / f"sparse-{number}.stoker" for number in range(len(lengths))]
     DatasetWriter(small, {"label": IntField()}, num_workers=1, progress=False).from_iterable([(0,)])
     list(Loader(small, order=OrderOption.RANDOM))  # Loading the kernels is start-up, which `first-batch` measures.
-    description = replace(open_storage(small).description, num_samples=samples)
-    text, end_of_index = description.to_bytes(), HEADER.size + samples * description.row_type.itemsize
-    with path.open("wb") as file:
-        file.write(pack_header())
-        file.seek(end_of_index)
-        file.write(text + Trailer(HEADER.size, end_of_index, zlib.crc32(text)).pack())
-    return path
+    model = open_storage(small).description
+    for number, (path, samples) in enumerate(zip(paths, lengths, strict=True)):
+        description = replace(model, num_samples=samples, digest=f"{number:0{len(model.digest)}x}")
+        text, end_of_index = description.to_bytes(), HEADER.size + samples * description.row_type.itemsize
+        with path.open("wb") as file:
+            file.write(pack_header())
+            file.seek(end_of_index)
+            file.write(text + Trailer(HEADER.size, end_of_index, zlib.crc32(text)).pack())
+    return paths
 
 
-def _write_rows(path: Path, indices: list[int]) -> None:
+def write_rows(path: Path, indices: list[int]) -> None:
     row = np.zeros(1, open_storage(path).description.row_type)
     with path.open("r+b") as file:
         for index in indices:

@@ -68,8 +68,7 @@ class Mix(ComposedSource):
             parts, name=name, classes=classes, labels=labels, left_out=unmatched, number_field=self._source_field
         )
         mixture = mixture_of(parts, self._weights, self._num_samples or 0)
-        length = self._num_samples or mixture.length
-        return MixedStorage(samples, mixture, length, epoch_length=length)
+        return MixedStorage(samples, mixture, self._num_samples or mixture.length, self._num_samples)
 
 
 def _pairs(sources: Any) -> list[tuple[Any, Any]]:

@@ -29,17 +29,22 @@ class LengthMixSchedule(MixSchedule):
     """Sorts each pool of consecutive positions by length, cuts it into steps, and shuffles those."""
 
     def __init__(
-        self, mixture: SourceMixture, length: int, field: str, lengths_of: Callable[[Array], Array], pool: int
+        self,
+        mixture: SourceMixture,
+        num_samples: int | None,
+        field: str,
+        lengths_of: Callable[[Array], Array],
+        pool: int,
     ) -> None:
-        super().__init__(mixture, length, RandomStream)
+        super().__init__(mixture, num_samples, RandomStream)
         self._lengths_of, self._pool = lengths_of, pool
         self.name = f"bucketed by {field!r}, of a mixture"
 
     def terms(self) -> dict[str, Any]:
         return super().terms() | {"pool": self._pool}
 
-    def _cut(self, rank_slice: RankSlice) -> str:
-        return f"{self._length} samples in pools of {self._pool} steps of {rank_slice.step_size}"
+    def _cut(self, length: int, rank_slice: RankSlice) -> str:
+        return f"{length} samples in pools of {self._pool} steps of {rank_slice.step_size}"
 
     def _held_back(self, seed: int, begun: BegunEpoch, position: int) -> Array:
         base, pool_size = begun.placement.base, self._pool * begun.rank_slice.step_size
@@ -58,7 +63,7 @@ class LengthMixSchedule(MixSchedule):
 
     def _sorted_end(self, begun: BegunEpoch) -> int:
         """A short last step stays unsorted, so that the next epoch can start anywhere in it."""
-        return self._length - (self._length - begun.placement.base) % begun.rank_slice.step_size
+        return begun.length - (begun.length - begun.placement.base) % begun.rank_slice.step_size
 
     def _rearranger(self, seed: int, begun: BegunEpoch) -> Callable[[Array], Array]:
         """A function that gives, for positions in the epoch, those that their samples had before they were sorted."""
@@ -101,12 +106,12 @@ class AspectMixSchedule(MixSchedule):
     def __init__(
         self,
         mixture: SourceMixture,
-        length: int,
+        num_samples: int | None,
         field: str,
         buckets_of: Callable[[Array], Array],
         buckets: Sequence[tuple[int, int]],
     ) -> None:
-        super().__init__(mixture, length, RandomStream)
+        super().__init__(mixture, num_samples, RandomStream)
         self._buckets_of, self.buckets = buckets_of, buckets
         self._buckets_digest = fingerprint(np.array(buckets, "<i8"))
         self.name = f"aspect buckets by {field!r}, of a mixture"
@@ -125,15 +130,15 @@ class AspectMixSchedule(MixSchedule):
         counts = self._steps(seed, self._begin(epoch, 0, rank_slice)).counts
         return int(np.count_nonzero(counts >= fewest_taken(rank_slice)))
 
-    def _stop(self, start: int, rank_slice: RankSlice) -> int:
+    def _stop(self, start: int, length: int, rank_slice: RankSlice) -> int:
         """Each short step is padded or dropped by itself, so an epoch always takes its own length from the stream."""
-        return max(start, self._length)
+        return max(start, length)
 
-    def _cut(self, rank_slice: RankSlice) -> str:
-        return f"{self._length} samples in the buckets {self._buckets_digest} in steps of {rank_slice.step_size}"
+    def _cut(self, length: int, rank_slice: RankSlice) -> str:
+        return f"{length} samples in the buckets {self._buckets_digest} in steps of {rank_slice.step_size}"
 
     def _held_back(self, seed: int, begun: BegunEpoch, position: int) -> Array:
-        if position >= self._length:
+        if position >= begun.length:
             return no_times()
         delivered, rest = np.split(self._steps(seed, begun).positions, [position - begun.placement.base])
         return np.asarray(rest[rest <= delivered.max(initial=begun.placement.backlog_end - 1)])
@@ -152,12 +157,12 @@ class AspectMixSchedule(MixSchedule):
                 reached = FINISHED if end == last_end else end
                 yield RankBatch(indices, passes + (laps << LAP_BITS), reached, self.buckets[steps.buckets[step]])
 
-        return RemainingBatches(batches(), len(own), min(rank_slice.batch_size, self._length), self._spare)
+        return RemainingBatches(batches(), len(own), min(rank_slice.batch_size, begun.length), self._spare)
 
     def _steps(self, seed: int, begun: BegunEpoch) -> _BucketSteps:
         """The latest result is kept, since finding it takes a pass over the epoch, and each saved state needs it."""
         placement, step_size, latest = begun.placement, begun.rank_slice.step_size, self._latest
-        key = seed, placement.cursor, placement.origin, placement.base, placement.backlog.tobytes(), step_size
+        key = seed, placement.cursor, placement.origin, placement.base, placement.backlog.tobytes(), begun[1:]
         if latest is None or latest[0] != key:
             stream, bucket_at = self._stream(seed, placement), np.empty(begun.stop - placement.base, np.int16)
             for first in range(0, len(bucket_at), _POSITIONS_AT_ONCE):

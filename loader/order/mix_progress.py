@@ -45,6 +45,7 @@ class MixProgress(Progress):
         entry = {
             "sources": list(self._schedule.mixture.identities),
             "classes": {"count": len(self._classes), "digest": _digest(self._classes)},
+            "length": bookmark.length,
             "weights": bookmark.weights,
             "cursor": _cursor_to_json(bookmark.cursor),
             "stream_start": _cursor_to_json(placement.cursor),
@@ -92,6 +93,7 @@ class MixProgress(Progress):
         bookmark = Bookmark(
             epoch=state["epoch"],
             position=state["position"],
+            length=entry["length"],
             weights=entry["weights"],
             cut=entry["cut"],
             placement=EpochPlacement(start, entry["origin"], entry["base"], _unpacked(entry["backlog"])),

@@ -53,6 +53,8 @@ class Bookmark(NamedTuple):
 
     epoch: int
     position: int
+    #: The length of the epoch.
+    length: int
     #: A digest of the sources and their weights. While it stays the same, the stream goes on.
     weights: str
     #: The settings by which buckets cut the epoch into steps. While they stay the same too, so does `placement`.
@@ -66,7 +68,8 @@ class Bookmark(NamedTuple):
 
 class BegunEpoch(NamedTuple):
     placement: EpochPlacement
-    #: The position at which it ends.
+    length: int
+    #: The position at which it ends: its length, with padding added or a short step dropped.
     stop: int
     rank_slice: RankSlice
 
@@ -76,13 +79,14 @@ class MixSchedule:
 
     buckets: Sequence[tuple[int, int]] = ()
 
-    def __init__(self, mixture: SourceMixture, length: int, stream_type: type[SequentialStream]) -> None:
-        self.mixture, self._length, self._stream_type = mixture, length, stream_type
+    def __init__(self, mixture: SourceMixture, num_samples: int | None, stream_type: type[SequentialStream]) -> None:
+        self.mixture, self._num_samples, self._stream_type = mixture, num_samples, stream_type
+        self._length = num_samples or mixture.length
         self.name = f"{stream_type.name}, of a mixture"
         self.keeps_to_blocks = stream_type.keeps_to_blocks
         self._weights = fingerprint(np.frombuffer(ascii((mixture.identities, mixture.weights)).encode(), np.uint8))
         start = Cursor.at_start(len(mixture.sources))
-        self.start_from(Bookmark(0, 0, self._weights, "", EpochPlacement(start, 0), no_times(), start))
+        self.start_from(Bookmark(0, 0, self._length, self._weights, "", EpochPlacement(start, 0), no_times(), start))
 
     def terms(self) -> dict[str, Any]:
         return {"order": self.name, "epoch's length": self._length}
@@ -107,7 +111,8 @@ class MixSchedule:
         held_back = np.sort(begun.placement.times(self._held_back(seed, begun, position))) if position else no_times()
         time = begun.placement.origin + position + len(held_back)
         cursor = self._stream(seed, begun.placement).cursor(time, held_back)
-        return Bookmark(epoch, position, self._weights, self._cut(begun.rank_slice), begun.placement, held_back, cursor)
+        cut = self._cut(begun.length, begun.rank_slice)
+        return Bookmark(epoch, position, begun.length, self._weights, cut, begun.placement, held_back, cursor)
 
     def start_from(self, bookmark: Bookmark, begun: dict[int, BegunEpoch] | None = None) -> None:
         self._bookmark, self._begun = bookmark, dict(begun or {})
@@ -122,23 +127,25 @@ class MixSchedule:
             return self._resume(rank_slice)
         known = {self._bookmark.epoch: self._resume(rank_slice), **self._begun}
         nearest = max((number for number in known if number <= epoch), default=min(known))
-        whole, placement = self._stop(0, rank_slice), known[nearest].placement
+        whole, placement = self._stop(0, self._length, rank_slice), known[nearest].placement
         origin = placement.origin + (epoch - nearest) * whole
         if nearest < epoch:
             origin += known[nearest].stop - whole
         # An epoch from before the stream started, when the weights were others, starts with the stream.
-        return BegunEpoch(EpochPlacement(placement.cursor, max(origin, 0)), whole, rank_slice)
+        return BegunEpoch(EpochPlacement(placement.cursor, max(origin, 0)), self._length, whole, rank_slice)
 
     def _resume(self, rank_slice: RankSlice) -> BegunEpoch:
-        bookmark = self._bookmark
-        position, stop = bookmark.position, self._stop(bookmark.position, rank_slice)
+        bookmark, position = self._bookmark, self._bookmark.position
+        # The default length follows the weights. New ones must not end, or prolong, the epoch that is under way.
+        length = bookmark.length if position and self._num_samples is None else self._length
+        stop = self._stop(position, length, rank_slice)
         if bookmark.weights != self._weights or position + len(bookmark.held_back) > stop:
             placement = EpochPlacement(bookmark.cursor, -position, position)
-        elif bookmark.cut != self._cut(rank_slice):
+        elif bookmark.cut != self._cut(length, rank_slice):
             placement = replace(bookmark.placement, base=position, backlog=bookmark.held_back)
         else:
             placement = bookmark.placement
-        return BegunEpoch(placement, stop, rank_slice)
+        return BegunEpoch(placement, length, stop, rank_slice)
 
     def _stream(self, seed: int, placement: EpochPlacement) -> SequentialStream:
         return self._stream_type(self.mixture, seed, placement.cursor)
@@ -146,13 +153,13 @@ class MixSchedule:
     def _spare(self, number: int) -> int:
         return number % self.mixture.length
 
-    def _stop(self, start: int, rank_slice: RankSlice) -> int:
+    def _stop(self, start: int, length: int, rank_slice: RankSlice) -> int:
         """The position at which an epoch ends, if the ranks take it from `start` on."""
         if rank_slice.pad or rank_slice.drop_last:
-            return start + len(rank_slice.positions(start, self._length)) * rank_slice.world_size
-        return max(start, self._length)
+            return start + len(rank_slice.positions(start, length)) * rank_slice.world_size
+        return max(start, length)
 
-    def _cut(self, rank_slice: RankSlice) -> str:
+    def _cut(self, length: int, rank_slice: RankSlice) -> str:
         return ""
 
     def _held_back(self, seed: int, begun: BegunEpoch, position: int) -> Array:

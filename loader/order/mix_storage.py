@@ -20,8 +20,8 @@ from .orders import Population
 class MixedStorage(ComposedStorage):
     """The first `length` positions of a mixture's listing. `samples` holds the mixture's parts end to end."""
 
-    def __init__(self, samples: Concatenation, mixture: SourceMixture, length: int, epoch_length: int) -> None:
-        self.samples, self.mixture, self.epoch_length = samples, mixture, epoch_length
+    def __init__(self, samples: Concatenation, mixture: SourceMixture, length: int, num_samples: int | None) -> None:
+        self.samples, self.mixture, self.num_samples = samples, mixture, num_samples
         whole = samples.description
         description = replace(
             whole,
@@ -54,7 +54,7 @@ class _Listing:
 def unabridged(storage: Storage) -> Storage:
     """A mixture whose epoch is too short to list all samples gets the whole listing, since later epochs go on in it."""
     if isinstance(storage, MixedStorage) and len(storage) < storage.mixture.length:
-        return MixedStorage(storage.samples, storage.mixture, storage.mixture.length, storage.epoch_length)
+        return MixedStorage(storage.samples, storage.mixture, storage.mixture.length, storage.num_samples)
     return storage
 
 

@@ -56,10 +56,9 @@ class Cursor:
 
     def draws(self, sources: Array, turns: Array) -> Array:
         """The draw that each turn of a source makes after this cursor. Waiting draws come first."""
-        num_waiting = self.num_waiting[sources]
-        draws: Array = self.drawn[sources] + turns - num_waiting
+        draws: Array = (self.drawn - self.num_waiting)[sources] + turns
         if len(self.waiting):
-            waits = turns < num_waiting
+            waits = turns < self.num_waiting[sources]
             draws[waits] = self.waiting[self._firsts()[sources[waits]] + turns[waits]]
         return draws
 
@@ -172,8 +171,8 @@ class QuasiRandomStream(RandomStream):
     def _window(self, number: int) -> tuple[Array, Array]:
         latest = self._latest  # Another thread may replace it, when it saves a state.
         if latest[0] != number:
-            sources, draws = super()._draws(np.arange(number * self.window, (number + 1) * self.window))
-            counts = np.bincount(sources, minlength=len(self.mixture.sources))
+            sources, turns = self.mixture.turns.between(number * self.window, (number + 1) * self.window, self._key)
+            draws, counts = self.start.draws(sources, turns), np.bincount(sources, minlength=len(self.mixture.sources))
             _deal_to_lanes(self._lanes, self.mixture.lengths, np.cumsum(counts) - counts, sources, draws)
             self._latest = latest = number, sources, draws
         return latest[1:]
@@ -220,13 +219,13 @@ def _deal_to_lanes(lanes: Array, lengths: Array, firsts: Array, sources: Array, 
     the draws are put into slots by source, from the slots `firsts` on, and each pass then hands its slots out in turn.
     """
     slots, next_slot, pass_at = np.empty_like(draws), np.empty_like(draws), np.empty_like(draws)
-    filled, pass_start = firsts.copy(), firsts.copy()
+    filled, pass_start, pass_end = firsts.copy(), np.empty_like(firsts), np.zeros_like(firsts)
     for time in range(len(draws)):
         source = sources[time]
         slot = filled[source]
         slots[slot], next_slot[slot], filled[source] = draws[time], slot, slot + 1
-        if slots[slot] // lengths[source] != slots[pass_start[source]] // lengths[source]:
-            pass_start[source] = slot
+        if draws[time] >= pass_end[source]:
+            pass_start[source], pass_end[source] = slot, (draws[time] // lengths[source] + 1) * lengths[source]
         pass_at[time] = pass_start[source]  # A pass is known by its first slot.
     for lane in lanes:
         for time in range(lane, len(draws), len(lanes)):

@@ -63,14 +63,16 @@ def make_progress(storage: Storage, schedule: Schedule, seed: int, rank_slice: R
 
 def _mix_schedule(storage: Storage, mixed: MixedStorage, order: OrderOption | Sampling | AspectBucketOrder) -> Schedule:
     """`storage` is `mixed` itself, or a join that adds fields to it."""
-    mixture, length = mixed.mixture, mixed.epoch_length
+    mixture, num_samples = mixed.mixture, mixed.num_samples
     if isinstance(order, OrderOption):
-        return MixSchedule(mixture, length, _STREAMS[order])
+        return MixSchedule(mixture, num_samples, _STREAMS[order])
     if isinstance(order, AspectBucketOrder):
-        return AspectMixSchedule(mixture, length, order.field, by_index(storage, order._bucket_numbers), order.buckets)
+        return AspectMixSchedule(
+            mixture, num_samples, order.field, by_index(storage, order._bucket_numbers), order.buckets
+        )
     if isinstance(order, BucketedOrder):
         pool = whole_number("pool", order.pool, 1)
-        return LengthMixSchedule(mixture, length, order.field, by_index(storage, order._lengths), pool)
+        return LengthMixSchedule(mixture, num_samples, order.field, by_index(storage, order._lengths), pool)
     raise UsageError(
         f"{storage.name} is a mixture. Its weights already decide how often a sample comes, as {type(order).__name__} "
         "would. Use another order or, to apply this one to the samples of one epoch, load Dataset(mix)[:]"

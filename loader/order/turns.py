@@ -37,8 +37,6 @@ _LONGEST_PERIOD = 2**31 - 1
 # The columns of the tree's table. It has a row for each source, and then for each node, children before parents.
 _TURNS, _PERIOD, _LIGHTER, _HEAVIER, _PARENT = range(5)
 _NONE = -1
-# Up to this many positions are dealt without releasing the GIL, which is slow to win back from a training loop.
-_BRIEF = 1 << 14
 
 
 class Turns:
@@ -55,8 +53,13 @@ class Turns:
         """The source at each position, and the number of turns that it has had before."""
         turns = np.array(positions, np.int64)
         sources = np.empty_like(turns)
-        deal = _deal_briefly if len(turns) <= _BRIEF else _deal_at_length
-        deal(self._tree, self._root, np.uint64(key), turns, sources)
+        _deal(self._tree, self._root, np.uint64(key), turns, sources)
+        return sources, turns
+
+    def between(self, start: int, stop: int, key: int) -> tuple[Array, Array]:
+        """As `at`, for all positions of a stretch."""
+        sources, turns = np.empty((2, stop - start), np.int64)
+        _deal_stretch(self._tree, np.uint64(key), self._counts(start, key), self._counts(stop, key), sources, turns)
         return sources, turns
 
     def position_of(self, sources: Array, turns: Array, key: int) -> Array:
@@ -67,10 +70,13 @@ class Turns:
 
     def counts_before(self, position: int, key: int) -> Array:
         """The number of turns that each source has before a position."""
+        return self._counts(position, key)[: len(self.shares)]
+
+    def _counts(self, position: int, key: int) -> Array:
         counts = np.zeros(len(self._tree), np.int64)
         counts[self._root] = position
         _count(self._tree, np.uint64(key), counts)
-        return counts[: len(self.shares)]
+        return counts
 
 
 def _shares(weights: Weights, whole: float) -> Iterator[float]:
@@ -113,7 +119,7 @@ def _stratum_of(number: int, turns: int, period: int) -> int:
     return periods * turns + ((within + 1) * turns - 1) // period
 
 
-@inline
+@brief_kernel
 def _deal(tree: Array, root: int, key: Key, positions: Array, sources: Array) -> None:
     """Turn each position into the number of its turn, in place, on the way from the root down to its source."""
     for i in range(len(positions)):
@@ -128,14 +134,31 @@ def _deal(tree: Array, root: int, key: Key, positions: Array, sources: Array) ->
         sources[i], positions[i] = node, position
 
 
-@brief_kernel
-def _deal_briefly(tree: Array, root: int, key: Key, positions: Array, sources: Array) -> None:
-    _deal(tree, root, key, positions, sources)
-
-
 @kernel
-def _deal_at_length(tree: Array, root: int, key: Key, positions: Array, sources: Array) -> None:
-    _deal(tree, root, key, positions, sources)
+def _deal_stretch(tree: Array, key: Key, starts: Array, stops: Array, sources: Array, turns: Array) -> None:
+    """Deal a stretch node by node, given each node's count of positions at the stretch's start and at its stop.
+
+    The positions of each node are kept together in `places`, from `firsts[node]` on, and those of its heavier child
+    are moved to the front. No step depends on the one before it, so this is several times as fast as `_deal`.
+    """
+    places, lighter_places = np.arange(len(sources)), np.empty_like(sources)
+    firsts, is_lighter = np.zeros(len(tree), np.int64), np.zeros(len(sources), np.uint8)
+    for node in range(len(tree) - 1, -1, -1):
+        first, size, lighter = firsts[node], stops[node] - starts[node], tree[node, _LIGHTER]
+        if lighter == _NONE:
+            for i in range(size):
+                sources[places[first + i]], turns[places[first + i]] = node, starts[node] + i
+            continue
+        for turn in range(starts[lighter], stops[lighter]):
+            is_lighter[_lighter_turn(tree, node, key, turn) - starts[node]] = 1
+        taken = 0
+        for i in range(size):  # Writing each place to both lists avoids a branch that cannot be predicted.
+            lighter_places[taken] = places[first + i - taken] = places[first + i]
+            taken += is_lighter[i]
+            is_lighter[i] = 0
+        firsts[tree[node, _HEAVIER]], firsts[lighter] = first, first + size - taken
+        for i in range(taken):
+            places[firsts[lighter] + i] = lighter_places[i]
 
 
 @brief_kernel

@@ -63,6 +63,7 @@ def test_turns_keep_to_the_weights_and_can_be_counted_and_inverted(seed):
     turns, start = Turns(tuple((weight, None) for weight in weights)), int(rng.choice([0, 10**6, 10**17]))
     sources, numbers = turns.at(positions := start + np.arange(3000), seed)
     assert worst_stretch(sources, weights) < 6.8
+    assert np.array_equal(turns.between(start, start + 3000, seed), (sources, numbers))
     assert (turns.position_of(sources, numbers, seed) == positions).all()
     for source, before in enumerate(turns.counts_before(start, seed)):
         assert numbers[sources == source].tolist() == list(range(before, before + (sources == source).sum()))
@@ -135,6 +136,18 @@ def test_new_weights_leave_each_sources_own_order_as_it_was(files):
     for number in range(3):
         own = [id for id in ids if id // STRIDE == number]
         assert own == Job(Mix({files[number]: 1}), 200, order="random").samples(until_epoch=20)[: len(own)]
+
+
+@pytest.mark.parametrize("order", ["random", BY_LENGTH, BY_ASPECT])
+def test_an_interrupted_epoch_keeps_its_length_unless_num_samples_gives_another(shaped, order):
+    options = {"order": order, **ONLY_IDS}
+    job = Job(mix(shaped, [1, 3]), 10, **options)
+    assert len(job.samples(6)) == 60  # Of 92.
+    resumed = Job(mix(shaped, [23, 7]), state=job.state(), **options)
+    assert [len(resumed.samples(until_epoch=epoch)) for epoch in (1, 2)] == [32, 30]
+    for num_samples, left in [(100, 40), (50, 0)]:
+        resumed = Job(mix(shaped, [1, 3], num_samples=num_samples), state=job.state(), **options)
+        assert [len(resumed.samples(until_epoch=epoch)) for epoch in (1, 2)] == [left, num_samples]
 
 
 def test_a_rare_source_gets_its_share_when_the_weights_change_at_every_step(files):
