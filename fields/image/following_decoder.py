@@ -87,6 +87,7 @@ class FollowingImageDecoder(BuiltinDecoder, Follower, builtin="FollowingImageDec
         if (followed := self._followed) is None:
             raise PipelineError("it follows no image. Give follow= the name of an image output, or use another decoder")
         first = followed.moves[0] if followed.moves else Move(GATE)
+        decoder: Any
         if isinstance(self.field, NDArrayField):
             decoder, size = self._array_decoder(followed)
             is_plain = is_plain_image(self.field.shape, self.field.dtype, decoder.layout or "hwc")

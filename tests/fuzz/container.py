@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 from support import encode, picture, write
 
-from stoker import Dataset, Loader, PipelineError, PipelineSpec, StokerError, fields
+from stoker import Dataset, Loader, PipelineError, PipelineSpec, StokerError, fields, transforms
 from stoker.dataset_format.access.opening import open_file
 from stoker.dataset_format.access.stores import LocalStore
 from stoker.dataset_format.layout import HEADER, TRAILER, VALUE_HEADER, Trailer, align, row_checksum
@@ -26,6 +26,9 @@ def sound_files(folder):
     images = [pixels[:9, :20], encode(pixels, quality=30), encode(pixels // 64 * 64, "PNG")]
     masks = [np.tile(np.arange(width) // 9, (height, 1)) for height, width in SIZES]
     crop = decoders.RandomResizedCropRGBImageDecoder((8, 20))
+    raw_images = [pixels[:height, :width] for height, width in SIZES]
+    whole, jitter = decoders.PaddedRGBImageDecoder(), transforms.ScaleJitter(16)
+    reframing = [whole, transforms.RandomZoomOut(), transforms.RandomIoUCrop(), jitter, transforms.FixedSizeCrop(12)]
     plans = [
         ({"image": fields.ImageField()}, [images], {"image": [crop]}),
         ({"image": fields.ImageField()}, [[pixels[:4, :5]] * SAMPLES], {}),
@@ -45,8 +48,38 @@ def sound_files(folder):
         ({"text": fields.TextField(), "json": fields.JSONField()}, [["", "é", "text"], [1, [2], {"a": 3}]], {}),
         (
             {"image": fields.ImageField(), "mask": fields.MaskField(), "boxes": fields.BoxField()},
-            [[pixels[:height, :width] for height, width in SIZES], masks, [[[0, 1, 3, 2]] * n for n in counts]],
+            [raw_images, masks, [[[0, 1, 3, 2]] * n for n in counts]],
             {"image": [crop], "mask": [decoders.MaskDecoder()], "boxes": [decoders.BoxDecoder()]},
+        ),
+        (
+            {
+                "image": fields.ImageField(),
+                "boxes": fields.BoxField(attributes={"iscrowd": "bool", "area": "float32"}),
+                "keypoints": fields.KeypointField(["left", "right"]),
+            },
+            [
+                raw_images,
+                [{"boxes": [[0, 1, 3, 2]] * n, "iscrowd": [1] * n, "area": [3] * n} for n in counts],
+                [[[1, 1, 2, 2, 1, 1]] * n for n in counts],
+            ],
+            {
+                "image": [*reframing, transforms.RandomHorizontalFlip()],
+                "area": PipelineSpec("boxes", decoders.BoxAttributeDecoder("area")),
+                "iscrowd": PipelineSpec("boxes", decoders.BoxAttributeDecoder("iscrowd")),
+            },
+        ),
+        (
+            {"image": fields.ImageField(), "instances": fields.InstanceMaskField()},
+            [raw_images, [[mask == n for n in range(count)] for count, mask in enumerate(masks)]],
+            {
+                "image": [decoders.PaddedRGBImageDecoder()],
+                "merged": PipelineSpec("instances", decoders.InstanceMaskDecoder(merged=True)),
+            },
+        ),
+        (
+            {"low": fields.ImageField(), "high": fields.ImageField()},
+            [raw_images, [pixels[: 2 * height, : 2 * width] for height, width in SIZES]],
+            {"low": [crop], "high": [decoders.FollowingImageDecoder(scale=2)]},
         ),
     ]
     for schema, columns, pipelines in plans:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support import picture, write
+from support.targets import objects, write_objects
 
 from stoker import AspectBucketOrder, Loader, PipelineError, PipelineSpec
 from stoker import transforms as T
@@ -100,6 +101,30 @@ VALUES = {
         "interpolation": MODE,
     },
 }
+#: Likewise for the operations that need a file of objects.
+FOR_OBJECTS = {
+    "BoxAttributeDecoder": {"name": ("area", "id"), **BOXES},
+    "FixedSizeCrop": {"size": (30, (6, 10)), "fill": FILL},
+    "FollowingImageDecoder": {
+        **{"follow": ("image", "view"), "scale": (1, 2), "layout": ("hwc", "chw")},
+        **{"interpolation": MODE, "fill": FILL},
+    },
+    "InstanceMaskDecoder": {**FOLLOW, "merged": (False, True), "interpolation": ("nearest", "nearest-exact")},
+    "KeypointDecoder": FOLLOW,
+    "Mosaic": {**P, "scale": ((0.3, 0.4), (1, 2)), "translate": (0, 0.3), "fill": FILL, "interpolation": MODE},
+    "RandomIoUCrop": {
+        "min_scale": (0.3, 0.8),
+        "max_scale": (1, 0.5),
+        "min_aspect_ratio": (0.5, 1.5),
+        "max_aspect_ratio": (2, 0.8),
+        "sampler_options": (None, [0.1]),
+        "trials": (40, 1),
+        "boxes": (None, "no"),
+    },
+    "RandomZoomOut": {"fill": FILL, "side_range": ((1, 2), (3, 3)), **P},
+    "ScaleJitter": {"target_size": SIZE, "scale_range": ((1, 2), (0.5, 1)), "interpolation": MODE},
+}
+VALUES |= FOR_OBJECTS
 #: Arguments that need other values beside them to have an effect, or that cannot be given beside those above.
 ALONE = [
     ("RandomHorizontalFlip", "flip_prob", {"flip_prob": (1, 0)}),
@@ -127,11 +152,28 @@ def path(tmp_path_factory):
         (image, image[..., 0], [[1, 1, 3, 3], [2, 2, 18, 12]], range(n), image[:, ::-1], n)
         for n, image in enumerate(images)
     ]
-    return write(tmp_path_factory.mktemp("settings") / "a.stoker", fields, samples)
+    folder = tmp_path_factory.mktemp("settings")
+    write_objects(folder / "objects.stoker", [objects(16, 20, n) for n in range(16)])
+    return write(folder / "a.stoker", fields, samples)
+
+
+def loader_of_objects(path, operation):
+    name, image = type(operation).__name__, [D.ResizeRGBImageDecoder(12), T.Pad(1)]
+    if name == "FollowingImageDecoder":
+        pipelines = dict.fromkeys(["mask", "boxes", "tokens"]) | {"view": PipelineSpec("image"), "array": [operation]}
+    else:
+        path, pipelines = path.with_name("objects.stoker"), {}
+        if operation.is_decoder:
+            pipelines[{"B": "boxes", "I": "instances", "K": "keypoints"}[name[0]]] = [operation]
+        else:
+            image = [operation]
+    return Loader(path, 16, num_workers=1, seed=0, pipelines=pipelines | {"image": image})
 
 
 def loader_with(path, operation):
     name, pipelines = type(operation).__name__, dict.fromkeys(["image", "mask", "boxes", "tokens", "array"])
+    if name in FOR_OBJECTS:
+        return loader_of_objects(path, operation)
     if name.startswith(("Box", "Mask")):
         pipelines["image"] = [D.ResizeRGBImageDecoder(7), T.Pad(1)]
         pipelines["mask" if name == "MaskDecoder" else "boxes"] = [operation]

@@ -243,6 +243,6 @@ def test_reprs_show_the_current_settings():
         "transforms=[RandomApply(transforms=[RandomInvert(p=0.5)], p=0.25), Squeeze(1)])"
     )
     assert repr(NDArrayField(np.float32, (None, 2))) == "NDArrayField(dtype=float32, shape=(None, 2), layout=None)"
-    assert repr(fields.BoxField("xywh")) == "BoxField(format='xywh', normalized=False)"
+    assert repr(fields.BoxField("xywh")) == "BoxField(format='xywh', normalized=False, attributes={})"
     assert repr(IntField()) == "IntField()" and repr(Backwards(True)) == "Backwards(packed=True, compiled=False)"
     assert "mask=<uint8 array of shape (9, 11, 3)>" in repr(transforms.Poison(IMAGES[0], 1, [3]))
