@@ -15,7 +15,8 @@ from ..pipeline.branching import Fork
 from ..pipeline.builtin import BuiltinOperation
 from ..pipeline.operation import Operation, PipelineSpec, StoredField, wrapping_advice
 from ..pipeline.planning.chains import Chain, as_operation
-from ..pipeline.planning.following import Follower, warn_of_unfollowed, with_leaders
+from ..pipeline.planning.follower import Follower
+from ..pipeline.planning.following import warn_of_unfollowed, with_leaders
 from ..pipeline.planning.levels import check_levels
 from ..pipeline.transforms.tensors import ToTensor
 
@@ -51,7 +52,8 @@ def resolve_outputs(
         if isinstance(as_operation(spec.source), Operation):
             forked[name] = spec
         elif spec.source not in names:
-            raise PipelineError(f"{storage.name} has no field {spec.source!r}; its fields are {_listed(names)}")
+            cure = "" if spec is given else ". For a further output of a field, give PipelineSpec(field, decoder)"
+            raise PipelineError(f"{storage.name} has no field {spec.source!r}; its fields are {_listed(names)}{cure}")
         elif given is not None:
             number = names.index(spec.source)
             source = StoredField(storage, number, load_field(storage, number, custom_fields))

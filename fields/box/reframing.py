@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...dataset_format.common.errors import PipelineError
+from ...pipeline.branching import RandomApply
 from ...pipeline.builtin import is_unmodified
 from ...pipeline.imaging.options import fill_levels
 from ...pipeline.jit.draws import derive_key
@@ -55,7 +56,7 @@ def with_reframing(chain: Chain, chains: Sequence[Chain]) -> Chain:
         else:
             steps.append(operation)
             next_stage = stage + (stage != _UNRESIZED)
-    if not any(isinstance(step, Reframing) for step in steps):
+    if not any(isinstance(step, Reframing | RandomApply) for step in steps):
         return chain
     boxes = sorted({other.source.entry.name for other in chains if isinstance(other.source.field, BoxField)})
     joined = ReframingDecoder(decoder, steps, boxes)
@@ -65,7 +66,8 @@ def with_reframing(chain: Chain, chains: Sequence[Chain]) -> Chain:
 def _stage_of(operation: Operation) -> int | None:
     if not is_unmodified(operation):
         return None
-    if isinstance(operation, RandomZoomOut | RandomIoUCrop):
+    steps = operation.transforms if isinstance(operation, RandomApply) else [operation]
+    if all(isinstance(step, RandomZoomOut | RandomIoUCrop) and is_unmodified(step) for step in steps):
         return _UNRESIZED
     if isinstance(operation, ScaleJitter) or (isinstance(operation, Resize) and np.size(operation.size) == 2):
         return _RESIZE
@@ -82,7 +84,14 @@ class ReframingDecoder(FramedDecoder, builtin="ReframingDecoder"):
         self.decoder, self.steps, self.boxes = decoder, steps, boxes
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        self._steps: list[Any] = [step._planned_copy() for step in self.steps]
+        self._steps: list[Any] = []
+        #: For each of those, the probability of the `RandomApply` around it, or 1, and the stream of that draw.
+        self._gates: list[tuple[float, int]] = []
+        for given in (step._planned_copy() for step in self.steps):
+            is_gate = isinstance(given, RandomApply)
+            steps = [step._planned_copy() for step in given.transforms] if is_gate else [given]
+            self._gates += [(given.p if is_gate else 1.0, derive_key("gate", len(self._steps)))] * len(steps)
+            self._steps += steps
         self.multiple_of = getattr(self.decoder, "multiple_of", 1)
         fills = {
             tuple(np.resize(fill_levels(step.fill), 12)): step.fill for step in self._steps if hasattr(step, "fill")
@@ -150,12 +159,13 @@ class ReframingDecoder(FramedDecoder, builtin="ReframingDecoder"):
 
     def _apply_rule(self, request: FrameRequest) -> Problem | None:
         storage = self._source.storage
-        for stream, (rule, settings, field) in zip(self._streams, self._rules, strict=True):
-            frames, keys = request.frames, request.keys ^ np.uint64(stream)
+        for stream, (p, gate), (rule, settings, field) in zip(self._streams, self._gates, self._rules, strict=True):
             boxes: tuple[Any, ...] = ()
             if field is not None:
                 boxes = request.states_by_lane[storage.lane_number(field)], storage.description.record_offset(field)
-            rule(frames, keys, np.array(settings, np.float64), *boxes)
+            changed = request.frames.copy()
+            rule(changed, request.keys ^ np.uint64(stream), np.array(settings, np.float64), *boxes)
+            rules.adopt_by_chance(request.frames, request.keys ^ np.uint64(gate), changed, float(p))
         return None
 
     def _describe(self) -> str:

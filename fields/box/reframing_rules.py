@@ -1,6 +1,6 @@
 """The kernels that repeat torchvision's IoU crop, zoom-out, scale jitter and crops on frames (`pipeline.sizes`).
 
-Each changes the frames of a batch. It takes their keys, and its settings as floats.
+Each rule changes the frames of a batch. It takes their keys, and its settings as floats.
 """
 
 from __future__ import annotations
@@ -18,6 +18,14 @@ from .record import BOX, BOXES_RECORD
 
 #: torchvision draws options until a crop is found, which may be never. After this many, the image is left whole.
 _MOST_ROUNDS = 100
+
+
+@brief_kernel
+def adopt_by_chance(frames: Array, keys: Array, changed: Array, p: float) -> None:
+    """Replace each frame with its `changed` one, with the probability `p`."""
+    for sample in range(len(frames)):
+        if uniform(keys[sample], 0) < p:
+            frames[sample] = changed[sample]
 
 
 @brief_kernel

@@ -26,6 +26,7 @@ _ANYWHERE = -np.inf, -np.inf, np.inf, np.inf
 class CoordinateDecoder(FollowingDecoder):
     """A decoder of objects that are placed by coordinates. Each object has a row, which it keeps whatever happens."""
 
+    _gives_pixels = False
     #: What messages call the objects.
     _objects: ClassVar[str]
 

@@ -60,6 +60,8 @@ class Follower(Operation):
 
     #: False if it only describes the image. Its output then needs no field of its own.
     _reads_field = True
+    #: False if its values are coordinates, which a transform of pixels could mistake for an image.
+    _gives_pixels = True
     #: For a decoder of a second image, which others may follow in turn: how many times larger than the first that is.
     _image_scale: int | None = None
     #: What `follow` refers to, and this decoder's random stream. The planner sets both.

@@ -19,8 +19,7 @@ from ..transforms.mosaic import MosaicStep
 from ..transforms.python_transform import PythonTransform
 from ..transforms.repeating import repeating_step
 from .chains import Chain, OperationUse, uses_of
-from .follower import FollowedImage
-from .follower import Follower as Follower
+from .follower import FollowedImage, Follower
 
 
 def with_leaders(chains: Sequence[Chain]) -> list[Chain]:
@@ -30,10 +29,11 @@ def with_leaders(chains: Sequence[Chain]) -> list[Chain]:
 
 
 def warn_of_unfollowed(chains: Sequence[Chain]) -> None:
-    """Warn of outputs that seem to belong to the pixels of an image, and that will not move with them."""
+    """Warn of outputs that seem to belong to the pixels of an image, and that will not line up with them."""
     for chain in chains:
         decoder = chain.operations[0]
         if isinstance(decoder, Follower):
+            _check_own_moves(chain, decoder)
             if decoder.follow is True and chain.leader is None:
                 for other in (other for other in chains if len(_stored_shape(other)) == 3 and _may_move(other)):
                     _warn(
@@ -106,6 +106,24 @@ def check_replayable(output: str, uses: Sequence[OperationUse]) -> None:
             raise PipelineError(
                 f"it cannot follow {output!r} past {name}, which may move pixels in a way that cannot be replayed. "
                 f"{operation._replay_advice}, or pass follow=False for the values as stored"
+            )
+
+
+def _check_own_moves(chain: Chain, decoder: Follower) -> None:
+    """Catch a geometric transform that was copied into a follower's pipeline. One without draws may be meant."""
+    leaders = [] if chain.leader is None else [type(step) for step in _all_operations(uses_of(chain.leader))]
+    for step in _all_operations(uses_of(chain)[1:]):
+        name = type(step).__name__
+        if is_unmodified(step) and _has_move(step) and not decoder._gives_pixels:
+            raise PipelineError(
+                f"{chain.source.storage.name}, field {chain.name!r}: {name} moves pixels, but is given coordinates. "
+                "Put it only in the pipeline of the image, which they follow"
+            )
+        if _has_move(step) and name.startswith("Random") and type(step) in leaders:
+            _warn(
+                chain,
+                f"it follows its image's {name} already, and its own draws anew, so the two will not line up. "
+                "Leave that step out of this pipeline",
             )
 
 

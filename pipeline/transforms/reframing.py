@@ -25,8 +25,8 @@ class Reframing(BuiltinOperation):
 
     def declare_state_and_memory(self, previous_state: State) -> NoReturn:
         raise PipelineError(
-            "it is done while the image is decoded. Put it right after PaddedRGBImageDecoder(), and outside any "
-            "RandomApply, in this order: RandomZoomOut and RandomIoUCrop; ScaleJitter or Resize((height, width)); "
+            "it is done while the image is decoded. Put it right after PaddedRGBImageDecoder(), in this order: "
+            "RandomZoomOut and RandomIoUCrop, which a RandomApply may hold; ScaleJitter or Resize((height, width)); "
             "FixedSizeCrop or RandomCrop(pad_if_needed=True). Flips, colours and all else come after those"
         )
 

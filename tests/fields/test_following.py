@@ -1,5 +1,6 @@
 """Keypoints, instance masks, attributes, second images and arrays follow their image."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -282,6 +283,16 @@ def test_sizes_that_do_not_fit_name_the_sample_and_the_cure(tmp_path):
     with pytest.raises(PipelineError, match="Pass scale=2"):
         pairs(path, crop, [D.FollowingImageDecoder(layout="chw")])
     assert pairs(path, crop, [D.FollowingImageDecoder(scale=2, layout="chw")])[1].shape == (1, 2, 16, 16)
+
+
+def test_a_step_that_is_copied_into_a_followers_pipeline_is_caught(path):
+    image = [D.SimpleRGBImageDecoder(), T.RandomHorizontalFlip()]
+    with pytest.raises(PipelineError, match="'keypoints': RandomHorizontalFlip moves pixels, but is given coordinates"):
+        Loader(path, 2, pipelines={"image": image, "keypoints": [T.RandomHorizontalFlip()]})
+    with pytest.warns(UserWarning, match="'instances': it follows its image's RandomHorizontalFlip already"):
+        Loader(path, 2, pipelines={"image": image, "instances": [T.RandomHorizontalFlip()]})
+    with warnings.catch_warnings(action="error"):
+        Loader(path, 2, pipelines={"image": [*image, T.CenterCrop(20)], "instances": [T.CenterCrop(10)]})
 
 
 class Declaring(Operation):

@@ -1,5 +1,7 @@
 """IoU crop, zoom-out, large-scale jitter and the mosaic, with everything following."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -112,6 +114,16 @@ def test_boxes_have_torchvisions_distributions(path, ours, theirs):
     expected *= (expected[..., 2:] > expected[..., :2]).all(axis=2, keepdims=True)
     for row, side in np.ndindex(3, 4):
         assert distance(found[:, row, side], expected[:, row, side]) < 0.17
+
+
+def test_a_random_apply_decides_once_for_the_steps_in_it(path):
+    def sizes(p):
+        steps = [T.RandomApply([T.RandomIoUCrop(0.5, 0.5, sampler_options=[0]), T.RandomZoomOut(0, (3, 3), 1)], p)]
+        loaded = load_objects(path, [D.PaddedRGBImageDecoder(), *steps], indices=[0] * 200)
+        return Counter(got["mask"].shape for got in loaded)
+
+    assert sizes(0).keys() == {(40, 70)} and sizes(1).keys() == {(60, 105)}
+    assert sizes(0.75) == {(40, 70): pytest.approx(50, abs=20), (60, 105): pytest.approx(150, abs=20)}
 
 
 def test_an_unresized_frame_has_the_stored_pixels_and_the_fill(tmp_path):

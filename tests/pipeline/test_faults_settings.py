@@ -106,8 +106,11 @@ FOR_OBJECTS = {
     "BoxAttributeDecoder": {"name": ("area", "id"), **BOXES},
     "FixedSizeCrop": {"size": (30, (6, 10)), "fill": FILL},
     "FollowingImageDecoder": {
-        **{"follow": ("image", "view"), "scale": (1, 2), "layout": ("hwc", "chw")},
-        **{"interpolation": MODE, "fill": FILL},
+        "follow": ("image", "view"),
+        "scale": (1, 2),
+        "layout": ("hwc", "chw"),
+        "interpolation": MODE,
+        "fill": FILL,
     },
     "InstanceMaskDecoder": {**FOLLOW, "merged": (False, True), "interpolation": ("nearest", "nearest-exact")},
     "KeypointDecoder": FOLLOW,
