@@ -55,7 +55,7 @@ class Commands:
     def prepare(self) -> dict[str, Any]:
         """Write the corpus in the contender's own format."""
         partial = self._job.file.with_name(f"partial-{self._job.file.name}")
-        self._module.write(self._job, partial)
+        self._job.workload.writers.get(self._runs_as, self._module.write)(self._job, partial)
         partial.rename(self._job.file)
         os.sync()  # Otherwise the kernel writes it back during someone's turn.
         return {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,6 +70,8 @@ class Workload:
     position: int = 100
     allows_size: Callable[[int, int], bool] | None = None
     is_padded: bool = False
+    #: For a contender whose file must hold more than images and labels, the function that writes it.
+    writers: Mapping[str, Callable[[Job, Path], None]] = field(default_factory=dict)
 
     @property
     def side(self) -> int:

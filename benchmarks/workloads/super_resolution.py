@@ -38,23 +38,23 @@ class _Pairs:
         return _low_path(path), path, int(self._corpus.labels[index])
 
 
-def with_stoker(job: Job) -> Epochs:
-    from dataclasses import replace
-
+def write_stoker(job: Job, target: Path) -> None:
     from stoker import DatasetWriter
     from stoker.fields import ImageField, IntField
+
+    fields = {"low": ImageField(job.settings["codec"]), "high": ImageField(job.settings["codec"]), "label": IntField()}
+    DatasetWriter(target, fields, num_workers=job.workers, progress=False).from_indexed_dataset(_Pairs(job.corpus))
+
+
+def with_stoker(job: Job) -> Epochs:
     from stoker.fields.decoders import FollowingImageDecoder, RandomCropRGBImageDecoder
     from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTensor, ToTorchImage
 
     from ..contenders.stoker_loader import open_loader
 
-    file, codec = job.file.with_name(f"pairs-{job.file.name}"), job.settings["codec"]
-    if not file.exists():
-        fields = {"low": ImageField(codec), "high": ImageField(codec), "label": IntField()}
-        DatasetWriter(file, fields, num_workers=job.workers, progress=False).from_indexed_dataset(_Pairs(job.corpus))
     finish = [NormalizeImage(MEAN, STD), ToTensor(), ToTorchImage()]
     low = [RandomCropRGBImageDecoder(SIDE), RandomHorizontalFlip(), *finish]
-    return open_loader(replace(job, file=file), {"low": low, "high": [FollowingImageDecoder(scale=SCALE), *finish]})
+    return open_loader(job, {"low": low, "high": [FollowingImageDecoder(scale=SCALE), *finish]})
 
 
 class _TorchPairs(_Pairs):
@@ -91,4 +91,5 @@ WORKLOAD = Workload(
     (Output((3, SIDE, SIDE)), Output((3, SIDE * SCALE, SIDE * SCALE))),
     batch_size=16,
     position=25,
+    writers={"stoker": write_stoker},
 )
