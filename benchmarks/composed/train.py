@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker import Dataset, DatasetWriter, Join, Loader, transforms
+from stoker import Dataset, DatasetWriter, Join, Loader, Mix, transforms
 from stoker.fields import ImageField, IntField, decoders
 
 from .. import corpus
@@ -46,11 +46,20 @@ def _join_by_key(whole: Path, folder: Path) -> Join:
     return Join(copy_fields(whole, folder / "image.stoker", ["image"], range(count)), labels, on="key")
 
 
+def _mix(whole: Path, folder: Path) -> Mix:
+    """Each weight is its file's length, so that an epoch has every sample once, as with the other sources."""
+    count = len(Dataset(whole))
+    pieces = np.split(np.arange(count), [count * tenths // 10 for tenths in (4, 7, 9)])
+    files = (copy_fields(whole, folder / f"{n}.stoker", ["image", "label"], own) for n, own in enumerate(pieces))
+    return Mix(zip(files, map(len, pieces), strict=True))
+
+
 #: Each makes a source with all samples of the whole file, from files that it writes into an empty folder.
 SOURCES: dict[str, Callable[[Path, Path], Any]] = {
     "One file": lambda whole, folder: whole,
     "`Join` of images and labels, with keys": _join,
     '`Join` with `on="key"`, the labels shuffled': _join_by_key,
+    "`Mix` of four files": _mix,
 }
 
 

@@ -81,7 +81,7 @@ class _Opener:
             return leaf
         own = storage_options if source._storage_options is None else source._storage_options
         open_part = partial(self.open, storage_options=own)
-        if len(source._parts) > 1 and any(map(is_url, locations(source))):
+        if len(source._parts) > 1 and any(map(is_url, _names_within(source))):
             with ThreadPoolExecutor(MOST_REQUESTS, "stoker-open") as pool:
                 parts = list(pool.map(open_part, source._parts))
         else:
@@ -120,8 +120,6 @@ def anchored(source: DatasetSource) -> list[str] | ComposedSource:
 
 def locations(source: DatasetSource) -> list[str]:
     """The absolute paths, URLs and patterns in a source."""
-    if isinstance(source := plain_source(source), ComposedSource):
-        return [location for part in source._parts for location in locations(part)]
 
     def anchor(name: str) -> str:
         if is_url(name):
@@ -130,7 +128,13 @@ def locations(source: DatasetSource) -> list[str]:
             return name if os.path.isabs(name) else os.path.join(glob.escape(os.getcwd()), name)
         return os.path.realpath(name)
 
-    return list(map(anchor, _names(source)))
+    return list(map(anchor, _names_within(source)))
+
+
+def _names_within(source: DatasetSource) -> list[str]:
+    if isinstance(source := plain_source(source), ComposedSource):
+        return [name for part in source._parts for name in _names_within(part)]
+    return _names(source)
 
 
 def open_file(store: Store, location: str) -> tuple[File, Outline]:

@@ -6,6 +6,7 @@ import itertools
 import json
 import pickle
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from support import write
 from support.mixtures import STRIDE, Job, assert_no_repeats_or_skips, id_files, worst_stretch
 from support.numbered import ORDERS
 
-from stoker import AspectBucketOrder, BucketedOrder, Dataset, Loader, Mix, UsageError
+from stoker import AspectBucketOrder, BucketedOrder, Dataset, Join, Loader, Mix, UsageError
 from stoker.fields import ImageField, IntField
 from stoker.loader.order.mix_schedule import MixSchedule
 from stoker.loader.order.mix_stream import QuasiRandomStream, RandomStream, SequentialStream
@@ -21,6 +22,7 @@ from stoker.loader.order.mixture import Ingredient, SourceMixture
 from stoker.loader.order.schedule import RankSlice
 from stoker.loader.order.turns import Turns
 
+FROZEN = Path(__file__).parents[1] / "frozen"
 LENGTHS = [23, 7, 60, 11]
 BY_LENGTH = BucketedOrder("length", pool=3)
 BY_ASPECT = AspectBucketOrder(sizes=[(8, 16), (8, 8), (16, 8)])
@@ -283,6 +285,33 @@ def test_a_restored_or_copied_loader_does_what_the_original_would(shaped, order)
     copies = [copy.deepcopy(original), pickle.loads(pickle.dumps(original))]
     epochs = [[batch.tolist() for _ in range(2) for (batch,) in loader] for loader in (original, *copies)]
     assert epochs == epochs[:1] * 3
+
+
+def kinds_of_source(shaped, weights):
+    sources = [
+        shaped[0],
+        Dataset(shaped[1])[[5, 1, 2]],
+        Dataset(shaped[2])[3::2],
+        Join(shaped[3], shaped[3], replace=True),
+    ]
+    return mix(sources, weights, num_samples=45)
+
+
+@pytest.mark.parametrize("order", [*ORDERS, BY_LENGTH, BY_ASPECT], ids=[*ORDERS, "length", "aspect"])
+def test_a_state_that_an_earlier_version_saved_goes_on_as_it_did(shaped, order, request):
+    """Each state was saved after a change of weights. The record is never to be changed."""
+    record = json.loads((FROZEN / "mixture_states.json").read_text())[request.node.callspec.id]
+    for weights, expected in zip([[1, 2, 3, 4], [4, 0, 1, 1]], record["samples"], strict=True):
+        job = Job(kinds_of_source(shaped, weights), 4, state=record["state"], order=order, **ONLY_IDS)
+        assert job.samples(12) == expected
+
+
+def test_a_source_may_gain_a_column_during_a_run(files, tmp_path):
+    job = Job(mix(files, [1, 1]), order="random")
+    job.samples(3)
+    columns = [write(tmp_path / str(n), {"new": IntField()}, [(7,)] * LENGTHS[n]) for n in range(2)]
+    resumed = Job(mix(map(Join, files, columns), [1, 1]), state=job.state(), order="random")
+    assert resumed.samples(4) == [(id, 7) for id in Job(mix(files, [1, 1]), order="random").samples(7)[12:]]
 
 
 def test_a_glance_at_a_batch_does_not_lose_the_running_epochs_place(files):
