@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from spec_tiles import read_coefficients
-from support.coefficients import by_libjpeg, generated
+from support.coefficients import coefficients_in, generated
 
 from stoker import CorruptDatasetError
 from stoker.fields.tiles.coefficient_packing import pack_coefficients, unpack_coefficients
@@ -137,6 +137,6 @@ def test_real_photos_take_at_most_a_quarter_more_than_their_jpegs(photo_paths, t
         image.thumbnail((512, 512), Image.Resampling.BICUBIC)
         image.save(path, quality=90, subsampling="4:2:0")
     for paths in (photo_paths, resized):
-        ratio = sum(len(pack_coefficients(by_libjpeg(p), 1)) for p in paths) / sum(p.stat().st_size for p in paths)
+        ratio = sum(len(pack_coefficients(coefficients_in(p), 1)) for p in paths) / sum(p.stat().st_size for p in paths)
         print(f"{ratio:.3f} times the JPEGs")
         assert ratio <= 1.24  # The file's own headers and index add less than a hundredth.

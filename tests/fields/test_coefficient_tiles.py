@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageOps
 from spec_tiles import read_pixels
 from support import encode, load, picture, write_images
-from support.coefficients import by_libjpeg, generated, transformed, write_tiles, written_by_libjpeg
+from support.coefficients import coefficients_in, generated, transformed, write_sampled_jpeg, write_tiles
 from support.fuzzing import fuzz_counts
 from support.jpeg import centre_box, drawn_boxes, errors
 
@@ -41,7 +41,7 @@ SAMPLINGS = {
 def jpeg_file(folder, name, size, seed=0, quality=92):
     path = folder / f"{seed}.jpg"
     if name != "gray":
-        return written_by_libjpeg(path, picture(*size, seed), SAMPLINGS[name], quality)
+        return write_sampled_jpeg(path, picture(*size, seed), SAMPLINGS[name], quality)
     path.write_bytes(encode(picture(*size, seed, channels=1), quality=quality))
     return path
 
@@ -58,7 +58,7 @@ def every_kind(folder, sides, count):
     rng, names = np.random.default_rng(1), list(SAMPLINGS)
     paths = [jpeg_file(folder, names[n % len(names)], rng.integers(*sides, 2), n) for n in range(count)]
     orientations = [n % 8 + 1 for n in range(count)]
-    return write_tiles(folder / "a.stoker", [*map(by_libjpeg, paths)], orientations), [
+    return write_tiles(folder / "a.stoker", [*map(coefficients_in, paths)], orientations), [
         *map(upright, paths, orientations)
     ]
 
@@ -77,7 +77,7 @@ def large(tmp_path_factory):
 @pytest.mark.parametrize("size", [(1, 5), (8, 8), (17, 33), (64, 48), (131, 517), (300, 7)])
 def test_whole_images_match_libjpeg_to_rounding(tmp_path, name, size):
     paths = [jpeg_file(tmp_path, name, size, seed, quality) for seed, quality in enumerate([75, 100, 5])]
-    found = load(write_tiles(tmp_path / "a.stoker", [*map(by_libjpeg, paths)]), [SimpleRGBImageDecoder()])
+    found = load(write_tiles(tmp_path / "a.stoker", [*map(coefficients_in, paths)]), [SimpleRGBImageDecoder()])
     assert np.abs(found.astype(int) - np.stack([*map(upright, paths)])).max() <= 4
 
 
@@ -130,7 +130,7 @@ def test_black_and_white_strokes_keep_their_weight(tmp_path):
     pixels = np.full((1024, 1024, 1), 255, np.uint8)
     pixels[:, np.arange(1024) % 13 < 2] = pixels[np.arange(1024) % 37 < 9] = 0
     (source := tmp_path / "a.jpg").write_bytes(encode(pixels, quality=95))
-    path = write_tiles(tmp_path / "a.stoker", [by_libjpeg(source)])
+    path = write_tiles(tmp_path / "a.stoker", [coefficients_in(source)])
     for side in (250, 125):
         difference = errors(load(path, [CenterCropRGBImageDecoder(side, 1.0)]), [upright(source)], [None])
         assert abs(difference.mean()) <= 0.5 and np.abs(difference).mean() <= 4.0
@@ -140,7 +140,7 @@ def test_black_and_white_strokes_keep_their_weight(tmp_path):
 @pytest.mark.parametrize("mode", ["L", "RGBA"])
 def test_tiles_fill_one_or_four_channels(tmp_path, name, mode):
     source = jpeg_file(tmp_path, name, (150, 200))
-    path, image = write_tiles(tmp_path / "a.stoker", [by_libjpeg(source)], mode=mode), upright(source, mode=mode)
+    path, image = write_tiles(tmp_path / "a.stoker", [coefficients_in(source)], mode=mode), upright(source, mode=mode)
     found = load(path, [CenterCropRGBImageDecoder((50, 70), 0.9)])
     assert np.abs(errors(found, [image], [centre_box(image, 0.9)])).max() <= 2
 
@@ -212,7 +212,7 @@ def test_a_seeded_slice_of_the_fuzzer_finds_nothing():
 @pytest.fixture(scope="module")
 def photos(photo_paths, tmp_path_factory):
     path = tmp_path_factory.mktemp("photos") / "a.stoker"
-    return write_tiles(path, [*map(by_libjpeg, photo_paths)]), [*map(upright, photo_paths)]
+    return write_tiles(path, [*map(coefficients_in, photo_paths)]), [*map(upright, photo_paths)]
 
 
 @pytest.mark.parametrize("crop", ["centre", "random"])
@@ -249,7 +249,7 @@ def test_twelve_megapixels_meet_the_accuracy_figures(photo_paths, tmp_path):
     for row, column in np.ndindex(12, 13):  # Photos at their own resolution have more detail than a camera's picture.
         mosaic.paste(Image.open(rng.choice(photo_paths)).convert("RGB"), (333 * column, 250 * row))
     mosaic.save(source := tmp_path / "a.jpg", quality=90)
-    path, images = write_tiles(tmp_path / "a.stoker", [by_libjpeg(source)] * 12), [upright(source)] * 12
+    path, images = write_tiles(tmp_path / "a.stoker", [coefficients_in(source)] * 12), [upright(source)] * 12
     difference = errors(load(path, [RandomResizedCropRGBImageDecoder(224)]), images, drawn_boxes(images))
     per_image = np.abs(difference).mean(axis=(1, 2, 3))
     print(f"mean {per_image.mean():.3f}, worst {per_image.max():.3f}, bias {difference.mean():.4f}")

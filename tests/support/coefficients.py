@@ -1,4 +1,6 @@
-"""Coefficients for the tests of tiles, from NumPy or from libjpeg, and files that hold them."""
+"""Coefficients for the tests of tiles, from NumPy or from JPEG files, and files that hold them."""
+
+import io
 
 import numpy as np
 from PIL import Image
@@ -7,9 +9,11 @@ from stoker.dataset_format.layout import TILES
 from stoker.dataset_format.write.encoder import require_features
 from stoker.fields import ImageField, IntField
 from stoker.fields.image.record import COEFFICIENT_TILES
+from stoker.fields.jpeg.reading import read_coefficients
+from stoker.fields.jpeg.writing import write_jpeg
 from stoker.fields.tiles.coefficient_packing import pack_coefficients
 from stoker.fields.tiles.coefficients import ZIGZAG, Coefficients
-from support import picture, write
+from support import encode, picture, write
 
 _BASIS = np.cos(np.outer(np.arange(8), np.arange(8) + 0.5) * np.pi / 8) / np.sqrt([[8]] + [[4]] * 7)
 
@@ -32,24 +36,20 @@ def generated(height, width, subsampling=(1, 1), seed=0, coarseness=8, noise=Fal
     return Coefficients(height, width, ((across, down), (1, 1), (1, 1))[:components], quantisers, blocks)
 
 
-def by_libjpeg(path):
-    import jpeglib
-
-    image = jpeglib.read_dct(str(path))
-    planes = (image.Y, image.Cb, image.Cr) if image.has_chrominance else (image.Y,)
-    sampling = tuple((int(across), int(down)) for down, across in image.samp_factor[: len(planes)])
-    quantisers = np.array([image.qt[number].ravel()[ZIGZAG] for number in image.quant_tbl_no[: len(planes)]], np.uint16)
-    blocks = tuple(plane.reshape(*plane.shape[:2], 64)[..., ZIGZAG] for plane in planes)
-    return Coefficients(image.height, image.width, sampling, quantisers, blocks)
+def coefficients_in(path):
+    return read_coefficients(path.read_bytes())
 
 
-def written_by_libjpeg(path, pixels, sampling, quality=92):
-    """A JPEG with any sampling factors, which Pillow cannot write."""
-    import jpeglib
-
-    image = jpeglib.from_spatial(np.ascontiguousarray(pixels))
-    image.samp_factor = np.array([(down, across) for across, down in sampling])
-    image.write_spatial(str(path), qt=quality)
+def write_sampled_jpeg(path, pixels, sampling, quality=92):
+    """A JPEG with any sampling factors, which Pillow cannot write. It has libjpeg's quantisers for that quality."""
+    with Image.open(io.BytesIO(encode(pixels, quality=quality))) as model:
+        quantisers = np.array([model.quantization[number] for number in (0, 1, 1)], np.uint16)[:, ZIGZAG]
+    (most_across, most_down), planes = sampling[0], Image.fromarray(pixels).convert("YCbCr").split()
+    blocks = tuple(
+        transformed(np.asarray(plane.reduce((most_across // across, most_down // down))), own)
+        for plane, (across, down), own in zip(planes, sampling, quantisers, strict=True)
+    )
+    path.write_bytes(write_jpeg(Coefficients(*pixels.shape[:2], sampling, quantisers, blocks)))
     with Image.open(path) as written:
         assert tuple(layer[1:3] for layer in written.layer) == sampling
     return path
