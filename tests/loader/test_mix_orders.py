@@ -44,7 +44,10 @@ def shape_of(id):
 
 @pytest.fixture(scope="module")
 def shaped(tmp_path_factory):
-    folder, fields = tmp_path_factory.mktemp("shaped"), {"id": IntField(), "length": IntField(), "image": ImageField()}
+    folder, fields = (
+        tmp_path_factory.mktemp("shaped"),
+        {"id": IntField(), "length": IntField(), "image": ImageField("raw")},
+    )
     ids = [range(number * STRIDE, number * STRIDE + length) for number, length in enumerate(LENGTHS)]
     samples = [[(id, length_of(id), np.zeros((*shape_of(id), 3), np.uint8)) for id in own] for own in ids]
     return [write(folder / f"{number}.stoker", fields, own) for number, own in enumerate(samples)]
