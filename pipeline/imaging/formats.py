@@ -24,9 +24,8 @@ PERIOD = 48
 
 _STEP = 16
 _STEP_BYTES = 4 * _STEP
-_FACTORS_BYTES = 2 * 4 * PERIOD
-# A shorter row has too few whole cache lines to repay writing it in three parts.
-_SHORTEST_SPLIT = 1024
+# A row that starts or ends within a cache line is streamed, apart from those lines, if it has this many values.
+_SHORTEST_SPLIT = 256
 _FORMATS = {"uint8": UINT8, "float16": FLOAT16, "bfloat16": BFLOAT16, "float32": FLOAT32}
 
 
@@ -66,62 +65,52 @@ def put_streaming(out: Span, offset: int, values: Vector, number_format: int) ->
         stream(cast(out, np.uint16), offset, _half_bits(values) if number_format == FLOAT16 else _bfloat_bits(values))
 
 
-@inline
+@routine
 def write_levels(levels: Span, out: Span, factors: Span, number_format: int, streaming: bool) -> None:
-    """Write bytes to the start of `out` as `level * gain + bias`, or unchanged if the format is UINT8."""
-    if streaming and len(levels) >= _SHORTEST_SPLIT and not can_stream(out[: len(levels) * item_size(number_format)]):
-        _write_in_three_parts(levels, out, factors, number_format)
-    else:
-        _write(levels, out, factors, number_format, streaming)
+    """Write bytes to the start of `out` as `level * gain + bias`, or unchanged if the format is UINT8.
 
-
-@routine
-def _write_in_three_parts(levels: Span, out: Span, factors: Span, number_format: int) -> None:
-    """Stream the whole cache lines of a row that starts or ends within one, as rows of most widths do."""
-    size, turned = item_size(number_format), cast(stack_span(_FACTORS_BYTES), np.float32)
-    first = -address_of(out) % 64 // size
-    bounds = 0, first, first + (len(levels) - first) * size // 64 * 64 // size, len(levels)
-    for part in range(3):
-        start, stop = bounds[part], bounds[part + 1]
-        phase = start % PERIOD
-        for half in (0, PERIOD):  # The gains, and then the biases, are turned to start with this part's first channel.
-            copy(factors[half + phase : half + PERIOD], turned[half:])
-            copy(factors[half : half + phase], turned[half + PERIOD - phase :])
-        _write(levels[start:stop], out[start * size :], turned, number_format, part == 1)
-
-
-@routine
-def _write(levels: Span, out: Span, factors: Span, number_format: int, streaming: bool) -> None:
+    For `streaming`, `out` must start at a pixel of a buffer that starts at a cache line.
+    """
     if number_format == UINT8:
         copy(levels, out)
         return
-    size, whole, start, phase = item_size(number_format), len(levels) & -_STEP, 0, 0
-    streams = streaming and can_stream(out[: len(levels) * size])
+    size, count = item_size(number_format), len(levels)
+    streams = streaming and (count >= _SHORTEST_SPLIT or can_stream(out[: count * size]))
+    # Whole vectors are written from `first` to `last`. Streamed ones must fill whole cache lines.
+    first = -address_of(out) % 64 // size if streams else 0
+    start, last = first, first + (count - first & -(64 // size if streams else _STEP))
     if streams and number_format == FLOAT32:  # The default has a loop of its own, with its factors in registers.
-        first, second, third = _factors(factors, 0), _factors(factors, _STEP), _factors(factors, 2 * _STEP)
-        while start + PERIOD <= whole:
+        one, two, three = _factors(factors, first), _factors(factors, first + 1), _factors(factors, first + 2)
+        while start + PERIOD <= last:
             keep_rolled()
-            put_streaming(out, start, _scaled(levels, start, first), FLOAT32)
-            put_streaming(out, start + _STEP, _scaled(levels, start + _STEP, second), FLOAT32)
-            put_streaming(out, start + 2 * _STEP, _scaled(levels, start + 2 * _STEP, third), FLOAT32)
+            put_streaming(out, start, _scaled(levels, start, one), FLOAT32)
+            put_streaming(out, start + _STEP, _scaled(levels, start + _STEP, two), FLOAT32)
+            put_streaming(out, start + 2 * _STEP, _scaled(levels, start + 2 * _STEP, three), FLOAT32)
             start += PERIOD
-    for at in range(start, whole, _STEP):
+    for at in range(start, last, _STEP):
         keep_rolled()
-        values = _scaled(levels, at, _factors(factors, phase))
+        values = _scaled(levels, at, _factors(factors, at))
         if streams:
             put_streaming(out, at, values, number_format)
         else:
             put(out, at, values, number_format)
-        phase = phase + _STEP if phase + _STEP < PERIOD else 0
-    if whole < len(levels):
-        rest = stack_span(_STEP_BYTES)
-        copy(levels[whole:], rest)
-        put(rest, 0, _scaled(rest, 0, _factors(factors, phase)), number_format)
-        copy(rest[: (len(levels) - whole) * size], out[whole * size :])
+    at = 0 if first else last
+    while at < count:  # The values before `first` and after `last`.
+        rest, stop = stack_span(_STEP_BYTES), min(at + _STEP, first if at < first else count)
+        copy(levels[at:stop], rest)
+        put(rest, 0, _scaled(rest, 0, _factors(factors, at)), number_format)
+        copy(rest[: (stop - at) * size], out[at * size :])
+        at = last if stop == first else stop
 
 
 @inline
-def _factors(factors: Span, phase: int) -> tuple[Vector, Vector]:
+def _factors(factors: Span, at: int) -> tuple[Vector, Vector]:
+    """The gains and the biases for the vector that starts with value number `at`.
+
+    A period holds three vectors. With three channels, each starts one channel later than the one before. Channels that
+    divide `_STEP` start alike in all vectors, since those lie at multiples of `_STEP` values in their buffer.
+    """
+    phase = at % 3 * _STEP
     return load(factors, phase, _STEP), load(factors, PERIOD + phase, _STEP)
 
 
