@@ -3,6 +3,9 @@
 The kernel chooses the crop and resizes it. The pixels of a compressed image come from the plane decoder of its kind
 (`kinds.py`), a strip at a time. When several decoders take views of one image, they share each thread's scratch memory:
 the first has the whole image decoded there, and the others resize from the same planes.
+
+Every first run waits for this kernel to compile. So long conditions use `&` and `|`, which compile faster than `and`
+and `or` because they add no branches.
 """
 
 from __future__ import annotations
@@ -95,15 +98,11 @@ def decode_images(indices: Array, dst: Any, metadata: Array, storage_state: Arra
 
 @inline
 def _check(record: Any, settings: Any) -> None:
-    if not (
-        settings.heights[0] <= record.height <= settings.heights[1]
-        and settings.widths[0] <= record.width <= settings.widths[1]
-        and record.codec < len(settings.decoders)
-        and (record.codec == RAW or record.codec == ENCODED or settings.decoders[record.codec] != 0)
-        and record.channels == settings.channels
-        and record.bit_depth == 8
-        and 1 <= record.orientation <= 8
-    ):
+    height, width, codec, orientation = record.height, record.width, record.codec, record.orientation
+    fits = (settings.heights[0] <= height) & (height <= settings.heights[1]) & (record.channels == settings.channels)
+    fits &= (settings.widths[0] <= width) & (width <= settings.widths[1]) & (record.bit_depth == 8)
+    fits &= (orientation >= 1) & (orientation <= 8) & (codec < len(settings.decoders))
+    if not (fits and (codec == RAW) | (codec == ENCODED) | (settings.decoders[codec] != 0)):
         raise CorruptDatasetError("the image's record does not fit the file's description")
 
 
@@ -145,9 +144,9 @@ def _open_planes(scratch: Span, index: int, record: Any, storage_state: Array, s
     """Have the image's plane decoder declare its planes, unless an earlier view of the same sample has left them."""
     address, height, width = address_of(scratch), crop.height, crop.width
     job, decoder = decoding_at(address), settings.decoders[record.codec]
-    shares = settings.shares and _planes_size(height, width, settings.channels) <= settings.planes_size
-    shares = shares and (record.codec == INDEXED_JPEG or height * width <= _MOST_SHARED_TILED_PIXELS)
-    if shares and job.shared_sample == index + 1:
+    shares = settings.shares & (_planes_size(height, width, settings.channels) <= settings.planes_size)
+    shares &= (record.codec == INDEXED_JPEG) | (height * width <= _MOST_SHARED_TILED_PIXELS)
+    if shares & (job.shared_sample == index + 1):
         return
     job.shared_sample = job.num_planes = job.heap[0] = job.heap[1] = 0
     job.height, job.width, job.transposed, job.channels = height, width, record.orientation >= 5, settings.channels
@@ -217,12 +216,13 @@ def _call(decoder: int, address: int, step: int) -> None:
 @inline
 def geometry_of(height: int, width: int, settings: Any, key: Key, frames: int) -> Geometry:
     frame = placement_of(settings, height, width, key, frames)
-    is_flipped = uniform(key ^ settings.flip_stream, 0) < settings.flip_probability
+    # numba would compile `uniform` again for each constant that it is given.
+    is_flipped = uniform(key ^ settings.flip_stream, i64(0)) < settings.flip_probability
     down, top = placed_axis(frame[0], settings.height, False)
     across, left = placed_axis(frame[1], settings.width, is_flipped)
     interpolation = settings.interpolation
     if interpolation == EITHER:
-        interpolation = BILINEAR if uniform(key, _INTERPOLATION_DRAW) < 0.5 else BICUBIC
+        interpolation = BILINEAR if uniform(key, i64(_INTERPOLATION_DRAW)) < 0.5 else BICUBIC
     return Geometry(height, width, down, across, interpolation, top, left)
 
 
@@ -245,8 +245,8 @@ def paint_borders(canvas: Canvas, geometry: Geometry, settings: Any) -> None:
 
 @inline
 def _is_copy(geometry: Geometry, settings: Any) -> bool:
-    is_whole = settings.kind == WHOLE and geometry.height == settings.height and geometry.width == settings.width
-    return bool(is_whole and settings.number_format == UINT8 and not (settings.planar or geometry.across.reversed))
+    is_whole = (settings.kind == WHOLE) & (geometry.height == settings.height) & (geometry.width == settings.width)
+    return bool(is_whole & (settings.number_format == UINT8) & (not (settings.planar | geometry.across.reversed)))
 
 
 @inline

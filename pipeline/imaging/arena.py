@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...dataset_format.common.errors import CorruptDatasetError
-from ..jit.kernels import inline
+from ..jit.kernels import inline, routine
 from ..simd.span import Span, cast
 
 #: Allocations are rounded up to this many bytes. Allow this much extra for each, and once more for the arena's header.
@@ -34,9 +34,14 @@ def open_arena(scratch: Span) -> Span:
 @inline
 def take(arena: Span, nbytes: int, dtype: Any) -> Span:
     """Allocate `nbytes` of uninitialised memory, starting on a cache line, and view them as `dtype`."""
+    return cast(_take_bytes(arena, nbytes), dtype)
+
+
+@routine
+def _take_bytes(arena: Span, nbytes: int) -> Span:
     cursor = cast(arena, np.int64)
     start = cursor[0]
     if not 0 <= nbytes <= len(arena) - start:
         raise CorruptDatasetError("the image is larger than the file's description allows")
     cursor[0] = start + round_up(nbytes, OVERHEAD)
-    return cast(arena[start : start + nbytes], dtype)
+    return arena[start : start + nbytes]

@@ -44,8 +44,8 @@ def random_box(height: int, width: int, scale: tuple[float, float], ratio: tuple
         if 0 < box_width <= width and 0 < box_height <= height:
             top = int(uniform(key, draw + 2) * (height - box_height + 1))
             return Box(top, int(uniform(key, draw + 3) * (width - box_width + 1)), box_height, box_width)
-    box_height = max(round(min(width / ratio[0], height)), 1)
-    box_width = max(round(min(height * ratio[1], width)), 1)
+    box_height = max(round(min(width / ratio[0], float(height))), 1)
+    box_width = max(round(min(height * ratio[1], float(width))), 1)
     return Box((height - box_height) // 2, (width - box_width) // 2, box_height, box_width)
 
 
