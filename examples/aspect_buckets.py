@@ -1,6 +1,6 @@
 """Train a tiny denoiser on captioned images in aspect buckets: `python examples/aspect_buckets.py FOLDER`.
 
-The folder holds `NAME.jpg`, and `NAME.txt` with its caption.
+The folder holds images, such as `NAME.jpg`, each with its caption in `NAME.txt`.
 """
 
 import sys
@@ -19,8 +19,14 @@ from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTensor, To
 WORDS = 1024
 
 
+def hashed_words(caption):
+    """Stands in for a tokenizer."""
+    return torch.tensor([[zlib.crc32(word.encode()) % WORDS for word in caption.split(" ")]])
+
+
 def main(folder, work, side=256, epochs=3):
-    samples = [(image, image.with_suffix(".txt").read_text("utf-8")) for image in sorted(folder.glob("*.jpg"))]
+    files = sorted(file for file in folder.iterdir() if file.suffix.lower() in (".jpg", ".jpeg", ".png", ".webp"))
+    samples = [(file, file.with_suffix(".txt").read_text("utf-8-sig").strip()) for file in files]
     fields = {"image": ImageField("tiled"), "caption": TextField()}
     DatasetWriter(work / "captions.stoker", fields).from_indexed_dataset(samples)
 
@@ -39,10 +45,7 @@ def main(folder, work, side=256, epochs=3):
     losses, sizes = [], set()
     for epoch in range(epochs):
         for images, captions, time_ids in loader:
-            tokens = [
-                torch.tensor([[zlib.crc32(word.encode()) % WORDS for word in text.split(" ")]]) for text in captions
-            ]
-            condition = torch.cat([words(row) for row in tokens]) + geometry(time_ids / 1024)
+            condition = torch.cat([words(hashed_words(text)) for text in captions]) + geometry(time_ids / 1024)
             noise = torch.randn_like(images)
             loss = nn.functional.mse_loss(denoiser(images + noise) + condition[:, :, None, None], noise)
             optimizer.zero_grad()

@@ -74,8 +74,8 @@ class WholeImageDecoder(decoders.SimpleRGBImageDecoder, builtin="SimpleRGBImageD
         return "WholeImageDecoder()"
 
     def _pipeline_for(self, source: StoredField, operations: list[Operation]) -> list[Operation]:
-        if not isinstance(source.field, ImageField):
-            return operations
+        if not isinstance(source.field, ImageField) or source.field.dtype != np.uint8:
+            return operations  # This decoder then refuses the field.
         sides, end = [source.entry.range_of(side) for side in ("height", "width")], 1 + len(self.uniform)
         is_mixed = any(side.low != side.high for side in sides)
         return [*self.mixed, *operations[end:]] if is_mixed and operations[1:end] == self.uniform else operations

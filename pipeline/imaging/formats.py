@@ -80,7 +80,8 @@ def write_levels(levels: Span, out: Span, factors: Span, number_format: int, str
     first = -address_of(out) % 64 // size if streams else 0
     start, last = first, first + (count - first & -(64 // size if streams else _STEP))
     if streams and number_format == FLOAT32:  # The default has a loop of its own, with its factors in registers.
-        one, two, three = _factors(factors, first), _factors(factors, first + 1), _factors(factors, first + 2)
+        one, two = _factors(factors, first), _factors(factors, first + _STEP)
+        three = _factors(factors, first + 2 * _STEP)
         while start + PERIOD <= last:
             keep_rolled()
             put_streaming(out, start, _scaled(levels, start, one), FLOAT32)

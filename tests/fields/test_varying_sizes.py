@@ -279,17 +279,15 @@ def test_padding_is_zero_after_normalising_whole_batches(path, device, layout):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize("channels_last", [True, False])
-def test_long_rows_are_normalised_whatever_their_alignment(tmp_path, dtype, channels_last):
-    images = [picture(20, width, width) for width in (1031, 1100, 345)]
-    operations = [
-        D.PaddedRGBImageDecoder(multiple_of=3),
-        T.NormalizeImage(MEAN, STD, dtype),
-        T.ToTorchImage(channels_last),
-    ]
-    file = write_images(tmp_path / "wide.stoker", images, codec="tiled")
-    batch = next(iter(Loader(file, 3, pipelines={"image": operations})))[0].transpose(0, 2, 3, 1)
-    expected = [np.pad((image - MEAN) / STD, [(0, 1), (0, 1101 - image.shape[1]), (0, 0)]) for image in images]
+@pytest.mark.parametrize(("mode", "channels_last"), [("RGB", True), ("RGB", False), ("RGBA", True), ("L", True)])
+def test_long_rows_are_normalised_whatever_their_alignment(tmp_path, dtype, mode, channels_last):
+    images = [picture(20, width, width, len(mode)) for width in (287, 302, 70)]
+    mean, std = np.array([120, 20, 70, 200])[: len(mode)], np.array([58, 90, 70, 110])[: len(mode)]
+    decoder, layout = D.PaddedRGBImageDecoder(multiple_of=3), T.ToTorchImage(channels_last)
+    file = write_images(tmp_path / "wide.stoker", images, codec="tiled", mode=mode)
+    loader = Loader(file, 3, pipelines={"image": [decoder, T.NormalizeImage(mean, std, dtype), layout]})
+    expected = [np.pad((image - mean) / std, [(0, 1), (0, 303 - image.shape[1]), (0, 0)]) for image in images]
+    batch = next(iter(loader))[0].transpose(0, 2, 3, 1)
     assert np.allclose(batch, expected, atol=2e-3 if dtype == np.float16 else 1e-5)
 
 
