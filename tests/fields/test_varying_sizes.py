@@ -386,6 +386,7 @@ def test_a_users_operation_sees_each_image_at_its_size_and_is_compiled_once(path
     assert operation.generated == 1
 
 
+@pytest.mark.integration
 def test_functions_and_modules_work_on_any_size(path):
     def gray(image):
         return image[:, :, 1].copy()
