@@ -50,6 +50,12 @@ def read_array(data: bytes, apply_orientation: bool) -> Array:
 
 def upright_size_of(data: bytes, apply_orientation: bool) -> tuple[int, int]:
     """The (height, width) of an image file, from its header. It may be a TIFF whose bands Pillow cannot read."""
+    size, orientation = size_and_orientation(data)
+    return pillow.upright_size(size, orientation if apply_orientation else 1)
+
+
+def size_and_orientation(data: bytes) -> tuple[tuple[int, int], int]:
+    """An image file's (width, height) as it is saved, and its EXIF orientation."""
     try:
         image = pillow.open_image(formats.without_large_metadata(data))
     except UsageError:
@@ -57,10 +63,8 @@ def upright_size_of(data: bytes, apply_orientation: bool) -> tuple[int, int]:
             raise
         with _opened_tiff(data) as file:
             page = file.pages.first
-            size, orientation = (page.imagewidth, page.imagelength), _orientation_of(page)
-    else:
-        size, orientation = image.size, pillow.orientation_of(image)
-    return pillow.upright_size(size, orientation if apply_orientation else 1)
+            return (page.imagewidth, page.imagelength), _orientation_of(page)
+    return image.size, pillow.orientation_of(image)
 
 
 def tiff_of(values: Array) -> bytes:

@@ -22,6 +22,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support import encode, picture, write
+from support.annotated import coco, coco_image, coco_object, photo, turned_photo, voc_xml
 from support.sources import make_tar, pixels, png, put
 
 from stoker.fields import ImageField, IntField
@@ -121,6 +122,18 @@ def csv(says, text, flags="", **others):
     return Case(says, f"t.csv {flags}", {"t.csv": text} | others.pop("files", {}), **others)
 
 
+def coco_case(says, document, flags="", files=None, **others):
+    text = document if isinstance(document, bytes) else json.dumps(document)
+    return Case(says, f"t.json {flags}", {"t.json": text, "1.png": photo(), "2.png": photo()} | (files or {}), **others)
+
+
+YOLO = {"y/images/1.png": photo(), "y/labels/1.txt": "0 .5 .5 .5 .5"}
+VOC = {f"v/JPEGImages/{n}.png": png(n) for n in (1, 2)} | {
+    "v/Annotations/1.xml": voc_xml(("a", (1, 1, 4, 4)), size=(6, 8))
+}
+SEGMENTED = VOC | {"v/ImageSets/Main/all.txt": "1\n2", "v/ImageSets/Segmentation/all.txt": "1"}
+SIZED_UPRIGHT = coco(images=[coco_image(1, height=40, width=20)])
+
 CASES = [
     # Images and masks.
     Case("keeps every value, in an image field", "d", {"d/1.png": DEEP}),
@@ -202,6 +215,40 @@ CASES = [
         "p q",
         {"p": parquet(["x"], label=[0]), "q": parquet(["y"], label=[0]), "names": "x\ny\n"},
         {"--classes-from": "names"},
+    ),
+    # Annotations and pairs.
+    Case("To store its boxes, pass", "y", YOLO),
+    Case("reads their boxes", "v", VOC),
+    Case(
+        "To store this one's annotations",
+        "c",
+        {"c/t.json": json.dumps(coco()), **{f"c/x/{n}.png": photo() for n in (1, 2)}},
+    ),
+    Case("To store them as pairs", "s", {"s/LR/1x2.png": png(0), "s/HR/1.png": png(0, 12, 16)}),
+    Case("To convert each, run", "v --annotations voc", SEGMENTED),
+    Case(
+        "takes only images that have them",
+        "v --annotations voc --split=all",
+        SEGMENTED | {"v/SegmentationClass/1.png": MASK},
+    ),
+    Case(
+        "leaves out those masks",
+        "v --annotations voc --split Segmentation/all",
+        SEGMENTED | {"v/SegmentationObject/1.png": png(0)},
+    ),
+    Case("Say which kind this is", "y --split other", YOLO),
+    Case("takes a list", "y --annotations yolo", YOLO | {"names": "cat\n"}, {"--classes-from": "names"}),
+    coco_case("annotations were made without regard", coco(), files={"1.png": turned_photo(3)}),
+    coco_case("it was annotated without regard", coco(), files={"1.png": turned_photo(6)}),
+    coco_case("stores these values", coco([coco_object(colour="red")])),
+    coco_case("takes any value", coco([coco_object(colour="red")]), "--column colour=int"),
+    coco_case("Save it as UTF-8", json.dumps(coco(info="é"), ensure_ascii=False).encode("cp1252")),
+    coco_case(
+        "To match them by name",
+        coco(),
+        "u.json",
+        {"u.json": json.dumps(coco(categories=[{"id": 3, "name": "bird"}])), "names": "dog\nbird\n"},
+        values={"--classes-from": "names"},
     ),
     # Other programs.
     csv("converts it", '[{"path": "a.png"}]', shell=("jq -c '.[]' t.csv > t.jsonl", "t.jsonl")),
@@ -308,10 +355,20 @@ CASES = [
     Case("has no images under", "a.tar --root x", {"a.tar": tar(SPLITS)}),
     Case("is for archives of folders", "a.tar --root x --webdataset", {"a.tar": tar(SPLITS)}),
     Case("is not a folder", "pets --masks a.png"),
+    Case("but the splits of", "y --annotations yolo --split val", YOLO),
+    Case("Name the folder itself", "y --annotations yolo --root y", YOLO),
+    Case("which the source has already", "pets --pair image=pets"),
+    Case("names one field twice", "pets --pair a=pets --pair a=pets"),
+    Case("would change the scale", "a --pair b=b --max-resolution 4", {"a/1.png": png(0), "b/1.png": png(0, 12, 16)}),
+    Case("into columns, but the JSON is in", "pets --column json=columns"),
+    coco_case("cannot give it another type", coco(), "--column boxes=text"),
+    coco_case("as its EXIF data turns it", SIZED_UPRIGHT, "--no-orientation", {"1.png": turned_photo(6)}),
     csv("is not a folder", "path\na.png\n", "--root a.png"),
 ]
 #: Advice that cannot be followed here: one needs a Git server, and test_beton.py and test_ffcv_compat.py run the other.
 NOT_FOLLOWED = ["git lfs pull", "import stoker.ffcv_compat"]
+#: This advice comes only without pycocotools, and test_source_coco.py follows it.
+NOT_FOLLOWED.append("Or pass --column instances=drop")
 
 
 def run(words, capsys):

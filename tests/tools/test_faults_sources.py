@@ -268,16 +268,10 @@ COCO = {"info": {}, "images": [{"id": 1, "file_name": "a.png"}], "annotations": 
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-def test_cocos_json_is_called_by_its_name(convert, tmp_path, indent):
+def test_cocos_json_in_a_folder_is_called_by_its_name(convert, tmp_path, indent):
     path = table(tmp_path / "in", json.dumps(COCO, indent=indent), "instances.json")
-    result = convert(path)
-    assert result.failed(1, "COCO") and "not JSON" not in result.err
+    assert convert(path).keys == ["a.png"]
     assert "COCO" in convert(tmp_path / "in").err
-
-
-def test_real_coco_files_are_called_by_their_name(convert, real_data):
-    for path in (real_data / "coco_json/annotations").iterdir():
-        assert convert(path).failed(1, "COCO's format")
 
 
 @pytest.mark.parametrize("inner", ["", "train/"])

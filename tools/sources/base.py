@@ -38,6 +38,11 @@ class SourceOptions:
     sidecars: bool = False
     masks: Path | None = None
     mask_dtype: str | None = None
+    #: The folders or archives of `--pair`, by the names of their fields.
+    pairs: Mapping[str, Path] = field(default_factory=dict)
+    #: The format of a folder's annotations, "yolo" or "voc", and the split to take from it.
+    annotations: str | None = None
+    split: str | None = None
     #: The folder that a table's paths start from, or the folder to take from an archive.
     root: str | None = None
     #: Whether a tar archive is a WebDataset shard. With None, the names of its first members decide.
@@ -53,6 +58,10 @@ class SourceOptions:
     #: Likewise those that `--column NAME=deep` stores as deep images, and their dtype if it is not the files' own.
     deep_columns: Sequence[str] = ()
     deep_dtype: str | None = None
+    #: The JSON fields that `--column NAME=columns` splits, and what `--column` and `--label-column` say of their keys.
+    json_columns: Sequence[str] = ()
+    key_types: Mapping[str, str] = field(default_factory=dict)
+    label_key: str | None = None
     #: The decimal mark, "." or ",". With None, a number such as "1,234" that could be read either way is an error.
     decimal: str | None = None
     encoding: str | None = None
@@ -105,6 +114,10 @@ class Source:
         self.unreadable: list[Unreadable] = []
         #: For a table or a shard, the name of the column that each field comes from.
         self.columns: dict[str, str] = {}
+
+    def scan(self, name: str) -> Iterator[tuple[str, Any]] | None:
+        """Each sample's key and its value in a JSON field, if the source can read those without reading the images."""
+        return None
 
     def close(self) -> None:
         """Release what the source holds open."""

@@ -24,12 +24,15 @@ from ...dataset_format.layout import MAGIC, is_beton
 from .base import Source, SourceError, SourceOptions
 from .folders.tree import OTHER_FILES
 from .names import SPLITS, archive_stem, head_of, is_hidden_folder, is_image_file, is_system_file, some
+from .tables.manifest_rows import is_coco, start_of
 
 _log = logging.getLogger(__name__)
 
 _HEAD_SIZE = 4096
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0")
+_ZIP_STARTS = (b"PK\3\4", b"PK\5\6")
 _UTF_16_OR_32 = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")
+_YAML_START = re.compile(r"""\s*(#|---|%YAML|["']?\w+["']?[ \t]*:(\s|$))""")
 _USE_PYTHON = "read it in Python and give its samples to DatasetWriter"
 #: What to do about formats that are not supported, by the bytes that they start with.
 _ADVICE: dict[bytes | tuple[bytes, ...], str] = {
@@ -82,7 +85,7 @@ def _is_text(head: bytes) -> bool:
 
 
 _TABLE_OPTIONS = ("root", "image_column", "label_column", "label_separator", "column_types")
-_FOLDER_OPTIONS = ("masks", "sidecars", "numeric_labels", "class_per_source")
+_FOLDER_OPTIONS = ("masks", "pairs", "sidecars", "numeric_labels", "class_per_source")
 #: With `--sidecars`, these apply to the tables and the text files in a folder or an archive.
 SIDECAR_OPTIONS = ("image_column", "label_column", "label_separator", "column_types", "decimal", "encoding")
 
@@ -91,25 +94,36 @@ FOLDER = Kind("folder", "folders.folder", lambda head: False, _FOLDER_OPTIONS)
 STOKER = Kind("Stoker file", "", lambda head: head.startswith(MAGIC))
 TENSORS = Kind("file of tensors", "tensors", _is_tensors)
 MANIFEST = Kind("manifest", "tables.manifest", _is_text, (*_TABLE_OPTIONS, "decimal", "encoding"))
+ZIP = Kind("zip archive", "folders.zip_archive", lambda head: head.startswith(_ZIP_STARTS), (*_FOLDER_OPTIONS, "root"))
+TAR = Kind("tar archive", "folders.tar_archive", _is_tar, (*_FOLDER_OPTIONS, "root", "webdataset", "column_types"))
+# These are texts, as a manifest is. `kind_of` tells them apart by more than their first bytes.
+_ANNOTATION_OPTIONS = ("root", "column_types", "encoding")
+COCO = Kind("COCO file", "annotations.coco", lambda head: False, _ANNOTATION_OPTIONS)
+YOLO = Kind("YOLO dataset", "annotations.yolo", lambda head: False, (*_ANNOTATION_OPTIONS, "annotations", "split"))
+VOC = Kind("Pascal VOC dataset", "annotations.voc", lambda head: False, YOLO.options)
+#: The choices of `--annotations`. Without that flag, a folder or an archive is read as class folders.
+ANNOTATED_KINDS = {"yolo": YOLO, "voc": VOC}
 _FILE_KINDS = (
     STOKER,
     Kind("Parquet file", "tables.parquet", lambda head: head.startswith(b"PAR1"), _TABLE_OPTIONS),
     TENSORS,
-    Kind(
-        "zip archive",
-        "folders.zip_archive",
-        lambda head: head.startswith((b"PK\3\4", b"PK\5\6")),
-        (*_FOLDER_OPTIONS, "root"),
-    ),
+    ZIP,
     Kind("FFCV file", "beton", _is_beton),
-    Kind("tar archive", "folders.tar_archive", _is_tar, (*_FOLDER_OPTIONS, "root", "webdataset", "column_types")),
+    TAR,
     MANIFEST,
 )
 
 
-def detect(paths: Sequence[Path]) -> Kind:
-    """Return the kind of the sources, which must all be of one kind."""
+def is_yolo_description(text: str) -> bool:
+    """Whether a text is a data.yaml. YOLO's other files, such as that of a run's settings, have no such keys."""
+    return re.search(r"""(?m)^[ \t]*["']?(names|nc)["']?[ \t]*:""", text) is not None
+
+
+def detect(paths: Sequence[Path], annotations: str | None = None) -> Kind:
+    """Return the kind of the sources, which must all be of one kind. `annotations` is that of `--annotations`."""
     kinds = [kind_of(path) for path in paths]
+    if annotations is not None:
+        kinds = [ANNOTATED_KINDS[annotations] if kind in (FOLDER, ZIP, TAR) else kind for kind in kinds]
     for path, kind in zip(paths, kinds, strict=True):
         if kind != kinds[0]:
             raise UsageError(
@@ -187,7 +201,14 @@ def kind_of(path: Path) -> Kind:
     advice = next((text for magic, text in _ADVICE.items() if head.startswith(magic)), None)
     for kind in _FILE_KINDS:
         if kind.recognises(head) and not (kind == MANIFEST and advice):
-            return kind
+            return _kind_of_text(start_of(path)) if kind == MANIFEST else kind
     known = ", ".join(kind.name for kind in (FOLDER, *_FILE_KINDS))
     advice = advice or f"For images, give their folder. For another format, {_USE_PYTHON}"
     raise SourceError(f"{path} starts with {head[:8]!r} and is none of these: {known}. {advice}")
+
+
+def _kind_of_text(start: str) -> Kind:
+    if is_coco(start):
+        return COCO
+    # A caption in a table can have a line that starts with "names:", so the first line must be YAML's too.
+    return YOLO if is_yolo_description(start) and _YAML_START.match(start) else MANIFEST

@@ -37,6 +37,11 @@ def extension_of(name: str) -> str:
     return extension.lower() if dot and "/" not in extension else ""
 
 
+def without_extension(name: str) -> str:
+    """A name as it is compared with that of a file that belongs to it."""
+    return composed(name.rpartition(".")[0] if extension_of(name) else name)
+
+
 def has_image_extension(name: str) -> bool:
     return extension_of(name) in IMAGE_EXTENSIONS
 

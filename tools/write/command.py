@@ -28,18 +28,22 @@ from ...dataset_format.files.locations import (
 from ...fields.image.field import CODECS
 from ...fields.image.record import DTYPES
 from ..console import Parser, json_object, warn
-from ..sources.base import SourceError, SourceOptions
+from ..sources.base import IndexedSource, Source, SourceError, SourceOptions
 from ..sources.detection import (
+    ANNOTATED_KINDS,
     FOLDER,
     MANIFEST,
     SIDECAR_OPTIONS,
     STOKER,
+    TAR,
     TENSORS,
+    ZIP,
     Kind,
     detect,
     files_in_place_of,
     kind_of,
 )
+from ..sources.folders.pairs import PairedImages
 from ..sources.tables.classes import read_class_list
 from ..sources.tables.columns import field_name
 from .composed import composed_source
@@ -49,7 +53,20 @@ from .samples import Conversion
 from .summary import print_summary
 
 _LIMITS = [limit for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
-_COLUMN_TYPES = ("int", "float", "text", "json", "bytes", "image", "mask", "deep", "array", "multilabel", "drop")
+_COLUMN_TYPES = (
+    "int",
+    "float",
+    "text",
+    "json",
+    "bytes",
+    "image",
+    "mask",
+    "deep",
+    "array",
+    "multilabel",
+    "columns",
+    "drop",
+)
 _IMAGE_OPTIONS = (
     "codec",
     "mode",
@@ -63,10 +80,21 @@ _IMAGE_OPTIONS = (
     "deep_dtype",
 )
 #: The options that only some kinds of source take.
-_KINDS_OPTIONS = ("masks", "sidecars", "numeric_labels", "class_per_source", "root", "webdataset", *SIDECAR_OPTIONS)
+_KINDS_OPTIONS = (
+    "masks",
+    "sidecars",
+    "numeric_labels",
+    "class_per_source",
+    "root",
+    "webdataset",
+    "pairs",
+    "annotations",
+    "split",
+    *SIDECAR_OPTIONS,
+)
 #: The flags whose spelling does not follow from their option's name.
-_FLAGS = {"apply_orientation": "--no-orientation"}
-_FLAGS |= dict.fromkeys(("column_types", "array_columns", "deep_columns"), "--column")
+_FLAGS = {"apply_orientation": "--no-orientation", "pairs": "--pair"}
+_FLAGS |= dict.fromkeys(("column_types", "array_columns", "deep_columns", "json_columns"), "--column")
 #: With one of these codecs, or with deep columns, a Stoker file is repacked, and these options apply to it.
 _REPACKING_CODECS, _REPACKING_OPTIONS = ("tiled", "tiled-jpeg"), ("codec", "quality", "deep_columns", "deep_dtype")
 
@@ -80,7 +108,10 @@ def build_parser() -> Parser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    kinds = "folders, zip or tar archives, WebDataset shards, manifests, or Parquet, tensor, FFCV or Stoker files"
+    kinds = (
+        "folders, zip or tar archives, WebDataset shards, manifests, COCO's JSON, YOLO's data.yaml, "
+        "or Parquet, tensor, FFCV or Stoker files"
+    )
     add(
         "sources",
         metavar="SOURCE",
@@ -119,8 +150,24 @@ def build_parser() -> Parser:
     add("--numeric-labels", help="give a class folder that is named by a number that number as its label")
     add("--class-per-source", help="make each folder or archive one class, named as it is")
 
+    add = parser.add_argument_group("annotations and pairs").add_argument
+    add("--annotations", choices=ANNOTATED_KINDS, help="read a folder or an archive as a YOLO or Pascal VOC dataset")
+    add("--split", metavar="NAME", help="the part of such a dataset to take, such as train")
+    add(
+        "--pair",
+        dest="pairs",
+        type=_pair,
+        action="append",
+        metavar="NAME=FOLDER",
+        help="add a field with a second image for each image, such as high=DIV2K_train_HR",
+    )
+
     add = parser.add_argument_group("archives and tables").add_argument
-    add("--root", metavar="FOLDER", help="the folder to take from an archive, or where a table's paths start")
+    add(
+        "--root",
+        metavar="FOLDER",
+        help="the folder to take from an archive, or where the paths in a table or in annotations start",
+    )
     add("--webdataset", action=BooleanOptionalAction, help="whether a tar is a shard (default: by content)")
     add("--image-column", metavar="NAME", help="the column of images, if its name does not tell")
     add("--label-column", metavar="NAME", help="the column of labels, if its name does not tell")
@@ -132,14 +179,14 @@ def build_parser() -> Parser:
         action="append",
         metavar="NAME=TYPE",
         help=f"{', '.join(_COLUMN_TYPES)}. deep keeps every bit and band of an image field, from any source. "
-        "array does too, in an array field",
+        "array does too, in an array field. columns adds a field for each key of a JSON field",
     )
     add("--decimal", choices=(".", ","), metavar="MARK", help="the mark before a fraction: . or ,")
     add(
         "--encoding",
         type=_encoding,
         metavar="NAME",
-        help="of a manifest or of sidecars whose text is not Unicode, such as cp1251",
+        help="of a manifest, sidecars or annotations whose text is not Unicode, such as cp1251",
     )
 
     add = parser.add_argument_group("shards, object storage and clusters").add_argument
@@ -168,12 +215,16 @@ def source_options(arguments: Namespace, scratch: str | None) -> SourceOptions:
 
 def refuse_unused(arguments: Namespace, kind: Kind) -> None:
     """Refuse a flag that has no effect on this kind of source, before time is spent on the conversion."""
-    unused = {STOKER: (*_IMAGE_OPTIONS, "classes_from"), TENSORS: _IMAGE_OPTIONS}.get(kind, ())
+    unused = {STOKER: (*_IMAGE_OPTIONS, "classes_from", "json_columns"), TENSORS: _IMAGE_OPTIONS}.get(kind, ())
     allowed = (*kind.options, *(SIDECAR_OPTIONS if arguments.sidecars else ()))
     if is_repacking := kind == STOKER and _repacks(arguments):
         allowed = _REPACKING_OPTIONS
     if arguments.deep_dtype is not None and arguments.deep_columns is None:
         raise UsageError("--deep-dtype is for the fields that are stored as deep images. Add --column image=deep")
+    if arguments.split is not None and kind in (FOLDER, ZIP, TAR):
+        raise UsageError("--split is for annotated datasets. Say which kind this is, as in --annotations yolo")
+    if arguments.root is not None and arguments.annotations and any(map(os.path.isdir, arguments.sources)):
+        raise UsageError("--root is for an archive or a data.yaml. Name the folder itself as the source")
     if arguments.numeric_labels and arguments.classes_from is not None:
         raise UsageError("--numeric-labels and --classes-from each decide the labels. Leave one out")
     if kind == STOKER and arguments.codec is not None and not is_repacking:
@@ -257,19 +308,42 @@ def _column(text: str) -> tuple[str, str]:
     return field_name(name), kind
 
 
+def _pair(text: str) -> tuple[str, Path]:
+    name, _, folder = text.partition("=")
+    if not name or not folder:
+        raise ArgumentTypeError(f"must be NAME=FOLDER, such as high=HR, not {text!r}")
+    return field_name(name), Path(os.path.expanduser(folder))  # A shell leaves a "~" after "=" alone.
+
+
+def _sort_columns(arguments: Namespace) -> None:
+    """Leave to the source only the types that it handles. The others apply to the fields of any source."""
+    types = dict(arguments.column_types or ())
+    for kind, option in (("array", "array_columns"), ("deep", "deep_columns"), ("columns", "json_columns")):
+        setattr(arguments, option, [name for name in types if types[name] == kind] or None)
+        types = {name: other for name, other in types.items() if other != kind}
+    keys = tuple(f"{name}." for name in arguments.json_columns or ())
+    arguments.key_types = {name: kind for name, kind in types.items() if name.startswith(keys)}
+    arguments.column_types = {name: kind for name, kind in types.items() if not name.startswith(keys)} or None
+    if field_name(arguments.label_column or "").startswith(keys):
+        arguments.label_key, arguments.label_column = arguments.label_column, None
+
+
 def run(arguments: Namespace) -> None:
     started = time.monotonic()
-    # Any source's images can become arrays or deep images, so the sources are not given those types to handle.
-    types = dict(arguments.column_types or ())
-    arguments.array_columns = [name for name, kind in types.items() if kind == "array"] or None
-    arguments.deep_columns = [name for name, kind in types.items() if kind == "deep"] or None
-    arguments.column_types = {name: kind for name, kind in types.items() if kind not in ("array", "deep")} or None
+    _sort_columns(arguments)
+    if arguments.pairs and len(dict(arguments.pairs)) < len(arguments.pairs):
+        raise UsageError("--pair names one field twice. Give each folder a name of its own")
+    arguments.pairs = dict(arguments.pairs or ()) or None
     composed = composed_source(arguments.sources, arguments.storage_options)
     names = expand_sources(arguments.sources) if composed is None else []
     destination = Destination(arguments.output, arguments.shard_size, arguments.storage_options, arguments.ray)
     with limits_set(arguments):
         # What is not a local file or folder may still be a URL, or the name of a set of shards.
-        kind = STOKER if composed or all(map(destination.names_dataset, names)) else detect(_local_paths(names))
+        kind = (
+            STOKER
+            if composed or all(map(destination.names_dataset, names))
+            else detect(_local_paths(names), arguments.annotations)
+        )
         left_out = Account()
         is_one_folder = kind == FOLDER and len(names) == 1
         if is_one_folder and (files := files_in_place_of(Path(names[0]), left_out, not arguments.quiet)):
@@ -299,14 +373,26 @@ def _convert(
     options.image_field()  # Raises for wrong image flags now, and not after a long scan.
     if arguments.classes_from is not None:
         options = replace(options, classes=_classes_of(arguments.classes_from, destination, options))
-    with contextlib.closing(kind.open(_local_paths(names), options)) as source:
+    with contextlib.closing(_open(kind, names, options)) as source:
+        conversion = Conversion(source, options)
         if options.classes is not None and source.classes is None:
             warn(f"--classes-from has no effect, since {names[0]} has no labels")
-        conversion = Conversion(source, options)
         while source.warnings:
             warn(source.warnings.pop(0))
         paths = conversion.write(destination, arguments.workers, arguments.seed if arguments.shuffle else None)
     return paths, conversion
+
+
+def _open(kind: Kind, names: list[str], options: SourceOptions) -> Source:
+    source = kind.open(_local_paths(names), options)
+    if not options.pairs:
+        return source
+    assert isinstance(source, IndexedSource)
+    try:
+        return PairedImages(source, options)
+    except BaseException:
+        source.close()
+        raise
 
 
 def _repack(arguments: Namespace, names: DatasetSource, destination: Destination) -> tuple[list[str], Conversion]:
@@ -350,11 +436,11 @@ def _classes_of(name: str, destination: Destination, options: SourceOptions) -> 
         classes = destination.open([name]).description.classes
     elif not os.path.exists(name):
         raise UsageError(f"--classes-from {name} does not exist. Convert the training set first")
-    elif (kind := kind_of(Path(name))) == MANIFEST:
+    elif (kind := detect([Path(name)], options.annotations)) == MANIFEST:
         classes = read_class_list(Path(name))
     else:
         with contextlib.closing(
-            kind.open([Path(name)], SourceOptions(progress=options.progress, skip_bad=True))
+            kind.open([Path(name)], SourceOptions(progress=options.progress, skip_bad=True, split=options.split))
         ) as source:
             classes = None if source.classes is None else list(source.classes)
     if not classes:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...dataset_format.common.account import Account, ConversionWarning
+from ...dataset_format.common.account import Account, ConversionWarning, Recorder
 from ...dataset_format.common.errors import BadSampleError, StokerError, UsageError, describe_exception
 from ...dataset_format.common.progress import progress_bar
 from ...dataset_format.write.encoder import Keyed, SampleEncoder
@@ -24,6 +24,7 @@ from ..spool import Spool
 from .arrays import store_as_arrays
 from .deep import store_as_deep, with_deep_flags
 from .destination import Destination
+from .json_columns import JsonColumns
 
 #: After a bad sample, this many are tried to see whether leaving out the bad ones would leave any.
 _SAMPLES_TRIED = 1000
@@ -45,6 +46,11 @@ class Conversion:
         #: Why the source stopped, which the writer would otherwise report as its own failure.
         self._failure: Exception | Unreadable | None = None
         self._repeated: list[int] = []
+        self._json_columns: list[JsonColumns] = []
+        for name in options.json_columns:
+            added = JsonColumns(source, name, options)
+            added.survey(source.scan(added.field) or self._scan(added.position))
+            self._json_columns.append(added)
         if options.deep_columns:
             store_as_deep(source, self._values(0), options)
         if options.array_columns:
@@ -68,10 +74,10 @@ class Conversion:
     def _feed(self, writer: DatasetWriter, seed: int | None) -> None:
         source = self.source
         assert isinstance(source, IndexedSource | StreamSource)
-        if isinstance(source, IndexedSource) and source.is_shareable and not self._repeated:
+        if isinstance(source, IndexedSource) and source.is_shareable and not (self._repeated or self._json_columns):
             writer.from_indexed_dataset(source, shuffle_indices=seed is not None, seed=seed or 0, keys=source.keys)
         elif isinstance(source, IndexedSource):
-            writer.from_iterable(self._good(self._samples(seed)), total=len(source))
+            writer.from_iterable(self._good(self._samples(seed, self.account)), total=len(source))
         elif seed is None:
             writer.from_iterable(self._good(self._samples(None)), total=source.total)
         else:
@@ -83,16 +89,34 @@ class Conversion:
                 shuffled = (pickle.loads(spool[index]) for index in _order(len(spool), seed))
                 writer.from_iterable(shuffled, total=len(spool))
 
-    def _samples(self, seed: int | None) -> Iterator[Any]:
-        """One pass over the source in this process. Only an indexed source can be shuffled here."""
+    def _samples(self, seed: int | None, account: Account | None = None) -> Iterator[Any]:
+        """One pass over the source in this process.
+
+        Only an indexed source can be shuffled here. What it reports of its samples goes to `account`.
+        """
         source = self.source
         assert isinstance(source, IndexedSource | StreamSource)
-        for sample in source if isinstance(source, StreamSource) else _fetched(source, _order(len(source), seed)):
-            if self._repeated and not isinstance(sample, Unreadable):
-                values: Any = sample.values if isinstance(sample, Keyed) else sample
-                values = (*values, *(values[position] for position in self._repeated))
-                sample = Keyed(sample.key, values) if isinstance(sample, Keyed) else values
-            yield sample
+        samples = source if isinstance(source, StreamSource) else _fetched(source, _order(len(source), seed), account)
+        for number, sample in enumerate(samples):
+            adds_values = (self._repeated or self._json_columns) and not isinstance(sample, Unreadable)
+            yield self._extended(sample, number) if adds_values else sample
+
+    def _extended(self, sample: Any, number: int) -> Any:
+        """The sample with the values of the fields that `--column` has added."""
+        key, values = sample if isinstance(sample, Keyed) else (None, sample)
+        try:
+            for added in self._json_columns:
+                values = (*values, *added.values(values))
+        except UsageError as error:
+            return Unreadable(key or f"sample {number}", str(error))
+        values = (*values, *(values[position] for position in self._repeated))
+        return values if key is None else Keyed(key, values)
+
+    def _scan(self, position: int) -> Iterator[tuple[str, Any]]:
+        for number, sample in enumerate(self._samples(None)):
+            if not isinstance(sample, Unreadable):
+                key, values = sample if isinstance(sample, Keyed) else (f"sample {number}", sample)
+                yield key, values[position]
 
     def _values(self, seed: int | None) -> Iterator[Any]:
         """The values of each sample that can be read, for looking at them before they are written."""
@@ -160,13 +184,19 @@ def _order(length: int, seed: int | None) -> Iterable[int]:
     return range(length) if seed is None else map(int, np.random.RandomState(seed).permutation(length))
 
 
-def _fetched(source: IndexedSource, indices: Iterable[int]) -> Iterator[Any]:
+def _fetched(source: IndexedSource, indices: Iterable[int], account: Account | None) -> Iterator[Any]:
     for index in indices:
         key = None if source.keys is None else source.keys[index]
         try:
-            yield source[index] if key is None else Keyed(key, source[index])
+            with Recorder([], (-1, -1)) as recorder:
+                values = source[index]
         except (UsageError, SourceError) as error:
             yield Unreadable(key or f"sample {index}", describe_exception(error))
+            continue
+        if account is not None:
+            recorder.end_sample(index, key, is_stored=True)
+            account.merge(recorder.account)
+        yield values if key is None else Keyed(key, values)
 
 
 def _as_unreadable(error: BadSampleError) -> Unreadable:

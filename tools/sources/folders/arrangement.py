@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Collection
@@ -12,6 +13,7 @@ from .masks import MASK_SUFFIXES
 from .tree import OTHER_FILES, Tree, joined
 
 _MASK_FOLDERS = {"masks", "mask", "annotations", "labels", "segmentationclass"}
+_TARGET_WORDS = {"hr", "depth", "depths", "gt", "target"}
 
 
 class Arrangement:
@@ -79,6 +81,11 @@ class Arrangement:
                 f"{path} holds {some([image_folder, mask_folder])}, which become classes. To pair images with "
                 f"masks, run: write_dataset {self._source(image_folder)} OUT.stoker --masks {self._source(mask_folder)}"
             )
+        elif pair := self._pair():
+            doubts.append(
+                f"{path} holds {some(pair)}, which become classes. To store them as pairs, run: write_dataset "
+                f"{self._source(pair[0])} OUT.stoker --pair {shlex.quote(f'target={path / pair[1]}')}"
+            )
         elif (
             len(self.classes) == 1 and len(folders := next(iter(self.classes.values()))) > 2 and folders[0] != self.top
         ):
@@ -88,8 +95,8 @@ class Arrangement:
             )
         if self._is_yolo():
             doubts.append(
-                f"{path} looks like a YOLO dataset, with images/ beside labels/. Its folders become the classes, and "
-                "its boxes do not become a field of boxes. For that, use DatasetWriter with a BoxField"
+                f"{path} looks like a YOLO dataset, with images/ beside labels/. Its folders become the classes. "
+                "To store its boxes, pass --annotations yolo"
             )
         if self.empty_classes:
             doubts.append(f"{path} has classes without images, which keep their labels: {some(self.empty_classes)}")
@@ -104,6 +111,14 @@ class Arrangement:
         stem = next(image_names, "").rpartition(".")[0]
         stems = {stem + suffix for suffix in MASK_SUFFIXES}
         return not tree.is_archive and any(name.rpartition(".")[0] in stems for name in mask_names)
+
+    def _pair(self) -> list[str]:
+        """Two classes of one size such as LR and HR, with the one that is named as a target last. Or else nothing."""
+        targets = [name for name in self.classes if _TARGET_WORDS & set(re.findall("[a-z]+", name.lower()))]
+        if self.tree.is_archive or len(self.classes) != 2 or len(targets) != 1:
+            return []
+        pair = sorted(self.classes, key=targets.__contains__)
+        return pair if self._count(pair[0]) == self._count(pair[1]) else []
 
     def _is_yolo(self) -> bool:
         for folder, (names, _) in self.tree.others.items():

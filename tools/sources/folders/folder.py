@@ -5,12 +5,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import stat
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,7 +35,7 @@ from ..tables.classes import label_names, numbered_classes, warn_of_numbered_cla
 from .arrangement import Arrangement
 from .masks import MaskFinder, check_sizes_match, mask_field
 from .sidecars import Sidecars
-from .tree import HIDDEN_FOLDERS, OTHER_FILES, Tree, joined
+from .tree import HIDDEN_FOLDERS, OTHER_FILES, Tree, joined, read_file
 
 _LOOSE_IMAGES = Remark("warning", "left-out images outside class folders", "Move them into a class folder")
 _EMPTY_ARCHIVES = Remark("ignored", "empty archives")
@@ -80,7 +81,7 @@ class ImageFolder(IndexedSource):
         self._labels, self._numbers, self._mask_numbers = array("i"), array("q"), array("q")
         self._starts: list[int] = []
         self._parts: list[_Part] = []
-        for arrangement, prefix in zip(arrangements, _key_prefixes(trees), strict=True):
+        for arrangement, prefix in zip(arrangements, key_prefixes(trees), strict=True):
             self._add(arrangement, prefix, labels)
         self._sidecars.add_fields(self)
         self.label_tables = self._sidecars.label_tables
@@ -93,7 +94,7 @@ class ImageFolder(IndexedSource):
         return len(self._numbers)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
-        part = self._parts[bisect_right(self._starts, index) - 1]
+        part = self._part_of(index)
         name = joined(part.top, self._keys[index][len(part.key_prefix) :])
         image = part.tree.read(name, self._numbers[index])
         values: list[Any] = [image, self._labels[index]] if self._has_labels else [image]
@@ -102,9 +103,18 @@ class ImageFolder(IndexedSource):
             check_sizes_match(image, values[-1], self._apply_orientation)
         return (*values, *self._sidecars.values(index, part.tree))
 
+    def scan(self, name: str) -> Iterator[tuple[str, Any]]:
+        place = list(self.fields).index(name) - (1 + self._has_labels + (self._masks is not None))
+        for index, key in enumerate(self._keys):
+            with contextlib.suppress(UsageError):  # The writer meets the same error, and reports it.
+                yield key, self._sidecars.values(index, self._part_of(index).tree)[place]
+
     def close(self) -> None:
         for tree in self._trees:
             tree.close()
+
+    def _part_of(self, index: int) -> _Part:
+        return self._parts[bisect_right(self._starts, index) - 1]
 
     def _without_empty(self, trees: Sequence[Tree]) -> Sequence[Tree]:
         """Programs that write a set of archives leave an empty one if all of its downloads failed."""
@@ -166,7 +176,8 @@ class ImageFolder(IndexedSource):
         tree.others.clear()
 
 
-def _key_prefixes(trees: Sequence[Tree]) -> list[str]:
+def key_prefixes(trees: Sequence[Tree]) -> list[str]:
+    """What starts the keys of each tree, so that those of several stay apart."""
     if len(trees) == 1:
         return [""]
     names = [portable(tree.path.resolve().name) for tree in trees]
@@ -175,8 +186,8 @@ def _key_prefixes(trees: Sequence[Tree]) -> list[str]:
 
 
 def open_source(paths: list[Path], options: SourceOptions) -> Source:
-    masks = scan_masks(options)
-    return ImageFolder([FolderTree(path, options, options.masks) for path in paths], options, masks)
+    masks, others = scan_masks(options), [*filter(None, [options.masks]), *options.pairs.values()]
+    return ImageFolder([FolderTree(path, options, others) for path in paths], options, masks)
 
 
 def scan_masks(options: SourceOptions) -> MaskFinder | None:
@@ -188,12 +199,12 @@ def scan_masks(options: SourceOptions) -> MaskFinder | None:
 
 
 class FolderTree(Tree):
-    """A folder on disk, with links followed. `leave_out` is a folder to skip, such as that of the masks."""
+    """A folder on disk, with links followed. `leave_out` has folders to skip, such as that of the masks."""
 
-    def __init__(self, path: Path, options: SourceOptions, leave_out: Path | None = None) -> None:
+    def __init__(self, path: Path, options: SourceOptions, leave_out: Sequence[Path] = ()) -> None:
         super().__init__(path)
         self._root = os.path.realpath(path)
-        self._left_out = leave_out and os.path.realpath(leave_out)
+        self._left_out = set(map(os.path.realpath, leave_out))
         # The folders still to scan, each with the real paths of its ancestors, by which a loop of links is found.
         self._pending: list[tuple[str, tuple[str, ...]]] = [("", (self._root,))]
         with progress_bar("scanning", None, options.progress, " files") as bar:
@@ -202,11 +213,7 @@ class FolderTree(Tree):
         self.unreadable.sort()
 
     def read(self, name: str, number: int) -> bytes:
-        try:
-            with open(os.path.join(self._root, native(name)), "rb") as file:
-                return file.read()
-        except OSError as error:
-            raise UsageError(f"it cannot be read: {error.strerror}") from None
+        return read_file(os.path.join(self._root, native(name)))
 
     def _scan(self, folder: str, trail: tuple[str, ...], bar: Any) -> None:
         self.add_folder(folder)
@@ -248,6 +255,6 @@ class FolderTree(Tree):
         real = os.path.realpath(path) if is_link else path
         if is_link and any(Path(visited).is_relative_to(real) for visited in trail):
             return f"it is a link back to {real}, which makes a loop. Remove the link"
-        if real != self._left_out:
+        if real not in self._left_out:
             self._pending.append((folder, (*trail, real)))
         return None

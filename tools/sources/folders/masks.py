@@ -12,7 +12,7 @@ from ....fields.image import pillow
 from ....fields.image.arrays import upright_size_of
 from ....fields.mask.field import MaskField
 from ..base import SourceError, SourceOptions
-from ..names import Names, composed, extension_of
+from ..names import Names, without_extension
 from .tree import OTHER_FILES, Tree, joined
 
 _MISSING, _AMBIGUOUS = -1, -2
@@ -36,7 +36,7 @@ class MaskFinder:
         self._by_stem: dict[str, int] = {}
         for folder in sorted(tree.folders):
             for name, _ in tree.images_in(folder):
-                path = _without_extension(name)
+                path = without_extension(name)
                 for table, stem in ((self._by_path, path), (self._by_stem, path.rpartition("/")[2])):
                     table[stem] = _AMBIGUOUS if stem in table else len(self._names)
                 self._names.append(name)
@@ -47,7 +47,7 @@ class MaskFinder:
 
     def find(self, image_name: str) -> int:
         """Return the number by which `read` finds the image's mask. If there is no single mask, `read` raises."""
-        path = _without_extension(image_name)
+        path = without_extension(image_name)
         folder, _, stem = path.rpartition("/")
         for suffix in MASK_SUFFIXES:
             number = self._by_path.get(path + suffix, _MISSING)
@@ -120,7 +120,3 @@ def _is_deep(mask: bytes | None) -> bool:
         return pillow.open_image(mask or b"").mode.startswith("I")
     except StokerError:
         return False
-
-
-def _without_extension(name: str) -> str:
-    return composed(name.rpartition(".")[0] if extension_of(name) else name)

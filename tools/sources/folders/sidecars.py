@@ -15,7 +15,7 @@ import posixpath
 import shlex
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -32,7 +32,7 @@ from ..base import Source, SourceOptions, Unreadable
 from ..names import BACKUP_EXTENSIONS, IMAGE_FOLDERS, Names, composed, extension_of, has_image_extension, native
 from ..tables.columns import PathFinder, free_name, make_field
 from ..tables.manifest import Manifest
-from ..tables.manifest_rows import is_coco, open_rows
+from ..tables.manifest_rows import is_coco, open_rows, start_of
 from .tree import OTHER_FILES, Tree, joined
 
 _METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv")
@@ -46,7 +46,7 @@ _EMPTY: dict[type[Field], Any] = {TextField: "", JSONField: None, BytesField: b"
 
 _METADATA = Remark("warning", "tables of metadata that are not stored", "--sidecars stores their columns")
 _ARCHIVES = Remark("warning", "archives among the images that are not opened", "Unpack them, or convert them apart")
-_COCO = Remark("warning", "COCO annotation files that are not stored", "DatasetWriter with a BoxField stores boxes")
+_COCO = "COCO annotation files that are not stored"
 _TABLES = Remark("warning", "tables that are not stored", "A table that names the images can be the source itself")
 _SPARE_ROWS = Remark("warning", "rows of metadata for a file that is not a sample or has an earlier row, left out")
 _NO_ROW = Remark("warning", "images without a row of metadata, which get empty values")
@@ -73,7 +73,7 @@ class Sidecars:
         # YOLO and Pascal VOC keep the sidecars of images/train/1.jpg in another folder: labels/train/1.txt.
         self._parallel = defaultdict(list)
         for folder in sorted(tree.others):
-            for pattern in () if tree.count_in(folder) else _patterns(folder):
+            for pattern in () if tree.count_in(folder) else folder_patterns(folder):
                 self._parallel[pattern].append(folder)
 
     def add(self, name: str) -> None:
@@ -131,30 +131,30 @@ class Sidecars:
         values = [] if self._table is None else self._table.values(index)
         for extension, places in self._places.items():
             kind, place = _KINDS.get(extension, "bytes"), places[index]
-            try:
-                values.append(
-                    self._parse(b"" if place < 0 else tree.read(self._names[place], self._numbers[place]), kind)
-                )
-            except UnicodeError:
-                advice = "Save it as UTF-8, or name its encoding, as in --encoding cp1252"
-                raise UsageError(
-                    f"{self._names[place]} is not {self._options.encoding or 'Unicode'} text. {advice}"
-                ) from None
-            except (ValueError, RecursionError) as error:
-                raise UsageError(f"its sidecar {self._names[place]} cannot be read: {error}") from None
+            values.append(self._read(tree, place, kind))
         return values
 
-    def _parse(self, data: bytes, kind: str) -> Any:
+    def _read(self, tree: Tree, place: int, kind: str) -> Any:
+        name = self._names[place] if place >= 0 else ""
+        try:
+            data = tree.read(name, self._numbers[place]) if name else b""
+        except UsageError as error:
+            raise UsageError(f"its sidecar {name} cannot be read: {error}") from None
         if kind == "bytes":
             return data
-        text = data.decode(self._options.encoding or json.detect_encoding(data))
-        if kind == "json":
+        text = text_of(data, self._options.encoding, name)
+        if kind != "json":
+            return text.replace("\r\n", "\n").removesuffix("\n")  # Editors end a file with a line end.
+        try:
             return json.loads(text) if text.strip() else None
-        return text.replace("\r\n", "\n").removesuffix("\n")  # Editors end a file with a line end.
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"its sidecar {name} cannot be read: {error}") from None
 
     def _list_candidates(self, folder: str) -> None:
         self._folder, self._by_stem = folder, {}
-        parallel = [home for pattern in _patterns(folder, IMAGE_FOLDERS) for home in self._parallel.get(pattern, ())]
+        parallel = [
+            home for pattern in folder_patterns(folder, IMAGE_FOLDERS) for home in self._parallel.get(pattern, ())
+        ]
         for home in [folder] * (folder in self._tree.others) + parallel:
             for position, name in enumerate(self._tree.others[home][0]):
                 extension = extension_of(name)
@@ -170,7 +170,9 @@ class Sidecars:
         name, self._is_used[home][position] = joined(home, names[position]), 1
         if not self._options.sidecars:
             what = f".{extension} files that are named as an image is, and are not stored"
-            self._account.add(Remark("warning", what, "--sidecars stores them as a field"), name)
+            cure = "--sidecars stores them as a field"
+            cure += ". If they are Pascal VOC's, --annotations voc reads their boxes" if extension == "xml" else ""
+            self._account.add(Remark("warning", what, cure), name)
             return
         places = self._places.setdefault(extension, array("q"))
         places.extend([*[-1] * (self._num_images - len(places)), len(self._names)])
@@ -178,7 +180,16 @@ class Sidecars:
         self._numbers.append(numbers[position])
 
 
-def _patterns(folder: str, only: set[str] | None = None) -> Iterator[str]:
+def text_of(data: bytes, encoding: str | None, name: str) -> str:
+    """Decode a file that goes with an image. `encoding` is that of `--encoding`."""
+    try:
+        return data.decode(encoding or json.detect_encoding(data))
+    except UnicodeError:
+        advice = "Save it as UTF-8, or name its encoding, as in --encoding cp1252"
+        raise UsageError(f"{name} is not {encoding or 'Unicode'} text. {advice}") from None
+
+
+def folder_patterns(folder: str, only: Collection[str] | None = None) -> Iterator[str]:
     """The folder's path with one part replaced by "*", for each part, or for each that is in `only`."""
     parts = folder.split("/")
     for depth, part in enumerate(parts):
@@ -192,8 +203,11 @@ def _table_remark(tree: Tree, name: str) -> Remark:
     is_surely_a_table = extension not in ("txt", "json") or "annot" in name.lower() or "label" in name.lower()
     with contextlib.suppress(StokerError, OSError):
         if not tree.is_archive and extension != "parquet":
-            if is_coco(table):
-                return _COCO
+            if is_coco(start_of(table)):
+                folders = [folder for folder in tree.folders if tree.count_in(folder)]
+                root = ["--root", str(tree.path / native(folders[0]))] if len(folders) == 1 else []
+                command = shlex.join(["write_dataset", str(table), "OUT.stoker", *root])
+                return Remark("warning", _COCO, f"To store this one's annotations, run: {command}")
             rows = [row.cells.values() for row in islice(open_rows(table, SourceOptions(), []), 20) if not row.problem]
             paths = [
                 next((cell for cell in cells if has_image_extension(str(cell))), next(iter(cells), ""))

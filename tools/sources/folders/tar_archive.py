@@ -24,6 +24,7 @@ from .tree import OTHER_FILES, ArchiveTree, clean_name, joined
 def open_source(paths: list[Path], options: SourceOptions) -> Source:
     given = {name: getattr(options, name) for name in ("masks", "root", "class_per_source", "numeric_labels")}
     folder_flags = [f"--{name.replace('_', '-')}" for name, value in given.items() if value not in (None, False)]
+    folder_flags += ["--pair"] if options.pairs else []
     is_folder = options.webdataset is False or bool(folder_flags)
     if options.webdataset and is_folder:
         raise UsageError(f"{folder_flags[0]} is for archives of folders, and does not go with --webdataset")
@@ -37,14 +38,14 @@ def open_source(paths: list[Path], options: SourceOptions) -> Source:
     with contextlib.ExitStack() as stack:
         spool = Spool(options.scratch)
         stack.callback(spool.close)
-        source = ImageFolder([_tree_of(path, options, spool) for path in paths], options, masks)
+        source = ImageFolder([tar_tree(path, options, spool) for path in paths], options, masks)
         stack.pop_all()
     if layout is not None and layout.has_groups and not options.sidecars:
         source.warnings.append(f"{paths[0]} was read as a folder of images. If it is a shard, pass --webdataset")
     return source
 
 
-def _tree_of(path: Path, options: SourceOptions, spool: Spool) -> TarTree:
+def tar_tree(path: Path, options: SourceOptions, spool: Spool) -> TarTree:
     """Inner archives are opened only if there is no image beside them, since they would change the classes."""
     tree = TarTree(path, options, spool, opens_inner=False)
     if tree.has_inner_archives and not tree.has_images:

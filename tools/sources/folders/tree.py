@@ -90,6 +90,14 @@ class Tree(ABC):
             yield joined(folder, name), numbers[name]
 
 
+def read_file(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError as error:
+        raise UsageError(f"it cannot be read: {error.strerror}") from None
+
+
 def joined(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 

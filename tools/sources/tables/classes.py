@@ -48,7 +48,7 @@ def label_names(
 
 def numbered_classes(found: Collection[str]) -> list[str]:
     """For `--numeric-labels`: a list of classes in which each name is at the position that it spells."""
-    if others := sorted(name for name in found if not _is_label_number(name)):
+    if others := sorted(name for name in found if not is_label_number(name)):
         raise UsageError(f"--numeric-labels needs classes named 0 to {_LARGEST_LABEL:,}, but there is {some(others)}")
     by_number = {int(name): name for name in found}
     if twins := sorted(set(found) - set(by_number.values())):
@@ -58,7 +58,7 @@ def numbered_classes(found: Collection[str]) -> list[str]:
 
 def warn_of_numbered_classes(labels: dict[str, int], warnings: list[str]) -> None:
     """Names are sorted as text, as torchvision sorts them, so "10" comes before "2"."""
-    if all(map(_is_label_number, labels)) and len(set(map(int, labels))) == len(labels):
+    if all(map(is_label_number, labels)) and len(set(map(int, labels))) == len(labels):
         for name in [name for name, label in labels.items() if int(name) != label][:1]:
             warnings.append(
                 f"the classes are numbered in the order of their names as text, as in torchvision, so '{name}' gets "
@@ -66,7 +66,7 @@ def warn_of_numbered_classes(labels: dict[str, int], warnings: list[str]) -> Non
             )
 
 
-def _is_label_number(name: str) -> bool:
+def is_label_number(name: str) -> bool:
     return name.isascii() and name.isdigit() and len(name) < 20 and int(name) <= _LARGEST_LABEL
 
 
@@ -156,7 +156,7 @@ class LabelLists:
     def observe(self, cell: Any) -> None:
         for name in self.split(cell, self._separator):
             self._labels.observe(name)
-            if _is_label_number(name):
+            if is_label_number(name):
                 self._largest = max(self._largest, int(name))
             else:
                 self._has_names = True

@@ -22,6 +22,8 @@ _SEPARATORS = ",\t;| "
 _LINES_FOR_A_HEADER = 100
 _FENCE = "`" * 3
 _COCO_LIST = re.compile(r'"(images|licenses)"\s*:\s*\[\s*\{|"annotations"\s*:\s*\[\s*\{[^}]*"image_id"')
+_OTHER_COCO_LIST = re.compile(r'"(annotations|categories)"\s*:\s*\[\s*\{')
+_HEAD_SIZE = 1 << 20
 _SHORT_LISTS = (["path"], ["path", "label"], ["label", "path"])
 #: A row without a header that has this many numbers is taken for a class and a box.
 _CLASS_AND_BOX = 5
@@ -100,22 +102,25 @@ class Rows(ABC):
         return ("\n" if line.startswith(_FENCE) else line for line in read_lines(self.path, self.encoding))
 
 
-def is_coco(path: Path) -> bool:
-    """Whether a file starts as one of COCO's JSON documents does. A real one is too large to be parsed for this."""
+def start_of(path: Path) -> str:
+    """Enough of a text file to tell its format."""
     with open(path, "rb") as file:
-        head = file.read(1 << 20)
-    text = head.decode(json.detect_encoding(head), errors="replace").strip()
+        head = file.read(_HEAD_SIZE)
+    return head.decode(json.detect_encoding(head), errors="replace")
+
+
+def is_coco(start: str) -> bool:
+    """Whether a file starts as one of COCO's JSON documents does. A real one is too large to be parsed for this."""
+    text = start.strip()
     first, _, rest = text.partition("\n")
-    is_json_lines = first.rstrip().endswith("}") and rest.lstrip().startswith("{")
-    return text.startswith("{") and not is_json_lines and _COCO_LIST.search(text) is not None
+    if not text.startswith("{") or (first.rstrip().endswith("}") and rest.lstrip().startswith("{")):
+        return False
+    # A row of a manifest may have "annotations" too, but it is one short line. In COCO's files, the images may follow.
+    is_document = not first.rstrip().endswith("}") or len(first) > _HEAD_SIZE // 8
+    return bool(_COCO_LIST.search(text) or (is_document and _OTHER_COCO_LIST.search(text)))
 
 
 def open_rows(path: Path, options: SourceOptions, warnings: list[str]) -> Rows:
-    if is_coco(path):
-        raise SourceError(
-            f"{path} holds annotations in COCO's format, which write_dataset does not read. For the images alone, "
-            "give their folder. To store boxes too, use DatasetWriter with a BoxField"
-        )
     lines = JSONLines(path, options.encoding or find_encoding(path, warnings))
     first = next((line for _, line in lines.contents()), "")
     if first == "[" or first.replace(" ", "").startswith("[{"):

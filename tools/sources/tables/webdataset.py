@@ -24,7 +24,7 @@ from ....dataset_format.files.tar_format import TarReader
 from ....dataset_format.write.encoder import Keyed
 from ..base import SourceError, SourceOptions, StreamSource, Unreadable
 from ..folders.tree import clean_name
-from ..names import IMAGE_EXTENSIONS, composed, is_hidden_folder, is_system_file, some
+from ..names import IMAGE_EXTENSIONS, composed, has_image_extension, is_hidden_folder, is_system_file, some
 from . import columns
 from .classes import TableLabels
 
@@ -150,6 +150,11 @@ class WebDatasetShards(StreamSource):
                 has_image = "image" in self._kinds and "image" in sample.parts
                 yield Keyed(f"{sample.stem}.{sample.parts['image'][0]}" if has_image else sample.stem, tuple(values))
 
+    def scan(self, name: str) -> Iterator[tuple[str, Any]]:
+        for sample in self._samples(lambda name: None, skips_images=True):
+            with contextlib.suppress(UsageError):  # The writer meets the same error, and reports it.
+                yield f"{sample.shard}: {sample.stem}", self._value(name, sample)
+
     def _account_for(self, sample: _Sample) -> None:
         for name in sorted(sample.parts.keys() - self._kinds):
             suffix = sample.parts[name][0]
@@ -201,17 +206,19 @@ class WebDatasetShards(StreamSource):
                 break
         return samples
 
-    def _samples(self, leave_out: Callable[[str], None]) -> Iterator[_Sample]:
+    def _samples(self, leave_out: Callable[[str], None], skips_images: bool = False) -> Iterator[_Sample]:
         """`leave_out` is told the name of each member that is no part of a sample."""
         for path in self._paths:
             with contextlib.closing(TarReader(path)) as reader:
-                for stem, group in groupby(self._members(reader, leave_out), lambda member: member[0]):
+                for stem, group in groupby(self._members(reader, leave_out, skips_images), lambda member: member[0]):
                     yield _gather(path, stem, [member[1:] for member in islice(group, FIELDS.value + 1)])
 
-    def _members(self, reader: TarReader, leave_out: Callable[[str], None]) -> Iterator[tuple[str, str, bytes | None]]:
+    def _members(
+        self, reader: TarReader, leave_out: Callable[[str], None], skips_images: bool
+    ) -> Iterator[tuple[str, str, bytes | None]]:
         for member in reader:
             if not member.isdir() and (split := _split(member.name, self._pattern)):
-                yield *split, _data(member, reader)
+                yield *split, b"" if skips_images and has_image_extension(member.name) else _data(member, reader)
             elif not member.isdir():
                 leave_out(member.name)
 

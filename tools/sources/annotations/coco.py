@@ -1,0 +1,378 @@
+"""COCO's JSON as a source: boxes, instances, keypoints and captions, also as LVIS, CVAT and Roboflow write them.
+
+Several files give one sample for each image, so the instances, keypoints and captions of a split can be joined.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ....dataset_format.common.account import Remark, report
+from ....dataset_format.common.errors import UsageError
+from ....dataset_format.common.limits import FIELDS
+from ....dataset_format.common.memory import Array
+from ....dataset_format.common.progress import progress_bar
+from ....fields import KeypointField, MultiLabelField
+from ..base import Source, SourceError, SourceOptions, Unreadable
+from ..folders.tree import read_file
+from ..names import Names, has_image_extension, is_system_file
+from ..tables import columns
+from .coco_file import CocoFile, identifier, keypoint_layout, number_categories
+from .objects import AnnotatedImages, Annotation, Pickles, box_around, finite_numbers, stated_size
+from .outlines import mask_of_runs, mask_tools, polygons_of
+
+#: The keys that the fields are made from. Any other is stored as an attribute or a column, or else is in the account.
+_IMAGE_KEYS = {"id", "file_name", "filename", "height", "width"}
+_OBJECT_KEYS = {"image_id", "category_id", "bbox", "segmentation", "keypoints", "iscrowd", "area"}
+_NOTE_KEYS = {"image_id", "category_id", "caption"}
+#: Keys that say where something came from. They are left out without a warning.
+_RECORD_KEEPING = {"id", "license", "coco_url", "flickr_url", "date_captured", "extra", "rights_holder"}
+_NOT_ATTRIBUTES = {"boxes", "labels", "canvas_size"}
+_COLUMN_KINDS = ("int", "float", "text", "json")
+
+_REPEATED = Remark("ignored", "repeated entries of an image")
+_SHARED_FILE = Remark("warning", "images that are listed under several ids, and are stored once for each")
+_UNLISTED = Remark("ignored", "images in the same folders that the annotations do not list")
+_OTHER_LISTS = Remark("warning", "lists beside the images and annotations, which are not stored")
+_ROTATED = Remark("warning", "rotated boxes, which are stored upright with the angle in the attribute 'rotation'")
+_NO_BOX = Remark("warning", "objects without a box, which get the one around their outline or keypoints")
+_NO_AREA = Remark("warning", "objects without an area, which get that of their box")
+
+
+def open_source(paths: list[Path], options: SourceOptions) -> Source:
+    return CocoSource(paths, options)
+
+
+class _KeyTally:
+    """Counts the values under each key of some dicts, and notes their types. Empty values do not count."""
+
+    def __init__(self, known: set[str]) -> None:
+        self._known, self.total = known, 0
+        self.counts: Counter[str] = Counter()
+        self._types: dict[str, set[type]] = defaultdict(set)
+
+    def observe(self, entry: dict[str, Any]) -> None:
+        self.total += 1
+        for key, value in entry.items():
+            if key not in self._known and (value or isinstance(value, int | float)):
+                self.counts[key] += 1
+                self._types[key].add(str if type(value) is int and abs(value) >= 2**63 else type(value))
+
+    def dtype_of(self, key: str) -> str | None:
+        """The dtype that holds all the values, with NaN for the missing ones, or None if they are not all numbers."""
+        types = self._types[key]
+        if not types <= {bool, int, float} or key in _NOT_ATTRIBUTES:
+            return None
+        return "float64" if float in types or self.counts[key] < self.total else "int64" if int in types else "bool"
+
+
+class CocoSource(AnnotatedImages):
+    """The fields are `image`; `boxes`, `instances`, `keypoints`, `captions` and `label` if there are any; `image_id`.
+
+    An annotation is an *object* if it has a box, an outline or keypoints. Otherwise it is a *note* on the whole image:
+    a caption, or a class as in iNaturalist.
+    """
+
+    def __init__(self, paths: list[Path], options: SourceOptions) -> None:
+        super().__init__(options)
+        self._paths, self._images, self._records = Names(), Pickles(), Pickles()
+        self._tallies = {"image": _KeyTally(_IMAGE_KEYS), "object": _KeyTally(_OBJECT_KEYS)}
+        self._tallies["note"] = _KeyTally(_NOTE_KEYS)
+        #: For each annotation: its sample, its file's number, and its index in `_records`.
+        self._places = array("q")
+        #: What the annotations have, such as "instances", and the most keypoints in one.
+        self._found: set[str] = set()
+        self._most_keypoints = 0
+        files = [CocoFile(path, options, self._records) for path in paths]
+        samples = self._add_images(files)
+        used: set[str] = set()
+        notes = [self._add_annotations(file, number, samples[number], files, used) for number, file in enumerate(files)]
+        self.classes = number_categories(files, used, options.classes, self.warnings)
+        self._labels = [file.labels for file in files]
+        self._add_fields(files, [sample for each in notes for sample in each])
+        self._keep_header(files)
+        places = np.array(self._places, np.int64).reshape(-1, 3)
+        self._rows = places[np.argsort(places[:, 0], kind="stable")]
+        self._starts = np.searchsorted(self._rows[:, 0], np.arange(len(self) + 1))
+        del self._places
+        self._finish(paths[0], [key for tally in self._tallies.values() for key in tally.counts])
+        if "instances" in self.fields:
+            mask_tools()
+
+    def _add_images(self, files: list[CocoFile]) -> list[dict[str, int]]:
+        """Make a sample of each image. For each file, return the samples by the images' ids."""
+        samples: dict[tuple[str, str], int] = {}
+        result: list[dict[str, int]] = []
+        for file in files:
+            result.append(by_id := dict[str, int]())
+            for image, (key, path, problem) in zip(file.images, file.image_files(self._options), strict=True):
+                own_id = identifier(image["id"])
+                sample = samples.setdefault((path or key, own_id), len(self))
+                if own_id in by_id and by_id[own_id] != sample:
+                    raise SourceError(
+                        f"{file.path} gives the id {own_id} to {self._keys[by_id[own_id]]} and to {key}, so their "
+                        "annotations cannot be told apart. Give each image an id of its own"
+                    )
+                self.account.add(_REPEATED, key, total=own_id in by_id)
+                by_id[own_id] = sample
+                if sample == len(self):
+                    self._keys.append(key)
+                    self._paths.append(path)
+                    self._images.append(image)
+                    self._tallies["image"].observe(image)
+                    self._problems |= {sample: problem} if problem else {}
+        self._are_ids_numbers = all(_is_int64(own_id) for _, own_id in samples)
+        self._account_for_files(Counter(filter(None, self._paths)))
+        return result
+
+    def _account_for_files(self, uses: Counter[str]) -> None:
+        for path in (path for path, count in uses.items() if count > 1):
+            self.account.add(_SHARED_FILE, os.path.basename(path))
+        for folder in sorted(set(map(os.path.dirname, uses))):
+            with contextlib.suppress(OSError):  # A folder may allow reading its files, but not listing them.
+                for name in sorted(os.listdir(folder)):
+                    if (
+                        os.path.join(folder, name) not in uses
+                        and has_image_extension(name)
+                        and not is_system_file(name)
+                    ):
+                        self.account.add(_UNLISTED, name)
+
+    def _add_annotations(
+        self, file: CocoFile, number: int, samples: dict[str, int], files: list[CocoFile], used: set[str]
+    ) -> list[int]:
+        """Give the file's annotations to their samples, and add their categories to `used`.
+
+        Return the sample of each note that is a class.
+        """
+        classified, has_categories = [], any(each.names for each in files)
+        with progress_bar("scanning", None, self._options.progress, " annotations") as bar:
+            for record, entry in file.annotations():
+                bar.update()
+                if "segments_info" in entry:
+                    raise SourceError(
+                        f"{file.path} is in COCO's panoptic format, which is not read. Give the file of instances"
+                    )
+                sample = samples.get(identifier(entry.get("image_id")))
+                if sample is None:
+                    cause = f"its image_id, {entry.get('image_id')!r}, is not among the images. Add that, or remove it"
+                    self.unreadable.append(Unreadable(f"{file.path}: {_title(entry)}", cause))
+                    continue
+                self._places.extend((sample, number, record))
+                is_object = self._observe(_flattened(entry), sample)
+                if entry.get("category_id") is None and not (is_object and has_categories):
+                    continue
+                category = identifier(entry.get("category_id"))
+                if has_categories and category not in file.names:
+                    self._problems.setdefault(
+                        sample,
+                        f"{_title(entry)} in {file.path} has the category_id {category}, which is not among the "
+                        "categories. Add it there, or remove the annotation",
+                    )
+                    continue
+                used.add(category)
+                classified += [] if is_object else [sample]
+        return classified
+
+    def _observe(self, entry: dict[str, Any], sample: int) -> bool:
+        """Note what an annotation has, and return whether it is an object."""
+        is_object = _is_object(entry)
+        self._tallies["object" if is_object else "note"].observe(entry)
+        if entry.get("segmentation"):
+            self._found.add("instances")
+        if isinstance(points := entry.get("keypoints"), list) and points:
+            self._most_keypoints = max(self._most_keypoints, len(points) // 3 if len(points) > 2 else 1)
+        if not is_object and entry.get("caption") is not None:
+            self._found.add("captions")
+        if is_object and entry.get("rotation"):
+            self.account.add(_ROTATED, self._keys[sample])
+        return is_object
+
+    def _add_fields(self, files: list[CocoFile], classified: list[int]) -> None:
+        options, objects = self._options, self._tallies["object"]
+        FIELDS.check(sum(len(tally.counts) for tally in self._tallies.values()), f"the keys in {files[0].path} make")
+        self._attributes = {
+            key: dtype
+            for key in sorted(objects.counts)
+            if (dtype := objects.dtype_of(key)) and columns.forced_type(key, options) is None
+        }
+        self._keypoints: KeypointField | None = None
+        self._layouts: list[dict[str, list[int]]] = []
+        if self._most_keypoints:
+            self._keypoints, self._layouts = keypoint_layout(files, self._most_keypoints)
+        if objects.total or not self._tallies["note"].total:
+            attributes = {"iscrowd": "bool", "area": "float32"} | self._attributes
+            self._add_object_fields(attributes, "instances" in self._found, self._keypoints)
+        if "captions" in self._found:
+            self.fields["captions"] = columns.make_field("json", options)
+        self._has_one_class_each = sorted(classified) == list(range(len(self)))
+        if classified and self.classes:
+            is_single = self._has_one_class_each
+            self.fields["label"] = (
+                columns.make_field("int", options) if is_single else MultiLabelField(len(self.classes))
+            )
+        self.fields["image_id"] = columns.make_field("int" if self._are_ids_numbers else "text", options)
+        #: For each field that `--column` asks for: whether its key is that of an image, object or note, and the key.
+        self._extras: dict[str, tuple[str, str]] = {}
+        for owner, tally in self._tallies.items():
+            for key in sorted(tally.counts.keys() - (self._attributes if owner == "object" else ())):
+                self._add_column(owner, key, tally.counts[key])
+
+    def _add_column(self, owner: str, key: str, count: int) -> None:
+        kind = columns.forced_type(key, self._options)
+        if kind == "drop":
+            self.account.add(columns.DROPPED_COLUMNS, key)
+        elif kind is None:
+            what = f"values of '{key}' in the {'images' if owner == 'image' else 'annotations'}"
+            cure = f"{columns.column_flag(key, 'json')} stores these values"
+            self.account.add(Remark("ignored" if key in _RECORD_KEEPING else "warning", what, cure), total=count)
+        elif kind not in _COLUMN_KINDS or (owner != "image" and kind != "json"):
+            raise UsageError(f"'{key}' cannot be stored as {kind}. {columns.column_flag(key, 'json')} takes any value")
+        else:
+            name = columns.free_name(key, self.fields)
+            self.fields[name], self._extras[name] = columns.make_field(kind, self._options), (owner, key)
+
+    def _keep_header(self, files: list[CocoFile]) -> None:
+        """Put the categories, `info` and `licenses` into the metadata. Of several files, the first to have one wins."""
+        header: dict[str, Any] = {}
+        categories: dict[tuple[str, str], dict[str, Any]] = {}
+        for file in files:
+            for key, value in file.document.items():
+                if isinstance(value, list) and value and key != "licenses":
+                    self.account.add(_OTHER_LISTS, key)
+                else:
+                    header.setdefault(key, value)
+            for category in file.categories:
+                key = identifier(category["id"])
+                known = categories.get((key, file.names[key]), {})
+                categories[key, file.names[key]] = category | known | {"label": file.labels.get(key)}
+        self.metadata["coco"] = header | {"categories": list(categories.values())}
+
+    def _read_image(self, index: int) -> bytes:
+        return read_file(self._paths[index])
+
+    def _annotation(self, index: int) -> Annotation:
+        image, entries = self._images[index], self._entries(index)
+        objects = [(file, entry) for file, entry in entries if _is_object(entry)]
+        notes = [(file, entry) for file, entry in entries if not _is_object(entry)]
+        annotation = Annotation(stated_size(image.get("height"), image.get("width")))
+        self._read_objects(annotation, objects)
+        classes = self._labels_of((file, entry) for file, entry in notes if entry.get("category_id") is not None)
+        annotation.values = {
+            "captions": [str(entry["caption"]) for _, entry in notes if entry.get("caption") is not None],
+            "label": classes[0] if self._has_one_class_each else sorted(set(classes)),
+            "image_id": (int if self._are_ids_numbers else str)(identifier(image["id"])),
+        }
+        for name, (owner, key) in self._extras.items():
+            rows = objects if owner == "object" else notes
+            annotation.values[name] = image.get(key) if owner == "image" else [entry.get(key) for _, entry in rows]
+        return annotation
+
+    def _entries(self, index: int) -> list[tuple[int, dict[str, Any]]]:
+        """A sample's annotations, each with its file's number. One that a later file repeats is merged with that."""
+        entries: list[tuple[int, dict[str, Any]]] = []
+        seen: dict[str, int] = {}
+        for _, file, record in self._rows[self._starts[index] : self._starts[index + 1]].tolist():
+            entry = _flattened(self._records[record])
+            place = seen.setdefault(identifier(entry.get("id")), len(entries)) if _is_object(entry) else len(entries)
+            if place < len(entries) and entries[place][0] != file and _are_alike(entries[place][1], entry):
+                # The file that has the keypoints is the one whose categories name them.
+                earlier_file, earlier = entries[place]
+                filled = {key: value for key, value in entry.items() if value or key not in earlier}
+                entries[place] = file if entry.get("keypoints") else earlier_file, earlier | filled
+            else:
+                entries.append((file, entry))
+        return entries
+
+    def _read_objects(self, annotation: Annotation, objects: list[tuple[int, dict[str, Any]]]) -> None:
+        boxes, areas, crowds = [], [], []
+        keypoints = np.zeros((len(objects), len(self._keypoints.names) if self._keypoints else 0, 3))
+        for (file, entry), points in zip(objects, keypoints, strict=True):
+            try:
+                if entry.get("keypoints"):
+                    self._read_keypoints(points, file, entry)
+                boxes.append(box := _box_of(entry, points))
+                if (area := entry.get("area")) is None:
+                    report(_NO_AREA)
+                    area = abs((box[2] - box[0]) * (box[3] - box[1]))
+                area, is_crowd = finite_numbers([area, entry.get("iscrowd") or 0], "area and iscrowd").tolist()
+            except UsageError as error:
+                raise UsageError(f"{_title(entry)}: {error}") from None
+            areas.append(area)
+            crowds.append(bool(is_crowd))
+        annotation.boxes, annotation.labels = boxes, self._labels_of(objects)
+        annotation.attributes = {"iscrowd": crowds, "area": areas} | {
+            key: [value if isinstance(value := entry.get(key), int | float) else math.nan for _, entry in objects]
+            for key in self._attributes
+        }
+        annotation.outlines = [entry.get("segmentation") or None for _, entry in objects]
+        annotation.keypoints = keypoints if self._keypoints else None
+
+    def _read_keypoints(self, points: Array, file: int, entry: dict[str, Any]) -> None:
+        places = self._layouts[file].get(identifier(entry.get("category_id")), range(len(points)))
+        numbers = finite_numbers(entry["keypoints"], "keypoints")
+        if numbers.size != 3 * len(places):
+            raise UsageError(
+                f"it has {numbers.size} numbers for {len(places)} keypoints, but each takes x, y and a visibility. "
+                "Correct it, or its category's list of keypoints"
+            )
+        points[places] = numbers.reshape(-1, 3)
+
+    def _labels_of(self, entries: Iterable[tuple[int, dict[str, Any]]]) -> list[int]:
+        """Only in a file without categories can an object lack one. Its label is then 0."""
+        return [self._labels[file].get(identifier(entry.get("category_id")), 0) for file, entry in entries]
+
+
+def _is_object(entry: dict[str, Any]) -> bool:
+    return bool(entry.get("bbox") or entry.get("segmentation") or entry.get("keypoints"))
+
+
+def _are_alike(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Files that were exported apart can use one id for different objects."""
+    return all(first.get(key) == second.get(key) for key in ("category_id", "bbox"))
+
+
+def _flattened(entry: dict[str, Any]) -> dict[str, Any]:
+    """CVAT keeps further keys, such as "occluded", in a dict of their own."""
+    if not isinstance(inner := entry.get("attributes"), dict):
+        return entry
+    outer = {key: value for key, value in entry.items() if key != "attributes"}
+    return outer | {columns.free_name(key, outer.keys() | _OBJECT_KEYS): value for key, value in inner.items()}
+
+
+def _box_of(entry: dict[str, Any], keypoints: Array) -> list[float]:
+    if entry.get("bbox"):
+        box = finite_numbers(entry["bbox"], "bbox")
+        if box.shape != (4,):
+            raise UsageError(f"bbox must be left, top, width and height, not {entry['bbox']!r:.80}. Correct it")
+        return [*box[:2], *(box[:2] + box[2:])]
+    report(_NO_BOX)
+    points = keypoints[keypoints[:, 2] > 0, :2]
+    try:
+        if isinstance(outline := entry.get("segmentation") or None, list):
+            points = np.concatenate(polygons_of(outline))
+        elif outline is not None:
+            pixels = np.argwhere(mask_of_runs(outline))[:, ::-1]
+            points = np.concatenate([pixels, pixels + 1])
+    except UsageError as error:
+        raise UsageError(f"its outline {error}. Correct it") from None
+    return box_around(points) if len(points) else [0, 0, 0, 0]
+
+
+def _is_int64(text: str) -> bool:
+    """Whether an id is a number. "007" is not, since its zeros would be lost."""
+    digits = text.removeprefix("-")
+    return digits.isascii() and digits.isdigit() and not columns.is_code(digits)
+
+
+def _title(entry: dict[str, Any]) -> str:
+    return f"annotation {entry['id']}" if "id" in entry else "an annotation"
