@@ -78,7 +78,7 @@ class EpochCheck:
             raise WrongOutputError(f"an image has the size {images.shape[2:]}, which the recipe cannot give")
         # A sparse grid, so that the check does not show in the contender's memory.
         step = max(1, images.shape[-1] // 16)
-        levels = images[:, :, ::step, ::step].astype(np.float32).transpose(0, 2, 3, 1)
+        levels = images[:, :3, ::step, ::step].astype(np.float32).transpose(0, 2, 3, 1)
         if self._workload.normalised:
             levels = levels * STD + MEAN
         low, high = (-1, 256) if self._workload.faithful else (-300, 555)  # Erasing draws from a normal distribution.

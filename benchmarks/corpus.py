@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from .image_sets import PHOTO_SUFFIXES, ImageSet
+from .image_sets import BAND_SCALE, PHOTO_SUFFIXES, ImageSet
 
 _MANIFEST = "manifest.json"
 
@@ -90,6 +90,10 @@ def _mean_colour(path: Path) -> list[float]:
     """The mean without a tenth at each edge, which crops seldom reach."""
     if path.suffix == ".npy":
         pixels = np.load(path)
+    elif path.suffix == ".tif":
+        import tifffile
+
+        pixels = tifffile.imread(path)[..., :3] / BAND_SCALE
     else:
         with Image.open(path) as image:
             image.draft("RGB", (64, 64))

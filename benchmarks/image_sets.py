@@ -15,6 +15,8 @@ from PIL import Image
 
 JPEG_SUFFIXES = (".jpg", ".jpeg")
 PHOTO_SUFFIXES = (*JPEG_SUFFIXES, ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm")
+#: A multispectral image has this many bands. The first three are a photo's colours, times `BAND_SCALE`.
+BANDS, BAND_SCALE = 13, 16
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class ImageSet:
     @property
     def is_png(self) -> bool:
         return self.suffix == ".png"
+
+    @property
+    def is_multispectral(self) -> bool:
+        return self.suffix == ".tif"
 
 
 def _open(photo: Path, longest_side: int | None = None) -> Image.Image:
@@ -87,6 +93,18 @@ def _write_mosaic(photos: Sequence[Path], number: int, target: Path, size: tuple
     _save(mosaic, target)
 
 
+def _write_bands(photos: Sequence[Path], number: int, target: Path) -> None:
+    """Further bands mix the colours. All get noise in their four low bits, which no packing can remove."""
+    import tifffile
+
+    _write_mosaic(photos, number, colours := target.with_suffix(".png"), size=(512, 512))
+    generator, levels = np.random.default_rng(number), np.asarray(_open(colours))
+    colours.unlink()
+    mixture = np.vstack([np.eye(3), np.random.default_rng(0).dirichlet(np.ones(3), BANDS - 3)])
+    values = (levels @ mixture.T + generator.random((*levels.shape[:2], BANDS))) * BAND_SCALE
+    tifffile.imwrite(target, values.astype(np.uint16), photometric="minisblack", planarconfig="contig")
+
+
 RESIZED = ImageSet("resized", 4000, ".jpg", _write_resized)
 COCO_SIZED = ImageSet("coco-sized", 512, ".jpg", _write_coco_sized, distinct=512)
 ORIGINAL = ImageSet("original", 4000, ".jpg", _write_original, source_suffixes=JPEG_SUFFIXES)
@@ -95,4 +113,5 @@ THUMBNAILS = ImageSet("thumbnails", 50_000, ".npy", _write_thumbnail)
 PROGRESSIVE = ImageSet("progressive", 4000, ".jpg", functools.partial(_write_resized, progressive=True))
 PNGS = ImageSet("pngs", 4000, ".png", _write_resized)
 LARGE_PNGS = ImageSet("large-pngs", 256, ".png", functools.partial(_write_mosaic, size=(2048, 1024)), distinct=16)
+MULTISPECTRAL = ImageSet("multispectral", 256, ".tif", _write_bands, distinct=32)
 MOSAICS = ImageSet("mosaics", 128, ".jpg", _write_mosaic, distinct=16)

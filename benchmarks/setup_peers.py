@@ -20,7 +20,7 @@ class Installation(NamedTuple):
     needs: str = ""
 
 
-_COMMON = ["torch==2.14.1", "torchvision==0.29.1", "opencv-python-headless"]
+_COMMON = ["torch==2.14.1", "torchvision==0.29.1", "opencv-python-headless", "tifffile"]
 _FFCV_DEPENDENCIES = ["numba", "terminaltables", "assertpy", "psutil", "fastargs", "tqdm"]
 
 INSTALLATIONS = {

@@ -9,6 +9,7 @@ from typing import Any
 from stoker import DatasetWriter, Loader, OrderOption, transforms
 from stoker.fields import ImageField, IntField, decoders
 
+from ..image_sets import BANDS
 from ..workload import Epochs, Job, Settings, Workload
 from .ffcv_api import image_pipeline
 
@@ -22,7 +23,8 @@ def file_name(workload: Workload) -> str:
 
 
 def write(job: Job, target: Path) -> None:
-    fields = {"image": ImageField(codec=job.settings["codec"]), "label": IntField()}
+    depth: dict[str, Any] = {"dtype": "uint16", "channels": BANDS} if job.workload.images.is_multispectral else {}
+    fields = {"image": ImageField(codec=job.settings["codec"], **depth), "label": IntField()}
     DatasetWriter(target, fields, num_workers=job.workers, progress=False).from_indexed_dataset(job.corpus)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from ...dataset_format.common.errors import PipelineError
 from ...pipeline.branching import RandomApply
 from ...pipeline.builtin import is_unmodified
-from ...pipeline.imaging.options import fill_levels
+from ...pipeline.imaging.painting import fill_pixel
 from ...pipeline.jit.draws import derive_key
 from ...pipeline.moves import Move
 from ...pipeline.operation import Operation
@@ -93,9 +93,8 @@ class ReframingDecoder(FramedDecoder, builtin="ReframingDecoder"):
             self._gates += [(given.p if is_gate else 1.0, derive_key("gate", len(self._steps)))] * len(steps)
             self._steps += steps
         self.multiple_of = getattr(self.decoder, "multiple_of", 1)
-        fills = {
-            tuple(np.resize(fill_levels(step.fill), 12)): step.fill for step in self._steps if hasattr(step, "fill")
-        }
+        given = [step.fill for step in self._steps if hasattr(step, "fill")]
+        fills = {fill_pixel(fill, self.field.channels, self.field.dtype).tobytes(): fill for fill in given}
         if len(fills) > 1:
             raise PipelineError(f"its steps paint one border, but have the fills {list(fills.values())}. Give them one")
         self.fill = next(iter(fills.values()), 0)

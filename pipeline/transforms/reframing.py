@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from ...dataset_format.common.arguments import image_size, positive_range, probability, real_number, whole_number
 from ...dataset_format.common.errors import PipelineError, UsageError
 from ..builtin import BuiltinOperation
-from ..imaging.options import Fill, fill_levels, interpolation_code
+from ..imaging.options import Fill, fill_values, interpolation_code
 from ..state import State
 
 _LARGEST_FACTOR, _MOST_TRIALS = 100.0, 10_000
@@ -44,7 +44,7 @@ class RandomZoomOut(Reframing, builtin="RandomZoomOut"):
     """
 
     def __init__(self, fill: Fill = 0, side_range: Sequence[float] = (1.0, 4.0), p: float = 0.5) -> None:
-        fill_levels(fill)
+        fill_values(fill)
         self.fill, self.side_range, self.p = fill, positive_range("side_range", side_range), probability("p", p)
         for factor in self.side_range:
             real_number("side_range", factor, 1, _LARGEST_FACTOR)
@@ -124,5 +124,5 @@ class FixedSizeCrop(Reframing, builtin="FixedSizeCrop"):
     """
 
     def __init__(self, size: int | tuple[int, int], fill: Fill = 0) -> None:
-        fill_levels(fill)
+        fill_values(fill)
         self.size, self.fill = image_size("size", size), fill

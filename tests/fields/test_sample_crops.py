@@ -131,5 +131,5 @@ def test_a_crop_of_a_large_image_checks_all_that_it_reads(large, tmp_path):
 
 @pytest.mark.integration
 def test_a_seeded_slice_of_the_fuzzer_finds_nothing():
-    counts = fuzz_counts("--module", "sample_tiles", "--cases", "10000")
-    assert len(counts) == 4 and min(counts) > 500  # Each target both decodes and refuses.
+    counts = fuzz_counts("--module", "sample_tiles", "--cases", "15000")
+    assert len(counts) == 6 and min(counts) > 500  # Each target both decodes and refuses.

@@ -1,4 +1,4 @@
-"""Changed sample tiles through the decoder of whole images, and through the image kernel."""
+"""Changed sample tiles through the decoder of whole images, and through the kernels of 8-bit and of deep images."""
 
 import struct
 
@@ -76,20 +76,24 @@ def by_the_specification(value, header):
 class SampleCropTarget:
     """Calls the image kernel as a worker does, past the checksums, which is as if they were repaired."""
 
+    pipelines = (
+        (3, "u1", (16, 16), 0.01, "bilinear", [NormalizeImage(128, 64)]),
+        (3, "u1", (5, 37), 0.98, "bicubic", [RandomHorizontalFlip(), ToTorchImage(False)]),
+        (1, "u1", (1, 3), 0.01, "nearest", []),
+        (4, "u1", (20, 3), 0.3, "bilinear", []),
+    )
+
     def __init__(self, folder):
         self.decoders = []
-        for mode, size, least_area, interpolation, rest in (
-            ("RGB", (16, 16), 0.01, "bilinear", [NormalizeImage(128, 64)]),
-            ("RGB", (5, 37), 0.98, "bicubic", [RandomHorizontalFlip(), ToTorchImage(False)]),
-            ("L", (1, 3), 0.01, "nearest", []),
-            ("RGBA", (20, 3), 0.3, "bilinear", []),
-        ):
-            sizes = [picture(side, side, channels=len(mode)) for side in (1, LARGEST_SIDE)]
-            path = write_images(folder / f"samples{len(self.decoders)}.stoker", sizes, codec="tiled", mode=mode)
+        for channels, dtype, size, least_area, interpolation, rest in self.pipelines:
+            sizes = [picture(side, side, channels=channels) for side in (1, LARGEST_SIDE)]
+            path = write_images(
+                folder / f"{channels}{dtype}{size}.stoker", sizes, dtype=np.dtype(dtype), channels=channels
+            )
             decoder = RandomResizedCropRGBImageDecoder(size, (least_area, 1), (0.1, 10), interpolation=interpolation)
             step = Loader(path, pipelines={"image": [decoder, *rest]})._plan().stages[0].step_table.placed[0].step
             dst = tuple(np.zeros((1, query.nbytes), np.uint8) for query in step.queries)
-            self.decoders.append((step, dst, sound_values(len(mode))))
+            self.decoders.append((step, dst, sound_values(channels, dtype)))
 
     def run(self, rng):
         step, dst, values = rng.choice(self.decoders)
@@ -97,8 +101,9 @@ class SampleCropTarget:
         sample = np.frombuffer(struct.pack("<Q8x", len(value)) + value + bytes(-len(value) % 16), np.uint8)
         state = np.zeros((1, STATE_COLUMNS), np.int64)
         state[0, :2] = sample.ctypes.data, len(sample)
-        channels, orientation = step.source.field.channels, rng.randint(1, 8) if rng.random() < 0.1 else 1
-        record = (POINTER_TAG << POINTER_OFFSET_BITS, 0, *header[:2], SAMPLE_TILES, channels, 8, orientation)
+        field, orientation = step.source.field, rng.randint(1, 8) if rng.random() < 0.1 else 1
+        depth = field.channels, 8 * field.dtype.itemsize
+        record = (POINTER_TAG << POINTER_OFFSET_BITS, 0, *header[:2], SAMPLE_TILES, *depth, orientation)
         context = context_for(step, np.array([rng.getrandbits(64)], np.uint64))
         try:
             step.function(np.zeros(1, np.int64), dst, np.array([record], IMAGE_RECORD), state, context)
@@ -107,4 +112,13 @@ class SampleCropTarget:
         return "decoded"
 
 
-TARGETS = SampleArrayTarget, SampleCropTarget
+class DeepCropTarget(SampleCropTarget):
+    pipelines = (
+        (13, "u2", (16, 16), 0.01, "bilinear", [RandomHorizontalFlip(), NormalizeImage(range(13), 64)]),
+        (9, "u2", (5, 37), 0.98, "nearest", [RandomHorizontalFlip(), NormalizeImage(9, 64, "f2"), ToTorchImage(False)]),
+        (1, "f4", (1, 3), 0.01, "bicubic", []),
+        (2, "u1", (50, 3), 0.3, "bicubic", [ToTorchImage(False)]),
+    )
+
+
+TARGETS = SampleArrayTarget, SampleCropTarget, DeepCropTarget
