@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -36,21 +37,31 @@ class _TorchScenes:
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
         import tifffile
-        import torch
-        from torchvision.transforms.v2 import functional
 
         scene = tifffile.memmap(self._corpus.path(index), mode="r")
         top, left = (random.randint(0, side - SIDE) for side in scene.shape[:2])
         crop = scene[top : top + SIDE, left : left + SIDE][:, :: random.choice((1, -1))]
-        image = torch.from_numpy(crop.transpose(2, 0, 1).astype(np.float32, order="C"))
-        image = functional.normalize(image, BAND_MEAN.tolist(), BAND_STD.tolist(), inplace=True)
-        return image, int(self._corpus.labels[index])
+        return np.array(crop), int(self._corpus.labels[index])
 
 
 def with_torch(job: Job) -> Epochs:
+    """Only uint16 crosses between processes, and the floats go to a buffer whose pages are already mapped."""
+    import torch
+
     from ..contenders.torch_loader import open_loader
 
-    return open_loader(job, _TorchScenes(job.corpus))
+    epochs = open_loader(job, _TorchScenes(job.corpus))
+    gain, bias = (np.tile(factor, SIDE).astype(np.float32) for factor in (1 / BAND_STD, -BAND_MEAN / BAND_STD))
+    buffer = np.empty((job.workload.batch_size, SIDE, SIDE, BANDS), np.float32)
+
+    def epoch() -> Iterator[tuple[Any, Any]]:
+        for crops, labels in epochs():
+            for crop, out in zip(crops.numpy(), buffer.reshape(len(buffer), SIDE, -1), strict=False):
+                np.multiply(crop.reshape(out.shape), gain, out=out)
+                out += bias
+            yield torch.from_numpy(buffer[: len(labels)]).permute(0, 3, 1, 2), labels
+
+    return epoch
 
 
 WORKLOAD = Workload(
