@@ -78,6 +78,9 @@ class MixSchedule:
     """Gives each rank its batches of a mixture. Its subclasses rearrange them into buckets."""
 
     buckets: Sequence[tuple[int, int]] = ()
+    #: Where the run was last restored to, or else its start, and the epochs that have begun since then.
+    _bookmark: Bookmark
+    _begun: dict[int, BegunEpoch]
 
     def __init__(self, mixture: SourceMixture, num_samples: int | None, stream_type: type[SequentialStream]) -> None:
         self.mixture, self._num_samples, self._stream_type = mixture, num_samples, stream_type

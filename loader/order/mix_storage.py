@@ -10,9 +10,10 @@ import numpy as np
 
 from ...dataset_format.common.memory import Array
 from ...dataset_format.compose.concatenation import Concatenation
-from ...dataset_format.compose.join import PARTNER_KEY, JoinedStorage
+from ...dataset_format.compose.join import JoinedStorage
 from ...dataset_format.compose.storage import ComposedStorage, SubsetStorage, composed_digest
 from ...dataset_format.read.storage import Storage, block_length
+from ...dataset_format.shard import PARTNER_KEY
 from .mixture import Ingredient, SourceMixture
 from .orders import Population
 

@@ -76,7 +76,7 @@ class Cursor:
         return Cursor.of(drawn, places[self._owners()], self.waiting)
 
     def _firsts(self) -> Array:
-        return np.cumsum(self.num_waiting) - self.num_waiting
+        return np.asarray(np.cumsum(self.num_waiting) - self.num_waiting)
 
     def _owners(self) -> Array:
         return np.repeat(np.arange(len(self.drawn)), self.num_waiting)

@@ -49,7 +49,8 @@ class SourceMixture:
         self.lengths = np.array([source.length for source in self.sources], np.int64)
         total = math.fsum(weights)
         self.weights: Weights = tuple(
-            (weight / total, each and each.weights) for weight, each in zip(weights, inner, strict=True)
+            (weight / total, None if each is None else each.weights)
+            for weight, each in zip(weights, inner, strict=True)
         )
         self.turns = Turns(self.weights)
         #: What a saved state knows each source by. Its path may change, and so may its place in the list.

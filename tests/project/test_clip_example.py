@@ -5,10 +5,13 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support import encode, write
 from support.augmenting import one_torch_thread  # noqa: F401
 
 from stoker.fields import FloatField, ImageField, JSONField
+
+pytestmark = pytest.mark.integration
 
 COLOURS = list(itertools.product((30, 220), repeat=3))
 
