@@ -6,6 +6,7 @@ FOLDERS := dataset_format pipeline fields loader tools
 ARM_PYTHON := PYTHONPATH=$(abspath build/typecheck) STOKER_CACHE_DIR=$(abspath build/arm/cache) STOKER_TEST_DATA= build/arm/bin/python
 ARM_TESTS ?= $(addprefix tests/fields/test_, $(addsuffix .py, jpeg jpeg_index jpeg_reduction tile_groups sample_tiles sample_crops)) \
 	$(addprefix tests/fields/test_, $(addsuffix .py, coefficient_packing coefficient_tiles tiled_codecs)) \
+	tests/fields/deep/test_deep_pipelines.py \
 	$(addprefix tests/pipeline/test_, $(addsuffix .py, checksum resize transforms colour_transforms colour_kernels warp mixing)) \
 	$(addprefix tests/dataset_format/test_, $(addsuffix .py, writer frozen_file))
 

@@ -1,4 +1,5 @@
 import os
+import platform
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,15 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def pillow_as_on_x86(monkeypatch):
+    """On Arm, Pillow blends with a fused multiply-add and so rounds ties otherwise. Stoker rounds alike on all CPUs."""
+    if platform.machine() in ("aarch64", "arm64"):
+        from support.augmenting import unfused_blend
+
+        monkeypatch.setattr("PIL.Image.blend", unfused_blend)
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,12 @@
 """The 16-bit colour kernels against Pillow, on every part of the colour cube and at factors that could overflow."""
 
+import platform
+
 import numba
 import numpy as np
 import pytest
 from PIL import Image, ImageEnhance
+from support.augmenting import unfused_blend
 
 from stoker.pipeline.imaging.colours import mean_luma, saturate, sharpen, turn_hue
 from stoker.pipeline.simd.span import span_of
@@ -47,6 +50,13 @@ def test_gray_levels_are_pillows(image):
 def test_the_mean_gray_is_pillows(image):
     expected = np.asarray(Image.fromarray(image.squeeze()).convert("L")).mean()
     assert run(MEAN, image, 0.0, np.zeros(1, np.uint8)) == int(expected + 0.5)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere, `unfused_blend` may stand in for Pillow's")
+@pytest.mark.parametrize("factor", FACTORS)
+def test_the_blend_that_tests_use_on_arm_is_pillows_on_x86(factor):
+    first, second = (Image.fromarray(levels.astype(np.uint8)) for levels in np.indices((256, 256)))
+    assert unfused_blend(first, second, factor) == Image.blend(first, second, factor)
 
 
 @pytest.mark.parametrize("factor", FACTORS)

@@ -30,6 +30,13 @@ def reference(transform, images):
     return np.stack([np.asarray(transform(as_pil(pixels))).reshape(pixels.shape) for pixels in images])
 
 
+def unfused_blend(first, second, factor):
+    """`PIL.Image.blend`, with the product rounded before the sum."""
+    base, other = np.asarray(first, np.float32), np.asarray(second, np.float32)
+    levels = np.clip(base + np.float32(factor) * (other - base), 0, 255).astype(np.uint8)
+    return Image.frombytes(first.mode, first.size, levels.tobytes())
+
+
 def assert_close(found, expected, mean, most=255, what=""):
     """Each image is within `mean` levels on average, and `most` anywhere."""
     assert found.shape == expected.shape, what
