@@ -122,6 +122,7 @@ def _read_with_pillow(data: bytes) -> tuple[Array, int]:
         return values, pillow.orientation_of(image)
     if formats.bands_and_bits(image, data)[1] > 8 and image.mode[0] not in "IF":
         raise UsageError(f"Stoker cannot read more than 8 bits of {image.format} colour. Save it as PNG or TIFF")
+    largest = _declared_maximum(image)
     orientation = pillow.orientation_of(pillow.loaded(image))
     frames: list[Array] = []
     mode = pillow.mode_of_values(image)
@@ -133,7 +134,15 @@ def _read_with_pillow(data: bytes) -> tuple[Array, int]:
                 break
             frames.append(pillow.pixels_of(frame if frame.mode == mode else frame.convert(mode)))
     values = np.concatenate(frames, axis=2)
+    if largest is not None:
+        values = np.rint(values * (largest / (65535 if mode == "I" else 255))).astype(values.dtype)
     return values != 0 if mode == "1" else values, orientation
+
+
+def _declared_maximum(image: Any) -> int | None:
+    """The largest value that a PGM or a PPM declares, such as 4095, if Pillow will stretch that to white."""
+    is_stretched = image.format == "PPM" and image.mode != "1" and image.tile[0].codec_name != "raw"
+    return int(image.tile[0].args[-1]) if is_stretched else None
 
 
 def _png_bytes(data: bytes, raw_mode: str) -> Array:
@@ -181,7 +190,7 @@ def _orientation_of(page: Any) -> int:
 
 
 def _bands_of(series: Any) -> Array:
-    values = np.moveaxis(series.asarray(), [series.axes.index("Y"), series.axes.index("X")], [0, 1])
+    values: Array = np.moveaxis(series.asarray(), [series.axes.index("Y"), series.axes.index("X")], [0, 1])
     return values.reshape(*values.shape[:2], -1)
 
 

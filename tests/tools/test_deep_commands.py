@@ -71,6 +71,21 @@ def test_a_column_of_depth_maps_goes_beside_photos(convert, tmp_path):
     assert photo.dtype == np.uint8 and are_equal([found], [depth])
 
 
+def test_a_paired_folder_can_be_deep(convert, tmp_path):
+    images, targets = (
+        put(tmp_path / "i", {"a.png": png(0)}),
+        put(tmp_path / "t", {"a.tif": interleaved_tiff(SCENES[0])}),
+    )
+    assert are_equal(convert(images, "--pair", f"target={targets}", "--column", "target=deep").column(1), SCENES[:1])
+
+
+def test_looking_at_a_stream_first_does_not_count_anything_twice(convert, tmp_path):
+    files = {"0.tif": interleaved_tiff(SCENES[0]), "0.cls": b"1", ".DS_Store": b"x"}
+    shard = make_tar(tmp_path / "a.tar", files)
+    result = convert(shard, "--webdataset", "--column", "image=deep")
+    assert are_equal(result.column(0), SCENES[:1]) and ": 1, .DS_Store" in result.out
+
+
 def test_arrays_in_a_shard_become_images(convert, tmp_path):
     np.save(file := io.BytesIO(), SCENES[2].transpose(2, 0, 1))
     shard = make_tar(tmp_path / "a.tar", {"0.npy": file.getvalue(), "0.cls": b"1"})

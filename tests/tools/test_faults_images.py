@@ -69,7 +69,10 @@ def test_16_bit_colour_is_reported_and_kept(convert, tmp_path, bands):
     values = np.random.default_rng(0).integers(0, 4096, (6, 8, bands), np.uint16)
     folder = put(tmp_path / "in", {"a.png": deep_colour_png(values)})
     assert "0 to 4095" in convert(folder).err
-    assert np.array_equal(convert(folder, "--column", "image=array").column(0)[0], values)
+    for kind in ("array", "deep"):
+        assert np.array_equal(convert(folder, "--column", f"image={kind}").column(0)[0], values)
+    with pytest.warns(UserWarning, match=f"dtype='uint16', channels={bands}"):
+        write_images(tmp_path / "a.stoker", [folder / "a.png"])
 
 
 def test_eight_bits_stretched_to_sixteen_lose_nothing_but_one_bit_more_does(convert, tmp_path):
@@ -126,7 +129,10 @@ def test_further_bands_and_pages_are_reported_and_kept(convert, tmp_path):
     for number, (data, words) in enumerate([(infrared, "bands"), (pages, "pages"), (file.getvalue(), "frames")]):
         folder = put(tmp_path / str(number), {"a.tif": data})
         assert words in convert(folder, "--quiet").err
-        assert np.array_equal(convert(folder, "--column", "image=array").column(0)[0], values)
+        for kind in ("array", "deep"):
+            assert np.array_equal(convert(folder, "--column", f"image={kind}").column(0)[0], values)
+        with pytest.warns(UserWarning, match="dtype='uint8', channels=4"):
+            write_images(tmp_path / "a.stoker", [data])
 
 
 def stroke(side):

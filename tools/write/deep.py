@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
@@ -31,7 +31,7 @@ _FLAG_ADVICE = {
 }
 
 
-def store_as_deep(source: Source, samples: Iterable[Sequence[Any]], options: SourceOptions) -> None:
+def store_as_deep(source: Source, samples: Iterable[Any], options: SourceOptions) -> None:
     """Replace the fields that `--column` names. They may hold images, masks, or arrays of two or three axes."""
     names = list(source.fields)
     images = [name for name in names if _may_hold_images(source.fields[name])]

@@ -76,6 +76,25 @@ def test_pngs_pil_images_paths_and_other_layouts(stored, tmp_path):
     assert stored(torch.full((1, 1), 1.5, dtype=torch.bfloat16), dtype="float32", channels=1).item() == 1.5
 
 
+def test_a_12_bit_pgm_is_not_stretched(stored):
+    values = np.arange(4096, dtype=">u2").reshape(64, 64, 1)
+    assert np.array_equal(stored(b"P5 64 64 4095\n" + values.tobytes(), dtype="uint16", channels=1), values)
+
+
+def test_16_bit_colour_is_refused_once_pillow_has_opened_it(stored):
+    data = tiff(SCENE[..., :3], photometric="rgb")
+    with pytest.raises(StokerError, match="path or bytes"):
+        stored(Image.open(io.BytesIO(data)), dtype="uint16")
+    assert np.array_equal(stored(data, dtype="uint16"), SCENE[..., :3])
+
+
+def test_a_stored_image_is_copied_as_it_is(tmp_path):
+    fields = {"image": ImageField(dtype="uint16", channels=13)}
+    first = write(tmp_path / "a.stoker", fields, [(SCENE,)])
+    second = write(tmp_path / "b.stoker", fields, [(Dataset(first).encoded("image", 0),)])
+    assert first.read_bytes() == second.read_bytes()
+
+
 def test_four_8_bit_bands_keep_the_fourth_and_need_no_new_feature(stored, tmp_path):
     values = picture(6, 8, channels=4)
     assert np.array_equal(stored(tiff(values, photometric="rgb", extrasamples=["unspecified"]), channels=4), values)

@@ -10,9 +10,9 @@ from support.geometry import IGNORE, load_scenes, scene, write_scenes
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
-from stoker import AspectBucketOrder, CorruptDatasetError, Dataset, Loader, PipelineError, PipelineSpec
+from stoker import AspectBucketOrder, CorruptDatasetError, Dataset, Loader, Mix, PipelineError, PipelineSpec
 from stoker import transforms as T
-from stoker.fields import ImageField, NDArrayField
+from stoker.fields import ImageField, IntField, NDArrayField
 from stoker.fields import decoders as D
 
 KINDS = [("uint16", 13), ("float32", 1), ("float32", 9), ("uint8", 5), ("uint16", 300)]
@@ -198,6 +198,25 @@ def test_an_array_of_floats_is_resized_as_a_deep_image_is(tmp_path):
     array = write(tmp_path / "a.stoker", {"image": NDArrayField(np.float32, image.shape)}, [(image,)])
     operations = [T.Resize((20, 21)), T.RandomRotation(20, "bilinear")]
     assert np.array_equal(load(array, operations), load(write_deep(tmp_path / "b.stoker", [image]), operations))
+
+
+def test_erasing_and_mixing_work_on_them(tmp_path):
+    fields = {"image": ImageField(dtype="uint16", channels=13), "label": IntField()}
+    path = write(tmp_path / "a.stoker", fields, [(np.full((8, 8, 13), 1000 * n, np.uint16), n) for n in range(2)])
+    assert (load(path, [T.Cutout(4, 60000)]) == 60000).mean() == 0.25
+    assert (load(path, [T.RandomErasing(1, value=60000)]) == 60000).any()
+    with pytest.raises(PipelineError, match="after NormalizeImage"):
+        load(path, [T.MixUp(num_classes=2)], batch_size=2)
+    assert 0 < load(path, [T.NormalizeImage(0, 1000), T.MixUp(alpha=50, num_classes=2)], batch_size=2).min() < 0.5
+
+
+def test_a_mixture_of_files_gives_each_ones_values(tmp_path):
+    images = [bands(20, 30 + number, number) for number in range(2)]
+    paths = [write_deep(tmp_path / f"{number}.stoker", [image]) for number, image in enumerate(images)]
+    found = load(Mix(dict.fromkeys(paths, 1)), [D.RandomCropRGBImageDecoder((20, 30))], batch_size=2)
+    assert {crop.tobytes() for crop in found} - {images[1][:, 1:].tobytes(), images[1][:, :30].tobytes()} == {
+        images[0].tobytes()
+    }
 
 
 def test_a_crop_reads_only_the_tiles_under_it(tmp_path):
