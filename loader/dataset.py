@@ -248,7 +248,7 @@ def _chosen_by(index: Any, storage: Storage) -> Array | range | None:
         raise TypeError(f"a Dataset is indexed by sample. For one field of all samples, use column({index!r})")
     # torch counts a tensor of one element as an integer, and samplers give such tensors.
     is_one = hasattr(index, "numel") and index.numel() == 1 and np.asarray(index.cpu()).dtype.kind in "iu"
-    if is_one or not (isinstance(index, list | range) or getattr(index, "ndim", 0)):
+    if is_one or not (isinstance(index, list | range) or int(getattr(index, "ndim", 0)) > 0):
         return None
     chosen = np.asarray(index.cpu() if hasattr(index, "cpu") else index)
     if chosen.dtype == bool:

@@ -245,7 +245,8 @@ def _is_remote(storage: Storage) -> bool:
 
 
 def _all_keys(part: Storage) -> list[str | None]:
-    keys = part.read_keys(np.arange(len(part))) if part.description.has_keys else [None] * min(len(part), 1)
+    # Without keys, the first sample is enough to refuse the part. An empty part has no keys and needs none.
+    keys = part.read_keys(np.arange(len(part) if part.description.has_keys else min(len(part), 1)))
     if None in keys:
         what = f"sample {keys.index(None)} has no key" if part.description.has_keys else "it has no keys"
         raise UsageError(f"{part.name} cannot be joined by key, since {what}. Write it with keys=, or join by position")

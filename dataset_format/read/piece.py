@@ -11,6 +11,7 @@ import numpy as np
 from ..common.memory import Array, reserve
 from ..layout import HEADER, row_checksum
 from ..sample import StoredSample
+from .keys import find_keys
 from .selection import ByteRange, Selection, memory_saved
 from .storage import SEGMENT, Storage, attach_flags
 
@@ -94,6 +95,13 @@ class Piece:
         start = int(self.places[run] - segment["start"]) + int(row["offset"][0])
         data = self.data.data[start : start + int(row["size"][0])]
         return StoredSample(storage.description, shard.name, index, row, data)
+
+    def keys(self, row_size: int) -> list[str | None]:
+        """What `find_keys` gives for its samples, run after run."""
+        counts = self.segments["count"]
+        positions = np.repeat(self.segments["first_position"] - _starts(counts), counts) + np.arange(counts.sum())
+        shifts = np.repeat(self.places - self.segments["start"], counts)
+        return find_keys(self.data, self.rows.reshape(-1, row_size), positions, shifts)
 
     def _read_around_gaps(
         self, run: int, read: Callable[[int, memoryview], object], base: int, out: memoryview

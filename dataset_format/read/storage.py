@@ -19,7 +19,7 @@ from ..common.memory import Array, reserve, zeros_keeping_gil
 from ..common.threads import Memo
 from ..description import Description
 from ..files.local_file import LocalFile
-from ..layout import HEADER, KEY_FIELD, PART_SIZE, ROW_PREFIX, Buffer, record_name
+from ..layout import HEADER, KEY_FIELD, PART_SIZE, Buffer, record_name
 from ..sample import StoredSample
 from ..shard import Shard
 from .keys import find_keys
@@ -50,6 +50,7 @@ SEGMENT = np.dtype(
 BYTES_PER_FLAG_BYTE = 4 * PART_SIZE
 # The index is read this many bytes at a time when one field's records are collected.
 _INDEX_SLICE_BYTES = 16 << 20
+_KEYS_AT_ONCE = 1 << 14
 #: A scan brings this many samples into memory at a time.
 SCAN_LENGTH = 64
 
@@ -279,7 +280,13 @@ class Storage(ABC):
         """The checked keys of these samples."""
         if not self.description.has_keys:
             return [None] * len(indices)
-        return [self.verified_sample(index, []).key() for index in indices.tolist()]
+        keys: list[str | None] = []
+        for start in range(0, len(indices), _KEYS_AT_ONCE):
+            own = indices[start : start + _KEYS_AT_ONCE]
+            # Where none was found, reading the sample by itself tells a missing key from damage.
+            pairs = zip(own.tolist(), self._find_keys(own), strict=True)
+            keys += [self.verified_sample(index, []).key() if key is None else key for index, key in pairs]
+        return keys
 
     def scan(self, order: Array | None = None) -> Iterator[StoredSample]:
         """The samples that `order` lists, by default all, read ahead where that helps."""
@@ -344,6 +351,10 @@ class Storage(ABC):
         """The error for a sample that `record_slices` found to be damaged."""
         return CorruptDatasetError("its index row fails its checksum", self.path_of(index), index)
 
+    def _find_keys(self, indices: Array) -> Sequence[str | None]:
+        """Those of these samples' keys that can be found together, and None for the others."""
+        return [None] * len(indices)
+
     def _selection_of(self, fields: Collection[int]) -> Selection | None:
         selection = None if self.smallest_skip is None else Selection(self.description, fields, self.smallest_skip)
         return selection if selection is not None and selection.skips else None
@@ -385,17 +396,14 @@ class MappedStorage(Storage):
             self._is_index_checked = True
         return np.frombuffer(rows, row_type)[record_name(field_number)]
 
-    def read_keys(self, indices: Array) -> list[str | None]:
-        keys = np.full(len(indices), None, object)
-        numbers = self.shard_numbers(indices)
-        for number in np.unique(numbers).tolist() if self.description.has_keys else ():
+    def _find_keys(self, indices: Array) -> Sequence[str | None]:
+        keys, numbers = np.full(len(indices), None, object), self.shard_numbers(indices)
+        for number in np.unique(numbers).tolist():
             shard, own = self.shards[number], np.flatnonzero(numbers == number)
-            rows = np.frombuffer(self.read_rows(number, shard.first_index, shard.num_samples), np.uint8)
-            rows = rows.reshape(shard.num_samples, -1)[indices[own] - shard.first_index, : ROW_PREFIX.itemsize]
-            keys[own] = find_keys(self._mappings()[number][: shard.index_offset], rows.reshape(-1).view(ROW_PREFIX))
-        # Where none was found, the slow way tells a sample without a key from a damaged one.
-        missing = np.flatnonzero(keys == None)  # noqa: E711 - it compares each element.
-        keys[missing] = super().read_keys(indices[missing])
+            positions = indices[own] - shard.first_index
+            index = np.frombuffer(self.read_rows(number, shard.first_index, shard.num_samples), np.uint8)
+            rows = index.reshape(shard.num_samples, -1)[positions]
+            keys[own] = find_keys(self._mappings()[number][: shard.index_offset], rows, positions)
         return list(keys)
 
     def _mappings(self) -> list[Array]:

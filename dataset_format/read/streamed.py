@@ -12,6 +12,7 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from ..layout import KEY_FIELD, Buffer
 from ..sample import StoredSample
 from ..shard import Shard
 from .piece import Piece, Runs
-from .read_ahead import HeldBatch, PendingRead, ReadAhead, ReadAheadLimits, RunLimits, stop_reading
+from .read_ahead import HeldBatch, PendingRead, ReadAhead, ReadAheadLimits, RunLimits, plan_window, stop_reading
 from .storage import (
     SCAN_LENGTH,
     SEGMENT,
@@ -160,7 +161,26 @@ class DiskStorage(StreamedStorage):
             self._memory,
         )
 
+    def _find_keys(self, indices: Array) -> Sequence[str | None]:
+        self.check_open()
+        selection = self._selection_of({KEY_FIELD})
+        window = plan_window(self, indices, self.exact_run_limits(_DISK_THREADS, groups_runs=True))
+        firsts, counts = window.runs
+        found: list[str | None] = []
+        for start, stop in pairwise(window.task_bounds.tolist()):
+            runs = Runs(firsts[start:stop], counts[start:stop])
+            found += self._fill(Piece(self, runs, self._rows_of(runs), selection)).keys(
+                self.description.row_type.itemsize
+            )
+        places = (np.cumsum(counts) - counts - firsts)[window.run_of] + indices
+        return [found[place] for place in places.tolist()]
+
     def _prepare_read(self, runs: Runs) -> PendingRead:
+        piece = Piece(self, runs, self._rows_of(runs))
+        size = piece.cost + len(piece.rows) + _PLAN_BYTES_PER_SAMPLE * len(runs.firsts)
+        return PendingRead(size, partial(self._fill, piece))
+
+    def _rows_of(self, runs: Runs) -> Array:
         row_size, numbers = self.description.row_type.itemsize, self.shard_numbers(runs.firsts).tolist()
         rows, place = np.empty(int(runs.counts.sum()) * row_size, np.uint8), 0
         with self._reading():
@@ -168,9 +188,7 @@ class DiskStorage(StreamedStorage):
                 start, stop = self.shards[number].row_range(first, count, row_size)
                 self._files[number].read_into(rows.data[place : place + stop - start], start)
                 place += stop - start
-        piece = Piece(self, runs, rows)
-        size = piece.cost + len(rows) + _PLAN_BYTES_PER_SAMPLE * len(numbers)
-        return PendingRead(size, partial(self._fill, piece))
+        return rows
 
     def _fill(self, piece: Piece) -> Piece:
         with self._reading():

@@ -129,7 +129,7 @@ def test_a_file_rewritten_in_place_is_an_error_and_one_replaced_is_read_on(tmp_p
 def test_a_forked_child_can_drop_batches_while_a_reader_held_the_lock(path):
     storage = open_storage(path, os_cache=False)
     reader = ReadAhead(storage, storage.exact_policy(), weakref.WeakValueDictionary())
-    claims = list(reader.claims(iter([streamed._Indices(np.arange(4))])))
+    claims = list(reader.claims(iter([streamed.IndexBatch(np.arange(4))])))
     claims[0][1]()
     child = multiprocessing.get_context("fork").Process(target=claims.clear, daemon=True)
     with ThreadPoolExecutor(1) as other_thread:

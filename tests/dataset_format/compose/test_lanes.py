@@ -16,7 +16,7 @@ from support.targets import ATTRIBUTES, load_objects, objects, write_objects
 from stoker import CorruptDatasetError, Dataset, Join, PipelineError, UsageError
 from stoker import transforms as T
 from stoker.dataset_format.access.opening import open_storage
-from stoker.dataset_format.read import read_ahead
+from stoker.dataset_format.read.storage import IndexBatch
 from stoker.dataset_format.remote import calls, remote_storage
 from stoker.fields import decoders as D
 
@@ -147,7 +147,7 @@ def test_a_seldom_drawn_part_does_not_make_the_reader_look_far_ahead(pair):
     def batches():
         for step in range(10_000):
             drawn.append(step)
-            yield read_ahead.HeldBatch(np.array([step % COUNT, 1 if step else COUNT]), None, None, {})
+            yield IndexBatch(np.array([step % COUNT, 1 if step else COUNT]))
 
     claims = storage.read_ahead(batches())
     for _ in range(3):

@@ -7,7 +7,7 @@ from support import write
 from support.composing import damage, expected, indexed, loaded, reading, upload, write_columns  # noqa: F401
 from support.storage import FaultyFileSystem, payload
 
-from stoker import CorruptDatasetError, Dataset, Loader, UsageError
+from stoker import CorruptDatasetError, Dataset, DatasetWriter, Loader, UsageError
 from stoker.dataset_format import shard
 from stoker.dataset_format.layout import row_checksum
 from stoker.dataset_format.row_checks import are_intact
@@ -62,6 +62,30 @@ def test_a_column_is_checked_but_not_the_other_fields(path, monkeypatch):
     with pytest.raises(CorruptDatasetError, match=r"sample 50: its index row .*stored as sample 200"):
         Dataset(path)[150:].column("number")
     assert Dataset(path)[201:].column("number").tolist() == list(range(201, COUNT))
+
+
+@pytest.mark.parametrize("os_cache", [True, False])
+def test_keys_are_read_together_without_visiting_each_sample(tmp_path, monkeypatch, os_cache):
+    path, keys = tmp_path / "a.stoker", ["", "é", *map(str, range(28))]
+    writer = DatasetWriter(path, {"data": BytesField()}, num_workers=1, progress=False, shard_size=300_000)
+    writer.from_iterable([bytes(70_000 * (n % 3 == 0) + n) for n in range(30)], keys=keys)
+    dataset, chosen = Dataset(path, os_cache=os_cache), [29, 3, 4, 3, 0, 17, 16]
+    monkeypatch.setattr(dataset._storage, "verified_sample", None)
+    assert len(writer.paths) > 1
+    assert (list(dataset.keys), list(dataset[chosen].keys)) == (keys, [keys[n] for n in chosen])
+
+
+@pytest.mark.parametrize("os_cache", [True, False])
+def test_no_flipped_bit_gives_a_wrong_key(tmp_path, os_cache):
+    path = write_columns(tmp_path / "a.stoker", ["text"], range(3), keyed=True)  # Each sample has 64 bytes.
+    content, refused = path.read_bytes(), 0
+    for place in range(64, 64 + 3 * (64 + 40)):
+        path.write_bytes(content[:place] + bytes([content[place] ^ 64]) + content[place + 1 :])
+        try:
+            assert list(Dataset(path, os_cache=os_cache).keys) == ["key 0", "key 1", "key 2"]
+        except CorruptDatasetError:
+            refused += 1
+    assert refused == 3 * (2 * 16 + len("key 0") + 40)  # Two headers, the key and the row.
 
 
 def test_columns_of_other_fields(tmp_path):
