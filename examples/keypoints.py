@@ -1,9 +1,8 @@
-"""Train a small network to draw a heat map for each keypoint: `python examples/keypoints.py IMAGES KEYPOINTS.json`.
+"""Train a small network to draw a heat map for each keypoint: `python examples/keypoints.py KEYPOINTS.json IMAGES`.
 
 The JSON file is in COCO's format, such as `person_keypoints_val2017.json`.
 """
 
-import json
 import sys
 import tempfile
 from pathlib import Path
@@ -11,24 +10,12 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from stoker import DatasetWriter, Loader, OrderOption
-from stoker.fields import ImageField, KeypointField
+from stoker import Dataset, Loader, OrderOption
 from stoker.fields.decoders import RandomResizedCropRGBImageDecoder
+from stoker.tools.write_dataset import main as write_dataset
 from stoker.transforms import NormalizeImage, RandomHorizontalFlip, RandomRotation, ToTensor, ToTorchImage
 
 SIDE, CELL = 192, 8
-
-
-def write(images, annotations, path):
-    coco = json.loads(annotations.read_text("utf-8"))
-    people = {image["id"]: [] for image in coco["images"]}
-    for annotation in coco["annotations"]:
-        people[annotation["image_id"]].append(annotation["keypoints"])
-    person = coco["categories"][0]
-    field = KeypointField(person["keypoints"], skeleton=[(a - 1, b - 1) for a, b in person["skeleton"]])
-    samples = ((images / image["file_name"], people[image["id"]]) for image in coco["images"])
-    DatasetWriter(path, {"image": ImageField(), "keypoints": field}).from_iterable(samples)
-    return len(field.names)
 
 
 def heat_maps(keypoints):
@@ -39,12 +26,16 @@ def heat_maps(keypoints):
     return (torch.exp(-distances / (2 * CELL**2)) * (visibility > 0)).amax(dim=1)
 
 
-def main(images, annotations, work, epochs=3):
-    count = write(images, annotations, work / "people.stoker")
+def main(annotations, images, work, epochs=3):
+    path = work / "people.stoker"
+    if write_dataset([annotations, path, "--root", images, "--column", "instances=drop"]):
+        sys.exit(1)
+    count = len(Dataset(path).fields["keypoints"].names)
+
     augment = [RandomResizedCropRGBImageDecoder(SIDE, (0.5, 1.0)), RandomHorizontalFlip(), RandomRotation(20)]
     # The keypoints follow the image by default, and the flip swaps the left and the right ones.
     pipelines = {"image": [*augment, NormalizeImage(0, 255), ToTensor(), ToTorchImage()]}
-    loader = Loader(work / "people.stoker", batch_size=4, order=OrderOption.RANDOM, seed=0, pipelines=pipelines)
+    loader = Loader(path, batch_size=4, order=OrderOption.RANDOM, seed=0, pipelines=pipelines, as_dict=True)
     loader.preview(work / "keypoints.png")
 
     torch.manual_seed(0)
@@ -52,8 +43,8 @@ def main(images, annotations, work, epochs=3):
     optimizer = torch.optim.Adam(model.parameters(), 0.003)
     losses = []
     for epoch in range(epochs):
-        for pixels, keypoints in loader:
-            loss = nn.functional.binary_cross_entropy_with_logits(model(pixels), heat_maps(keypoints))
+        for batch in loader:
+            loss = nn.functional.binary_cross_entropy_with_logits(model(batch["image"]), heat_maps(batch["keypoints"]))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -56,7 +56,8 @@ class BoxField(CoordinateField):
 
     @classmethod
     def from_parameters(cls, parameters: dict[str, Any]) -> BoxField:
-        return cls(**parameters | {"attributes": dict(parameters.get("attributes", ()))})
+        arguments: dict[str, Any] = parameters | {"attributes": dict(parameters.get("attributes", ()))}
+        return cls(**arguments)
 
     def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
         parts = parts_of(value, "boxes")

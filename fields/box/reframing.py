@@ -69,7 +69,7 @@ def _stage_of(operation: Operation) -> int | None:
     steps = operation.transforms if isinstance(operation, RandomApply) else [operation]
     if all(isinstance(step, RandomZoomOut | RandomIoUCrop) and is_unmodified(step) for step in steps):
         return _UNRESIZED
-    if isinstance(operation, ScaleJitter) or (isinstance(operation, Resize) and np.size(operation.size) == 2):
+    if isinstance(operation, ScaleJitter) or (isinstance(operation, Resize) and operation.takes_any_size):
         return _RESIZE
     if isinstance(operation, RandomCrop):
         is_plain = operation.pad_if_needed and operation.padding_mode == "constant" and not np.any(operation.padding)

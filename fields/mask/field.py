@@ -60,7 +60,7 @@ def read_labels(value: Any, apply_orientation: bool) -> Array:
     if labels.dtype.kind not in "biu":
         raise UsageError(f"labels must be integers, not {labels.dtype}. {deep_advice('float32', 1)}")
     # Pillow stores True as the byte 255, and comparing turns that into a proper bool.
-    return labels != 0 if labels.dtype == bool else labels
+    return labels.view(np.uint8) != 0 if labels.dtype == bool else labels
 
 
 def shrunk(labels: Array, image_field: ImageField) -> Array:

@@ -67,7 +67,7 @@ class InstanceMaskField(BuiltinField):
                 raise UsageError(
                     f"mask {number} has the shape {mask.shape}, but others have {size}. Give them one size"
                 )
-            edges.append(np.flatnonzero(np.diff(shrunk(mask, image_field).reshape(-1), prepend=False, append=False)))
+            edges.append(_edges(shrunk(mask, image_field)))
         width, height = image_field._encoder().stored_size((size[1], size[0])) if size else (0, 0)
         whole_number("the pixels of a mask", height * width, 0, 2**32 - 1)
         firsts = np.cumsum([0, *(len(each) // 2 for each in edges)])
@@ -107,10 +107,23 @@ class InstanceMaskField(BuiltinField):
 
 def _binary(given: Any, number: int) -> Array:
     labels = read_labels(given, apply_orientation=False)
+    if labels.dtype == bool:
+        return labels
     mask: Array = labels != 0
-    if labels.dtype != bool and len(values := labels[mask]) and values.min() != values.max():
+    if len(values := labels[mask]) and values.min() != values.max():
         raise UsageError(
             f"mask {number} has the values {values.min()} and {values.max()} besides 0, but an instance mask is "
             "binary. Give each object a mask of its own, or apply a threshold"
         )
     return mask
+
+
+def _edges(mask: Array) -> Array:
+    """The start and the end of each run, counted row by row. Most objects are small, so only their box is searched."""
+    rows, columns = np.flatnonzero(mask.any(axis=1)), np.flatnonzero(mask.any(axis=0))
+    if not len(rows):
+        return rows
+    box = mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+    y, x = np.divmod(np.flatnonzero(np.diff(box, prepend=False, append=False)), box.shape[1] + 1)
+    edges: Array = (rows[0] + y) * mask.shape[1] + columns[0] + x
+    return edges

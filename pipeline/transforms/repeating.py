@@ -40,7 +40,7 @@ from .resize import _Resizing
 _STRETCHES = "top", "box_height", "resized_height", "offset_y", "left", "box_width", "resized_width", "offset_x"
 
 
-def is_plain_image(shape: tuple[int, ...], dtype: Any, layout: str) -> bool:
+def is_plain_image(shape: tuple[int | None, ...], dtype: Any, layout: str) -> bool:
     """Whether samples are 8-bit gray, RGB or RGBA images with their channels last."""
     has_channels = len(shape) == 2 or (layout == "hwc" and shape[2] in (1, 3, 4))
     return has_channels and dtype_name(dtype) == "uint8"

@@ -17,11 +17,12 @@ from support.targets import (
 )
 from torchvision.transforms import v2
 
-from stoker import AspectBucketOrder, Loader, PipelineError, PipelineSpec, UsageError
+from stoker import AspectBucketOrder, Dataset, Loader, PipelineError, PipelineSpec, UsageError
 from stoker import transforms as T
 from stoker.fields import BoxField, ImageField, KeypointField, MaskField, NDArrayField
 from stoker.fields import decoders as D
 from stoker.pipeline import AllocationQuery, Follower, Move, Operation
+from stoker.tools.write_dataset import main as write_dataset
 
 COUNTS = [3, 0, 18, 1, 2, 3]  # Masks are moved 16 at a time.
 SAMPLES = [objects(40, 56, seed, count) for seed, count in enumerate(COUNTS)]
@@ -57,19 +58,36 @@ def test_targets_match_torchvision(path, ours, theirs, is_mirrored):
         assert_matches_torchvision(got, sample, theirs, is_mirrored)
 
 
-def test_targets_match_torchvision_for_the_crop_and_the_flip_that_were_drawn(path):
-    steps = [D.RandomResizedCropRGBImageDecoder((32, 48), (0.2, 0.6)), T.RandomHorizontalFlip()]
-    pipelines = {"image": steps, "drawn": [D.GeometryDecoder(values=("crop_box", "flips"))]}
-    drawn = next(iter(Loader(path, len(SAMPLES), seed=0, pipelines=pipelines, as_dict=True)))["drawn"].tolist()
-    assert {row[4] for row in drawn} == {0, 1}
-    for got, sample, (*box, is_flipped, _) in zip(load_objects(path, steps), SAMPLES, drawn, strict=True):
+def assert_crops_match_torchvision(path, samples, size, **options):
+    """Draws a resized crop and a flip for each sample, and gives torchvision the same. Returns what was loaded."""
+    steps = [D.RandomResizedCropRGBImageDecoder(size, (0.2, 0.6)), T.RandomHorizontalFlip()]
+    loaded = load_objects(path, steps, {"drawn": [D.GeometryDecoder(values=("crop_box", "flips"))]})
+    assert {got["drawn"][4] for got in loaded} == {0, 1}
+    for got, sample in zip(loaded, samples, strict=True):
+        *box, is_flipped, _ = got["drawn"].tolist()
 
         def crop(*values, box=box):
-            return [v2.functional.resized_crop(value, *box, size=[32, 48]) for value in values]
+            return [v2.functional.resized_crop(value, *box, size=size) for value in values]
 
-        assert_matches_torchvision(got, sample, [crop, v2.RandomHorizontalFlip(is_flipped)], is_flipped)
+        assert_matches_torchvision(got, sample, [crop, v2.RandomHorizontalFlip(is_flipped)], is_flipped, **options)
+    return loaded
+
+
+def test_targets_match_torchvision_for_the_crop_and_the_flip_that_were_drawn(path):
+    for got in assert_crops_match_torchvision(path, SAMPLES, [32, 48]):
         sides = got["boxes"][:, 2:] - got["boxes"][:, :2]  # Each object fills its box.
         np.testing.assert_allclose(got["area"], sides.prod(axis=1) * got["valid"], rtol=1e-4)
+
+
+def test_the_people_of_coco_match_torchvision(real_data, tmp_path):
+    folder, path = real_data / "coco_json", tmp_path / "people.stoker"
+    assert not write_dataset([folder / "annotations/person_keypoints.json", path, "--workers=1"])
+    dataset = Dataset(path)
+    samples = [dict(zip(dataset.fields, values, strict=True)) for values in dataset]
+    samples = [sample | {"keypoints": sample["keypoints"]["keypoints"]} for sample in samples]
+    mirrored = [0, *(n + 1 if n % 2 else n - 1 for n in range(1, 17))]  # The nose, and then pairs of left and right.
+    loaded = assert_crops_match_torchvision(path, samples, [320, 288], mirrored=mirrored)
+    assert sum((got["keypoints"][..., 2] > 0).sum() for got in loaded) > 50
 
 
 def test_a_keypoint_on_an_edge_goes_with_its_pixel(tmp_path):
@@ -389,7 +407,7 @@ class FirstCorner(Follower):
         return decode
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.integration)])
 def test_a_users_decoder_follows_as_keypoints_do(tmp_path, is_compiled):
     fields = {"image": ImageField(), "boxes": BoxField(), "point": KeypointField(1)}
     path = write(

@@ -88,6 +88,7 @@ def test_targets_match_torchvision_for_the_parameters_that_were_drawn(path, ours
         assert_matches_torchvision(got, sample, theirs(drawn), is_mirrored=False)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [

@@ -1,6 +1,5 @@
 """The keypoint and super-resolution examples, and previews of what follows an image."""
 
-import json
 import runpy
 from pathlib import Path
 
@@ -8,8 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 from support import picture, write
+from support.annotated import TRIANGLE, coco, coco_image, coco_object, photo, put_coco
 from support.augmenting import one_torch_thread  # noqa: F401
-from support.targets import NAMES, objects
+from support.targets import NAMES
 
 from stoker import Loader
 from stoker import transforms as T
@@ -24,18 +24,20 @@ def example(name):
     return runpy.run_path(str(Path(__file__).parents[2] / "examples" / name))["main"]
 
 
+@pytest.mark.integration
 def test_the_keypoint_example_learns(tmp_path):
-    coco = {"images": [], "annotations": [], "categories": [{"keypoints": NAMES, "skeleton": [[1, 2], [1, 3]]}]}
-    for number in range(4):
-        sample = objects(60, 80, number, count=number)
-        Image.fromarray(sample["image"]).save(tmp_path / f"{number}.jpg")
-        coco["images"].append({"id": number, "file_name": f"{number}.jpg"})
-        coco["annotations"] += [{"image_id": number, "keypoints": row.ravel().tolist()} for row in sample["keypoints"]]
-    (tmp_path / "people.json").write_text(json.dumps(coco))
-    losses = example("keypoints.py")(tmp_path, tmp_path / "people.json", tmp_path, epochs=12)
+    person = {"id": 3, "name": "person", "keypoints": NAMES, "skeleton": [[1, 2], [1, 3]]}
+    people = [
+        coco_object(n, image_id=n, keypoints=[5 + n, 4, 2, 9, 9, 2, 12, 7, 1], segmentation=[TRIANGLE])
+        for n in (1, 2, 3)
+    ]
+    document = coco(people, [coco_image(n) for n in range(1, 5)], categories=[person])
+    annotations = put_coco(tmp_path, document, files={"3.png": photo(3), "4.png": photo(4)})
+    losses = example("keypoints.py")(annotations, tmp_path, tmp_path, epochs=12)
     assert losses[-1] < losses[0] / 2
 
 
+@pytest.mark.integration
 def test_the_super_resolution_example_learns(tmp_path):
     for number in range(4):
         Image.fromarray(picture(101 + number, 130, number)).save(tmp_path / f"{number}.png")

@@ -95,25 +95,28 @@ def assert_aligned(got, slack):
     assert ((got["image"][..., 0] > 191) != covered).mean() <= 0.05 * slack
 
 
-def assert_matches_torchvision(got, sample, steps, is_mirrored):
+def assert_matches_torchvision(got, sample, steps, is_mirrored, mirrored=MIRRORED):
     """Boxes, keypoints and masks, for the same parameters. What leaves the image at any step stays gone."""
-    count, size = len(sample["instances"]), sample["mask"].shape
+    count, size = len(sample["instances"]), sample["image"].shape[:2]
     boxes = tv_tensors.BoundingBoxes(sample["boxes"]["boxes"], format="xyxy", canvas_size=size)
     points = tv_tensors.KeyPoints(sample["keypoints"][..., :2], canvas_size=size)
     masks, visibility = tv_tensors.Mask(np.uint8(sample["instances"])), sample["keypoints"][..., 2].copy()
-    is_valid, is_clear = np.ones(count, bool), np.ones((count, 3), bool)
+    is_valid, is_clear = np.ones(count, bool), np.ones(visibility.shape, bool)
     for step in steps if count else ():
         boxes, points, masks = step(boxes, points, masks)
         is_valid &= (boxes[:, 2:] > boxes[:, :2] + 1e-6).all(dim=1).numpy()
         margins = np.minimum(points.numpy(), points.canvas_size[::-1] - points.numpy()).min(axis=2)
-        visibility, is_clear = visibility * (margins >= 0), is_clear & ((margins >= 0) | (margins < -3))
+        visibility, is_clear = (
+            visibility * (margins >= 0),
+            is_clear & ((margins > 0) | (margins < -3) | (visibility == 0)),
+        )
     is_valid &= (boxes[:, 2:] >= boxes[:, :2] + 1 - 1e-6).all(dim=1).numpy()
     assert got["valid"].tolist() == [*is_valid, *[False] * (len(got["valid"]) - count)]
     np.testing.assert_allclose(got["boxes"][:count][is_valid], boxes.numpy()[is_valid], atol=1e-3)
     for name in "id", "iscrowd":
         np.testing.assert_array_equal(got[name][:count], sample["boxes"][name] * is_valid)
     expected = np.dstack([points.numpy() * (visibility > 0)[..., None], visibility])
-    found = got["keypoints"][:count, MIRRORED if is_mirrored else slice(None)]
+    found = got["keypoints"][:count, mirrored if is_mirrored else slice(None)]
     np.testing.assert_allclose(found[is_clear], expected[is_clear], atol=1e-3)
     assert not got["instances"][count:].any() and not got["keypoints"][count:].any()
     if count:
