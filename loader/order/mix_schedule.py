@@ -19,6 +19,9 @@ from .mixture import SourceMixture
 from .orders import Draw, fingerprint
 from .schedule import RankSlice, RemainingBatches, remaining_batches
 
+# The places of this many epochs are remembered, for iterators that still run and for `set_epoch` to go back to.
+_EPOCHS_KEPT = 100
+
 
 def no_times() -> Array:
     return np.zeros(0, np.int64)
@@ -103,7 +106,7 @@ class MixSchedule:
     def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice, check: str = "") -> RemainingBatches:
         begun, before = self._begin(epoch, start, rank_slice), self._begun.get(epoch)
         if before is None or _end_of(before) != _end_of(begun):  # Then later epochs move too.
-            self._begun = {number: each for number, each in self._begun.items() if number < epoch}
+            self._begun = {number: each for number, each in self._begun.items() if 0 < epoch - number < _EPOCHS_KEPT}
         self._begun[epoch] = begun
         return self._batches(seed, begun, start)._replace(spare=self._spare)
 
