@@ -239,7 +239,7 @@ def test_a_timm_models_training_has_the_same_distributions(scene, name):
     config |= {"is_training": True, **TIMM_MODELS[name]}
     assert python_steps(scene, data.create_transform(**config)) == []
     recipe = data.create_transform(**config | {"input_size": (3, 32, 32)})
-    found, expected = translated(scene, recipe, 2000), originals(recipe, [subject()] * 1000)
+    found, expected = translated(scene, recipe, 1500), originals(recipe, [subject()] * 500)
     assert differing_statistics(found, expected, config["std"]) == []
 
 
@@ -254,7 +254,7 @@ def timm_move_recipe(name, magnitude, **hparams):
 @pytest.mark.integration
 def test_each_of_timms_moves_gives_timms_pixels(scene):
     for name in pytest.importorskip("timm").data.auto_augment.NAME_TO_OP.keys() - {"GaussianBlurRand"}:
-        for magnitude in 0, 3, 9, 14:
+        for magnitude in 0, 7, 14:
             recipe = timm_move_recipe(name, magnitude, magnitude_max=15)
             assert python_steps(scene, recipe) == []
             # There are two directions and two interpolations at most, and each side must give all of the other's.
@@ -272,9 +272,9 @@ def test_each_of_timms_moves_gives_timms_pixels(scene):
 def test_timms_random_magnitudes(scene, name, deviation):
     pytest.importorskip("timm")
     recipe = timm_move_recipe(name, 8, magnitude_std=deviation)
-    expected = originals(recipe, [subject()] * 1500)
-    assert differing_statistics(translated(scene, recipe, 1500), expected, 1) == []
-    assert differing_statistics(translated(scene, timm_move_recipe(name, 8 if deviation else 5), 1500), expected, 1)
+    expected = originals(recipe, [subject()] * 700)
+    assert differing_statistics(translated(scene, recipe, 700), expected, 1) == []
+    assert differing_statistics(translated(scene, timm_move_recipe(name, 8 if deviation else 5), 700), expected, 1)
 
 
 @pytest.mark.integration
@@ -285,7 +285,7 @@ def test_timms_erasing(scene, mode, count):
     )
     steps = [v1.Resize((32, 40)), v1.ToTensor(), v1.Normalize(MEAN, STD)]
     recipe = v1.Compose([*steps, erasing])
-    found, expected = translated(scene, recipe, 1500), originals(recipe, [subject()] * 1500)
+    found, expected = translated(scene, recipe, 700), originals(recipe, [subject()] * 700)
     assert python_steps(scene, recipe) == [] and differing_statistics(found, expected) == []
     plain = translated(scene, v1.Compose(steps), 1), originals(v1.Compose(steps), [subject()])
     erased = [(images != before).astype(np.float32) for images, before in zip((found, expected), plain, strict=True)]

@@ -1,6 +1,5 @@
 """How `from_torchvision` treats single steps, and those that it cannot compile."""
 
-import subprocess
 import sys
 
 import numpy as np
@@ -296,11 +295,10 @@ def test_what_is_not_a_transform_is_refused(given, message):
         from_torchvision(given)
 
 
-@pytest.mark.integration
-def test_neither_library_is_imported():
-    code = "import sys, stoker.transforms as T; T.from_torchvision(abs)\n"
-    code += "assert not {'timm', 'torchvision'} & {*sys.modules}"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_neither_library_is_needed(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("torchvision")] + ["timm"]:
+        monkeypatch.setitem(sys.modules, name, None)
+    assert len(from_torchvision(ImageOps.mirror)) == 2
 
 
 def test_a_random_interpolation_is_one_of_two_on_the_same_crop(files):
