@@ -69,7 +69,8 @@ class _TorchSamples:
         image = functional.resize(image, [round(height * scale), round(width * scale)])
         image = functional.horizontal_flip(image) if random.random() < 0.5 else image
         top, left = random.randint(0, image.shape[1] - rows), random.randint(0, image.shape[2] - columns)
-        image = image[:, top : top + rows, left : left + columns].float()
+        # The decoder gives channels-last memory, which is the fastest to resize but ten times slower to normalise.
+        image = image[:, top : top + rows, left : left + columns].contiguous().float()
         conditioning = torch.tensor([height, width, top, left, rows, columns])
         image = functional.normalize(image, MEAN.tolist(), STD.tolist(), inplace=True)
         return image, conditioning, int(self._corpus.labels[index])

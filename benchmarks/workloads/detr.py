@@ -74,7 +74,8 @@ class _TorchSamples(_Samples):
         height, width = image.shape[1:]
         boxes = tv_tensors.BoundingBoxes(self._boxes(index, width, height), format="xyxy", canvas_size=(height, width))
         image, boxes = self._augment(image, boxes)
-        return self._normalise(image.float()), boxes, int(self._corpus.labels[index])
+        # The decoder gives channels-last memory, which is the fastest to resize but ten times slower to normalise.
+        return self._normalise(image.contiguous().float()), boxes, int(self._corpus.labels[index])
 
 
 def _pad(samples: Sequence[tuple[Any, Any, int]]) -> tuple[Any, ...]:
@@ -87,7 +88,7 @@ def _pad(samples: Sequence[tuple[Any, Any, int]]) -> tuple[Any, ...]:
 
     images, boxes, labels = zip(*samples, strict=True)
     size = [max(image.shape[axis] for image in images) for axis in (1, 2)]
-    batch = shared_zeros((len(images), *size, 3), torch.float32).permute(0, 3, 1, 2)  # The decoder's own layout.
+    batch = shared_zeros((len(images), 3, *size), torch.float32)
     mask = shared_zeros((len(images), *size), torch.bool)
     for number, image in enumerate(images):
         batch[number, :, : image.shape[1], : image.shape[2]] = image
