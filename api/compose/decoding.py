@@ -86,7 +86,8 @@ def with_resizing_decoder(steps: list[Any], form: Form) -> Translator | None:
 
     Conversions, flips and changes to gray or RGB may come before those, since they have the same effect afterwards.
     """
-    translator, leading, interpolation = Translator(form), [], None
+    translator, interpolation = Translator(form), None
+    leading: list[Any] = []
     for position, step in enumerate(steps):
         kind = kind_of(step)
         if kind in (*CONVERSIONS, *FLIPS, *MODE_CHANGES) or isinstance(step, AsTensor):

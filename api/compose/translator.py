@@ -206,7 +206,7 @@ class Translator:
             return [torchvision_augmix(step, _scaled(step.fill, scale))]
         if kind == "Grayscale":
             _require(step.num_output_channels in (1, 3), "it must give 1 or 3 channels")
-            return [ConvertMode("L"), ConvertMode("RGB")][: 1 if step.num_output_channels == 1 else 2]
+            return [ConvertMode("L")] if step.num_output_channels == 1 else [ConvertMode("L"), ConvertMode("RGB")]
         _require(kind in (*MODE_CHANGES, *_TIMM_POLICIES), "it has no counterpart")
         _require(kind == "RGB" or self._form.kind == "pil", "it needs a PIL image")
         return [timm_policy(step) if kind in _TIMM_POLICIES else ConvertMode("L" if kind == "convert('L')" else "RGB")]
@@ -301,7 +301,7 @@ class Translator:
 
     def _erase(self, step: Any, kind: str) -> None:
         _require(self._form.kind != "pil" or is_v2(step), "it needs a tensor")
-        value = _TIMM_ERASING_VALUES.get(step.mode) if kind.startswith("timm") else step.value
+        value: Any = _TIMM_ERASING_VALUES.get(step.mode) if kind.startswith("timm") else step.value
         if value is None or isinstance(value, str):
             _require(self._form.dtype.is_floating_point, "its noise needs floats")
             self.settle()

@@ -62,8 +62,7 @@ class OutlineMasks:
             return mask
         if mask.shape != self.canvas:
             raise UsageError(f"is {mask.shape[1]}x{mask.shape[0]}, but the image is {self.size[1]}x{self.size[0]}")
-        mask = np.asarray(Image.fromarray(mask).resize(self.size[::-1], Image.Resampling.NEAREST)) != 0
-        return mask
+        return np.asarray(Image.fromarray(mask).resize(self.size[::-1], Image.Resampling.NEAREST)).view(np.uint8) > 0
 
     def _filled(self, polygons: list[Array]) -> Array:
         scale = [self.size[1] / self.canvas[1], self.size[0] / self.canvas[0]]

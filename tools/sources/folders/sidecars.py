@@ -205,8 +205,8 @@ def _table_remark(tree: Tree, name: str) -> Remark:
         if not tree.is_archive and extension != "parquet":
             if is_coco(start_of(table)):
                 folders = [folder for folder in tree.folders if tree.count_in(folder)]
-                root = ["--root", str(tree.path / native(folders[0]))] if len(folders) == 1 else []
-                command = shlex.join(["write_dataset", str(table), "OUT.stoker", *root])
+                flags = ["--root", str(tree.path / native(folders[0]))] if len(folders) == 1 else []
+                command = shlex.join(["write_dataset", str(table), "OUT.stoker", *flags])
                 return Remark("warning", _COCO, f"To store this one's annotations, run: {command}")
             rows = [row.cells.values() for row in islice(open_rows(table, SourceOptions(), []), 20) if not row.problem]
             paths = [
