@@ -272,7 +272,7 @@ def test_users_image_decoders_read_every_kind_of_image(tmp_path, own, monkeypatc
 
 def test_a_users_image_decoder_is_refused_where_it_would_misread(tmp_path, path, own):
     gray = write(tmp_path / "a.stoker", {"image": stoker.fields.ImageField(mode="L")}, [(IMAGES[0],)])
-    with pytest.raises(stoker.PipelineError, match=r"UpsideDownDecoder: .*upright RGB images only"):
+    with pytest.raises(stoker.PipelineError, match=r"UpsideDownDecoder: .*upright 8-bit RGB images only"):
         ffcv.Loader(gray, 1, pipelines={"image": [own.UpsideDownDecoder()]})
     with pytest.raises(stoker.PipelineError, match=r"needs ffcv\.Loader"):
         stoker.Loader(path, pipelines={"image": [own.UpsideDownDecoder()]})

@@ -158,9 +158,9 @@ def test_the_advice_about_following_works(path):
     epoch(path, {"image": [step], "mask": [D.MaskDecoder(follow=False)]})
     step.keeps_geometry = True
     epoch(path, {"image": [step], "mask": []})
-    with pytest.raises(PipelineError, match=r"Name one: BoxDecoder\('image'\)"):
+    with pytest.raises(PipelineError, match=r"Name one: BoxDecoder\(follow='image'\)"):
         epoch(path, views | {"boxes": []})
-    assert len(epoch(path, views | {"boxes": [D.BoxDecoder("image")]})) == 2
+    assert len(epoch(path, views | {"boxes": [D.BoxDecoder(follow="image")]})) == 2
 
 
 def test_a_bare_module_can_say_that_it_keeps_geometry(path):

@@ -10,7 +10,7 @@ from support.targets import objects, write_objects
 
 from stoker import AspectBucketOrder, Loader, PipelineError, PipelineSpec
 from stoker import transforms as T
-from stoker.fields import BoxField, ImageField, IntField, MaskField, NDArrayField
+from stoker.fields import BoxField, ImageField, IntField, JSONField, MaskField, NDArrayField
 from stoker.fields import decoders as D
 
 P = {"p": (1, 0)}
@@ -89,6 +89,7 @@ VALUES = {
     "PaddedRGBImageDecoder": {"multiple_of": (1, 7)},
     "PatchRGBImageDecoder": {"patch_size": (2, 3), "max_patches": (4, 9), "interpolation": MODE},
     "PixelMaskDecoder": {"follow": ("image", "view")},
+    "RandomCaptionDecoder": {"drop_probability": (0, 0.5), "independent": (False, True)},
     "RandomCropRGBImageDecoder": {**CROP, "resize_size": (7, 12), "pad_if_needed": (True, False), "fill": FILL},
     "RandomResizedCropRGBImageDecoder": {**CROP, "scale": ((0.1, 1), (1, 1)), "ratio": ((1, 1), (2, 2))},
     "RandomWindowDecoder": {"length": (4, 2), "pad_value": FILL, "independent": (False, True)},
@@ -134,6 +135,7 @@ ALONE = [
     ("RandomRotation", "expand", {"degrees": ((30, 30),), "expand": (False, True)}),
     ("RandomCrop", "pad_if_needed", {"size": (30,), "pad_if_needed": (True, False)}),
     ("NDArrayDecoder", "layout", {"layout": ("hwc", "chw")}),
+    ("PythonTransform", "batched", {"function": (lambda x: np.array(x)[::-1],), "batched": (False, True)}),
 ]
 CASES = [(kind, name, values) for kind, values in VALUES.items() for name in values] + ALONE
 #: These are documented as ignored, or change only whether a pipeline is accepted, which another test covers.
@@ -156,6 +158,7 @@ def path(tmp_path_factory):
         for n, image in enumerate(images)
     ]
     folder = tmp_path_factory.mktemp("settings")
+    write(folder / "captions.stoker", {"captions": JSONField()}, [(list("abcdef"),)] * 16)
     write_objects(folder / "objects.stoker", [objects(16, 20, n) for n in range(16)])
     return write(folder / "a.stoker", fields, samples)
 
@@ -177,6 +180,8 @@ def loader_with(path, operation):
     name, pipelines = type(operation).__name__, dict.fromkeys(["image", "mask", "boxes", "tokens", "array"])
     if name in FOR_OBJECTS:
         return loader_of_objects(path, operation)
+    if name == "RandomCaptionDecoder":
+        return Loader(path.with_name("captions.stoker"), 16, num_workers=1, seed=0, pipelines={"captions": [operation]})
     if name.startswith(("Box", "Mask")):
         pipelines["image"] = [D.ResizeRGBImageDecoder(7), T.Pad(1)]
         pipelines["mask" if name == "MaskDecoder" else "boxes"] = [operation]
