@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from support import encode, picture, write_images
 
+from stoker.pipeline.simd.target import FEATURES, LANES
+
 TESTS = Path(__file__).parents[1]
 AVX2 = "+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe,+pclmul,+popcnt,+sse3,+sse4.1,+sse4.2,+ssse3"
 
@@ -17,6 +19,8 @@ pytestmark = [pytest.mark.integration, pytest.mark.skipif(platform.machine() != 
 
 @pytest.mark.parametrize(("name", "features"), [("haswell", AVX2), ("x86-64", "")])
 def test_narrower_x86_builds_are_right(name, features):
+    if name == "haswell" and "avx2" in FEATURES and LANES == 8:
+        pytest.skip("this CPU's widest vectors are AVX2's, so all other tests run that build")
     topics = ("checksum", "jpeg", "jpeg_reduction", "transforms", "resize", "sample_tiles", "coefficient_tiles")
     files = [next(TESTS.glob(f"*/test_{topic}.py")) for topic in topics]
     environment = {**os.environ, "NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 from support import encode, picture, write
 
@@ -29,6 +30,7 @@ def test_the_demos_accuracy_rises():
     assert accuracies[0] < 50 and accuracies[-1] > 85
 
 
+@pytest.mark.integration
 def test_cifar10_learns_classes_that_differ_in_colour(tmp_path):
     for split, count in (("train", 64), ("test", 8)):
         for label in range(3):
@@ -39,6 +41,7 @@ def test_cifar10_learns_classes_that_differ_in_colour(tmp_path):
     assert percentages(run("cifar10.py", tmp_path, "--epochs", 15), "accuracy") == [100]
 
 
+@pytest.mark.integration
 def test_the_imagenet_loop_resizes_progressively(tmp_path):
     samples = [(encode(picture(100, 120, n)), n % 2) for n in range(8)]
     path = write(tmp_path / "a.stoker", {"image": ImageField(), "label": IntField()}, samples, classes=["a", "b"])

@@ -4,9 +4,11 @@ import os
 import subprocess
 import sys
 
+import pytest
 from support.fuzzing import fuzz_counts
 
 
+@pytest.mark.integration
 def test_a_seeded_slice_finds_nothing():
     counts = fuzz_counts("--cases", "15000", "--container-share", "0.04")
     assert len(counts) == 6 and min(counts) > 50 and sum(counts) == 15000  # Each target both decodes and refuses.
