@@ -15,7 +15,7 @@ import numpy as np
 
 from .common import limits
 from .common.errors import CorruptDatasetError, UsageError, newer_file_error
-from .layout import DEEP_IMAGES, OBJECTS, member_offset, record_name, row_type
+from .layout import DEEP_IMAGES, OBJECTS, VIDEOS, member_offset, record_name, row_type
 from .shard_sets import METADATA_KEY
 
 T = TypeVar("T")
@@ -52,6 +52,8 @@ class FieldEntry:
         """The required-feature bits that a file with this field sets, whatever its samples hold."""
         if self.type == "image" and "dtype" in self.parameters:
             return DEEP_IMAGES
+        if self.type == "video":
+            return VIDEOS
         has_attributes = self.type == "boxes" and "attributes" in self.parameters
         return OBJECTS if has_attributes or self.type in ("keypoints", "instances") else 0
 

@@ -37,7 +37,8 @@ PART_SIZE = 4096
 TILES = 0x1
 DEEP_IMAGES = 0x2  # An image field that is not 8-bit gray, RGB or RGBA.
 OBJECTS = 0x8  # Keypoints, instance masks, or boxes with attributes.
-KNOWN_FEATURES = TILES | DEEP_IMAGES | OBJECTS
+VIDEOS = 0x10
+KNOWN_FEATURES = TILES | DEEP_IMAGES | OBJECTS | VIDEOS
 
 # A pointer's low bits are the offset of a value's header within its own sample, so a sample can be copied to another
 # file unchanged. Its high bits are a tag, by which a loader recognises the pointers in a custom field's record.

@@ -9,6 +9,7 @@ from .keypoint.field import KeypointField
 from .mask.field import MaskField
 from .mask.instance_field import InstanceMaskField
 from .scalar_fields import FloatField, IntField
+from .video.field import VideoField
 
 __all__ = [
     "BoxField",
@@ -26,4 +27,5 @@ __all__ = [
     "RGBImageField",
     "TextField",
     "TorchTensorField",
+    "VideoField",
 ]

@@ -32,6 +32,7 @@ from .keypoint.decoder import KeypointDecoder
 from .mask.decoder import MaskDecoder
 from .mask.instance_decoder import InstanceMaskDecoder
 from .scalar_decoders import FloatDecoder, IntDecoder
+from .video.decoders import ClipDecoder, FrameNumberDecoder, FrameTimeDecoder
 
 __all__ = [
     "BoxAttributeDecoder",
@@ -41,9 +42,12 @@ __all__ = [
     "BucketRGBImageDecoder",
     "BytesDecoder",
     "CenterCropRGBImageDecoder",
+    "ClipDecoder",
     "CustomCropRGBImageDecoder",
     "FloatDecoder",
     "FollowingImageDecoder",
+    "FrameNumberDecoder",
+    "FrameTimeDecoder",
     "GeometryDecoder",
     "InstanceMaskDecoder",
     "IntDecoder",

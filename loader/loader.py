@@ -19,6 +19,7 @@ from ..dataset_format.common.errors import CorruptDatasetError, StokerError, Usa
 from ..dataset_format.common.memory import Array
 from ..fields.base import Field
 from ..pipeline.jit.draws import derive_key
+from ..pipeline.planning.clip_plan import fields_read_in_ranges
 from .engine.batch_maker import Assembler, BatchMaker
 from .engine.damage import DamageLog
 from .engine.plan import Plan
@@ -167,6 +168,7 @@ class Loader:
         self._progress = make_progress(storage, self._schedule, agreement.seed, rank_slice)
         self._buckets = self._schedule.buckets or self._buckets
         chains = resolve_outputs(storage, {} if pipelines is None else pipelines, custom_fields, self._buckets)
+        storage.leave_in_file(fields_read_in_ranges(chains))
         storage.select({chain.source.number for chain in chains})
         self._assemble = Assembler([chain.name for chain in chains], with_indices, as_dict)
         self._batch_maker = BatchMaker(

@@ -13,8 +13,10 @@ from ..fields.image.field import ImageField
 from ..fields.registry import load_field
 from ..pipeline.branching import Fork
 from ..pipeline.builtin import BuiltinOperation
+from ..pipeline.clips import ClipOperation
 from ..pipeline.operation import Operation, PipelineSpec, StoredField, wrapping_advice
 from ..pipeline.planning.chains import Chain, as_operation
+from ..pipeline.planning.clip_plan import decodes_clips
 from ..pipeline.planning.follower import Follower
 from ..pipeline.planning.following import warn_of_unfollowed, with_leaders
 from ..pipeline.planning.levels import check_levels
@@ -61,7 +63,7 @@ def resolve_outputs(
             chains[name] = Chain(
                 name, source, _operations(name, spec, source), is_image=is_image, slot=slot, buckets=buckets
             )
-            if is_image and source.field.dtype == "uint8":
+            if decodes_clips(chains[name]) or (is_image and source.field.dtype == "uint8"):
                 check_levels(f"{storage.name}, field {name!r}", chains[name].operations)
     decoders = [(chain.source.number, chain.operations[0]) for chain in chains.values()]
     for name, chain in chains.items():
@@ -74,17 +76,22 @@ def resolve_outputs(
 
 
 def _field_of(name: str, operations: Any, pipelines: Pipelines, storage: Storage) -> Any:
-    """The field that a list of operations reads: the one of its name, or the image that it only describes."""
+    """The field that a list of operations reads: the one of its name, or the image or video that it only describes."""
     fields = storage.description.fields
     decoder = operations[0] if isinstance(operations, Sequence) and operations else None
-    if name in storage.description.field_names or not isinstance(decoder, Follower) or decoder._reads_field:
+    if (
+        name in storage.description.field_names
+        or not isinstance(decoder, Follower | ClipOperation)
+        or decoder._reads_field
+    ):
         return name
     if isinstance(decoder.follow, str):
         followed = pipelines.get(decoder.follow)
         if isinstance(followed, PipelineSpec) and isinstance(followed.source, str):
             return followed.source
     names = [entry.name for entry in fields if entry.name == decoder.follow]
-    return next(iter(names or [entry.name for entry in fields if entry.type == "image"]), name)
+    kind = "video" if isinstance(decoder, ClipOperation) else "image"
+    return next(iter(names or [entry.name for entry in fields if entry.type == kind]), name)
 
 
 def _operations(name: str, spec: PipelineSpec, source: StoredField) -> list[Operation]:

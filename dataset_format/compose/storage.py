@@ -66,6 +66,16 @@ class ComposedStorage(Storage):
     def lane_number(self, field_number: int) -> int:
         return self.reader.lanes.index(self._lane_with[field_number])
 
+    def leave_in_file(self, fields: Collection[int]) -> None:
+        """A stored field that also serves as one that is not among these must be read whole."""
+        chosen: dict[Storage, set[int]] = {}
+        others: dict[Storage, set[int]] = {}
+        for origin in (origin for lane in self.lanes for origin in lane.origins):
+            chosen.setdefault(origin.leaf, set()).update(_stored_numbers(origin, fields))
+            others.setdefault(origin.leaf, set()).update(_stored_numbers(origin, origin.picks.keys() - set(fields)))
+        for leaf, numbers in chosen.items():
+            leaf.leave_in_file(numbers - others[leaf])
+
     def select(self, fields: Collection[int]) -> None:
         """A leaf with none of these fields is not read at all."""
         lanes = self._lanes_for(fields) or self.lanes[:1]

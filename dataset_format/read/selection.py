@@ -62,6 +62,7 @@ class Selection:
         #: Estimates, from the description, of the sizes of a mean sample's gaps.
         self.mean_gaps = [mean for mean in means if mean >= least]
         self._record_offsets = [description.record_offset(number) for number in range(len(description.fields))]
+        self._may_have_parts = [entry.type != "video" for entry in description.fields]
         self._zeros = reserve(0)
 
     def gaps(self, row: Buffer, size: int) -> list[ByteRange]:
@@ -73,9 +74,10 @@ class Selection:
             if offset < size and offset % ALIGNMENT == 0:
                 owners[offset] = bisect_right(self._record_offsets, place) - 1
         return [
-            (start + VALUE_HEADER_SIZE, stop - _GAP_MARGIN - align(4 * (stop - start) // PART_SIZE))
+            (start + VALUE_HEADER_SIZE, stop - _GAP_MARGIN - align(4 * (stop - start) // PART_SIZE) * has_parts)
             for start, stop in pairwise([*sorted(owners), size])
             if owners[start] not in self.fields and stop - start >= self.smallest_skip
+            for has_parts in [self._may_have_parts[owners[start]]]
         ]
 
     def complete(self, sample: memoryview, gaps: list[ByteRange], read: Callable[[int, int], object]) -> None:

@@ -6,6 +6,7 @@ The sizes of blocks and of the quasi-random order's runs are defined here too, b
 from __future__ import annotations
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -177,6 +178,7 @@ class Storage(ABC):
         #: Fields that only some parts have, or have in the same form, each with a sentence that says so.
         self.left_out: Mapping[str, str] = {}
         self.is_closed = False
+        self._read_in_ranges: frozenset[int] = frozenset()
         self._records: Memo[Array] = Memo(len(description.fields))
 
     def __len__(self) -> int:
@@ -196,12 +198,23 @@ class Storage(ABC):
         """Which of a sample's entries in a `Resident` holds a field. Only composed datasets have more than one."""
         return 0
 
+    def leave_in_file(self, fields: Collection[int]) -> None:
+        """Say, before `select`, that these fields' decoders use a little of each value, and can `read` that themselves.
+
+        If the values are large enough to skip, they are then treated like those of a field that is not selected.
+        """
+        sizes = {number: self.description.fields[number].size_range.high for number in fields}
+        self._read_in_ranges = frozenset(n for n, size in sizes.items() if size >= (self.smallest_skip or math.inf))
+
+    def skips_values_of(self, field_number: int) -> bool:
+        return self.selection is not None and field_number not in self.selection.fields
+
     def select(self, fields: Collection[int]) -> None:
         """Promise, once and before any sample is read, to use the values of these fields only.
 
         The large values of other fields are then neither read nor held. Records and keys stay available.
         """
-        self.selection = selection = self._selection_of(fields)
+        self.selection = selection = self._selection_of(set(fields) - self._read_in_ranges)
         if selection is None:
             return
         _log.debug("%s: reading only the values of the fields %s", self.name, sorted(fields))

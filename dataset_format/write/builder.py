@@ -15,6 +15,7 @@ from ..description import Description, FieldEntry, Range
 from ..digest import Digest
 from ..layout import HEADER, Trailer, pack_header, record_name, row_checksum
 from .encoder import Chunk
+from .spool import blocks_of
 
 # Rows are collected up to this many bytes and then processed together, since NumPy's cost is mostly for each call.
 _WAITING_BYTES = 64 << 10
@@ -49,10 +50,11 @@ class FileBuilder:
         if not chunk.rows:
             return
         self._features |= int(np.bitwise_or.reduce(chunk.features))
-        if self._held_back is None:
-            self._file.write(chunk.data)
-        else:
-            self._held_back += chunk.data
+        for block in blocks_of(chunk.data):
+            if self._held_back is None:
+                self._file.write(block)
+                continue
+            self._held_back += block
             if not self._possible_features & ~self._features or len(self._held_back) > _MOST_HELD_BACK:
                 self._start_upload(self._features | self._possible_features)
         self._waiting_rows += chunk.rows

@@ -67,7 +67,7 @@ def features_of(entry: FieldEntry, description: Description) -> int:
     if entry.type == "custom":  # It may hold anything that the file's features allow.
         return description.features
     of_types = functools.reduce(operator.or_, (other.required_features for other in description.fields))
-    return description.features & ~of_types if entry.type == "image" else 0
+    return description.features & ~of_types if entry.type in ("image", "video") else 0
 
 
 def write_encoded(value: EncodedValue, entry: FieldEntry, destination: Array, arena: _Arena) -> None:

@@ -35,6 +35,7 @@ from ..layout import (
 )
 from ..sample import StoredSample
 from .copying import EncodedValue, write_encoded
+from .spool import LargeBytes, blocks_of, joined
 
 Malloc: TypeAlias = Callable[[int], tuple[int, Array]]
 #: `zlib.crc32`, or a faster function with the same results.
@@ -50,7 +51,7 @@ class EncodedSample(NamedTuple):
     """A sample's index row, and its bytes as pieces to write end to end."""
 
     row: Buffer  # The builder fills in its checksum and offset.
-    pieces: list[Buffer]
+    pieces: list[Buffer | LargeBytes]
     field_sizes: list[int]
     has_key: bool
     features: int  # The required-feature bits that a file with this sample must set.
@@ -74,7 +75,7 @@ class Chunk(NamedTuple):
     """Consecutive samples, joined so that they cross between processes cheaply."""
 
     rows: Buffer
-    data: Buffer
+    data: Buffer | LargeBytes
     field_sizes: Array  # The bytes of values, with a row for each sample and a column for each field.
     keyed: Array  # Whether each sample has a key.
     features: Array  # The required-feature bits of each sample.
@@ -84,7 +85,7 @@ class Chunk(NamedTuple):
         listed = list(samples)
         return cls(
             rows=b"".join(sample.row for sample in listed),
-            data=b"".join(piece for sample in listed for piece in sample.pieces),
+            data=joined([piece for sample in listed for piece in sample.pieces]),
             field_sizes=np.array([sample.field_sizes for sample in listed], np.int64).reshape(
                 len(listed), len(description.fields)
             ),
@@ -98,7 +99,7 @@ class Chunk(NamedTuple):
         sizes = np.frombuffer(self.rows, description.row_type)["size"].astype(np.int64)
         count = max(int(np.searchsorted(np.cumsum(sizes + row_size), room, "right")), least)
         rows_end, data_end = count * row_size, int(sizes[:count].sum())
-        rows, data = memoryview(self.rows), memoryview(self.data)
+        rows, data = memoryview(self.rows), self.data if isinstance(self.data, LargeBytes) else memoryview(self.data)
         return (
             Chunk(
                 rows[:rows_end], data[:data_end], self.field_sizes[:count], self.keyed[:count], self.features[:count]
@@ -117,7 +118,7 @@ class Arena:
         self.size = 0
         self.payload_size = 0
         self.features = 0
-        self._values: list[tuple[int, Array, Crc32, bool]] = []
+        self._values: list[tuple[int, Array | LargeBytes, Crc32, bool]] = []
 
     def __call__(self, size: int) -> tuple[int, Array]:
         size = operator.index(size)
@@ -126,7 +127,7 @@ class Arena:
         data = np.zeros(size, np.uint8)
         return self.adopt(data), data
 
-    def adopt(self, data: Array, crc32: Crc32 = zlib.crc32, in_parts: bool = False) -> int:
+    def adopt(self, data: Array | LargeBytes, crc32: Crc32 = zlib.crc32, in_parts: bool = False) -> int:
         """Store a flat array of bytes without copying it, and return its pointer. The array must not change later.
 
         With `in_parts`, a large value also gets a checksum for each of its parts. See `pipeline/parts.py`.
@@ -144,21 +145,41 @@ class Arena:
         """Say that only a reader which knows these required-feature bits can read this sample."""
         self.features |= features
 
-    def seal(self) -> tuple[list[Buffer], int]:
+    def seal(self) -> tuple[list[Buffer | LargeBytes], int]:
         """The sample's bytes, and the checksum of its values' headers."""
-        pieces: list[Buffer] = []
+        pieces: list[Any] = []
         for field_number, data, crc32, in_parts in self._values:
             checksum = _append_value(pieces, field_number, data, crc32)
             if in_parts:
-                _append_value(pieces, PARTS_FIELD, part_checksums(data.data, checksum), zlib.crc32)
+                _append_value(pieces, PARTS_FIELD, part_checksums(pieces[-2], checksum), zlib.crc32)
         return pieces, zlib.crc32(b"".join(pieces[::3]))
 
 
-def _append_value(pieces: list[Buffer], field_number: int, data: Array, crc32: Crc32) -> int:
+def _append_value(pieces: list[Any], field_number: int, data: Array | LargeBytes, crc32: Crc32) -> int:
     """Append three pieces: the header, the data and the padding. Returns the value's checksum."""
-    checksum = crc32(data, zlib.crc32(_CHECKED_HEADER.pack(len(data), field_number)))
-    pieces += [VALUE_HEADER.pack(len(data), field_number, checksum), data.data, bytes(-len(data) % ALIGNMENT)]
+    checksum = zlib.crc32(_CHECKED_HEADER.pack(len(data), field_number))
+    for block in data.blocks() if isinstance(data, LargeBytes) else [data]:
+        checksum = crc32(block, checksum)
+    piece = data if isinstance(data, LargeBytes) else data.data
+    pieces += [VALUE_HEADER.pack(len(data), field_number, checksum), piece, bytes(-len(data) % ALIGNMENT)]
     return checksum
+
+
+def framed_value(field_number: int, data: Array) -> list[Buffer]:
+    """One value as it is stored: its header, its data and its padding."""
+    pieces: list[Buffer] = []
+    _append_value(pieces, field_number, data, zlib.crc32)
+    return pieces
+
+
+def store_spooled(malloc: Malloc, data: Array | LargeBytes) -> int:
+    """Store what a `Spool` collected, and return its pointer. Only a user's own `malloc` needs it in memory."""
+    if isinstance(malloc, Arena):
+        return malloc.adopt(data)
+    pointer, buffer = malloc(len(data))
+    for block in blocks_of(data if isinstance(data, LargeBytes) else data.data):
+        buffer[: len(block)], buffer = np.frombuffer(block, np.uint8), buffer[len(block) :]
+    return pointer
 
 
 def require_features(malloc: Malloc, features: int) -> None:

@@ -28,6 +28,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..common.errors import StokerError, is_out_of_files, open_files_error
 from ..files.local_file import open_file_limit
+from .spool import receive, send, spooling_in
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -112,7 +113,7 @@ class Worker(Generic[Task, Result]):
                 if not self.process.is_alive():
                     raise EOFError
                 return {}
-            outcome, cause = self.connection.recv()
+            outcome, cause = receive(self.connection)
         except (EOFError, OSError):
             raise self._death() from None
         if cause is not None:
@@ -147,7 +148,8 @@ def _serve(work: Callable[..., Any], connection: Any, progress: Any, slots: list
             reply = work(task, progress, NO_SLOT if slot is None else slots[slot]), None
         except Exception as error:
             reply = _portable(error), error.__cause__ and _portable(error.__cause__)
-        connection.send(reply)
+        send(connection, reply)
+        del reply  # It may hold a large temporary file.
 
 
 def _exit_with_parent() -> None:
@@ -205,7 +207,10 @@ def _affordable(num_workers: int) -> int:
 
 
 def ordered_map(
-    work: Callable[[Task, Any, memoryview], Result], tasks: Iterable[Task], num_workers: int
+    work: Callable[[Task, Any, memoryview], Result],
+    tasks: Iterable[Task],
+    num_workers: int,
+    spool_folder: str | None = None,
 ) -> Generator[tuple[Result, memoryview], None, None]:
     """Yield the result of `work(task, progress, slot)`, and the slot, for each task in order.
 
@@ -242,8 +247,9 @@ def ordered_map(
             if is_slow or delivered not in finished:
                 busy = [worker for worker in workers if worker.task_number is not None]
                 _wait_for_any(busy, 0 if is_slow else 1.0)
-                for worker in busy:
-                    finished.update(worker.collect())
+                with spooling_in(spool_folder):
+                    for worker in busy:
+                        finished.update(worker.collect())
                 if not is_slow:
                     continue  # The workers that just finished get their next tasks first.
             while delivered in finished:

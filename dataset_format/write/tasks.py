@@ -17,6 +17,7 @@ from ..common.errors import BadSampleError, StokerError, describe_exception
 from .encoder import Chunk, EncodedSample, Keyed, SampleEncoder
 from .output import refuse_if_all_skipped
 from .processes import NO_SLOT, WorkerDiedError, ordered_map
+from .spool import LargeBytes, NoRoomError, joined, spooling_in
 
 # A task is long enough to hide the cost of sending it, and short enough to keep the progress bar moving.
 _TARGET_SECONDS = 0.1
@@ -47,7 +48,7 @@ class Encoded(NamedTuple):
         if not self.bytes_in_slot:
             return self
         first, rest = slot[: self.bytes_in_slot], self.chunk.data
-        data = b"".join((first, rest)) if rest else first
+        data = joined([first, rest]) if rest else first
         return self._replace(chunk=self.chunk._replace(data=data), bytes_in_slot=0)
 
     @property
@@ -63,18 +64,20 @@ class TaskEncoder:
     skip_bad: bool
     dataset: Any = None
     pickled: bool = False
+    #: Where values that are too large for memory wait. None is the system's temporary folder.
+    spool_folder: str | None = None
 
     def __call__(self, items: list[Item], progress: Any = None, slot: memoryview = NO_SLOT) -> Encoded:
         progress = progress or [-1, -1]
         start, samples, skipped, filler = time.perf_counter(), [], [], _SlotFiller(slot)
-        with Recorder(self.encoder.schema.field_names, progress) as recorder:
+        with Recorder(self.encoder.schema.field_names, progress) as recorder, spooling_in(self.spool_folder):
             for item in items:
                 progress[0], progress[1] = item.number, -1
                 try:
                     samples.append(filler.take(self.encoder.encode(item.number, self._fetch(item), progress)))
                     recorder.end_sample(item.number, item.key, is_stored=True)
                 except BadSampleError as error:
-                    if not self.skip_bad or isinstance(error.__cause__, MemoryError):
+                    if not self.skip_bad or isinstance(error.__cause__, MemoryError | NoRoomError):
                         raise
                     skipped.append(BadSampleError(*error.args))  # A copy, as the traceback would keep the sample alive.
                     recorder.end_sample(item.number, item.key, is_stored=False)
@@ -104,6 +107,7 @@ class _SlotFiller:
             self._slot = NO_SLOT  # Later samples stay out too, even if they fit, to keep the order.
             return sample
         for piece in sample.pieces:
+            assert not isinstance(piece, LargeBytes)  # Those are larger than a slot.
             start, self.used = self.used, self.used + len(piece)
             self._slot[start : self.used] = piece
         sample.pieces.clear()
@@ -179,7 +183,7 @@ def encode_chunks(
     work.encoder.prepare()
     num_items = 0
     try:
-        with contextlib.closing(ordered_map(work, tasks, num_workers)) as results:
+        with contextlib.closing(ordered_map(work, tasks, num_workers, work.spool_folder)) as results:
             for sent, slot in results:
                 result = sent.with_slot(slot)
                 num_items += result.num_items

@@ -23,7 +23,7 @@ from ..common.progress import progress_bar
 from ..common.threads import worker_count
 from ..compose.join import partner_entry
 from ..description import Description, checked_classes, checked_metadata, classes_of
-from ..files.locations import location_text, public_name
+from ..files.locations import is_url, location_text, public_name
 from ..files.tar_format import TarReader
 from ..shard import PARTNER_KEY
 from ..shard_sets import split_folder
@@ -186,6 +186,7 @@ class DatasetWriter:
         classes: list[str] | None,
     ) -> None:
         schema, store = self._begin(classes), store_for(self._path, self._storage_options)
+        work.spool_folder = None if is_url(self._path) else os.path.dirname(os.path.realpath(self._path))
         with self._progress_bar(total) as bar:
             chunks = encode_chunks(work, tasks, sizer, self._num_workers, self.skipped, self._account, bar.update)
             with contextlib.closing(chunks):

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...dataset_format.common.memory import Array
 from ...dataset_format.read.storage import Resident
+from ...pipeline.clips import Clips
 from ...pipeline.operation import StoredField
 from ...pipeline.sizes import actual_shape, sides_in
 from .threads import ThreadPools
@@ -51,6 +52,8 @@ class Batch:
     frames: Array
     #: For each output, the result of its latest stage.
     values: dict[str, Any] = field(default_factory=dict)
+    #: For each output of clips, the frames that it decoded.
+    clips: dict[str, Clips] = field(default_factory=dict)
     #: Pinned buffers, which a device may be reading until the batch is complete.
     staged: list[Any] = field(default_factory=list)
 

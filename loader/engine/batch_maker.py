@@ -18,6 +18,7 @@ from ...dataset_format.common.memory import Array
 from ...dataset_format.read.storage import Claim, Storage
 from ...pipeline.jit.draws import fill_sample_keys
 from ...pipeline.jit.kernels import compile_for, compile_together
+from ...pipeline.planning.clip_plan import fields_read_in_ranges
 from ...pipeline.planning.mixing_plan import plan_with_mixing
 from ...pipeline.planning.planner import Chain, Planner
 from ..order.orders import Draw
@@ -127,7 +128,8 @@ class BatchMaker:
         if self._threads is None or self._threads.process != os.getpid():
             self._threads = ThreadPools(self._num_workers, self.batches_ahead + 1)
         self._streams.begin_epoch(plan.cuda_devices)
-        fields = {chain.source.number for chain in self._chains}
+        # Examining a sample would read all of its video, of which a batch needs only a clip.
+        fields = None if fields_read_in_ranges(self._chains) else {chain.source.number for chain in self._chains}
         replacer = None if log is None else DamageReplacer(log, self._storage, fields, spare, key)
         return PreparedEpoch(plan, self._threads, self._streams, key, replacer)
 

@@ -155,13 +155,23 @@ def batch_records(source: StoredField, batch: Batch) -> Array:
     the rest takes address space but no memory. Each pointer is changed to name its sample, as `pipeline.memory` says.
     """
     record_type, count = source.entry.record_type, len(source.storage)
-    gathered = np.empty((len(batch), record_type.itemsize), np.uint8)
     states = batch.states_of(source)
-    _gather(states, source.storage.description.record_offset(source.number), gathered)
+    gathered = _record_bytes(states, source.storage.description.record_offset(source.number), record_type.itemsize)
     _retag(np.ndarray(len(batch), record_type, gathered.data), states[:, DATA_SIZE])
     memory = reserve(count * record_type.itemsize)
     memory.reshape(count, record_type.itemsize)[batch.indices] = gathered
     return np.ndarray(count, record_type, memory.data)
+
+
+def gathered_records(storage_state: Array, offset: int, record_type: np.dtype[Any]) -> Array:
+    """A copy of the record at `offset` of each located sample's row."""
+    return np.ndarray(len(storage_state), record_type, _record_bytes(storage_state, offset, record_type.itemsize).data)
+
+
+def _record_bytes(storage_state: Array, offset: int, size: int) -> Array:
+    gathered = np.empty((len(storage_state), size), np.uint8)
+    _gather(storage_state, offset, gathered)
+    return gathered
 
 
 @brief_kernel

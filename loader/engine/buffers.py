@@ -99,6 +99,10 @@ class Allocator:
     def __init__(self, pools: Pools, batch_size: int, staged: Collection[int]) -> None:
         self._pools, self._batch_size, self._staged = pools, batch_size, staged
 
+    def with_rows(self, rows: int) -> Allocator:
+        """The allocator for steps whose batches have this many rows for each sample."""
+        return Allocator(self._pools, self._batch_size * rows, self._staged)
+
     def output(self, step: Step, batch: Batch) -> Array:
         """The array for a whole batch's results of `step`, which is the last of consecutive per-sample steps."""
         return self.array(step, -1, batch.shape_for(step.state.shape), step.state.storage_dtype, batch)

@@ -45,10 +45,11 @@ class DamageReplacer:
     """Puts another of the epoch's samples in each damaged one's place, so that batches keep their size.
 
     The choice depends on the damaged sample and the epoch alone, not on threads, ranks or what was met before.
+    Once a batch has failed, the `fields` of its other samples are checked, unless that argument is None.
     """
 
     def __init__(
-        self, log: DamageLog, storage: Storage, fields: Collection[int], spare: Callable[[int], int], key: int
+        self, log: DamageLog, storage: Storage, fields: Collection[int] | None, spare: Callable[[int], int], key: int
     ) -> None:
         self._log, self._storage, self._fields, self._spare, self._key = log, storage, fields, spare, key
 
@@ -66,6 +67,8 @@ class DamageReplacer:
                 self._examine(index)
 
     def _examine(self, index: int) -> None:
+        if self._fields is None:
+            return
         try:
             self._storage.checked_samples(index, self._fields)
         except CorruptDatasetError as error:

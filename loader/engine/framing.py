@@ -28,6 +28,14 @@ def framing_decoders(chains: Sequence[Sequence[Step]]) -> list[tuple[Step, Built
     return sorted(steps.values(), key=lambda pair: getattr(pair[1], "_followed", None) is not None)
 
 
+def attach_frames(batch: Batch, table: Array) -> Array:
+    """Give each sample its row of the table as its frames. Returns the `storage_state` of each lane."""
+    batch.frames, start = table, array_address(table)
+    by_lane = batch.storage_state.reshape(-1, len(batch), STATE_COLUMNS)
+    by_lane[:, :, FRAMES] = range(start, start + table.nbytes, table.strides[0])
+    return by_lane
+
+
 class FramingStage(SampleStage):
     """Finds and verifies a batch's samples, and then has the decoders choose their frames."""
 
@@ -44,10 +52,8 @@ class FramingStage(SampleStage):
 
     def run(self, batch: Batch) -> None:
         super().run(batch)
-        batch.frames = table = np.empty((len(batch), self._slots * FRAME_WORDS), np.int64)
-        start = array_address(table)
-        by_lane = batch.storage_state.reshape(-1, len(batch), STATE_COLUMNS)
-        by_lane[:, :, FRAMES] = range(start, start + table.nbytes, table.strides[0])
+        table = np.empty((len(batch), self._slots * FRAME_WORDS), np.int64)
+        by_lane = attach_frames(batch, table)
         for step, decoder in self._decoders:
             own, keys = np.empty((len(batch), FRAME_WORDS), np.int64), batch.keys ^ np.uint64(step.stream)
             frames = own.view(FRAME)[:, 0]
@@ -67,7 +73,7 @@ class RepaddingStage(BatchStage):
         images, state = batch.values[self.step.output], self.step.state
         side = sides_in(state.shape)[0]
         frames = batch.frames.view(FRAME)[:, side.slot]
-        before = (slice(None),) * (state.layout == "chw")
+        before = (slice(None),) * next(axis for axis, extent in enumerate(state.shape) if extent is side)
         for number, frame in enumerate(frames):
             if frame["height"] < frame["batch_height"]:
                 images[number, *before, int(frame["height"]) * side.factor :] = 0

@@ -10,6 +10,7 @@ import torch
 
 from ...dataset_format.read.storage import Storage
 from ...pipeline.branching import Fork
+from ...pipeline.clips import ClipFollower, Stacking, clip_of
 from ...pipeline.planning.step import Step
 from ...pipeline.sizes import is_padded
 from ...pipeline.transforms.normalize import NormalizeImage
@@ -18,6 +19,7 @@ from ..workers.verify import field_checks
 from .batch import Batch
 from .batch_stage import BatchStage
 from .buffers import Allocator, Pools
+from .clip_stage import ClipFollowingStage, ClipStage
 from .framing import FramingStage, RepaddingStage, framing_decoders
 from .sample_stage import SampleStage
 
@@ -37,29 +39,49 @@ class Plan:
         devices = {torch.device(step.state.device) for chain in chains for step in chain}
         self.cuda_devices = [device for device in devices if device.type == "cuda"]
         allocator = Allocator(pools, batch_size, {id(step) for chain in chains if (step := _staged_step(chain))})
-        decoders = [(chain[0].source.number, chain[0].operation) for chain in chains]
-        wanted_fields = field_checks(len(storage.description.fields), decoders)
+        decoders = [clip_of(chain[0].source) or chain[0].operation for chain in chains]
+        wanted_fields = field_checks(
+            len(storage.description.fields), [(each._source.number, each) for each in decoders]
+        )
         self.stages: list[SampleStage | BatchStage] = []
-        if framing := framing_decoders(chains):
+        if framing := framing_decoders([chain for chain in chains if clip_of(chain[0].source) is None]):
             self.stages.append(FramingStage(framing, storage, allocator, num_workers, wanted_fields))
         # For each output, the steps that are in no stage yet, each paired with the step before it.
         queues = {chain[0].output: deque(zip([None, *chain], chain, strict=False)) for chain in chains}
         waiting = [steps for steps in queues.values() if not _drop_inherited(steps)]
+        clip_stages = _clip_stages(waiting, allocator, num_workers)
         while not self.stages or any(waiting):
             runs = [run for steps in waiting if (run := _take_run(steps)) is not None]
             self.stages.append(
                 SampleStage(runs, storage, allocator, num_workers, None if self.stages else wanted_fields)
             )
+            self.stages += clip_stages  # They come after the stage that finds the samples.
+            clip_stages = []
             for steps in waiting:
                 while steps and not steps[0][1].per_sample:
                     step = steps.popleft()[1]
                     if isinstance(step.operation, Fork):
                         waiting.append(queues[step.operation.branch])
                         self.stages.append(_ForkStage(waiting[-1].popleft()[1], allocator))
+                    elif isinstance(step.operation, ClipFollower):
+                        self.stages.append(ClipFollowingStage(step, allocator))
                     elif isinstance(step.operation, NormalizeImage) and is_padded(step.state.shape):
                         self.stages.append(RepaddingStage(step, allocator))
                     else:
                         self.stages.append(BatchStage(step, allocator))
+
+
+def _clip_stages(
+    waiting: Sequence[deque[tuple[Step | None, Step]]], allocator: Allocator, num_workers: int
+) -> list[ClipStage]:
+    """Take the steps that see single frames. Each output has a stage of its own, after any that it follows."""
+    stages = []
+    for steps in (steps for steps in waiting if clip_of(steps[0][1].source) is not None):
+        run = _take_run(steps)
+        if run is None or not isinstance(steps[0][1].operation, Stacking):
+            raise steps[0][1].failure("it replaces a transform's code. To run it on each frame, set per_sample = True")
+        stages.append(ClipStage(run, allocator, num_workers))
+    return sorted(stages, key=lambda stage: stage.clip._leader is not None)
 
 
 class _ForkStage(BatchStage):

@@ -7,8 +7,9 @@ are finished by the `Interpreter`, on Python threads.
 from __future__ import annotations
 
 import queue
-from collections.abc import Sequence
-from concurrent.futures import wait
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor, wait
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,8 +66,11 @@ class Interpreter:
         self._step_table = step_table
         self._free_scratch: queue.SimpleQueue[Array] = queue.SimpleQueue()
 
-    def run(self, work: RunningJob, samples: list[int]) -> None:
-        """Finish these samples, each from the step at which the workers left it."""
+    def run(self, work: RunningJob, samples: Sequence[int], decoded: Array | None = None) -> None:
+        """Finish these samples, each from the step at which the workers left it.
+
+        `decoded` is for a stage with one decoder: what Python has already prepared for all of these samples.
+        """
         try:
             scratch = self._free_scratch.get_nowait()
         except queue.Empty:
@@ -75,14 +79,14 @@ class Interpreter:
             registers = scratch[: 8 * self._step_table.num_registers].view(np.int64)
             for sample in samples:
                 work.batch.cancellation.check()
-                self._finish(work, sample, registers)
+                self._finish(work, sample, registers, decoded)
         finally:
             self._free_scratch.put(scratch)
 
-    def _finish(self, work: RunningJob, sample: int, registers: Array) -> None:
+    def _finish(self, work: RunningJob, sample: int, registers: Array, decoded: Array | None) -> None:
         index, scratch = int(work.batch.indices[sample]), array_address(registers)
         outcome, placed = work.outcomes[sample], self._step_table.placed
-        prepared: dict[int, Array] = {}
+        prepared = {} if decoded is None else {placed[0].step.source.number: decoded}
         number = int(outcome["step"])
         while number < len(placed):
             step = placed[number].step
@@ -217,14 +221,20 @@ class SampleStage:
             if not needs_python(outcome):
                 raise outcome_error(self.step_table.placed[outcome["step"]].step, outcome, index)
         samples = stopped if self.is_compiled else list(range(len(work.batch)))
+        run_all(work.batch.threads.interpreters, self._python_tasks(work, samples))
+
+    def _python_tasks(self, work: RunningJob, samples: Sequence[int]) -> list[Callable[[], None]]:
         size = max(1, len(samples) // (_SLICES_PER_WORKER * len(self._scratch)))
-        tasks = []
-        try:
-            for start in range(0, len(samples), size):
-                tasks.append(
-                    work.batch.threads.interpreters.submit(self._interpreter.run, work, samples[start : start + size])
-                )
-        finally:
-            wait(tasks)  # Wait for all, even after a failure, because they write to this batch's buffers.
-        for task in tasks:
-            task.result()
+        return [partial(self._interpreter.run, work, samples[at : at + size]) for at in range(0, len(samples), size)]
+
+
+def run_all(threads: Executor, calls: Iterable[Callable[[], None]]) -> None:
+    """Make the calls on these threads, and raise the error of the first that failed."""
+    tasks = []
+    try:
+        for call in calls:
+            tasks.append(threads.submit(call))
+    finally:
+        wait(tasks)  # Wait for all, even after a failure, because they write to this batch's buffers.
+    for task in tasks:
+        task.result()

@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from ...dataset_format.common.errors import StokerError
+from ...dataset_format.remote.rules import MOST_REQUESTS
 from ..workers.workers import Workers
 
 logger = logging.getLogger(__name__)
@@ -102,7 +103,8 @@ class ThreadPools:
     """The threads of one loader. They start with its first epoch, and end when it is closed or collected.
 
     A *runner* takes one batch through its stages and mostly waits. *Workers* run compiled per-sample
-    steps. *Interpreters* run per-sample steps that need Python, and start only when one does.
+    steps. *Interpreters* run per-sample steps that need Python, and start only when one does. So do *fetchers*,
+    which read the frames of clips from videos that are not in memory.
     """
 
     def __init__(self, num_workers: int, batches_in_flight: int) -> None:
@@ -111,6 +113,7 @@ class ThreadPools:
         # At exit, finalizers run newest first. Runners wait for workers, so they must stop first.
         self.runners = Runners(batches_in_flight)
         self.interpreters = ThreadPoolExecutor(num_workers, "stoker-interpreter")
+        self.fetchers = ThreadPoolExecutor(MOST_REQUESTS, "stoker-fetcher")
         #: Numbers the batches, so that the workers finish earlier ones first.
         self.tickets = itertools.count()
         logger.debug("started %d workers and %d runners", num_workers, batches_in_flight)
@@ -121,5 +124,6 @@ class ThreadPools:
         if self.process == os.getpid() and not threading.current_thread().name.startswith("stoker-"):
             self.runners.close()
             self.interpreters.shutdown()
+            self.fetchers.shutdown()
             self.workers.close()
             logger.debug("stopped the loader's threads")

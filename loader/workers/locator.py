@@ -14,7 +14,7 @@ from ...dataset_format.layout import RECORD_ALIGNMENT, align
 from ...dataset_format.read.storage import Resident, Storage
 from ...pipeline.memory import STATE_COLUMNS
 from .job import COPY, JOB, LAYOUT
-from .verify import count_intact
+from .verify import IN_RANGES, count_intact
 
 
 class Locator:
@@ -58,7 +58,7 @@ class Locator:
 
     def raise_damage(self, index: int) -> NoReturn:
         """Check in Python a sample that compiled code refused, which gives an error that says what is wrong."""
-        self._storage.checked_samples(index, np.flatnonzero(self._checks).tolist())
+        self._storage.checked_samples(index, np.flatnonzero(_verified(self._checks)).tolist())
         raise CorruptDatasetError("it changed while it was read", self._storage.path_of(index), index)
 
     def _checks_by_leaf(self, origins: list[Origin]) -> dict[Storage, Array]:
@@ -85,11 +85,15 @@ class Locator:
 
     def _layout(self, leaf: Storage, checks: Array, copies: list[tuple[int, ...]]) -> tuple[int, ...]:
         row_size = leaf.description.row_type.itemsize
-        return row_size, self._keep(checks), len(checks), self._keep(np.array(copies, COPY)), len(copies)
+        return row_size, self._keep(_verified(checks)), len(checks), self._keep(np.array(copies, COPY)), len(copies)
 
     def _keep(self, array: Array) -> int:
         self._kept.append(array)
         return array_address(array)
+
+
+def _verified(checks: Array) -> Array:
+    return np.where(checks == IN_RANGES, 0, checks).astype(np.uint8)
 
 
 def storage_states(resident: Resident) -> Array:

@@ -22,6 +22,7 @@ from ...dataset_format.layout import (
     VALUE_HEADER_SIZE,
 )
 from ...dataset_format.read.storage import BYTES_PER_FLAG_BYTE, SEGMENT
+from ...pipeline.clips import reads_ranges
 from ...pipeline.jit.checksum import crc32
 from ...pipeline.jit.kernels import inline, kernel, routine
 from ...pipeline.memory import DATA, DATA_SIZE, PART_FLAGS, ROW, STATE_COLUMNS
@@ -37,13 +38,18 @@ from .job import COPY, JOB, LAYOUT, Job, job_at
 _PREFETCH_BYTES = 4096
 # What `verify` checks of a field's values: nothing, all, or all but those in parts, which the decoders check.
 _UNUSED, _WHOLE, _EXCEPT_PARTS = range(3)
+#: The field's records are used, but its decoders read and check its values themselves. `verify` is given _UNUSED.
+IN_RANGES = 3
 
 
 def field_checks(num_fields: int, decoders: Iterable[tuple[int, Operation]]) -> Array:
     """How each field is to be checked, from the field number and the decoder of each output."""
     checks = np.full(num_fields, _UNUSED, np.uint8)
     for number, decoder in decoders:
-        checks[number] = _EXCEPT_PARTS if decoder._checks_parts and checks[number] != _WHOLE else _WHOLE
+        if reads_ranges(decoder):
+            checks[number] = checks[number] or IN_RANGES
+        else:
+            checks[number] = _EXCEPT_PARTS if decoder._checks_parts and checks[number] != _WHOLE else _WHOLE
     return checks
 
 

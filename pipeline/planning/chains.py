@@ -43,6 +43,8 @@ class Chain(NamedTuple):
     slot: int = 0
     #: The (height, width) of each bucket of the loader's order, if it has any.
     buckets: Sequence[tuple[int, int]] = ()
+    #: The output of clips whose frames it follows.
+    clip_leader: Chain | None = None
 
 
 class OperationUse(NamedTuple):

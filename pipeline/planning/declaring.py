@@ -17,7 +17,8 @@ import torch
 from ...dataset_format.common.arguments import one_of
 from ...dataset_format.common.errors import CorruptDatasetError, PipelineError, describe_exception
 from ..branching import Branching
-from ..builtin import BuiltinOperation, is_unmodified
+from ..builtin import BuiltinOperation, Role, is_unmodified
+from ..clips import ClipOperation, Stacking, clip_of
 from ..jit.draws import derive_key
 from ..memory import memory_read
 from ..moves import GATE, Move
@@ -63,6 +64,19 @@ def declare(chain: Chain, instances: Instances) -> list[Declared]:
     return _declare_all(chain, instances, [*uses, *later], state, [], followed)
 
 
+def chain_of_frames(chain: Chain, instances: Instances) -> Chain:
+    """The chain to plan for an output of clips. Its field is their frames, and its decoder an image's."""
+    first = uses_of(chain)[0]
+    with locating_errors(chain, first.operation):
+        clip = _bound(instances.of(first, True), first.stream, chain, None)
+        assert isinstance(clip, ClipOperation)
+        source, decoder = clip._frames()
+        operations = [decoder, *chain.operations[1:]]
+        if isinstance(decoder, BuiltinOperation):
+            operations = decoder._pipeline_for(source, operations)
+    return chain._replace(source=source, operations=operations, views=(), is_image=True)
+
+
 @contextlib.contextmanager
 def locating_errors(chain: Chain, operation: Operation, history: History = ()) -> Iterator[None]:
     """Turn any error in the block into a `PipelineError` that names the file, the output and the operation."""
@@ -92,6 +106,7 @@ def _declare_all(
 ) -> list[Declared]:
     done: list[Declared] = []
     starts_chain = not history
+    sees_frames = starts_chain and clip_of(chain.source) is not None
     fusing: BuiltinOperation | None = None  # The previous step, if it may take over the work of the next.
 
     def add(declared: Declared) -> None:
@@ -108,6 +123,16 @@ def _declare_all(
         step = evening_step(state, getattr(done[0].operation, "_padding_value", 0))
         add(_declare_one(_bound(step, _EVENING_STREAM, chain, None), _EVENING_STREAM, state))
 
+    def stack() -> None:
+        """Make clips of the frames. Until now, the steps have seen one frame at a time."""
+        nonlocal sees_frames
+        if not done:
+            raise PipelineError("a decoder inside ClipDecoder must take one frame at a time. Set per_sample = True")
+        if is_uneven(state.shape):
+            even_out()
+        add(_declare_one(_bound(Stacking(), _EVENING_STREAM, chain, None), _EVENING_STREAM, state))
+        sees_frames = False
+
     for use in uses:
         if isinstance(use.operation, Branching):
             done += _declare_branches(chain, instances, use, state, history)
@@ -118,16 +143,25 @@ def _declare_all(
             operation = _bound(instances.of(use, is_decoder), use.stream, chain, followed if is_decoder else None)
             if isinstance(operation, BuiltinOperation):
                 operation._accept_moves([move for step in done for move in step.moves])
+            if sees_frames and not _takes_frames(operation, use.stream, state):
+                stack()
             declared = _declare_one(operation, use.stream, state)
             if starts_chain and is_uneven(state.shape) and not declared.per_sample:
                 even_out()
                 declared = _declare_one(operation, use.stream, state)
             add(declared)
         history = [*history, (type(operation).__name__, before)]
-    if starts_chain and is_uneven(state.shape):
+    if sees_frames or (starts_chain and is_uneven(state.shape)):
         with locating_errors(chain, done[-1].operation):
-            even_out()
+            (stack if sees_frames else even_out)()
     return done
+
+
+def _takes_frames(operation: Operation, stream: int, state: State) -> bool:
+    """Whether the operation can run on each frame of a clip. A few built-in ones know that only once declared."""
+    if is_unmodified(operation) and not type(operation).per_sample and operation._role in (Role.PIXELS, Role.LAYOUT):
+        return _declare_one(operation, stream, state).per_sample
+    return operation.per_sample
 
 
 def _declare_one(operation: Operation, stream: int, state: State) -> Declared:
@@ -189,6 +223,9 @@ def _bound(operation: Operation, stream: int, chain: Chain, followed: FollowedIm
         operation._slot, operation._buckets = chain.slot, chain.buckets
     if isinstance(operation, Follower):
         operation._followed, operation._stream = followed, stream
+    if isinstance(operation, ClipOperation) and chain.clip_leader is not None:
+        leader: Any = chain.clip_leader.operations[0]
+        operation._leader_name, operation._leader = chain.clip_leader.name, leader._planned_copy()
     operation._source, operation.memory_read = source, memory_read
     operation.accept_field(source.field)
     # The records of all samples take a read of the whole index, so only an operation that asks gets them.

@@ -9,6 +9,7 @@ from typing import Any
 from ...dataset_format.common.errors import PipelineError
 from ..branching import Branching, RandomApply
 from ..builtin import BuiltinOperation, is_unmodified
+from ..clips import ClipOperation
 from ..imaging.options import Fill
 from ..moves import GATE, Move
 from ..operation import Operation
@@ -19,6 +20,7 @@ from ..transforms.mosaic import MosaicStep
 from ..transforms.python_transform import PythonTransform
 from ..transforms.repeating import repeating_step
 from .chains import Chain, OperationUse, uses_of
+from .clip_plan import decodes_clips
 from .follower import FollowedImage, Follower
 
 
@@ -136,6 +138,15 @@ def _leader(chain: Chain, chains: Sequence[Chain]) -> Chain | None:
     if not isinstance(decoder, Follower) or decoder.follow is False:
         return None
     leaders = [other for other in chains if not isinstance(other.operations[0], Follower)]
+    clips = [other for other in leaders if decodes_clips(other)]
+    leaders = [other for other in leaders if not isinstance(other.operations[0], ClipOperation)]
+    if any(decoder.follow == clip.name for clip in clips) or (
+        clips and decoder.follow is True and not any(other.is_image for other in leaders)
+    ):
+        raise PipelineError(
+            f"{place} cannot follow the crops of clips, such as {clips[0].name!r}. For the values as stored, give "
+            f"{type(decoder).__name__}(follow=False)"
+        )
     images, arrays = [other for other in leaders if other.is_image], [other for other in leaders if not other.is_image]
     seconds = [] if _scale_of(chain) else [other for other in chains if other.is_image and _scale_of(other)]
     if decoder.follow is True:

@@ -11,6 +11,7 @@ from ..operation import Operation
 from ..transforms.mixing import MixedLabels, Mixing
 from ..transforms.tensors import ToDevice
 from .chains import Chain
+from .clip_plan import with_clip_leaders
 from .following import with_leaders
 from .step import Step
 
@@ -35,7 +36,8 @@ class MixingChoice(Mixing, builtin="MixingChoice"):
 
 def plan_with_mixing(chains: Sequence[Chain], plan: Callable[[Chain], list[Step]]) -> list[list[Step]]:
     """Call `plan` on each chain. Mixed labels come last, since `CutMix`'s weights depend on the images' size."""
-    chains = with_leaders(chains)  # Again, since a decoder's `follow` may have been changed since the last epoch.
+    # Leaders are found again, since a decoder's `follow` may have been changed since the last epoch.
+    chains = with_clip_leaders(with_leaders(chains))
     chains = [chain._replace(operations=[_paired(chain, step) for step in chain.operations]) for chain in chains]
     mixed_with = _images_of_labels(chains)
     planned = {chain.name: plan(chain) for chain in chains if chain.name not in mixed_with}

@@ -17,7 +17,8 @@ from ..sizes import Side
 from ..state import State
 from .chains import Chain as Chain
 from .chains import Instances
-from .declaring import Declared, declare, locating_errors
+from .clip_plan import decodes_clips
+from .declaring import Declared, chain_of_frames, declare, locating_errors
 from .step import Step
 
 #: The attributes of an operation that say how its function is called.
@@ -42,6 +43,7 @@ class Planner:
         self._generated: dict[tuple[int, type, str], tuple[Any, bool]] = {}
 
     def plan(self, chain: Chain) -> list[Step]:
+        chain = chain_of_frames(chain, self._instances) if decodes_clips(chain) else chain
         declarations, functions = declare(chain, self._instances), []
         # All code is generated first, because that can change `per_sample` in a subclass of a built-in operation.
         for declared in declarations:

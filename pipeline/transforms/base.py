@@ -81,6 +81,9 @@ def image_shape(state: State, needs_layout: bool = True) -> tuple[int, int, int]
     So is data whose assumed layout is implausible, unless the caller's result does not depend on the layout.
     """
     if len(state.shape) != 3 or state.is_ragged:
+        if len(state.shape) > 3:
+            otherwise = "For clips, it must come after a ClipDecoder, and before any step that takes whole batches"
+            require(state, lambda state: len(state.shape) == 3, "it works on images, with three axes", otherwise)
         is_gray = len(state.shape) == 2 and not state.is_ragged
         cure = ". A mask follows its image without it. A gray image needs PythonTransform(np.atleast_3d) first"
         raise PipelineError(f"it works on images, with three axes, but is given {state}{cure if is_gray else ''}")

@@ -16,6 +16,7 @@ from ...dataset_format.common.arguments import probability, real_number, whole_n
 from ...dataset_format.common.errors import PipelineError, UsageError
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation
+from ..clips import frame_state
 from ..context import Context
 from ..imaging.blocks import BYTES
 from ..imaging.formats import BFLOAT16, FLOAT16, FLOAT32, UINT8, format_of, item_size, put
@@ -88,7 +89,9 @@ class Mixing(BuiltinOperation):
             raise PipelineError(f"it mixes uint8 or float data of one shape, but is given {previous_state}{cure}")
         self._state = previous_state
         self._ways = [(chance, option._cuts, option._alpha()) for chance, option in self._options()]
-        self._size = image_shape(previous_state)[:2] if any(cuts for _, cuts, _ in self._ways) else (0, 0)
+        self._size = (
+            image_shape(frame_state(self, previous_state))[:2] if any(cuts for _, cuts, _ in self._ways) else (0, 0)
+        )
         self._needs_declared_shape = any(self._size)
         return previous_state, None
 
@@ -154,9 +157,9 @@ def _cut(generator: np.random.Generator, weight: float, height: int, width: int)
 def _mixed(images: Any, state: State, mixture: Mixture) -> Any:
     """Mix a batch with a kernel if its dtype and memory allow that, and otherwise with torch."""
     number_format = format_of(state.dtype)
-    if state.on_cpu and number_format is not None:
+    if state.on_cpu and number_format is not None and (mixture.box is None or len(state.shape) == 3):
         array, planar = to_array(images), state.layout == "chw"
-        if planar and not array.flags.c_contiguous:
+        if planar and array.ndim == 4 and not array.flags.c_contiguous:
             array, planar = array.transpose(0, 2, 3, 1), False
         if array.flags.c_contiguous and array.flags.writeable:
             _mix_in_place(array, planar, mixture, number_format)

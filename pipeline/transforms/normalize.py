@@ -12,6 +12,7 @@ from ...dataset_format.common.arguments import real_number
 from ...dataset_format.common.errors import PipelineError, UsageError
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Finish, Role
+from ..clips import CHANNELS_BEFORE_TIME, frame_state
 from ..context import Context, pack, unpack
 from ..imaging.formats import PERIOD, UINT8, format_of, write_levels
 from ..imaging.values import Values, convert_values, deep_format_of, factor_table
@@ -119,7 +120,8 @@ class NormalizeImage(Scaling, builtin="NormalizeImage"):
             )
             rule = "it works on images, with three axes"
             require(previous_state, lambda state: patching_of(state.shape) is not None, rule, otherwise)
-        channels = image_shape(previous_state, needs_layout=len(self.mean) > 1 or len(self.std) > 1)[2]
+        frame = frame_state(self, previous_state)
+        channels = image_shape(frame, needs_layout=len(self.mean) > 1 or len(self.std) > 1)[2]
         if not {len(self.mean), len(self.std)} <= {1, channels}:
             raise PipelineError(
                 f"mean and std have {len(self.mean)} and {len(self.std)} values, for images of {channels} channels"
@@ -142,7 +144,13 @@ class NormalizeImage(Scaling, builtin="NormalizeImage"):
 
     def _python_code(self) -> Callable[..., Any]:
         dtype, previous = self._dtype, self._previous
-        shape = (-1,) if previous.layout == "hwc" else (-1, 1, 1)
+        shape = (
+            (-1,)
+            if previous.layout == "hwc"
+            else (-1, 1, 1, 1)
+            if previous.layout is CHANNELS_BEFORE_TIME
+            else (-1, 1, 1)
+        )
         working = np.float64 if dtype_name(dtype) == "float64" else np.float32
         gain, bias = self._gain.astype(working).reshape(shape), self._bias.astype(working).reshape(shape)
         if not self._uses_torch:

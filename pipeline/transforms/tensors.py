@@ -13,6 +13,7 @@ from ...dataset_format.common.arguments import whole_number
 from ...dataset_format.common.errors import PipelineError
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Finish, Role
+from ..clips import CHANNELS_BEFORE_TIME, clip_axes, frame_state
 from ..context import Context
 from ..interop.devices import available_device, parse_device
 from ..interop.dtypes import DICT, array_dtype, dtype_name, is_tensor, storage_dtype, to_tensor, torch_dtype
@@ -79,11 +80,12 @@ def _tensor_dtype(state: State) -> Any:
 
 
 class ToTorchImage(BuiltinOperation, builtin="ToTorchImage"):
-    """Reorders the axes of images from (B, H, W, C) to torch's (B, C, H, W).
+    """Reorders the axes of images from (B, H, W, C) to torch's (B, C, H, W), and those of clips to (B, C, T, H, W).
 
     Args:
         channels_last: True gives a view in torch's channels-last memory format; False, contiguous NCHW.
         convert_back_int16: Ignored. FFCV needs it because it passes float16 around as int16.
+        time_first: Whether clips become (B, T, C, H, W).
     """
 
     with_context = True
@@ -92,31 +94,41 @@ class ToTorchImage(BuiltinOperation, builtin="ToTorchImage"):
     _role = Role.LAYOUT
     _sees_bytes = True
 
-    def __init__(self, channels_last: bool = True, convert_back_int16: bool = True) -> None:
-        self.channels_last = channels_last
+    def __init__(
+        self, channels_last: bool = True, convert_back_int16: bool = True, *, time_first: bool = False
+    ) -> None:
+        self.channels_last, self.time_first = channels_last, time_first
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         if previous_state.layout == "chw":
             raise PipelineError(
                 "the images already have their channels first. Use it once, or not at all if they start so"
             )
-        height, width, self._channels = image_shape(previous_state)
+        frame = frame_state(self, previous_state)
+        self._channels = image_shape(frame)[2]
         self._item_size = previous_state.storage_dtype.itemsize
         # Patches are cut from the image later, and get their channels first only if its memory has them so.
         copies = not self.channels_last or patching_of(previous_state.shape) is not None
         self.per_sample = copies and previous_state.on_cpu and self._item_size <= 8
-        state = replace(previous_state, shape=(self._channels, height, width), layout="chw")
+        shape, before_time = previous_state.shape, bool(clip_axes(self)) and not self.time_first
+        self._place = -4 if before_time and frame is not previous_state else -3
+        # The kernel moves the channels to the front of what it is given: one frame, or one whole clip.
+        if before_time and frame is previous_state:
+            self.per_sample = self.per_sample and patching_of(shape) is not None
+        self.per_sample = self.per_sample and len(shape) == -self._place
+        shape = (*shape[: self._place], self._channels, *shape[self._place : -1])
+        state = replace(previous_state, shape=shape, layout=CHANNELS_BEFORE_TIME if self._place == -4 else "chw")
         return state, AllocationQuery(state.shape, state.dtype) if self.per_sample else None
 
     def generate_code(self) -> Callable[..., Any]:
         if self.per_sample:
             return split_channels
-        channels_last = self.channels_last
+        channels_last, place = self.channels_last, self._place
 
         def reorder(images: Any, dst: None, context: Any) -> Any:
             if is_tensor(images):
-                return images.permute(0, 3, 1, 2) if channels_last else images.permute(0, 3, 1, 2).contiguous()
-            return images.transpose(0, 3, 1, 2) if channels_last else images.transpose(0, 3, 1, 2).copy()
+                return images.movedim(-1, place) if channels_last else images.movedim(-1, place).contiguous()
+            return np.moveaxis(images, -1, place) if channels_last else np.moveaxis(images, -1, place).copy()
 
         return reorder
 

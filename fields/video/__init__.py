@@ -1,0 +1,1 @@
+"""Videos: how they are stored, and how clips are chosen from them."""

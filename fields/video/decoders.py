@@ -1,0 +1,150 @@
+"""`ClipDecoder`, and the decoders that say which frames it chose."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...dataset_format.common.arguments import one_of, real_number, whole_number
+from ...dataset_format.common.errors import PipelineError, UsageError
+from ...dataset_format.common.limits import CLIP_FRAMES
+from ...dataset_format.common.memory import Array
+from ...dataset_format.description import Range
+from ...pipeline.clips import ClipFollower, ClipOperation, ClipRequest, Clips, FrameStorage
+from ...pipeline.operation import Operation, StoredField
+from ...pipeline.planning.follower import Follower
+from ...pipeline.state import Allocation, State
+from ..builtin_decoder import BuiltinDecoder
+from ..image.decoders import SimpleRGBImageDecoder
+from ..image.field import ImageField
+from .record import FRAME_SCHEMA
+from .sampling import ClipSampling
+
+
+class ClipDecoder(BuiltinDecoder, ClipOperation, builtin="ClipDecoder"):
+    """Decodes a clip of each video, as uint8 of shape (B, T, H, W, C).
+
+    Each frame goes through `decoder` and the image transforms after it. All frames of a sample get the same random
+    draws, and so the same crop, flip and colours.
+
+    Args:
+        decoder: Any image decoder, such as `RandomResizedCropRGBImageDecoder(224)`. By default, whole frames.
+        num_frames: The frames in a clip, T.
+        stride: The step from one frame's number to the next. It is 1 unless this, `fps` or `evenly` is given.
+        fps: The frames to take of each second, whatever the video's own rate is. Each is the nearest in time.
+        evenly: Whether to take one frame from each of T equal segments of the whole video. `start` then chooses within
+            each segment. With a number, the frames run in equal steps from that one to the last.
+        start: "random", "center", or the number of the first frame.
+        num_clips: If it is given, each sample has this many clips, as (B, num_clips, T, H, W, C). With "center" they
+            are spread from the video's start to its end, and with a number they follow each other.
+        short: What happens to a clip that reaches past the end. "pad" repeats the last frame, "loop" goes on from the
+            first, and "error" raises an error.
+    """
+
+    _field_types = ("video",)
+
+    def __init__(
+        self,
+        decoder: Operation | None = None,
+        num_frames: int = 16,
+        *,
+        stride: int | None = None,
+        fps: float | None = None,
+        evenly: bool = False,
+        start: int | str = "random",
+        num_clips: int | None = None,
+        short: str = "pad",
+    ) -> None:
+        if not (decoder is None or _decodes_images(decoder)):
+            raise UsageError(
+                f"decoder must be an image decoder, such as RandomResizedCropRGBImageDecoder(224), not {decoder!r}"
+            )
+        self.decoder, self.num_frames = decoder, whole_number("num_frames", num_frames, 1)
+        self.stride = None if stride is None else whole_number("stride", stride, 1, 2**31 - 1)
+        self.fps = None if fps is None else real_number("fps", fps, 1e-6, 1e6)
+        self.evenly, self.short = evenly, one_of("short", short, ("pad", "loop", "error"))
+        self.num_clips = None if num_clips is None else whole_number("num_clips", num_clips, 1)
+        self.start: int | str
+        if isinstance(start, str):
+            self.start = one_of("start, if it is not a frame's number,", start, ("random", "center"))
+        else:
+            self.start = whole_number("start", start, 0, 2**31 - 1)
+        if (stride is not None) + (fps is not None) + bool(evenly) > 1:
+            raise UsageError("stride, fps and evenly each set the distance between frames. Give only one of them")
+        if evenly and not isinstance(start, str) and (self.num_clips or 1) > 1:
+            raise UsageError("with evenly and a number as start, all clips would be the same. Use start='center'")
+        CLIP_FRAMES.check(self.num_frames * (self.num_clips or 1), "a sample's clips have")
+
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        return (self.num_frames,) if self.num_clips is None else (self.num_clips, self.num_frames)
+
+    def _frames(self) -> tuple[StoredField, Operation]:
+        video, (image, timing) = self._entry, FRAME_SCHEMA.fields
+        codecs = Range(video.range_of("codec").low, video.range_of("last_codec").high)
+        ranges = {"height": video.range_of("height"), "width": video.range_of("width"), "codec": codecs}
+        storage = FrameStorage(self, (replace(image, name=video.name, ranges=ranges), timing))
+        return StoredField(storage, 0, ImageField()), self.decoder or SimpleRGBImageDecoder()
+
+    def _choose(self, request: ClipRequest, leader: Clips | None) -> Array:
+        counts = self.num_frames, self.num_clips or 1
+        sampling = ClipSampling(*counts, self.stride or 1, self.fps, bool(self.evenly), self.start)
+        return self._within_videos(sampling.choose(request.records, request.keys, request.video), request)
+
+    def _within_videos(self, numbers: Array, request: ClipRequest) -> Array:
+        """Pad or loop the clips that reach past the ends of their videos."""
+        lengths = request.records["frames"].astype(np.int64)[:, None, None]
+        if self.short == "error" and (is_short := (numbers >= lengths).any(axis=(1, 2))).any():
+            sample = int(is_short.argmax())
+            cause = f"the clip reaches to frame {numbers[sample].max()}, but the video has {lengths[sample].item()}"
+            raise request.failure(f"{cause} frames. Take a shorter clip, or pass short='pad' or short='loop'", sample)
+        within: Array = numbers % lengths if self.short == "loop" else np.minimum(numbers, lengths - 1)
+        return within
+
+
+def _decodes_images(decoder: Any) -> bool:
+    """A user's own decoder passes too. It is given the frames as the samples of an `ImageField`."""
+    is_plain = isinstance(decoder, Operation) and not isinstance(decoder, Follower | ClipOperation)
+    return is_plain and decoder.is_decoder and "image" in getattr(decoder, "_field_types", ("image",))
+
+
+class _FrameFactDecoder(BuiltinDecoder, ClipFollower):
+    """The base of both. Their outputs may have any name, since they need no field of their own."""
+
+    per_sample = False
+    _field_types = ("video",)
+    _reads_field = False
+    _dtype: Any
+
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        if self._leader is None:
+            raise PipelineError("it describes the clips of a ClipDecoder, so follow cannot be False")
+        return replace(previous_state, jit_mode=False, shape=self._leader._axes, dtype=np.dtype(self._dtype)), None
+
+
+class FrameNumberDecoder(_FrameFactDecoder, builtin="FrameNumberDecoder"):
+    """The number that each frame of a clip has in its video, as int64 of shape (B, T) or (B, num_clips, T).
+
+    Args:
+        follow: The name of the clips' output. True is the only one.
+    """
+
+    _dtype = np.int64
+
+    def _gather(self, request: ClipRequest, leader: Clips) -> Array:
+        return leader.numbers.copy()
+
+
+class FrameTimeDecoder(_FrameFactDecoder, builtin="FrameTimeDecoder"):
+    """The second at which each frame of a clip is shown, as float64 of shape (B, T) or (B, num_clips, T).
+
+    Args:
+        follow: The name of the clips' output. True is the only one.
+    """
+
+    _dtype = np.float64
+
+    def _gather(self, request: ClipRequest, leader: Clips) -> Array:
+        return leader.times.copy()

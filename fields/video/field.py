@@ -1,0 +1,169 @@
+"""`VideoField`, and the forms in which it takes a video."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from ...dataset_format.common.arguments import one_of, real_number, whole_number
+from ...dataset_format.common.errors import StokerError, UsageError
+from ...dataset_format.common.memory import Array
+from ...dataset_format.layout import TILES, VIDEOS
+from ...dataset_format.write.encoder import Malloc, require_features, store_spooled
+from ...dataset_format.write.spool import Spool
+from ...pipeline.interop.dtypes import is_tensor
+from ..base import BuiltinField, Read
+from ..image.field import ImageField
+from ..image.inputs import read_input
+from .record import PACKETS, STORAGE_KINDS, VIDEO_RECORD, check_video_size
+from .store import DEFAULT_RATE, VideoWriter
+from .video import Video
+
+if TYPE_CHECKING:
+    from ...pipeline.operation import Operation
+
+CODECS = ("auto", "tiled", "tiled-jpeg")
+
+#: A frame's time, its duration, and a function that gives its pixels. A frame that is left out is never converted.
+SourceFrame: TypeAlias = tuple[float, float, Callable[[], Any]]
+
+# Some containers round times to milliseconds, so a frame that starts this much before its turn is taken to be on time.
+_TIME_TOLERANCE = 0.001
+
+
+class VideoField(BuiltinField):
+    """A video: a path, a file's bytes, or its frames as an array of shape (T, H, W, 3) or an iterable of images.
+
+    Reading a video file needs PyAV, which is the extra `video`. Sound is not stored.
+
+    Args:
+        codec: "auto" keeps a file's packets, which PyAV decodes when they are loaded, and stores given frames as
+            "tiled" does. "tiled-jpeg" stores each frame as tiles of a JPEG, and "tiled" as tiles of its exact
+            pixels. Tiles take many times the bytes, load much faster, and need no PyAV to load.
+        max_resolution: With tiles, the longest side. Larger frames are shrunk.
+        fps: With tiles, the most frames to keep of each second of a file. For given frames, the rate that they
+            have, which is otherwise taken to be 30.
+        quality: The quality of the JPEGs of "tiled-jpeg".
+        layout: The order of each given frame's axes, "hwc" or "chw".
+    """
+
+    type_name = "video"
+    last_codec = max(STORAGE_KINDS)
+    possible_features = VIDEOS | TILES
+
+    def __init__(
+        self,
+        codec: str = "auto",
+        max_resolution: int | None = None,
+        fps: float | None = None,
+        quality: int = 90,
+        *,
+        layout: str = "hwc",
+    ) -> None:
+        self.codec = one_of("codec", codec, CODECS)
+        self.max_resolution = None if max_resolution is None else whole_number("max_resolution", max_resolution, 1)
+        self.fps = None if fps is None else real_number("fps", fps, 1e-6, 1e6)
+        self.quality = whole_number("quality", quality, 1, 100)
+        self.layout = one_of("layout", layout, ("hwc", "chw"))
+        if codec == "auto" and max_resolution is not None:
+            raise UsageError(_needs_tiles("max_resolution"))
+
+    @property
+    def metadata_type(self) -> np.dtype[Any]:
+        return VIDEO_RECORD
+
+    def prepare_to_write(self) -> None:
+        if self.codec != "auto":
+            ImageField(self.codec).prepare_to_write()
+
+    def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
+        writer = VideoWriter(Spool())
+        try:
+            self._store(value, writer)
+            stored, members = writer.finish()
+        except StokerError as error:
+            if isinstance(value, str | os.PathLike) and os.fspath(value) not in str(error):
+                raise type(error)(f"{os.fspath(value)}: {error}") from error.__cause__
+            raise
+        destination[0] = store_spooled(malloc, stored), *members
+        require_features(malloc, VIDEOS if destination[0]["codec"] == PACKETS else VIDEOS | TILES)
+
+    def decode(self, record: Any, read: Read) -> Video:
+        """Return a `Video`, whose frames are decoded when they are asked for."""
+        return Video(record, read(record["data_ptr"]))
+
+    def get_decoder_class(self) -> type[Operation]:
+        from .decoders import ClipDecoder
+
+        return ClipDecoder
+
+    def _store(self, value: Any, writer: VideoWriter) -> None:
+        if hasattr(value, "_store_video"):
+            value._store_video(writer, self)
+        elif isinstance(value, str | os.PathLike | bytes | bytearray | memoryview):
+            self._store_file(os.fspath(value) if isinstance(value, str | os.PathLike) else bytes(value), writer)
+        elif isinstance(value, Video):
+            self._store_video_again(value, writer)
+        else:
+            self._store_tiles(self._given_frames(value), writer)
+
+    def _store_file(self, source: str | bytes, writer: VideoWriter) -> None:
+        raise UsageError("give the video's frames")
+
+    def _store_video_again(self, video: Video, writer: VideoWriter) -> None:
+        """With "auto", its stored values are kept. Otherwise it is decoded, as a file would be."""
+        if self.codec == "auto":
+            self._refuse_fps()
+            video._copy_to(writer)
+            return
+        times = video.times
+        frames = zip(times.tolist(), np.diff(times, append=video.duration).tolist(), video, strict=True)
+        self._store_tiles(((time, length, frame.view) for time, length, frame in frames), writer, self.fps)
+
+    def _refuse_fps(self) -> None:
+        if self.fps is not None:
+            raise UsageError(_needs_tiles("fps"))
+
+    def _given_frames(self, frames: Any) -> Iterator[SourceFrame]:
+        if isinstance(frames, np.ndarray) or is_tensor(frames):
+            is_one_image = frames.ndim == 3 and frames.shape[2 if self.layout == "hwc" else 0] in (1, 3, 4)
+            if frames.ndim not in (3, 4) or is_one_image:
+                axes = "(T, H, W, C)" if self.layout == "hwc" else "(T, C, H, W)"
+                advice = ". If these are a file's bytes, pass bytes(array)" * (frames.ndim == 1)
+                raise UsageError(f"a video's frames have the shape {axes}, not {tuple(frames.shape)}{advice}")
+            check_video_size(len(frames), 1, 1)
+        elif not isinstance(frames, Iterable):
+            raise UsageError(f"expected a path, a file's bytes or frames, but got {type(frames).__name__}")
+        rate = self.fps or DEFAULT_RATE
+        for number, frame in enumerate(frames):
+            try:
+                pixels = read_input(frame, self.layout)
+            except UsageError as error:  # The advice on deep images is cut off, since videos have 8 bits.
+                raise type(error)(f"frame {number}: {str(error).partition(' ImageField(')[0]}") from None
+            yield number / rate, 1 / rate, lambda pixels=pixels: pixels  # type: ignore[misc]
+
+    def _store_tiles(self, frames: Iterable[SourceFrame], writer: VideoWriter, most_fps: float | None = None) -> None:
+        """With `most_fps`, only the first frame of each 1 / `most_fps` seconds is kept."""
+        from .tiling import FrameEncoder
+
+        codec = "tiled" if self.codec == "auto" else self.codec
+        encoder = FrameEncoder(codec, "RGB", self.max_resolution, self.quality, True)
+        start, last_turn = None, -1
+        for time, length, pixels in frames:
+            start = time if start is None else start
+            writer.duration = time - start + length
+            turn = last_turn + 1 if most_fps is None else math.floor((time - start + _TIME_TOLERANCE) * most_fps)
+            if turn > last_turn:
+                stored, last_turn = encoder.store(pixels()), turn
+                number, size = writer.add_value(stored.data.data), (stored.height, stored.width)
+                writer.add_frame(time, number, number, size, stored.codec, stored.orientation)
+        if most_fps is not None and len(writer) == last_turn + 1 and writer.duration is not None:
+            writer.duration = max(writer.duration, len(writer) / most_fps)  # The last frame lasts for its whole turn.
+
+
+def _needs_tiles(option: str) -> str:
+    return f"codec='auto' keeps a video as it is, so {option} does not apply. Leave it out, or use codec='tiled-jpeg'"

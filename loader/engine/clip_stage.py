@@ -1,0 +1,215 @@
+"""The stages of clips. `ClipStage` chooses each sample's frames, finds their bytes, and runs them as images.
+
+A stored video is laid out like a dataset of images, so each frame becomes a segment of one sample, which the workers
+locate and verify as they do any other. Only the chosen frames are read and checked.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ...dataset_format.common.errors import CorruptDatasetError, StokerError
+from ...dataset_format.common.memory import Array, array_address, bytes_at
+from ...dataset_format.compose.storage import ComposedStorage
+from ...dataset_format.layout import ALIGNMENT, POINTER_OFFSET_MASK, VALUE_HEADER_SIZE, Buffer
+from ...dataset_format.read.storage import SEGMENT, Resident, Storage
+from ...fields.video.record import FRAME_ROW, FRAME_SCHEMA, PACKETS, TIMING_RECORD
+from ...fields.video.stored import MISFIT, Run, StoredVideo, misfits
+from ...pipeline.clips import ClipFollower, ClipOperation, ClipRequest, Clips, clip_of
+from ...pipeline.memory import DATA, DATA_SIZE
+from ...pipeline.planning.step import Step
+from ...pipeline.sizes import FRAME_WORDS
+from ..workers.locator import storage_states
+from ..workers.step_table import StepRun
+from .batch import Batch
+from .batch_stage import BatchStage, gathered_records
+from .buffers import Allocator
+from .framing import FramingStage, attach_frames, framing_decoders
+from .sample_stage import RunningJob, SampleStage, run_all
+
+# Of a frame's two records, only the image has values.
+_FRAME_CHECKS = np.array([1, 0], np.uint8)
+
+
+class BatchVideos:
+    """The videos that one field has in a batch, whether they are in memory or still in their files."""
+
+    def __init__(self, step: Step, operation: ClipOperation, batch: Batch) -> None:
+        source = operation._source
+        self._step, self._batch, self._source = step, batch, source
+        self.states = states = batch.states_of(source)
+        offset = source.storage.description.record_offset(source.number)
+        self.records = gathered_records(states, offset, source.entry.record_type)
+        keys = batch.keys ^ np.uint64(operation._stream)
+        self.request = ClipRequest(batch.indices, keys, self.records, states, self.video, self.failure)
+
+    def locate(self) -> None:
+        """Check the records, and find where each video's value starts."""
+        starts = (self.records["data_ptr"].astype(np.int64) & POINTER_OFFSET_MASK) + VALUE_HEADER_SIZE
+        is_misfit = misfits(self.records, self.states[:, DATA_SIZE] - starts) | (starts % ALIGNMENT != 0)
+        if is_misfit.any():
+            raise self.failure(CorruptDatasetError(MISFIT), int(is_misfit.argmax()))
+        #: Where each value is in memory, or would be if it had been read.
+        self.addresses = self.states[:, DATA] + starts
+        #: For the positions whose video was left in its file, the function that reads a part of the value.
+        self.unread = {sample: self._file_reader(sample, *place) for sample, place in self._unread_places()}
+
+    def video(self, sample: int) -> StoredVideo:
+        record = self.records[sample]
+        read = self.unread.get(sample) or partial(_read_memory, int(self.addresses[sample]))
+        return StoredVideo(record, read, partial(self.failure, sample=sample))
+
+    def failure(self, error: str | BaseException, sample: int) -> StokerError:
+        if isinstance(error, CorruptDatasetError):  # A file that was cut short names itself, but not the sample.
+            error = CorruptDatasetError(error.cause)
+        return self._step.failure(error, int(self._batch.indices[sample]))
+
+    def _unread_places(self) -> Iterator[tuple[int, tuple[Storage, int]]]:
+        """The storage and the entry of the batch, for each sample whose storage reads its video in ranges."""
+        storage, number, count = self._source.storage, self._source.number, len(self._batch)
+        if not isinstance(storage, ComposedStorage):
+            yield from ((sample, (storage, sample)) for sample in range(count * storage.skips_values_of(number)))
+            return
+        assert self._batch.resident.routes is not None
+        first, origins = storage.lane_number(number) * count, storage.reader.origins
+        for sample, origin in enumerate(self._batch.resident.routes.origin_of[first : first + count].tolist()):
+            leaf, picks = origins[origin]
+            if leaf.skips_values_of(picks[number].number or 0):
+                yield sample, (leaf, first + sample)
+
+    def _file_reader(self, sample: int, storage: Storage, entry: int) -> Callable[[int, int], Buffer]:
+        resident = self._batch.resident
+        segment = resident.segments[resident.segment_of[entry]]
+        shard = storage.shard_number(int(segment["first_index"]))
+        offset = int(self.addresses[sample] - segment["data"] + segment["start"])
+        return lambda start, stop: storage.read(shard, offset + start, offset + stop)
+
+
+def _read_memory(address: int, start: int, stop: int) -> Buffer:
+    return bytes_at(address + start, stop - start).data
+
+
+class ChosenFrames:
+    """The frames of a batch's clips, as segments. `numbers` has a row for each sample."""
+
+    def __init__(self, videos: BatchVideos, numbers: Array, batch: Batch) -> None:
+        self.videos, self.numbers = videos, numbers
+        records, addresses = videos.records, videos.addresses[:, None]
+        self.has_packets = records["codec"] == PACKETS
+        self._verified = np.frombuffer(bytearray(numbers.size), np.uint8)
+        self._fetched: dict[int, list[Run]] = {}
+        self.segments = segments = np.frombuffer(bytearray(numbers.size * SEGMENT.itemsize), SEGMENT)
+        own, ends = segments.reshape(numbers.shape), records["rows_offset"].astype(np.int64)[:, None]
+        own["first_index"], own["count"] = batch.indices[:, None], 1
+        own["first_position"] = records["seed"][:, None] + numbers
+        own["rows"], own["data"], own["stop"] = addresses + ends + numbers * FRAME_ROW.itemsize, addresses, ends
+        # Frames share their packets, which `runs` checks once for all of them.
+        flags = array_address(self._verified) + np.arange(numbers.size).reshape(numbers.shape)
+        own["verified"] = flags * ~self.has_packets[:, None]
+        run_all(batch.threads.fetchers, (partial(self._fetch, sample, own[sample], batch) for sample in videos.unread))
+
+    def runs(self, sample: int) -> Iterator[Run]:
+        """The checked bytes of a sample's distinct frames, in their order."""
+        if sample in self._fetched:
+            return iter(self._fetched[sample])
+        return self.videos.video(sample).runs(np.unique(self.numbers[sample]))
+
+    def _fetch(self, sample: int, segments: Array, batch: Batch) -> None:
+        """Read a sample's frames from its file, and point its segments at them."""
+        runs, places = [], []
+        for run in self.runs(sample):
+            batch.cancellation.check()
+            runs.append(run)
+            data, start = array_address(np.frombuffer(run.data, np.uint8)), int(run.rows["offset"][0])
+            rows = range(array_address(run.rows), array_address(run.rows) + run.rows.nbytes, FRAME_ROW.itemsize)
+            places += [(row, data, start, start + len(run.data), 0) for row in rows]
+        self._fetched[sample] = runs
+        table = np.array(places)[np.unique(self.numbers[sample], return_inverse=True)[1]]
+        for name, column in zip(("rows", "data", "start", "stop", "verified"), table.T, strict=True):
+            segments[name] = column
+
+
+class ClipStage(SampleStage):
+    """Runs one output's per-sample steps on the frames of its clips. The batch's samples must have been located."""
+
+    def __init__(self, run: StepRun, allocator: Allocator, num_workers: int) -> None:
+        self._decoder = run.steps[0]
+        clip, frames = clip_of(self._decoder.source), self._decoder.source.storage
+        assert clip is not None
+        self.clip, self.num_frames = clip, math.prod(clip._axes)
+        allocator = allocator.with_rows(self.num_frames)
+        super().__init__([run], frames, allocator, num_workers, _FRAME_CHECKS)
+        decoders = framing_decoders([run.steps])
+        self._framing = FramingStage(decoders, frames, allocator, num_workers, _FRAME_CHECKS) if decoders else None
+
+    def run(self, batch: Batch) -> None:
+        videos, count = BatchVideos(self._decoder, self.clip, batch), self.num_frames
+        videos.locate()
+        numbers = self.clip._choose(videos.request, batch.clips.get(self.clip._leader_name)).reshape(len(batch), count)
+        chosen = ChosenFrames(videos, numbers, batch)
+        resident = Resident(chosen.segments, np.arange(numbers.size, dtype=np.int64), chosen)
+        states = storage_states(resident)
+        indices, keys = batch.indices.repeat(count), batch.keys.repeat(count)
+        frames = replace(
+            batch, indices=indices, keys=keys, resident=resident, storage_state=states, frames=states[:, :0]
+        )
+        try:
+            if self._framing is not None:
+                self._framing.run(frames)
+                self._pass_on_sizes(frames, batch)
+            super().run(frames)
+        except CorruptDatasetError as error:
+            for sample in np.flatnonzero(batch.indices == error.sample).tolist():
+                list(chosen.runs(sample))  # Checking in Python gives an error that names the frame.
+            raise
+        times = gathered_records(states, FRAME_SCHEMA.record_offset(1), TIMING_RECORD)["time"]
+        shape, lengths = (len(batch), *self.clip._axes), videos.records["frames"].astype(np.int64)
+        batch.clips[self._decoder.output] = Clips(numbers.reshape(shape), times.reshape(shape), lengths)
+
+    def _pass_on_sizes(self, frames: Batch, batch: Batch) -> None:
+        """Later stages find the size of each sample's frames in the batch of clips."""
+        own, others = frames.frames[:: self.num_frames], batch.frames
+        table = np.empty((len(batch), max(own.shape[1], others.shape[1])), np.int64)
+        table[:, : others.shape[1]] = others
+        table[:, own.shape[1] - FRAME_WORDS : own.shape[1]] = own[:, -FRAME_WORDS:]
+        attach_frames(batch, table)
+
+    def _python_tasks(self, work: RunningJob, samples: Sequence[int]) -> list[Callable[[], None]]:
+        """A clip of packets is one task, since its frames are decoded one after another."""
+        chosen = work.batch.resident.owner
+        assert isinstance(chosen, ChosenFrames)
+        others = [frame for frame in samples if not chosen.has_packets[frame // self.num_frames]]
+        clips = [partial(self._decode, work, chosen, sample) for sample in np.flatnonzero(chosen.has_packets).tolist()]
+        return [*clips, *super()._python_tasks(work, others)]
+
+    def _decode(self, work: RunningJob, chosen: ChosenFrames, sample: int) -> None:
+        """Take each frame through its steps as soon as it is decoded, so that a thread holds only one."""
+        numbers = chosen.numbers[sample]
+        pictures = _pictures(chosen.runs(sample))
+        for number in np.unique(numbers).tolist():
+            try:
+                picture = next(pictures)
+            except Exception as error:
+                raise chosen.videos.failure(error, sample) from error
+            frames = sample * self.num_frames + np.flatnonzero(numbers == number)
+            self._interpreter.run(work, frames.tolist(), picture)
+
+
+def _pictures(runs: Iterator[Run]) -> Iterator[Array]:
+    raise CorruptDatasetError("kept packets cannot be decoded")
+    yield
+
+
+class ClipFollowingStage(BatchStage):
+    """Runs a decoder that follows the frames of clips."""
+
+    def run(self, batch: Batch) -> None:
+        follower = self.step.operation
+        assert isinstance(follower, ClipFollower)
+        request = BatchVideos(self.step, follower, batch).request
+        batch.values[self.step.output] = follower._gather(request, batch.clips[follower._leader_name])

@@ -1,0 +1,49 @@
+"""Planning for clips (`pipeline.clips`): which output each follows, and the chain that its frames go through."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...dataset_format.common.errors import PipelineError
+from ..branching import Fork
+from ..clips import ClipFollower, ClipOperation, reads_ranges
+from .chains import Chain
+
+
+def decodes_clips(chain: Chain) -> bool:
+    return isinstance(chain.operations[0], ClipOperation) and not isinstance(chain.operations[0], ClipFollower)
+
+
+def with_clip_leaders(chains: Sequence[Chain]) -> list[Chain]:
+    """The chains, each with the output whose frames it follows."""
+    return [chain._replace(clip_leader=_leader(chain, chains)) for chain in chains]
+
+
+def _leader(chain: Chain, chains: Sequence[Chain]) -> Chain | None:
+    decoder = chain.operations[0]
+    if not isinstance(decoder, ClipOperation) or decoder.follow is False:
+        return None
+    clips = [other for other in chains if decodes_clips(other) and _runs_decoder(other) and other.slot != chain.slot]
+    if decoder.follow is True or decodes_clips(chain):
+        clips = [other for other in clips if getattr(other.operations[0], "follow", False) is False]
+    found = [other for other in clips if decoder.follow in (True, other.name)]
+    if len(found) == 1:
+        leader = found[0]
+        return leader._replace(clip_leader=_leader(leader, chains))
+    place, name = f"{chain.source.storage.name}, field {chain.name!r}", type(decoder).__name__
+    listed = ", ".join(repr(other.name) for other in clips)
+    if found:
+        raise PipelineError(f"{place} could follow any of {listed}. Name one: {name}(follow={found[0].name!r})")
+    wanted = "a ClipDecoder" if decoder.follow is True else repr(decoder.follow)
+    raise PipelineError(f"{place} cannot follow {wanted}: the outputs that it could follow are {listed or 'none'}")
+
+
+def _runs_decoder(chain: Chain) -> bool:
+    """False for an output that forks from another, which only lists that one's decoder."""
+    return not any(isinstance(step, Fork) and step.branch == chain.name for step in chain.operations)
+
+
+def fields_read_in_ranges(chains: Sequence[Chain]) -> set[int]:
+    """The numbers of the fields of which only some frames are used, so that nothing needs their whole values."""
+    whole = {chain.source.number for chain in chains if not reads_ranges(chain.operations[0])}
+    return {chain.source.number for chain in chains} - whole
