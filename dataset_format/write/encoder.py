@@ -173,7 +173,7 @@ def framed_value(field_number: int, data: Array) -> list[Buffer]:
 
 
 def store_spooled(malloc: Malloc, data: Array | LargeBytes) -> int:
-    """Store what a `Spool` collected, and return its pointer. Only a user's own `malloc` needs it in memory."""
+    """Store what a `ValueSpool` collected, and return its pointer. Only a user's own `malloc` needs it in memory."""
     if isinstance(malloc, Arena):
         return malloc.adopt(data)
     pointer, buffer = malloc(len(data))

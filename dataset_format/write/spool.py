@@ -92,7 +92,7 @@ def joined(pieces: list[Buffer | LargeBytes]) -> Buffer | LargeBytes:
     return LargeBytes(stretch for stretches in listed for stretch in stretches)
 
 
-class Spool:
+class ValueSpool:
     """Collects bytes in memory, and moves them to a temporary file once they are many."""
 
     def __init__(self) -> None:
@@ -149,7 +149,7 @@ def receive(connection: Any) -> Any:
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, size: int) -> Buffer | LargeBytes:
-            spool = Spool()
+            spool = ValueSpool()
             while len(spool) < size:
                 spool.write(connection.recv_bytes())
             data = spool.finish()

@@ -14,7 +14,7 @@ from ...dataset_format.common.errors import StokerError, UsageError
 from ...dataset_format.common.memory import Array
 from ...dataset_format.layout import TILES, VIDEOS
 from ...dataset_format.write.encoder import Malloc, require_features, store_spooled
-from ...dataset_format.write.spool import Spool
+from ...dataset_format.write.spool import ValueSpool
 from ...pipeline.interop.dtypes import is_tensor
 from ..base import BuiltinField, Read
 from ..image.field import ImageField
@@ -81,7 +81,7 @@ class VideoField(BuiltinField):
             ImageField(self.codec).prepare_to_write()
 
     def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
-        writer = VideoWriter(Spool())
+        writer = VideoWriter(ValueSpool())
         try:
             self._store(value, writer)
             stored, members = writer.finish()

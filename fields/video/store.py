@@ -13,7 +13,7 @@ from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.memory import Array
 from ...dataset_format.layout import POINTER_OFFSET_BITS, POINTER_TAG, VALUE_HEADER_SIZE, Buffer, row_checksum
 from ...dataset_format.write.encoder import framed_value
-from ...dataset_format.write.spool import LargeBytes, Spool
+from ...dataset_format.write.spool import LargeBytes, ValueSpool
 from .record import FRAME_ROW, IMAGE, PACKETS, TIMING, check_video_size
 
 #: The rate of frames that come without times, and of a video whose only frame has no duration.
@@ -32,7 +32,7 @@ class FinishedVideo(NamedTuple):
 class VideoWriter:
     """Takes values and frames in any order. Only a few dozen bytes for each stay in memory."""
 
-    def __init__(self, spool: Spool) -> None:
+    def __init__(self, spool: ValueSpool) -> None:
         #: The seconds from the start of the first frame to the end of the last, if the source says.
         self.duration: float | None = None
         self._spool, self._size = spool, (0, 0)

@@ -144,13 +144,8 @@ class NormalizeImage(Scaling, builtin="NormalizeImage"):
 
     def _python_code(self) -> Callable[..., Any]:
         dtype, previous = self._dtype, self._previous
-        shape = (
-            (-1,)
-            if previous.layout == "hwc"
-            else (-1, 1, 1, 1)
-            if previous.layout is CHANNELS_BEFORE_TIME
-            else (-1, 1, 1)
-        )
+        axes_after = 0 if previous.layout == "hwc" else 3 if previous.layout is CHANNELS_BEFORE_TIME else 2
+        shape = (-1, *[1] * axes_after)
         working = np.float64 if dtype_name(dtype) == "float64" else np.float32
         gain, bias = self._gain.astype(working).reshape(shape), self._bias.astype(working).reshape(shape)
         if not self._uses_torch:
