@@ -17,7 +17,8 @@ KEY, PARTS = 0xFFFFFFFF, 0xFFFFFFFE
 TILES = 0x1
 DEEP_IMAGES = 0x2
 OBJECTS = 0x8
-KNOWN = TILES | DEEP_IMAGES | OBJECTS
+VIDEOS = 0x10
+KNOWN = TILES | DEEP_IMAGES | OBJECTS | VIDEOS
 
 
 def read_file(data):
@@ -37,6 +38,8 @@ def read_file(data):
         assert features & OBJECTS
     if any(field["type"] == "image" and "dtype" in field["parameters"] for field in fields):
         assert features & DEEP_IMAGES
+    if any(field["type"] == "video" for field in fields):
+        assert features & VIDEOS
     row_size = 24 + sum(padded(size_of(field["record"]), 8) for field in fields)
     rows = [data[at : at + row_size] for at in range(index, start, row_size)]
     assert start - index == description["num_samples"] * row_size
@@ -85,6 +88,32 @@ def part_checksums(value, checksum):
     return b"".join(struct.pack("<I", crc32(part, (checksum + n) % 2**32)) for n, part in enumerate(parts))
 
 
+def read_video(record, value):
+    """Each frame's time and pixels. For kept packets: its stamp, its orientation, and its values with their kinds."""
+    start, duration, count, height, width, seed, least, greatest, is_regular = struct.unpack_from("<8xQd4I3B", record)
+    assert len(value) == start + 72 * count
+    times, frames = [], []
+    for number in range(count):
+        row = value[start + 72 * number :][:72]
+        checksum, headers_crc, at, size = struct.unpack_from("<IIQQ", row)
+        assert checksum == crc32(row[4:], seed + number) and at + size <= start
+        values, headers, end = [], b"", at + size
+        while at < end:
+            length, kind, checksum = struct.unpack_from("<QII", value, at)
+            values.append((kind, value[at + 16 :][:length]))
+            assert checksum == crc32(value[at : at + 12] + values[-1][1])
+            headers, at = headers + value[at : at + 16], at + 16 + padded(length, 16)
+        *size, codec, orientation, time, stamp = struct.unpack_from("<40xIIB2xB4xdq", row)
+        assert (headers_crc, size) == (crc32(headers), [height, width]) and least <= codec <= greatest
+        times.append(time)
+        if codec == 2:
+            frames.append((stamp, orientation, values))
+        else:
+            frames.append(read_value("image", {"mode": "RGB"}, row[24:], {0x53544B << 40: values[0][1]}))
+    assert is_regular == all(abs(time * count / duration - number) <= 0.25 for number, time in enumerate(times))
+    return {"times": times, "duration": duration, "frames": frames}
+
+
 def read_value(kind, parameters, record, values):
     if kind in ("int", "float"):
         return struct.unpack_from("<q" if kind == "int" else "<d", record)[0]
@@ -99,6 +128,8 @@ def read_value(kind, parameters, record, values):
         if parameters["dtype"] == "bfloat16":
             return (np.frombuffer(value, "<u2").astype("<u4") << 16).view("<f4").reshape(shape)
         return np.frombuffer(value, parameters["dtype"]).reshape(shape)
+    if kind == "video":
+        return read_video(record, value)
     if kind == "boxes":
         count, *canvas = struct.unpack_from("<8x3I", record)
         boxes = np.frombuffer(value, [("corners", "<f4", 4), ("label", "<i4")], count)

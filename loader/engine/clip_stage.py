@@ -25,6 +25,7 @@ from ...pipeline.memory import DATA, DATA_SIZE
 from ...pipeline.planning.step import Step
 from ...pipeline.sizes import FRAME_WORDS
 from ..workers.locator import storage_states
+from ..workers.paging import request_pages
 from ..workers.step_table import StepRun
 from .batch import Batch
 from .batch_stage import BatchStage, gathered_records
@@ -34,6 +35,8 @@ from .sample_stage import RunningJob, SampleStage, run_all
 
 # Of a frame's two records, only the image has values.
 _FRAME_CHECKS = np.array([1, 0], np.uint8)
+# The system reads most of a smaller video at the first touch anyway.
+_SMALLEST_PAGED = 256 << 10
 
 
 class BatchVideos:
@@ -111,6 +114,10 @@ class ChosenFrames:
         # Frames share their packets, which `runs` checks once for all of them.
         flags = array_address(self._verified) + np.arange(numbers.size).reshape(numbers.shape)
         own["verified"] = flags * ~self.has_packets[:, None]
+        is_long = ends[:, 0] >= _SMALLEST_PAGED
+        is_long[list(videos.unread)] = False
+        if is_long.any():
+            request_pages(own[is_long].ravel(), FRAME_ROW.itemsize)
         run_all(batch.threads.fetchers, (partial(self._fetch, sample, own[sample], batch) for sample in videos.unread))
 
     def runs(self, sample: int) -> Iterator[Run]:

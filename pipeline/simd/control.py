@@ -82,6 +82,20 @@ def release_lock(lock: Any) -> Any:
 
 
 @primitive
+def call_c(function: Any, pointer: Any, size: Any, option: Any) -> Any:
+    """Call the C function `int f(void *, size_t, int)` at an address, and drop its result.
+
+    Calling it by name would keep the kernel from loading on a system that lacks it.
+    """
+
+    def emit(context: Any, builder: Any, address: Any, first: Any, second: Any, third: Any) -> None:
+        callee = builder.inttoptr(address, ir.FunctionType(I32, [_POINTER, I64, I32]).as_pointer())
+        builder.call(callee, [builder.inttoptr(first, _POINTER), second, builder.trunc(third, I32)])
+
+    return types.none, emit
+
+
+@primitive
 def try_call(function: Any, first: Any, second: Any) -> Any:
     """Call the numba function `(int64, int64) -> int64` at an address.
 
