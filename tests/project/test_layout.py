@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 LAYERS = {
     "dataset_format": ["common", "files", "read", "remote", "compose", "access", "write"],
     "pipeline": ["simd", "jit", "interop", "imaging", "transforms", "planning"],
-    "fields": ["array", "tiles", "jpeg", "image", "mask", "box", "keypoint"],
+    "fields": ["array", "tiles", "jpeg", "image", "mask", "box", "keypoint", "video"],
     "loader": ["order", "workers", "engine", "report"],
     "tools": ["sources", "inspection", "write"],
     "api": ["compose", "ffcv_compat"],

@@ -1,6 +1,6 @@
 """What a clip of a ten-minute video costs: the bytes that are read for it, and the memory of writing and loading.
 
-    python -m benchmarks.long_video VIDEO.mp4 [--codec auto tiled-jpeg]
+    python -m benchmarks.video.long_video VIDEO.mp4 [--codec auto tiled-jpeg]
 
 The video is repeated to that length. This needs Linux and PyAV, and for the S3 row the `weed` program.
 """
@@ -26,9 +26,9 @@ from stoker import Dataset, DatasetWriter, Loader
 from stoker.fields import VideoField
 from stoker.fields import decoders as D
 
-from . import REPOSITORY
-from .s3_proxy import proxy
-from .s3_server import BUCKET, CLIENT_ENVIRONMENT, find_weed, s3_server, storage_options
+from .. import REPOSITORY
+from ..s3_proxy import proxy
+from ..s3_server import BUCKET, CLIENT_ENVIRONMENT, find_weed, s3_server, storage_options
 
 SECONDS, CLIPS, EPOCHS = 600, 8, 20
 
@@ -36,8 +36,8 @@ SECONDS, CLIPS, EPOCHS = 600, 8, 20
 def repeat_video(source: Path, target: Path, seconds: float) -> None:
     """Copy the packets of a video end to end until they last this long."""
     with av.open(str(target), "w") as out:
-        stream, shift = None, 0
-        while stream is None or shift * time_base < seconds:  # noqa: F821 - the first round sets it.
+        stream, shift, time_base = None, 0, 1
+        while shift * time_base < seconds:
             with av.open(str(source)) as file:
                 given = file.streams.video[0]
                 stream, time_base = stream or out.add_stream_from_template(given), given.time_base
@@ -116,7 +116,7 @@ def measure(name: str, path: Path, opened: Any) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.long_video", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.video.long_video", description=__doc__)
     parser.add_argument("video", type=Path)
     parser.add_argument("--codec", nargs="+", default=["auto", "tiled-jpeg"])
     parser.add_argument("--work", type=Path, default=REPOSITORY / "build", help="it must be on a real disk")
