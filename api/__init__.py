@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .loader.order.orders import OrderOption
     from .loader.order.sampling import BucketedOrder, ClassBalancedOrder, RepeatedOrder, WeightedOrder
     from .loader.report.stats import LoaderStats
+    from .loader.rows.token_rows import TokenRows
     from .pipeline.operation import PipelineSpec
 
 __version__ = "0.1.0"
@@ -47,6 +48,7 @@ __all__ = [
     "PipelineSpec",
     "RepeatedOrder",
     "StokerError",
+    "TokenRows",
     "UsageError",
     "WeightedOrder",
     "merge_datasets",
@@ -70,6 +72,7 @@ _HOMES = {
     "PipelineSpec": ".pipeline.operation",
     "RepeatedOrder": ".loader.order.sampling",
     "StokerError": ".dataset_format.common.errors",
+    "TokenRows": ".loader.rows.token_rows",
     "UsageError": ".dataset_format.common.errors",
     "WeightedOrder": ".loader.order.sampling",
     "merge_datasets": ".dataset_format.write.merging",

@@ -22,6 +22,7 @@ class Installation(NamedTuple):
 
 _COMMON = ["torch==2.14.1", "torchvision==0.29.1", "opencv-python-headless", "tifffile"]
 _FFCV_DEPENDENCIES = ["numba", "terminaltables", "assertpy", "psutil", "fastargs", "tqdm"]
+_MOSAIC_DEPENDENCIES = ["Brotli", "catalogue", "python-snappy", "transformers", "xxhash<4", "zstd"]
 
 INSTALLATIONS = {
     "torch": Installation([], "import torchvision, cv2"),
@@ -41,7 +42,11 @@ INSTALLATIONS = {
         [["dataloader-rs==0.2.0"]], "import dataloader_rs", "python3.13, micromamba, mamba or conda on PATH"
     ),
     "datago": Installation([["datago==2026.10.1"]], "import datago"),
-    "litdata": Installation([["litdata==0.2.76"]], "import litdata"),  # Only in `benchmarks.object_storage`.
+    "litdata": Installation([["litdata==0.2.76"]], "import litdata"),  # In `object_storage` and `tokens`.
+    # Only in `tokens`. Its own list would downgrade NumPy for all peers, and adds the clients of four clouds.
+    "mosaicml-streaming": Installation(
+        [_MOSAIC_DEPENDENCIES, ["--no-deps", "mosaicml-streaming==0.13.0"]], "import streaming"
+    ),
 }
 
 

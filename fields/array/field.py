@@ -1,4 +1,4 @@
-"""`NDArrayField`, `TorchTensorField`, and `MultiLabelField`, which is an array of class numbers."""
+"""`NDArrayField`, `TorchTensorField`, and the arrays with a meaning of their own: class numbers and offsets."""
 
 from __future__ import annotations
 
@@ -89,6 +89,10 @@ class NDArrayField(BuiltinField):
             if field.parameters() != parameters:
                 raise ValueError("class numbers are int64 with one free axis")
             return field
+        if parameters.get("offsets") is True:
+            if RowOffsetsField().parameters() != parameters:
+                raise ValueError("offsets are int32 with one free axis")
+            return RowOffsetsField()
         return cls(element_from_parameters(parameters), parameters["shape"], layout=parameters.get("layout"))
 
     def encode(self, destination: Array, value: Any, malloc: Malloc) -> None:
@@ -179,6 +183,23 @@ class MultiLabelField(NDArrayField):
         from .sequence_decoders import MultiHotDecoder
 
         return MultiHotDecoder
+
+
+class RowOffsetsField(NDArrayField):
+    """The field "offsets" of a `TokenRows`: where a row's documents start and end, from 0 up to the row's length."""
+
+    type_name = "array"
+
+    def __init__(self) -> None:
+        super().__init__(np.int32, (None,))
+
+    def parameters(self) -> dict[str, Any]:
+        return {**super().parameters(), "offsets": True}
+
+    def get_decoder_class(self) -> type[Operation]:
+        from .sequence_decoders import RowOffsetsDecoder
+
+        return RowOffsetsDecoder
 
 
 def _checked_shape(shape: Any) -> tuple[int | None, ...]:

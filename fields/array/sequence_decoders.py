@@ -258,6 +258,20 @@ class OffsetsDecoder(RaggedDecoder, builtin="OffsetsDecoder"):
         return dst
 
 
+class RowOffsetsDecoder(PackedDecoder, builtin="RowOffsetsDecoder"):
+    """Joins the offsets of a batch's rows into one list, which counts tokens from the start of the first row."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def measure_batch(self, batch_indices: Array, metadata: Array, storage_state: Array) -> int:
+        return 1 + int(np.maximum(self._lengths(batch_indices, storage_state) - 1, 0).sum())
+
+    def _decode(self, indices: Array, dst: Array, metadata: None, storage_state: Array) -> Any:
+        _join_offsets(storage_state, self._where, dst)
+        return dst
+
+
 @inline
 def sequence_span(storage_state: Array, sample: int, record_offset: int, row_size: int) -> Span:
     """One sample's bytes, after checking their number against the length in its record.
@@ -330,6 +344,20 @@ def _measure(storage_state: Array, where: tuple[int, int], limit: int, lengths: 
     record_offset, row_size = where
     for sample in range(len(lengths)):
         lengths[sample] = min(len(sequence_span(storage_state, sample, record_offset, row_size)) // row_size, limit)
+
+
+@brief_kernel
+def _join_offsets(storage_state: Array, where: tuple[int, int], joined: Array) -> None:
+    (record_offset, row_size), target, count = where, span_of(joined), 1
+    target[0] = 0
+    for sample in range(len(storage_state)):
+        own, start = cast(sequence_span(storage_state, sample, record_offset, row_size), np.int32), target[count - 1]
+        if count + len(own) - 1 > len(target):
+            raise CorruptDatasetError("a value changed while it was read")
+        for number in range(1, len(own)):
+            if start + own[number] >= 2**31:
+                raise ValueError("offsets are int32, so a batch must have fewer than 2**31 tokens")
+            target[count], count = start + own[number], count + 1
 
 
 @kernel

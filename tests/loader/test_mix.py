@@ -17,15 +17,17 @@ from stoker import (
     ClassBalancedOrder,
     CorruptDatasetError,
     Dataset,
+    DatasetWriter,
     Join,
     Loader,
     Mix,
     PipelineError,
     RepeatedOrder,
+    TokenRows,
     UsageError,
     WeightedOrder,
 )
-from stoker.fields import BoxField, FloatField, IntField, MultiLabelField, TextField
+from stoker.fields import BoxField, FloatField, IntField, MultiLabelField, NDArrayField, TextField
 from stoker.fields.decoders import CenterCropRGBImageDecoder
 
 
@@ -111,6 +113,43 @@ def test_a_mixture_within_a_join_goes_on_from_epoch_to_epoch_unless_it_is_cut_sh
     with pytest.warns(RuntimeWarning, match="the same first samples of its sources in every epoch"):
         assert len(set(Job(Join(short, few), order="random").samples(until_epoch=8))) == 6
     Loader(Join(Dataset(short)[:], few))
+
+
+def test_a_mixture_that_is_joined_by_key_resumes_with_other_weights(tmp_path):
+    def keyed(name, field, ids):
+        writer = DatasetWriter(tmp_path / name, {field: IntField()}, num_workers=1, progress=False)
+        writer.from_indexed_dataset([(id,) for id in ids], keys=[str(id) for id in ids])
+        return tmp_path / name
+
+    first, second, both = keyed("a", "id", range(30)), keyed("b", "id", range(30, 50)), keyed("c", "again", range(50))
+    job = Job(Join(Mix({first: 1, second: 1}), both, on="key"), 10, order="random")
+    samples = job.samples(2)
+    samples += Job(Join(Mix({first: 2, second: 1}), both, on="key"), 10, 1, job.state(), order="random").samples(3)
+    assert sorted(samples) == [(id, id) for id in range(50)]
+
+
+@pytest.fixture(scope="module")
+def documents(tmp_path_factory):
+    """Two files of 120 tokens that are all different, in documents of 3 and of 12."""
+    folder, fields = tmp_path_factory.mktemp("documents"), {"tokens": NDArrayField(np.int32, (None,))}
+    tokens = [np.arange(120, dtype=np.int32).reshape(-1, length) + 1000 * n for n, length in enumerate((3, 12))]
+    return [write(folder / str(n), fields, [(row,) for row in own]) for n, own in enumerate(tokens)]
+
+
+def test_a_mixture_of_rows_weights_tokens_and_resumes_with_other_weights(documents):
+    first, second = (TokenRows(path, "tokens", 8) for path in documents)
+    job = Job(Mix({first: 3, second: 1}), 4, order="quasi_random")
+    rows = job.samples(3)
+    assert sum(row[0] < 1000 for row in rows) == 9
+    rows += Job(Mix({first: 1, second: 2}), 3, 2, job.state(), order="quasi_random").samples(3)
+    assert sorted(np.ravel(rows)) == [*range(120), *range(1000, 1120)]
+
+
+def test_rows_of_a_mixture_weight_documents(documents):
+    mix = Mix(dict.fromkeys(documents, 1))
+    tokens = np.concatenate([document for (document,) in Dataset(mix)])
+    assert np.ravel(Job(TokenRows(mix, "tokens", 8)).samples(until_epoch=1)).tolist() == tokens.tolist()
+    assert np.bincount(tokens // 1000).tolist() == [120, 480]
 
 
 def test_each_pass_is_augmented_afresh_and_alike_on_any_ranks(tmp_path):

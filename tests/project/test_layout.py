@@ -14,7 +14,7 @@ LAYERS = {
     "dataset_format": ["common", "files", "read", "remote", "compose", "access", "write"],
     "pipeline": ["simd", "jit", "interop", "imaging", "transforms", "planning"],
     "fields": ["array", "tiles", "jpeg", "image", "mask", "box", "keypoint", "video"],
-    "loader": ["order", "workers", "engine", "report"],
+    "loader": ["order", "workers", "rows", "engine", "report"],
     "tools": ["sources", "inspection", "write"],
     "api": ["compose", "ffcv_compat"],
 }

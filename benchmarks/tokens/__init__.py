@@ -1,0 +1,1 @@
+"""`TokenRows` beside LitData and Mosaic Streaming. Run it as `python -m benchmarks.tokens`."""

@@ -1,0 +1,1 @@
+"""`TokenRows`: documents of any length, read as rows of one length."""

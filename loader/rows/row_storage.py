@@ -1,0 +1,148 @@
+"""`RowStorage`: the storage of a `TokenRows`, whose samples are made from documents when they are asked for.
+
+To a loader, a `Join` or a `Mix` it looks like the storage of a file. Documents are verified before they are copied.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from ...dataset_format.common.errors import CorruptDatasetError
+from ...dataset_format.common.memory import Array, array_address
+from ...dataset_format.description import Description
+from ...dataset_format.layout import VALUE_HEADER_SIZE, align
+from ...dataset_format.read.storage import BatchT, Claim, Resident, Storage
+from ...dataset_format.sample import StoredSample
+from ...fields.array.field import NDArrayField
+from ..workers.locator import Locator
+from .gather import FIRST_POINTER, RowForm, find_spans, gather_rows
+from .row_map import RowContents, RowMap
+
+_SLICE_LENGTH = 1 << 16
+
+
+class RowStorage(Storage):
+    """The rows that `row_map` makes of one field of `documents`, which has that field's `number`."""
+
+    def __init__(
+        self,
+        name: str,
+        description: Description,
+        documents: Storage,
+        number: int,
+        field: NDArrayField,
+        form: RowForm,
+        row_map: RowMap,
+    ) -> None:
+        super().__init__(name, description, [])
+        self.parts = (documents,)
+        self.size = self.selected_size = self.size + sum(entry.total_size for entry in description.fields)
+        self.size += max(entry.size_range.high for entry in description.fields)  # Decoders refuse a larger value.
+        self.sample_size = self.size // len(self)
+        self._documents, self._number, self._field, self._form = documents, number, field, form
+        self._row_map: RowMap | None = row_map
+        documents.select({number})
+        checks = np.zeros(len(documents.description.fields), np.uint8)
+        checks[number] = 1
+        self._locator, self._record_offset = Locator(documents, checks), documents.description.record_offset(number)
+
+    @property
+    def longest_window(self) -> int | None:
+        """A row has its share of the documents, and a part of one more."""
+        length = self._documents.longest_window
+        return None if length is None else max(length * len(self) // (len(self._documents) + len(self)), 1)
+
+    def share_cache(self, ranks: int) -> None:
+        self._documents.share_cache(ranks)
+
+    def expect(self, wanted: Array, own_share: bool) -> None:
+        self._documents.expect(self._contents(wanted).indices, own_share)
+
+    def close(self) -> None:
+        super().close()
+        self._row_map = None
+        self._documents.close()
+
+    def acquire(self, indices: Array) -> Resident:
+        contents = self._contents(indices)
+        return self._gather(indices, contents, partial(self._documents.acquire, contents.indices))
+
+    def read_ahead(self, batches: Iterator[BatchT], own_share: bool = False) -> Iterator[tuple[BatchT, Claim]]:
+        if self.longest_window is None:
+            return super().read_ahead(batches)
+        drawn: deque[BatchT] = deque()
+
+        def documents_of(batch: BatchT) -> RowContents:
+            drawn.append(batch)
+            return self._contents(batch.indices)
+
+        claims = self._documents.read_ahead(map(documents_of, batches), own_share)
+        paired = ((drawn.popleft(), contents, claim) for contents, claim in claims)
+        return ((batch, partial(self._gather, batch.indices, contents, claim)) for batch, contents, claim in paired)
+
+    def sample(self, index: int) -> StoredSample:
+        rows = np.array([index], np.int64)
+        contents, views = self._contents(rows), []
+        try:
+            for document in contents.indices.tolist():
+                stored = self._documents.verified_sample(document, [self._number])
+                views.append(stored.decode(self._number, self._field._view))
+        except CorruptDatasetError as error:
+            raise _row_error(error, rows, contents) from error.__cause__
+        spans = np.array([(array_address(view), view.nbytes) for view in views], np.int64)
+        made = gather_rows(self._form, rows, contents, spans, self.description.row_type.itemsize, with_checksums=True)
+        row = made.index_rows.reshape(-1).view(self.description.row_type)
+        return StoredSample(self.description, self.name, index, row, made.data[: int(row["size"][0])].data)
+
+    def record_slices(self, field_number: int) -> Iterator[tuple[Array, Array]]:
+        sizes = self._form.fixed_sizes
+        for start in range(0, len(self), _SLICE_LENGTH):
+            rows = range(start, min(start + _SLICE_LENGTH, len(self)))
+            if field_number < len(sizes):
+                pointer = FIRST_POINTER + sum(VALUE_HEADER_SIZE + align(size) for size in sizes[:field_number])
+                records = np.full(len(rows), pointer, np.uint64)
+            else:  # The number of a row's offsets is known only once the row is made.
+                records = np.array([self.sample(row).record(field_number) for row in rows])
+            yield records, np.ones(len(rows), bool)
+
+    def path_of(self, index: int, field_number: int | None = None) -> str:
+        return self.name
+
+    def _contents(self, rows: Array) -> RowContents:
+        row_map = self._row_map  # Taken before the check, since another thread may close the storage at any moment.
+        self.check_open()
+        assert row_map is not None
+        return row_map.contents(rows)
+
+    def _gather(self, rows: Array, contents: RowContents, claim: Claim) -> Resident:
+        try:
+            documents = claim()
+            spans = self._spans(contents.indices, documents)
+        except CorruptDatasetError as error:
+            raise _row_error(error, rows, contents) from error.__cause__
+        made = gather_rows(self._form, rows, contents, spans, self.description.row_type.itemsize, with_checksums=False)
+        # The documents stay in memory with the rows, so that `sample` need not read them again. `np.arange` is avoided
+        # because it releases the GIL.
+        return Resident(made.segments, np.array(range(len(rows)), np.int64), (made, documents))
+
+    def _spans(self, indices: Array, documents: Resident) -> Array:
+        states, spans = self._locator.locate_all(indices, documents), np.empty((len(indices), 2), np.int64)
+        try:
+            find_spans(states, self._record_offset, self._field.element_size, self._field._is_ragged, spans)
+        except CorruptDatasetError as error:
+            index = int(indices[np.argmax(spans[:, 0] == 0)])
+            raise CorruptDatasetError(error.cause, self._documents.path_of(index, self._number), index) from None
+        return spans
+
+
+def _row_error(error: CorruptDatasetError, rows: Array, contents: RowContents) -> CorruptDatasetError:
+    """The error about a document, as one about the first of these rows that holds it."""
+    for place in np.flatnonzero(contents.indices == error.sample)[:1]:
+        row = int(rows[np.searchsorted(contents.bounds, place, "right") - 1])
+        cause = f"this row holds the damaged document {error.sample}: {error.cause}"
+        return CorruptDatasetError(cause, error.path, row, error.field)
+    return CorruptDatasetError(error.cause, error.path, None, error.field)
