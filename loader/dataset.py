@@ -242,6 +242,8 @@ class _Keys(Sequence[str | None]):
 
 def _chosen_by(index: Any, storage: Storage) -> Array | range | None:
     """The samples of the subset that an index asks for, or None if it is not that of a subset."""
+    if isinstance(index, tuple) and len(index) == 1 and np.ndim(index[0]) == 1:  # As `np.where` gives it.
+        (index,) = index
     if isinstance(index, slice):
         return range(len(storage))[index]
     if isinstance(index, str):

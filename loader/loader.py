@@ -332,9 +332,11 @@ class Loader:
         with self._progress.lock:
             self._check_open()
             for other in self._unused_iterators():
-                # One thread's second `iter()` replaces its unused first. Another thread's asks for an epoch of its own.
+                # After `set_epoch`, one thread's second `iter()` replaces its unused first. Another thread's does not.
                 if other.unused_by is not threading.current_thread():
                     self._progress.use(other.origin)
+                else:
+                    self._progress.use_unless_given(other.origin)
             start, remaining = self._progress.prepare(self._rank_slice(), skip)
             key = derive_key("samples", self.seed, start.epoch)
             epoch = self._batch_maker.prepare_epoch(remaining.largest_batch, key, self._damage, remaining.spare)

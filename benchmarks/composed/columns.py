@@ -1,4 +1,4 @@
-"""How the time of `Dataset.column` grows with the number of samples.
+"""How the time of `Dataset.column` grows with the number of samples, and that of a loader that is filtered by it.
 
     python -m benchmarks.composed.columns [--samples 10000000 100000000] [--work FOLDER]
 
@@ -20,14 +20,14 @@ from pathlib import Path
 
 import numpy as np
 
-from stoker import Dataset, DatasetWriter
+from stoker import Dataset, DatasetWriter, Loader
 from stoker.dataset_format.access.opening import open_storage
 from stoker.dataset_format.layout import Trailer, record_name, row_checksum
 from stoker.fields import FloatField, ImageField, IntField
 
 from ..ratios import table
 
-_REPEATS = 5
+_REPEATS, _FILTERS = 5, 3
 #: The scores of each block of samples. Its length is a power of two.
 _SCORES = np.random.default_rng(0).uniform(0, 10, 1 << 16)
 
@@ -37,17 +37,19 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--samples", type=int, nargs="+", default=[10**7, 10**8])
     parser.add_argument("--work", type=Path, help="where each file goes for a while")
     arguments = parser.parse_args(argv)
-    results = []
+    results, filtering = [], []
     for samples in arguments.samples:
         with tempfile.TemporaryDirectory(dir=arguments.work) as folder:
             path = _write_file(Path(folder, "scores.stoker"), samples)
             results.append([_seconds_for(path, samples) for _ in range(_REPEATS)])
+            filtering.append(statistics.median(_seconds_to_filter(path) for _ in range(_FILTERS)))
     medians = list(map(statistics.median, results))
     rows = [
-        [f"{samples:,}", f"{median:.2f}", f"{max(seconds):.2f}", f"{median / medians[0]:.1f}"]
-        for samples, median, seconds in zip(arguments.samples, medians, results, strict=True)
+        [f"{samples:,}", f"{median:.2f}", f"{max(seconds):.2f}", f"{median / medians[0]:.1f}", f"{filtered:.2f}"]
+        for samples, median, seconds, filtered in zip(arguments.samples, medians, results, filtering, strict=True)
     ]
-    print(table(["Samples", f"Opening and `column`, median s of {_REPEATS}", "Slowest s", "Times the first"], rows))
+    header = ["Samples", f"Opening and `column`, median s of {_REPEATS}", "Slowest s", "Times the first"]
+    print(table([*header, "Then keeping half, up to the first shuffled batch, s"], rows))
 
 
 def _seconds_for(path: Path, samples: int) -> float:
@@ -58,6 +60,18 @@ def _seconds_for(path: Path, samples: int) -> float:
     blocks = (column[first : first + len(_SCORES)] for first in range(0, samples, len(_SCORES)))
     if len(column) != samples or not all(np.array_equal(block, _SCORES[: len(block)]) for block in blocks):
         raise SystemExit("the column does not hold what was written")
+    return seconds
+
+
+def _seconds_to_filter(path: Path) -> float:
+    with Dataset(path) as dataset:
+        column = dataset.column("score")
+    start = time.perf_counter()
+    with Loader(path, 256, order="random", indices=np.flatnonzero(column > 5), pipelines={"image": None}) as loader:
+        _, scores = next(iter(loader))
+        seconds = time.perf_counter() - start
+    if not (scores > 5).all():
+        raise SystemExit("the loader delivered samples that were filtered out")
     return seconds
 
 

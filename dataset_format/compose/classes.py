@@ -5,7 +5,7 @@ from __future__ import annotations
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from ..read.storage import Storage
 
 # These types keep class numbers among their stored values, which are handed over as they are.
 _TYPES_WITH_LABELS = ("boxes", "mask", "instances")
+#: The entry of a file's metadata that lists, by field, the names of categories other than its classes.
+CLASS_NAMES_KEY = "class_names"
 _ONE_LIST = "To keep it, write the sources with one list of class names: `--classes-from`, or `classes=`"
 
 
@@ -61,14 +63,38 @@ def match_classes(parts: Sequence[Storage]) -> MatchedClasses:
 
 def label_fields(description: Description) -> list[FieldEntry]:
     """The fields that the class names may belong to. A file does not record that, so it is told by name and type."""
-    integers = [entry for entry in description.fields if entry.type == "int"]
-    lists = [entry for entry in description.fields if "num_classes" in entry.parameters]
+    others = {field for field, names in names_by_field(description).items() if names != description.classes}
+    fields = [entry for entry in description.fields if entry.name not in others]
+    integers = [entry for entry in fields if entry.type == "int"]
+    lists = [entry for entry in fields if "num_classes" in entry.parameters]
     if named := [entry for entry in integers if entry.name.lower() in ("label", "cls", "target")]:
         return named + [entry for entry in lists if entry.parameters["num_classes"] == len(description.classes or ())]
     # A field whose values reach beyond the classes, such as an id or a width, holds something else.
     in_range = [entry for entry in integers if entry.range_of("").high < len(description.classes or ())]
-    within_values = lists + [entry for entry in description.fields if entry.type in _TYPES_WITH_LABELS]
+    within_values = lists + [entry for entry in fields if entry.type in _TYPES_WITH_LABELS]
     return within_values or in_range or integers
+
+
+def names_by_field(description: Description) -> dict[str, Any]:
+    stored = description.metadata.get(CLASS_NAMES_KEY)
+    return stored if isinstance(stored, dict) else {}
+
+
+def joined_classes(descriptions: Sequence[Description]) -> tuple[list[str] | None, dict[str, Any]]:
+    """A join's classes, and by field the names of its other categories, which a mixture must compare too.
+
+    The classes are those of the first part that has any, unless a later part's labels replace that part's.
+    """
+    classes: list[str] | None = None
+    labels: set[str] = set()
+    names: dict[str, Any] = {}
+    for each in descriptions:
+        own = {entry.name for entry in label_fields(each)} if each.classes is not None else set()
+        if each.classes is not None and (classes is None or own & labels):
+            classes, labels = each.classes, own
+        names |= dict.fromkeys(sorted(own), each.classes) | names_by_field(each)
+    listed = {field for each in descriptions for field in names_by_field(each)}
+    return classes, {field: own for field, own in names.items() if own != classes or field in listed}
 
 
 def _keys_of(names: Sequence[str]) -> Iterator[tuple[str, int]]:
@@ -110,11 +136,11 @@ def _unnamed_labels(parts: Sequence[Storage], named: Sequence[Storage]) -> Itera
 
 
 def _differing_names(parts: Sequence[Storage]) -> Iterator[tuple[str, str]]:
-    """A converted table keeps the names of its other categories in its metadata. Those fields are not renumbered."""
+    """A converted table or a join keeps the names of its other categories by field. Those are not renumbered."""
     first_seen: dict[str, tuple[object, Storage]] = {}
     for part in parts:
-        stored = part.description.metadata.get("class_names")
-        for field, names in stored.items() if isinstance(stored, dict) else ():
+        for field, names in names_by_field(part.description).items():
             other_names, other = first_seen.setdefault(field, (names, part))
             if names != other_names:
-                yield field, f"the numbers in {field!r} stand for other names in {part.name} than in {other.name}"
+                sides = f"the numbers in {field!r} stand for other names in {part.name} than in {other.name}"
+                yield field, f"{sides}. To keep it, write them with one list of names"

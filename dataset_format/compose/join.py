@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal
 
@@ -18,8 +17,18 @@ from ..description import Description, FieldEntry
 from ..read.storage import Storage
 from ..remote.remote_storage import RemoteStorage
 from ..shard import PARTNER_KEY
+from .classes import CLASS_NAMES_KEY, joined_classes
 from .source import ComposedSource, DatasetSource, ReadOptions, source_repr
-from .storage import ComposedStorage, SubsetStorage, composed_digest, different_keys_error, lanes_of, subset_digest
+from .storage import (
+    ComposedStorage,
+    SubsetStorage,
+    all_within,
+    composed_digest,
+    different_keys_error,
+    lanes_of,
+    portable_name,
+    subset_digest,
+)
 
 # A key lies among its sample's values, so reading all keys touches every page of a file. Up to this size that is done
 # when a join is opened. Beyond it, evenly spaced samples are compared then, and every sample when it is loaded.
@@ -116,11 +125,14 @@ class JoinedStorage(ComposedStorage):
         descriptions = [part.description for part in parts]
         metadata = {key: value for each in reversed(descriptions) for key, value in each.metadata.items()}
         metadata.pop(PARTNER_KEY, None)
+        classes, other_names = joined_classes(descriptions)
+        if other_names:
+            metadata[CLASS_NAMES_KEY] = other_names
         by_key = any(chosen is not None for chosen in matches)
         description = Description(
             tuple(entries),
             len(parts[0]),
-            _classes_of(descriptions),
+            classes,
             metadata,
             any(each.has_keys for each in descriptions),
             composed_digest("join", [each.digest for each in descriptions], holders, by_key),
@@ -128,18 +140,6 @@ class JoinedStorage(ComposedStorage):
         )
         super().__init__(f"Join({', '.join(part.name for part in parts)})", description, parts, lanes)
         self.left_out = {name: why for name, why in self.left_out.items() if name not in holders}
-
-
-def _classes_of(descriptions: list[Description]) -> list[str] | None:
-    """Those of the first part that has any, unless a later part brings its own with labels that replace others."""
-    classes: list[str] | None = None
-    earlier: set[str] = set()
-    for each in descriptions:
-        labels = (entry.name for entry in each.fields if entry.type == "int" or "num_classes" in entry.parameters)
-        if each.classes is not None and (classes is None or not earlier.isdisjoint(labels)):
-            classes = each.classes
-        earlier.update(each.field_names)
-    return classes
 
 
 def _check_lengths(parts: list[Storage]) -> None:
@@ -158,13 +158,13 @@ def partner_entry(partner: Storage) -> dict[str, str]:
     """What a file that is computed from `partner` stores of it. A join is known by its first part."""
     while isinstance(partner, JoinedStorage):
         partner = partner.parts[0]
-    # The folder is left out, so that the same samples give the same bytes wherever the files lie.
-    return {"name": re.sub(r"\S*[/\\]", "", partner.name), "digest": partner.description.digest}
+    return {"name": portable_name(partner), "digest": partner.description.digest}
 
 
 def _check_partners(parts: list[Storage], by_key: bool) -> None:
     """A recorded partner must be among the parts, unless they are all linked without it, as two columns of it are."""
-    found = [list(_identities(part, by_key)) for part in parts]
+    known = {each.description.digest for part in parts for each in all_within(part)}
+    found = [list(_identities(part, by_key, known)) for part in parts]
     digests = [{digest for digest, _ in own} for own in found]
     present = {digest for own in found for digest, partner in own if partner is None}
     for part, own, own_digests in zip(parts, found, digests, strict=True):
@@ -182,20 +182,33 @@ def _with_digest(part: Storage) -> str:
     return f"{part.name} (digest {part.description.digest[:12]})"
 
 
-def _identities(storage: Storage, in_any_order: bool) -> Iterator[tuple[str, str | None]]:
+def _identities(storage: Storage, in_any_order: bool, known: set[str]) -> Iterator[tuple[str, str | None]]:
     """The digests of the datasets whose samples these are, each with its name if it is only a recorded partner."""
     yield storage.description.digest, None
     if isinstance(storage, SubsetStorage) and not in_any_order:
-        for digest, partner in itertools.islice(_identities(storage.parts[0], False), 1, None):
+        for digest, partner in itertools.islice(_identities(storage.parts[0], False, known), 1, None):
             yield subset_digest(digest, storage.indices), partner and f"a subset of {partner}"
     elif isinstance(storage, JoinedStorage) or (storage.parts and in_any_order):
         is_aligned = isinstance(storage, JoinedStorage) and storage.matches[-1] is None
         for part in storage.parts if in_any_order or is_aligned else storage.parts[:1]:
-            yield from _identities(part, in_any_order)
+            yield from _identities(part, in_any_order, known)
     elif not storage.parts:
         yield " ".join(shard.digest for shard in storage.shards), None
         if partners := recorded_partners(storage):
-            yield " ".join(digest for digest, _ in partners), partners[0][1] + " and others" * (len(partners) > 1)
+            digests = [digest for digest, _ in partners]
+            if not known.issuperset(digests):
+                digests = [whole for whole in known if _has_slices_as_partners(storage, whole)] or digests
+            yield " ".join(digests), partners[0][1] + " and others" * (len(partners) > 1)
+
+
+def _has_slices_as_partners(storage: Storage, whole: str) -> bool:
+    """Whether each file was computed from the slice of the dataset `whole` that it now lies beside."""
+    for partner, group in itertools.groupby(storage.shards, lambda shard: shard.partner):
+        shards = list(group)
+        beside = range(shards[0].first_index, shards[-1].first_index + shards[-1].num_samples)
+        if partner is None or partner["digest"] != subset_digest(whole, beside):
+            return False
+    return True
 
 
 def recorded_partners(storage: Storage) -> list[tuple[str, str]]:
@@ -217,7 +230,7 @@ def _compare_keys(parts: list[Storage]) -> None:
     if len(parts) < 2:
         return
     length = count = len(parts[0])
-    if any(map(_is_remote, parts)):
+    if any(isinstance(each, RemoteStorage) for part in parts for each in all_within(part)):
         count = _REMOTE_KEYS_COMPARED
     elif length > _SMALL_LENGTH or sum(part.size for part in parts) > _SMALL_BYTES:
         count = _KEYS_COMPARED
@@ -238,10 +251,6 @@ def _keys_at(part: Storage, indices: Array) -> list[str | None]:
     if len(indices) == 1:
         return [None]
     return [key for half in np.array_split(indices, 2) for key in _keys_at(part, half)]
-
-
-def _is_remote(storage: Storage) -> bool:
-    return isinstance(storage, RemoteStorage) or any(map(_is_remote, storage.parts))
 
 
 def _all_keys(part: Storage) -> list[str | None]:

@@ -17,6 +17,7 @@ from ..layout import KEY_FIELD, ROW_PREFIX, record_name
 from ..read.selection import stores_values
 from ..read.storage import BatchT, Claim, Resident, Storage
 from ..sample import StoredSample, renumbered_error
+from ..shard_sets import split_folder
 from .lanes import Chosen, Lane, Origin, Pick, groups_of, leaf_lane, relabel
 from .reading import LaneReader
 from .source import ComposedSource, DatasetSource, ReadOptions, source_repr
@@ -27,6 +28,24 @@ _SLICE_LENGTH = 1 << 18
 
 def lanes_of(storage: Storage) -> Sequence[Lane]:
     return storage.lanes if isinstance(storage, ComposedStorage) else [leaf_lane(storage)]
+
+
+def all_within(storage: Storage) -> Iterator[Storage]:
+    """A dataset, its parts, their parts, and so on."""
+    yield storage
+    for part in storage.parts:
+        yield from all_within(part)
+
+
+def portable_name(storage: Storage) -> str:
+    """A dataset's name without folders, for files and saved states, which must be the same wherever the files lie."""
+    if not storage.parts:
+        return split_folder(storage.name)[1]
+    name = storage.name
+    for part in sorted(storage.parts, key=lambda part: len(part.name), reverse=True):
+        if part.name in name:
+            name = name.replace(part.name, portable_name(part))
+    return name
 
 
 def composed_digest(*terms: Any) -> str:

@@ -20,6 +20,7 @@ from ..common.errors import UsageError
 from ..common.memory import Array
 from ..common.progress import progress_bar
 from ..compose.join import recorded_partners
+from ..compose.storage import all_within
 from ..description import Description
 from ..files.locations import is_url, location_text, public_name
 from ..read.storage import Storage
@@ -65,8 +66,10 @@ def merge_datasets(
     storage = open_storage(sources, os_cache=False, cache_size=memory, storage_options=storage_options)
     with contextlib.closing(storage):
         store = store_for(output, storage_options)
-        if size is not None:
-            _refuse_overlap(storage, public_name(output))
+        for name in replaced_files(storage, public_name(output), True) if size is not None else ():
+            raise UsageError(
+                f"the shards of {public_name(output)} would replace {name} while it is read. Choose another name"
+            )
         if not len(storage):
             refuse_empty_replacement(store, output, size is not None, "Remove it first if it should become empty")
         order = np.random.RandomState(seed).permutation(len(storage)) if shuffle else None
@@ -138,12 +141,14 @@ def copied_description(storage: Storage, is_shuffled: bool) -> Description:
     return description
 
 
-def _refuse_overlap(storage: Storage, output: str) -> None:
-    def folder(location: str) -> str:
-        return split_folder(location if is_url(location) else os.path.realpath(location))[0]
+def replaced_files(storage: Storage, output: str, is_sharded: bool) -> Iterator[str]:
+    """The files of a dataset that writing to `output` would replace."""
 
-    for part in storage.parts:
-        _refuse_overlap(part, output)
-    for shard in storage.shards:
-        if shard_number(output, shard.name) is not None and folder(shard.name) == folder(output):
-            raise UsageError(f"the shards of {output} would replace {shard.name} while it is read. Choose another name")
+    def real(location: str) -> str:
+        return location if is_url(location) else os.path.realpath(location)
+
+    for name in (shard.name for each in all_within(storage) for shard in each.shards):
+        is_beside = split_folder(real(name))[0] == split_folder(real(output))[0]
+        is_shard = is_beside and shard_number(output, name) is not None
+        if is_shard if is_sharded else real(name) == real(output):
+            yield name

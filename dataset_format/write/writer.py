@@ -38,6 +38,7 @@ from .cluster import (
     write_parts,
 )
 from .encoder import Keyed, SampleEncoder, WritableField
+from .merging import replaced_files
 from .output import refuse_empty_replacement, unless_empty, write_chunks
 from .tasks import Item, TaskEncoder, TaskSizer, encode_chunks
 
@@ -93,6 +94,11 @@ class DatasetWriter:
         if partner is not None:
             with contextlib.closing(open_storage(partner, storage_options=storage_options)) as storage:
                 self._metadata[PARTNER_KEY] = partner_entry(storage)
+                for name in replaced_files(storage, public_name(self._path), self._shard_size is not None):
+                    raise UsageError(
+                        f"writing {public_name(self._path)} would replace its partner, {name}. A column is a file of "
+                        "its own: choose another name, and read the two with Join"
+                    )
         self._skip_bad, self._progress, self._allow_empty = skip_bad, progress, allow_empty
         #: An error for each sample that the last write left out, with `.index`, `.key`, `.field` and `.cause`.
         self.skipped: list[BadSampleError] = []

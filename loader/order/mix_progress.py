@@ -24,6 +24,8 @@ class MixProgress(Progress):
     """Adds the entry "mixture" to the state, which holds the schedule's `Bookmark`."""
 
     _schedule: MixSchedule
+    # Later epochs go on from an epoch's end, so the samples of one that no batch was taken from would be skipped.
+    _ITER_USES_EPOCH = False
 
     def __init__(self, storage: Storage, schedule: MixSchedule, seed: int, rank_slice: RankSlice) -> None:
         super().__init__(storage, schedule, seed)
@@ -44,6 +46,7 @@ class MixProgress(Progress):
         placement = bookmark.placement
         entry = {
             "sources": list(self._schedule.mixture.identities),
+            "names": [source.name for source in self._schedule.mixture.sources],
             "classes": {"count": len(self._classes), "digest": _digest(self._classes)},
             "length": bookmark.length,
             "weights": bookmark.weights,
@@ -69,14 +72,15 @@ class MixProgress(Progress):
         if "mixture" not in state:
             raise UsageError(
                 f"the state is from a dataset of {state['dataset']}, which was not read as a mixture, as {self._file} "
-                f"is. {advice}"
+                f"is. Only a run that began on a mixture, such as Mix({{source: 1}}), can gain sources. {advice}"
             )
         entry, identities = _checked_entry(state), set(self._schedule.mixture.identities)
         for number, identity in enumerate(entry["sources"]):
             if identity not in identities:
                 raise UsageError(
-                    f"the state is from another mixture: its source {number}, of {identity}, is not in {self._file}. "
-                    f"To stop drawing from a source, keep it and give it the weight 0. {advice}"
+                    f"the state is from another mixture: its source {number}, {entry['names'][number]}, of {identity}, "
+                    f"is not in {self._file}. To stop drawing from a source, or to replace it with another subset or "
+                    f"a newer file, keep it and give it the weight 0. {advice}"
                 )
         count = entry["classes"]["count"]
         if _digest(self._classes[:count]) != entry["classes"]["digest"]:
@@ -95,7 +99,8 @@ class MixProgress(Progress):
             position=state["position"],
             length=entry["length"],
             weights=entry["weights"],
-            cut=entry["cut"],
+            # A replaced column may sort samples into other buckets, so the rest of the epoch is then cut anew.
+            cut=entry["cut"] if state["dataset"] == self._dataset else "",
             placement=EpochPlacement(start, entry["origin"], entry["base"], _unpacked(entry["backlog"])),
             held_back=_unpacked(entry["held_back"]),
             cursor=cursor.moved(places, len(identities)),

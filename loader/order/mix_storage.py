@@ -11,7 +11,13 @@ import numpy as np
 from ...dataset_format.common.memory import Array
 from ...dataset_format.compose.concatenation import Concatenation
 from ...dataset_format.compose.join import JoinedStorage
-from ...dataset_format.compose.storage import ComposedStorage, SubsetStorage, composed_digest
+from ...dataset_format.compose.storage import (
+    ComposedStorage,
+    SubsetStorage,
+    composed_digest,
+    portable_name,
+    subset_digest,
+)
 from ...dataset_format.read.storage import Storage, block_length
 from ...dataset_format.shard import PARTNER_KEY
 from .mixture import Ingredient, SourceMixture
@@ -87,10 +93,24 @@ def mixture_of(parts: Sequence[Storage], weights: Sequence[float], least_length:
 def _as_part(storage: Storage) -> Ingredient | SourceMixture:
     if (mixed := mixed_storage_of(storage)) is not None:
         return mixed.mixture
-    # A join is known by its first part, so that a saved state still fits when a source gains a column.
     first = _first_of_joins(storage)
     places = first.indices if isinstance(first, SubsetStorage) and isinstance(first.indices, np.ndarray) else None
-    return Ingredient(storage.name, len(storage), first.description.digest, block_length(first.description), places)
+    digest, whole = _without_columns(storage)
+    return Ingredient(portable_name(first), len(storage), digest, block_length(whole.description), places)
+
+
+def _without_columns(storage: Storage) -> tuple[str, Storage]:
+    """The digest that a source would have if each join were only its first part, and the dataset that it is taken from.
+
+    A source's order depends on nothing else, so a saved state still fits when the source gains a column.
+    """
+    first = _first_of_joins(storage)
+    if not isinstance(first, SubsetStorage):
+        return first.description.digest, first
+    digest, whole = _without_columns(first.parts[0])
+    if digest == first.parts[0].description.digest:  # This saves going through a long list of indices again.
+        return first.description.digest, whole
+    return subset_digest(digest, first.indices), whole
 
 
 def _first_of_joins(storage: Storage) -> Storage:

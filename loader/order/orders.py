@@ -170,6 +170,8 @@ class RandomOrder(Order):
 
 def count_occurrences(indices: Array) -> Array:
     """For each entry of `indices`, the number of earlier entries that have the same value."""
+    if (indices[1:] > indices[:-1]).all():  # As a filter gives them. Sorting would take several times their memory.
+        return np.zeros(len(indices), np.int64)
     order = np.argsort(indices, kind="stable")
     in_order, occurrences = indices[order], np.empty(len(indices), np.int64)
     occurrences[order] = np.arange(len(indices)) - np.searchsorted(in_order, in_order)

@@ -40,6 +40,9 @@ def dataset_identity(storage: Storage) -> str:
 class Progress:
     """A loader's seed, the position that its caller has reached, and the position where the next `iter()` starts."""
 
+    #: Whether `iter()` uses up an epoch even if its iterator is dropped before it gives a batch.
+    _ITER_USES_EPOCH = True
+
     def __init__(self, storage: Storage, schedule: Schedule, seed: int) -> None:
         self._file, self._dataset, self._schedule = storage.name, dataset_identity(storage), schedule
         self.seed = seed
@@ -51,7 +54,8 @@ class Progress:
         # The start of the latest iterator, until it is asked for its first batch.
         self._untouched: EpochPosition | None = None
         # These serve `epoch_for_trainer`.
-        self._iterators_made, self._was_ever_chosen, self._has_met_trainer = 0, False, False
+        self._iterators_made = self._epochs_used = 0
+        self._was_ever_chosen = self._has_met_trainer = False
         self._make_lock()
         renew_after_fork(self, Progress._make_lock)
 
@@ -94,6 +98,10 @@ class Progress:
         self._iterators_made += 1
         # Some trainers call `iter()` and throw the iterator away. A position from `set_epoch` or `load_state_dict`
         # must survive that, so it is used up only by the first batch.
+        if self._ITER_USES_EPOCH:
+            self.use_unless_given(start)
+
+    def use_unless_given(self, start: EpochPosition) -> None:
         if not (self._is_restored or self._is_chosen):
             self.use(start)
 
@@ -103,6 +111,7 @@ class Progress:
             if start is self._untouched:
                 self._next, self._untouched = EpochPosition(start.epoch + 1), None
                 self._is_chosen = self._is_restored = False
+                self._epochs_used += 1
 
     def epoch_for_trainer(self, trainer_epoch: int) -> int:
         """The epoch that the latest iterator would have in an unbroken run, when a trainer first names its own.
@@ -111,8 +120,8 @@ class Progress:
         that it trains on. Lightning always makes one, to test that the loader is iterable. Later calls give 0.
         """
         is_first, self._has_met_trainer = not self._has_met_trainer, True
-        lead = 0 if self._was_ever_chosen else self._iterators_made - 1
-        return trainer_epoch + lead if is_first else 0
+        lead = self._iterators_made - 1 if self._ITER_USES_EPOCH else self._epochs_used
+        return trainer_epoch + (0 if self._was_ever_chosen else lead) if is_first else 0
 
     def state(self) -> dict[str, Any]:
         epoch, position, check = self.reached

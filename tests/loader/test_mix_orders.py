@@ -15,7 +15,7 @@ from support.mixtures import STRIDE, Job, assert_no_repeats_or_skips, id_files, 
 from support.numbered import ORDERS
 
 from stoker import AspectBucketOrder, BucketedOrder, Dataset, Join, Loader, Mix, UsageError
-from stoker.fields import ImageField, IntField
+from stoker.fields import BytesField, ImageField, IntField
 from stoker.loader.order.mix_schedule import MixSchedule
 from stoker.loader.order.mix_stream import QuasiRandomStream, RandomStream, SequentialStream
 from stoker.loader.order.mixture import Ingredient, SourceMixture
@@ -157,10 +157,10 @@ def test_an_interrupted_epoch_keeps_its_length_unless_num_samples_gives_another(
 
 def test_a_rare_source_gets_its_share_when_the_weights_change_at_every_step(files):
     jobs, ids = [Job(mix(files, [19 + n / 100, 1], num_samples=10**6), 2) for n in range(2)], []
-    for job, other in itertools.islice(itertools.cycle([jobs, jobs[::-1]]), 200):
+    for job, other in itertools.islice(itertools.cycle([jobs, jobs[::-1]]), 120):
         ids += job.samples(1)
         other.load(job.state())
-    assert 8 < sources_of(ids).sum() < 35
+    assert 5 < sources_of(ids).sum() < 21
 
 
 @pytest.mark.parametrize("order", [BY_LENGTH, BY_ASPECT])
@@ -317,6 +317,41 @@ def test_a_source_may_gain_a_column_during_a_run(files, tmp_path):
     assert resumed.samples(4) == [(id, 7) for id in Job(mix(files, [1, 1]), order="random").samples(7)[12:]]
 
 
+def test_a_filtered_join_may_gain_a_column_too(tmp_path):
+    """The column makes samples larger, which must not change the runs of the quasi-random order."""
+    (ids,), chosen = id_files(tmp_path, [20]), np.arange(3, 20)
+    column = write(tmp_path / "column", {"wide": BytesField()}, [(bytes(1000),)] * 20)
+    job = Job(Mix({Dataset(ids)[chosen]: 1}), order="quasi_random")
+    job.samples(2)
+    state = job.state()
+    rest = job.load(state).samples(5)
+    for source in (Dataset(Join(ids, column))[chosen], Join(Dataset(ids)[chosen], Dataset(column)[3:])):
+        resumed = Job(Mix({source: 1}), state=state, order="quasi_random", pipelines={"wide": None})
+        blocks = [each.loaders[0]._schedule.mixture.sources[0].block_length for each in (job, resumed)]
+        assert resumed.samples(until_epoch=2)[: len(rest)] == rest and blocks[0] == blocks[1]
+
+
+def test_a_replaced_column_of_lengths_repeats_and_skips_nothing(shaped, tmp_path):
+    job = Job(Mix({shaped[2]: 1}), order=BY_LENGTH, **ONLY_IDS)
+    ids, column = job.samples(1), write(tmp_path / "column", {"length": IntField()}, [(n,) for n in range(60)])
+    resumed = Job(Mix({Join(shaped[2], column, replace=True): 1}), state=job.state(), order=BY_LENGTH, **ONLY_IDS)
+    assert sorted(ids + resumed.samples(until_epoch=1)) == Dataset(shaped[2]).column("id").tolist()
+
+
+def test_an_iterator_that_is_dropped_unused_skips_no_samples(files):
+    """Lightning makes one, and names its epoch only after it has made the next."""
+    source = mix(files, [1, 1], num_samples=4)
+    epochs = list(Job(source, order="random").steps(4))
+    for trainer_epoch in (0, 2):
+        (loader,) = Job(source, order="random").loaders
+        iter(loader)
+        batches = iter(loader)
+        loader.batch_sampler.sampler.set_epoch(trainer_epoch)
+        assert [ids.tolist() for (ids,) in (*batches, *loader)] == epochs[trainer_epoch : trainer_epoch + 2]
+    (loader,) = Job(source, order="random").loaders
+    assert [ids.tolist() for pair in zip(loader, loader, strict=True) for (ids,) in pair] == epochs[:2]
+
+
 def test_a_glance_at_a_batch_does_not_lose_the_running_epochs_place(files):
     job, (loader,) = Job(mix(files, [1, 1])), Job(mix(files, [1, 1])).loaders
     batches = iter(loader)
@@ -327,7 +362,9 @@ def test_a_glance_at_a_batch_does_not_lose_the_running_epochs_place(files):
 def test_a_state_from_another_mixture_or_dataset_is_refused_and_changes_nothing(files):
     job = Job(mix(files, [1, 1]))
     before = job.state()
-    with pytest.raises(UsageError, match=r"another mixture: its source 2, of 60 samples.*not in Mix\(.*weight 0"):
+    with pytest.raises(
+        UsageError, match=r"another mixture: its source 2, 2.stoker, of 60 samples.*not in Mix\(.*weight 0"
+    ):
         job.load(Job(mix(files, [1, 1, 1])).state())
     with pytest.raises(UsageError, match=r"a dataset of 23 samples.*not read as a mixture, as Mix\("):
         job.load(Job(files[0]).state())

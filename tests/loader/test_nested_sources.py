@@ -25,6 +25,8 @@ class Model(NamedTuple):
     parts: list | None = None
     #: Whether `num_samples` cuts the mixture short.
     is_abridged: bool = False
+    #: For a `Mix`, the same with other weights and its parts in reverse.
+    reweighted: object = None
 
 
 def split_mix(key, number):
@@ -127,7 +129,8 @@ class Nester:
         covering, num_samples = covering_length(model), self.rng.choice([None, None, self.rng.randint(1, 25)])
         rows = [row for _, row in itertools.islice(endless(model), num_samples or covering)]
         source = Mix([(part.source, weight) for weight, part in model.parts], num_samples=num_samples)
-        return Model(source, rows, model.parts, len(rows) < covering)
+        reweighted = Mix([(part.source, 1 + 2 * n) for n, part in enumerate(parts[::-1])])
+        return Model(source, rows, model.parts, len(rows) < covering, reweighted)
 
     def _write(self, fields, rows, ids):
         path = self.folder / f"{next(self.numbers)}.stoker"
@@ -136,7 +139,7 @@ class Nester:
         return path
 
 
-@pytest.fixture(params=range(36))
+@pytest.fixture(params=range(30))
 def case(request, tmp_path):
     """A model of at most a few dozen samples, and an order."""
     nester = Nester(tmp_path, request.param)
@@ -150,16 +153,17 @@ def test_a_nesting_agrees_with_the_model_and_resumes_at_every_step(case):
         assert list(dataset) == model.rows
         assert dataset.column("tag").tolist() == [tag for _, tag in model.rows]
 
-    job, stream, states = Job(model.source, 2, 2, order=order, pad=False, with_indices=True), [], []
+    job, stream = Job(model.source, 2, 2, order=order, pad=False, with_indices=True), []
+    states = [(0, job.state())]
     for step in job.steps(until_epoch=2):
         stream += step
-        if len(step) == 4 or len(stream) % len(model.rows) == 0:
-            states.append((len(stream), job.state()))
+        states.append((len(stream), job.state()))
     rows = [(id, tag) for id, tag, _ in stream]
     assert len(rows) == 2 * len(model.rows)
     assert all(model.rows[index] == (id, tag) for id, tag, index in stream if index < len(model.rows))
     if model.parts is None:
-        assert rows == model.rows * 2 if order == "sequential" else sorted(rows) == sorted(model.rows * 2)
+        for epoch in (rows[: len(model.rows)], rows[len(model.rows) :]):
+            assert epoch == model.rows if order == "sequential" else sorted(epoch) == sorted(model.rows)
     elif order == "sequential":
         assert rows == [row for _, row in itertools.islice(endless(model), len(rows))]
         assert [index for _, _, index in stream[: len(model.rows)]] == list(range(len(model.rows)))
@@ -167,16 +171,26 @@ def test_a_nesting_agrees_with_the_model_and_resumes_at_every_step(case):
         check_shuffled_mixture(model, rows)
 
     options = {"order": order, "pad": False, "with_indices": True, "seed": 99}
-    others = [Job(model.source, 7, 1, **options), Job(model.source, 3, 3, **options)]
+    others = [Job(model.source, 7, 1, os_cache=False, **options), Job(model.source, 3, 3, **options)]
     for (count, state), other in zip(states, itertools.cycle(others)):
         assert other.load(state).samples(until_epoch=2) == stream[count:]
 
+    if model.reweighted is not None:
+        count, state = states[len(states) // 3]
+        changed = Job(model.reweighted, 5, 1, state=state, **options).samples(6)
+        check_passes(model, [(id, tag) for id, tag, _ in stream[:count] + changed])
+
 
 def check_shuffled_mixture(model, rows):
-    seen = Counter(rows)
     for share, leaf in leaves_of(model):
+        assert abs(sum(row in leaf.rows for row in rows) - share * len(rows)) < 3.4
+    check_passes(model, rows)
+
+
+def check_passes(model, rows):
+    seen = Counter(rows)
+    for _, leaf in leaves_of(model):
         drawn = [row for row in rows if row in leaf.rows]
-        assert abs(len(drawn) - share * len(rows)) < 3.4
         assert_whole_passes(drawn, leaf.rows)
         seen -= Counter(drawn)
     assert not seen

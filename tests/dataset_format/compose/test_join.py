@@ -8,7 +8,17 @@ import pytest
 from support import write
 from support.composing import damage, expected, indexed, loaded, reading, upload, write_columns  # noqa: F401
 
-from stoker import CorruptDatasetError, Dataset, DatasetWriter, Join, Loader, UsageError, merge_datasets
+from stoker import (
+    CorruptDatasetError,
+    Dataset,
+    DatasetWriter,
+    Join,
+    Loader,
+    Mix,
+    PipelineError,
+    UsageError,
+    merge_datasets,
+)
 from stoker.dataset_format.compose import join
 from stoker.fields import IntField, TextField
 
@@ -115,7 +125,25 @@ def test_a_replacing_field_brings_its_type_and_classes(columns, tmp_path):
     dataset = Dataset(Join(first, texts, replace=True))
     assert (dataset[2], dataset.classes, dataset.metadata) == (("x", "text 2"), ["a"], {"by": "first", "more": 1})
     assert Dataset(Join(first, columns("labels", "number", classes=["b"]), replace=True)).classes == ["b"]
-    assert Dataset(Join(first, columns("other", "square", classes=["b"]))).classes == ["a"]
+    both = Dataset(Join(first, columns("other", "square", classes=["b"])))
+    assert (both.classes, both.metadata["class_names"]) == (["a"], {"square": ["b"]})
+
+
+def test_the_classes_of_later_parts_are_compared_in_a_mixture(columns):
+    def styled(name, classes, styles):
+        return Join(columns(name, "number", classes=classes), columns(f"{name}-style", "square", classes=styles))
+
+    first, same, other = styled("a", ["a"], ["x", "y"]), styled("b", ["b"], ["x", "y"]), styled("c", ["a"], ["y", "x"])
+    assert list(Dataset(Mix({first: 1, same: 1})).fields) == ["number", "square"]
+    with pytest.raises(PipelineError, match=r"the numbers in 'square' stand for other names in Join\(.*c-style"):
+        Loader(Mix({first: 1, other: 1}))
+
+
+def test_a_column_has_the_same_bytes_wherever_its_partner_lies(columns, tmp_path):
+    first = columns("first", "data")
+    (tmp_path / "my data").mkdir()
+    paths = first, shutil.copy(first, tmp_path / "my data")
+    assert len({columns("texts", "text", partner=Dataset(path)[::-1]).read_bytes() for path in paths}) == 1
 
 
 def test_a_recorded_partner_must_be_the_one_that_is_joined(columns, tmp_path):
@@ -142,6 +170,25 @@ def test_each_shard_of_a_column_may_have_its_own_partner(columns, tmp_path):
     refused(Join(shards, texts[::-1]), "was written for data1.stoker and others")
     stale = columns("stale", "text", halves[1], partner=shards[0])
     refused(Join(shards, [columns("fresh", "text", halves[0], partner=shards), stale]), "was written for")
+
+
+def test_each_shard_of_a_column_may_have_a_slice_as_its_partner(columns):
+    whole, cuts = Dataset(columns("whole", "data")), [slice(0, 20), slice(20, 20), slice(20, 40)]
+    texts = [columns(f"text{n}", "text", range(COUNT)[cut], partner=whole[cut]) for n, cut in enumerate(cuts)]
+    assert indexed(Join(whole, texts)) == expected(["data", "text"], range(COUNT))
+    assert indexed(Join(whole[5:30], Dataset(texts)[5:30])) == expected(["data", "text"], range(5, 30))
+    for number in (0, 2):
+        assert len(Dataset(Join(whole[cuts[number]], texts[number]))) == 20
+    refused(Join(whole, texts[::-1]), "was written for a subset of whole.stoker and others")
+    refused(Join(columns("wrong", "data", range(40, 80)), texts), "was written for a subset of whole.stoker")
+
+
+def test_a_column_does_not_replace_its_partner(columns, tmp_path):
+    first = columns("first", "data")
+    merge_datasets(first, shards := tmp_path / "shards.stoker", shard_size=3000, progress=False)
+    for partner, output, size in ((Dataset(first)[:5], first, None), (shards, shards, "1MB")):
+        with pytest.raises(UsageError, match=r"would replace its partner, .*stoker\. .*another name"):
+            DatasetWriter(output, {"text": TextField()}, partner=partner, shard_size=size)
 
 
 def test_an_invalid_record_of_a_partner_is_refused(columns):

@@ -119,6 +119,7 @@ def test_columns_of_other_fields(tmp_path):
         np.array([4], np.uint8),
         np.array([-1], np.int8),
         torch.tensor([9, 2]),
+        np.where(np.arange(COUNT) > 290),
         np.arange(COUNT) % 50 == 1,
         torch.arange(COUNT) > 290,
     ],
