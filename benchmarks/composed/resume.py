@@ -27,7 +27,7 @@ from stoker.loader.order.progress import EpochPosition
 from ..ratios import table
 from ..resume_at_scale import sparse_files, write_rows
 
-_BATCH_SIZE, _STEPS = 256, 4
+_BATCH_SIZE, _STEPS, _TIMED_STEPS = 256, 4, 64
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -52,15 +52,15 @@ def main(argv: list[str] | None = None) -> None:
                 ("The same", old, options.ranks),
                 ("Others", new, options.ranks * 3 // 4 or 1),
             ):
-                expected = _prepare_rows(_loader(paths, weights, order, ranks), state, paths)
+                expected = _prepare_rows(loader := _loader(paths, weights, order, ranks), state, paths)
                 seconds, megabytes, labels = pool.submit(_resume, paths, weights, order, ranks, state).result()
                 if labels != expected[: len(labels)]:
                     raise SystemExit(f"{order} delivered the wrong samples")
-                rows.append(
-                    [order.name, name, f"{seconds:.2f}", f"{megabytes:.0f}", f"{len(json.dumps(state)) // 1000}"]
-                )
+                figures = f"{seconds:.2f}", f"{megabytes:.0f}", f"{len(json.dumps(state)) // 1000}"
+                rows.append([order.name, name, *figures, f"{_seconds_a_sample(loader) * 1e6:.1f}"])
     print(f"The last of {options.ranks:,} ranks, on {options.samples:,} samples in {options.sources:,} files\n")
-    print(table(["Order", "Weights and ranks", "To the first batch, s", "Peak memory added, MB", "State, kB"], rows))
+    header = ["Order", "Weights and ranks", "To the first batch, s", "Peak memory added, MB", "State, kB"]
+    print(table([*header, "Computing the order, µs a sample"], rows))
 
 
 def _loader(paths: list[Path], weights: Any, order: OrderOption, ranks: int) -> Loader:
@@ -82,6 +82,14 @@ def _prepare_rows(loader: Any, state: dict[str, Any], paths: list[Path]) -> list
     for source in np.unique(sources):
         write_rows(paths[source], samples[sources == source].tolist())
     return samples.tolist()
+
+
+def _seconds_a_sample(loader: Any) -> float:
+    """The order alone. Its positions are computed many batches at a time, so enough are taken to average that out."""
+    started = time.perf_counter()
+    batches = loader._progress.prepare(loader._rank_slice())[1].batches
+    count = sum(len(batch.indices) for batch in itertools.islice(batches, _TIMED_STEPS))
+    return (time.perf_counter() - started) / count
 
 
 def _resume(
