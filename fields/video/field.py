@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -19,7 +21,7 @@ from ...pipeline.interop.dtypes import is_tensor
 from ..base import BuiltinField, Read
 from ..image.field import ImageField
 from ..image.inputs import read_input
-from .record import PACKETS, STORAGE_KINDS, VIDEO_RECORD, check_video_size
+from .record import PACKETS, STORAGE_KINDS, TIME_TOLERANCE, VIDEO_RECORD, check_video_size, require_pyav
 from .store import DEFAULT_RATE, VideoWriter
 from .video import Video
 
@@ -31,8 +33,17 @@ CODECS = ("auto", "tiled", "tiled-jpeg")
 #: A frame's time, its duration, and a function that gives its pixels. A frame that is left out is never converted.
 SourceFrame: TypeAlias = tuple[float, float, Callable[[], Any]]
 
-# Some containers round times to milliseconds, so a frame that starts this much before its turn is taken to be on time.
-_TIME_TOLERANCE = 0.001
+
+@dataclass(frozen=True)
+class VideoSpan:
+    """The frames of a file that are shown from `start` until `stop`, in seconds from its first frame."""
+
+    source: str | os.PathLike[str] | bytes
+    start: float
+    stop: float
+
+    def _store_video(self, writer: VideoWriter, field: VideoField) -> None:
+        field._store_file(self.source, writer, self.start, self.stop)
 
 
 class VideoField(BuiltinField):
@@ -86,8 +97,9 @@ class VideoField(BuiltinField):
             self._store(value, writer)
             stored, members = writer.finish()
         except StokerError as error:
-            if isinstance(value, str | os.PathLike) and os.fspath(value) not in str(error):
-                raise type(error)(f"{os.fspath(value)}: {error}") from error.__cause__
+            source = value.source if isinstance(value, VideoSpan) else value
+            if isinstance(source, str | os.PathLike) and not str(error).startswith(f"{os.fspath(source)}: "):
+                raise type(error)(f"{os.fspath(source)}: {error}") from error.__cause__
             raise
         destination[0] = store_spooled(malloc, stored), *members
         require_features(malloc, VIDEOS if destination[0]["codec"] == PACKETS else VIDEOS | TILES)
@@ -105,14 +117,36 @@ class VideoField(BuiltinField):
         if hasattr(value, "_store_video"):
             value._store_video(writer, self)
         elif isinstance(value, str | os.PathLike | bytes | bytearray | memoryview):
-            self._store_file(os.fspath(value) if isinstance(value, str | os.PathLike) else bytes(value), writer)
+            self._store_file(value if isinstance(value, str | os.PathLike) else bytes(value), writer)
         elif isinstance(value, Video):
             self._store_video_again(value, writer)
         else:
             self._store_tiles(self._given_frames(value), writer)
 
-    def _store_file(self, source: str | bytes, writer: VideoWriter) -> None:
-        raise UsageError("give the video's frames")
+    def _store_file(
+        self,
+        source: str | os.PathLike[str] | bytes,
+        writer: VideoWriter,
+        start: float = -math.inf,
+        stop: float = math.inf,
+    ) -> None:
+        require_pyav("reading a video file")
+        from .files import open_video
+        from .keeping import keep_packets
+        from .pictures import Converter
+
+        with open_video(os.fspath(source), start, stop) as video:
+            if self.codec == "auto":
+                self._refuse_fps()
+                keep_packets(video, writer)
+            else:
+                convert = Converter().pixels
+                shown = (shown for step in video.steps() for shown in step.frames if shown.is_wanted)
+                frames = (
+                    (time, length, partial(convert, frame, video.orientation)) for frame, time, length, _ in shown
+                )
+                self._store_tiles(frames, writer, self.fps)
+            video.report_losses()
 
     def _store_video_again(self, video: Video, writer: VideoWriter) -> None:
         """With "auto", its stored values are kept. Otherwise it is decoded, as a file would be."""
@@ -156,7 +190,7 @@ class VideoField(BuiltinField):
         for time, length, pixels in frames:
             start = time if start is None else start
             writer.duration = time - start + length
-            turn = last_turn + 1 if most_fps is None else math.floor((time - start + _TIME_TOLERANCE) * most_fps)
+            turn = last_turn + 1 if most_fps is None else math.floor((time - start + TIME_TOLERANCE) * most_fps)
             if turn > last_turn:
                 stored, last_turn = encoder.store(pixels()), turn
                 number, size = writer.add_value(stored.data.data), (stored.height, stored.width)

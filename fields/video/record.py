@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...dataset_format.common.lazy import import_extra
 from ...dataset_format.common.limits import VIDEO_FRAMES, check_image_size
 from ...dataset_format.description import Description, FieldEntry
 from ...dataset_format.layout import record_name
@@ -29,7 +30,7 @@ VIDEO_RECORD = np.dtype(
     ]
 )
 
-#: `time` is in seconds from the first frame. `stamp` is the timestamp that a kept packet gives its frame.
+#: `time` is in seconds from the first frame. `stamp` counts the frame's values before the packet that begins it.
 TIMING_RECORD = np.dtype([("time", "<f8"), ("stamp", "<i8")])
 
 FRAME_SCHEMA = Description(
@@ -38,6 +39,14 @@ FRAME_SCHEMA = Description(
 #: A frame's row is an ordinary index row, with its two records under these names.
 FRAME_ROW = FRAME_SCHEMA.row_type
 IMAGE, TIMING = record_name(0), record_name(1)
+
+#: Some containers round times to milliseconds, so a frame that starts this much early is taken to be on time.
+TIME_TOLERANCE = 0.001
+
+
+def require_pyav(purpose: str) -> None:
+    """Call this before importing a module that imports PyAV."""
+    import_extra("av", "video", purpose)
 
 
 def check_video_size(frames: int, height: int, width: int) -> None:

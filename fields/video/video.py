@@ -12,7 +12,7 @@ from ...dataset_format.common.memory import Array
 from ...dataset_format.layout import VALUE_HEADER_SIZE, Buffer, align
 from ...dataset_format.sample import StoredSample
 from ..image.field import ImageField
-from .record import FRAME_SCHEMA, IMAGE, PACKETS, TIMING, VIDEO_RECORD, check_video_size
+from .record import FRAME_SCHEMA, IMAGE, PACKETS, TIMING, VIDEO_RECORD, check_video_size, require_pyav
 from .store import VideoWriter
 from .stored import MISFIT, Run, StoredVideo, misfits
 
@@ -94,8 +94,19 @@ class Video:
     def _frames(self, numbers: Array) -> Iterator[Array]:
         runs = self._stored.runs(numbers)
         if self._record["codec"][0] == PACKETS:
-            raise CorruptDatasetError("kept packets cannot be decoded")
+            return _decoded(runs)
         return (_pixels(run, row) for run in runs for row in run.rows)
+
+
+def _decoded(runs: Iterator[Run]) -> Iterator[Array]:
+    require_pyav("decoding kept packets")
+    from .packets import decode_run
+    from .pictures import Converter, check_size
+
+    converter = Converter()
+    for run in runs:
+        for image, frame in zip(run.rows[IMAGE], decode_run(run), strict=True):
+            yield converter.pixels(check_size(frame, image), int(image["orientation"])).copy()
 
 
 def _pixels(run: Run, row: Any) -> Array:

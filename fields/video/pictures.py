@@ -1,0 +1,119 @@
+"""A frame that PyAV has decoded, as RGB pixels or as planes for the resize. This module imports PyAV."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from ...dataset_format.common.errors import CorruptDatasetError
+from ...dataset_format.common.memory import Array, array_address
+
+#: The plane decoder (`planes.py`) loads this many samples at once, so a plane's rows must be padded to a multiple.
+LANES = 16
+
+#: What the plane decoder is told of a frame: three planes of Y, Cb and Cr, or else one of upright RGB.
+PICTURE = np.dtype(
+    [
+        ("addresses", "i8", 3),
+        ("strides", "i8", 3),  # In bytes.
+        ("heights", "i8", 3),
+        ("depth", "i8"),  # The bits of a sample, or 0 for RGB.
+        ("shift_x", "i8"),  # 1 if chroma has half the resolution along this axis.
+        ("shift_y", "i8"),
+        ("matrix", "i8", (3, 4)),  # See `_matrix`.
+    ]
+)
+
+_SHIFTS = {"420": (1, 1), "422": (1, 0), "440": (0, 1), "444": (0, 0)}
+_PLANAR_FORMATS = {
+    f"{family}{sampling}p{suffix}": (depth, *shifts)
+    for family, suffix, depth in (("yuv", "", 8), ("yuvj", "", 8), ("yuv", "10le", 10), ("yuv", "12le", 12))
+    for sampling, shifts in _SHIFTS.items()
+}
+# The shares of red and blue in luma, by the numbers of ITU-T H.273. FFmpeg takes "unspecified" (2) to be BT.601.
+_BT601 = 0.299, 0.114
+_LUMA_SHARES = {1: (0.2126, 0.0722), 2: _BT601, 5: _BT601, 6: _BT601, 7: (0.212, 0.087), 9: (0.2627, 0.0593)}
+_FULL_RANGE = 2
+# The EXIF orientations that mirror an axis, after any transposition.
+_MIRRORS_ACROSS, _MIRRORS_DOWN = (2, 3, 6, 7), (3, 4, 7, 8)
+
+
+class Picture(NamedTuple):
+    #: A `PICTURE`, as its numbers. It is valid while `owner` lives.
+    record: Array
+    owner: Any
+
+
+def upright_size(frame: av.VideoFrame, orientation: int) -> tuple[int, int]:
+    return (frame.width, frame.height) if orientation >= 5 else (frame.height, frame.width)
+
+
+def check_size(frame: av.VideoFrame, image: Any) -> av.VideoFrame:
+    """Refuse a frame that does not fit `image`, the image record in its row."""
+    orientation = int(image["orientation"])
+    if not 1 <= orientation <= 8 or upright_size(frame, orientation) != (image["height"], image["width"]):
+        raise CorruptDatasetError(f"a frame's size is {frame.width}x{frame.height}, not that in its record")
+    return frame
+
+
+class Converter:
+    """Converts the frames of one video, on one thread."""
+
+    def __init__(self) -> None:
+        self._reformatter = VideoReformatter()
+
+    def pixels(self, frame: av.VideoFrame, orientation: int = 1) -> Array:
+        """Upright RGB, with the levels that PyAV's `to_ndarray` gives. It need not be contiguous."""
+        pixels: Array = self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        pixels = pixels.swapaxes(0, 1) if orientation >= 5 else pixels
+        return pixels[:: -1 if orientation in _MIRRORS_DOWN else 1, :: -1 if orientation in _MIRRORS_ACROSS else 1]
+
+    def picture(self, frame: av.VideoFrame, orientation: int) -> Picture:
+        """The frame's own planes if the plane decoder reads their format. The image kernel does any mirroring."""
+        name, planes = frame.format.name, frame.planes
+        depth, *shifts = _PLANAR_FORMATS.get(name, (0, 0, 0))
+        strides, step = [plane.line_size for plane in planes], LANES * (1 + (depth > 8))
+        is_padded = all(plane.line_size >= -(-plane.width // LANES) * step for plane in planes)
+        if depth and is_padded and frame.colorspace in _LUMA_SHARES:
+            matrix = _matrix(frame.colorspace, frame.color_range == _FULL_RANGE or "j" in name, depth)
+            places = *(plane.buffer_ptr for plane in planes), *strides, *(plane.height for plane in planes)
+            return Picture(np.array((*places, depth, *shifts, *matrix), np.int64), frame)
+        pixels = np.ascontiguousarray(self.pixels(frame, 5 if orientation >= 5 else 1))
+        record = np.zeros(1, PICTURE)
+        record["addresses"], record["strides"], record["heights"] = array_address(pixels), pixels[0].size, len(pixels)
+        return Picture(record, pixels)
+
+    def checksum(self, frame: av.VideoFrame) -> int:
+        """Of all that decides the frame's pixels."""
+        name = frame.format.name
+        if name not in _PLANAR_FORMATS:
+            return zlib.crc32(np.ascontiguousarray(self.pixels(frame)).data)
+        checksum = zlib.crc32(f"{name} {frame.width} {frame.colorspace} {frame.color_range == _FULL_RANGE}".encode())
+        for plane in frame.planes:
+            rows = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)  # type: ignore[call-overload]
+            checksum = zlib.crc32(rows[:, : plane.width * (1 + name.endswith("le"))].tobytes(), checksum)
+        return checksum
+
+
+@functools.cache
+def _matrix(colorspace: int, is_full_range: bool, depth: int) -> tuple[int, ...]:
+    """From a stream's Y, Cb and Cr to those of JPEG, which the resize turns into RGB.
+
+    Each row has the factors of the three samples, scaled to 8 bits and less 128, in units of 2**-14. Then comes what is
+    added, in units of 2**-6.
+    """
+    unit = 1 << depth - 8
+    black, ranges = (0, np.full(3, ((1 << depth) - 1) / unit)) if is_full_range else (16, np.array([219, 224, 224]))
+    factors = _from_rgb(*_BT601) @ np.linalg.inv(_from_rgb(*_LUMA_SHARES[colorspace])) * 255 / ranges
+    offsets = np.array([(128 - black) * factors[0, 0], 128, 128]) + 0.5
+    return tuple(np.rint(np.column_stack([factors * 2**14, offsets * 2**6])).astype(int).ravel().tolist())
+
+
+def _from_rgb(red: float, blue: float) -> Array:
+    luma = np.array([red, 1 - red - blue, blue])
+    return np.array([luma, ((0, 0, 1) - luma) / (2 - 2 * blue), ((1, 0, 0) - luma) / (2 - 2 * red)])
