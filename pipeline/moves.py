@@ -6,6 +6,7 @@ move and the same random key, with the same functions. So they cannot disagree.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -50,39 +51,39 @@ class Move(NamedTuple):
 
     # Unless noted, a pair is a range (low, high) from which a value is drawn.
     kind: int
-    #: The size of the output. A side that varies is a `Side`.
+    # The size of the output. A side that varies is a `Side`.
     height: int = 0
     width: int = 0
-    #: A flip happens if the sample's first draw is in this range. If a gate's is not, the next `skip` moves are
-    #: skipped.
+    # A flip happens if the sample's first draw is in this range. If a gate's is not, the next `skip` moves are
+    # skipped.
     chance: Pair = (0.0, 0.0)
     skip: int = 0
-    #: RANDOM: a share of the area. CENTRE: a share of the shorter side. AFFINE: a factor.
+    # RANDOM: a share of the area. CENTRE: a share of the shorter side. AFFINE: a factor.
     scale: Pair = (1.0, 1.0)
     ratio: Pair = (1.0, 1.0)
     shorter_side: int = 0
-    #: CHOSEN: the number of the output whose frame it is.
+    # CHOSEN: the number of the output whose frame it is.
     slot: int = 0
-    #: How far the content moves right and down.
+    # How far the content moves right and down.
     shift_x: Pair = (0.0, 0.0)
     shift_y: Pair = (0.0, 0.0)
     padding_mode: int = CONSTANT
     angle: Pair = (0.0, 0.0)
     shear_x: Pair = (0.0, 0.0)
     shear_y: Pair = (0.0, 0.0)
-    #: The point (x, y) that a warp turns about, and a fixed shift (x, y) that is not rounded to whole pixels.
+    # The point (x, y) that a warp turns about, and a fixed shift (x, y) that is not rounded to whole pixels.
     centre: Pair = (0.0, 0.0)
     offset: Pair = (0.0, 0.0)
-    #: The operation's random stream.
+    # The operation's random stream.
     stream: int = 0
-    #: For an image that is this many times larger than the one it follows. The draws are made at that one's size.
+    # For an image that is this many times larger than the one it follows. The draws are made at that one's size.
     zoom: int = 1
-    #: AFFINE: the address of a user's function that gives the matrix, if any, and the numbers to pass to it.
+    # AFFINE: the address of a user's function that gives the matrix, if any, and the numbers to pass to it.
     function: int = 0
     parameters: tuple[float, ...] = (0.0,) * MATRIX_NUMBERS
-    #: CHOSEN: whether a box is dropped if its centre is outside the box of the image that is kept.
+    # CHOSEN: whether a box is dropped if its centre is outside the box of the image that is kept.
     needs_centres: bool = False
-    #: MOSAIC: whether the images are letterboxed, and their borders are to be left out.
+    # MOSAIC: whether the images are letterboxed, and their borders are to be left out.
     trims: bool = False
 
     @classmethod
@@ -117,7 +118,7 @@ class Move(NamedTuple):
         address = matrix_address(function, MATRIX_NUMBERS)
         return cls(AFFINE, *image_size("size", size), function=address, parameters=tuple(numbers))
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         """The move as an operation's settings.
 
         Their types are the same for any values, so a change compiles nothing.
@@ -126,6 +127,10 @@ class Move(NamedTuple):
             name: value if isinstance(value, Side) else np.array(value, MOVE[name].base)
             for name, value in self._asdict().items()
         }
+
+
+# The members may change, so `help` and the reference do not offer them as arguments.
+Move.__signature__ = inspect.Signature([inspect.Parameter("members", inspect.Parameter.VAR_POSITIONAL)])  # type: ignore[attr-defined]
 
 
 def _member_type(name: str) -> Any:

@@ -91,7 +91,7 @@ class ImageDecoder(BuiltinDecoder):
             "heights": np.array(self._sides("height"), np.int64),
             "widths": np.array(self._sides("width"), np.int64),
             "channels": self.field.channels,
-            **self._move().settings(),
+            **self._move()._settings(),
             "canvas_height": canvas_height,
             "canvas_width": canvas_width,
             "interpolation": self._interpolation_code(),

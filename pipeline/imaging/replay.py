@@ -102,7 +102,11 @@ def replay_move(move: Any, height: int, width: int, key: Key, frames: int) -> Re
 
 
 def replay(sample: int, storage_state: Array, context: Context) -> tuple[Matrix, tuple[int, int], tuple[int, int]]:
-    """This is `Follower.replay`. It works compiled and in Python, whatever else the settings hold."""
+    """Gives `(matrix, stored_size, size)` for the sample at this position, in compiled code or in Python.
+
+    The matrix (a, b, c, d, e, f) takes the point (x, y) of the stored image to (ax + by + c, dx + ey + f) in the
+    output. The sizes are the (height, width) of those two, without the batch's padding, or zeros if none is followed.
+    """
     settings = context.settings
     size = int(settings["image_size_offset"]), int(settings["image_height"]), int(settings["image_width"])
     table = MoveTable(int(settings["moves"]), int(settings["num_moves"]), size[0], size[1], size[2])

@@ -53,9 +53,6 @@ class Follower(Operation):
     is_decoder = True
     with_context = True
     follow: str | bool = True
-    #: `replay(i, storage_state, context)` gives `(matrix, stored_size, size)` for sample `i`. The matrix
-    #: (a, b, c, d, e, f) takes the point (x, y) of the stored image to (ax + by + c, dx + ey + f) in the output. The
-    #: sizes are the (height, width) of those two, without the batch's padding, or zeros if no image is followed.
     replay: Any = staticmethod(replay)
 
     #: False if it only describes the image. Its output then needs no field of its own.

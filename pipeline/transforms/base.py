@@ -180,7 +180,7 @@ class GeometricTransform(BuiltinOperation):
     def settings(self) -> dict[str, Any]:
         source = {"source_height": self._height, "source_width": self._width, "channels": self._channels}
         # The move comes last. numba takes a record that starts with its members for a subtype of MOVE, and warns.
-        return {**source, **self._move().settings()}
+        return {**source, **self._move()._settings()}
 
     def _move(self) -> Move:
         return self._move_for(self._height, self._width)
