@@ -19,9 +19,12 @@ from ..box.coordinates import LARGEST_FRACTION, CoordinateField, as_numbers, can
 _MOST_KEYPOINTS = 65535
 #: COCO's number for a keypoint that is labelled and can be seen.
 _VISIBLE = 2
-#: "left", or a lone "l", as a word of a name such as "left_eye", "LeftEye", "l_ankle" or "hip.L".
-_LEFT = re.compile(r"(?<![A-Za-z])(left|LEFT|l|L)(?![a-z])|Left(?![a-z])")
+#: A side as a word of a name, as in "left_eye", "LeftEye", "l_ankle" or "hip.R". The second finds a left side
+#: that is run together with the rest, as in "lwrist", "eyeL" or "lefthip".
+_SIDE_WORD = re.compile(r"(?<![A-Za-z])(left|right|LEFT|RIGHT|[lrLR])(?![a-z])|(Left|Right)(?![a-z])")
+_ANY_LEFT = re.compile(r"^(left|Left|LEFT|l|L)|L(?![a-z])|l$")
 _RIGHT = {"left": "right", "Left": "Right", "LEFT": "RIGHT", "l": "r", "L": "R"}
+_OTHER_SIDE = _RIGHT | {right: left for left, right in _RIGHT.items()}
 
 
 class KeypointField(CoordinateField):
@@ -58,19 +61,6 @@ class KeypointField(CoordinateField):
         if len(set(paired)) != len(paired):
             name = self.names[int(np.bincount(paired).argmax())]
             raise UsageError(f"flip_pairs has the keypoint {name!r} more than once. List each pair once")
-
-    @classmethod
-    def from_flip_index(cls, flip_index: Sequence[int], *, normalized: bool = False) -> KeypointField:
-        """The field for YOLO's `flip_idx`, which lists the keypoint that each one becomes in a mirrored image."""
-        others = [whole_number("each of flip_index", other, 0, len(flip_index) - 1) for other in flip_index]
-        for number, other in enumerate(others):
-            if others[other] != number:
-                raise UsageError(
-                    f"flip_index must swap pairs, but takes {number} to {other} and that to {others[other]}"
-                )
-        return cls(
-            len(others), flip_pairs=[(n, other) for n, other in enumerate(others) if n < other], normalized=normalized
-        )
 
     def parameters(self) -> dict[str, Any]:
         return {"names": self.names, "flip_pairs": self.flip_pairs, "skeleton": self.skeleton}
@@ -121,8 +111,18 @@ class KeypointField(CoordinateField):
         return points.astype("<f4")
 
     def _named_pairs(self) -> list[tuple[str, str]]:
-        mirrored = {name: _LEFT.sub(lambda match: _RIGHT[match[0]], name) for name in self.names}
-        return [(name, other) for name, other in mirrored.items() if other != name and other in mirrored]
+        """A mirror changes every side in a name: the left eye's right corner becomes the right eye's left corner."""
+        pairs, unpaired = [], set(self.names)
+        for name in self.names:
+            if (first := _SIDE_WORD.search(name)) and first[0] in _RIGHT:
+                others = [_SIDE_WORD.sub(lambda match: _OTHER_SIDE[match[0]], name)]
+            else:
+                matches = [] if first else _ANY_LEFT.finditer(name)
+                others = [name[: each.start()] + _RIGHT[each[0]] + name[each.end() :] for each in matches]
+            if name in unpaired and (other := next((other for other in others if other in unpaired), None)):
+                pairs.append((name, other))
+                unpaired -= {name, other}
+        return pairs
 
     def _numbered(self, argument: str, pairs: Iterable[Sequence[str | int]]) -> list[list[int]]:
         numbers: dict[Any, int] = {name: number for number, name in enumerate(self.names)}

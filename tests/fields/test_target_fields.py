@@ -129,11 +129,13 @@ def test_forms_of_keypoints(tmp_path, value, expected):
     assert found["canvas_size"] == getattr(value, "canvas_size", None)
 
 
-def test_flip_pairs_come_from_the_names_or_from_yolos_list():
+def test_flip_pairs_come_from_the_names():
     names = ["nose", "left_eye", "right_eye", "RightHip", "LeftHip", "l_toe", "r_toe", "cleft", "cright", "left_ear"]
     assert KeypointField(names).flip_pairs == [[1, 2], [4, 3], [5, 6]]
     assert KeypointField(names, flip_pairs=[]).flip_pairs == []
-    assert KeypointField.from_flip_index([0, 2, 1]).flip_pairs == [[1, 2]]
+    assert KeypointField(["lwrist", "rwrist", "eyeR", "eyeL", "lip", "tail"]).flip_pairs == [[0, 1], [3, 2]]
+    corners = [f"{eye}Eye{corner}Corner" for eye in ("Left", "Right") for corner in ("Left", "Right")]
+    assert KeypointField(corners).flip_pairs == [[0, 3], [1, 2]]
 
 
 def test_instance_masks_are_exact_and_small_in_every_form(tmp_path):
@@ -177,7 +179,6 @@ ONE = {"boxes": [[0, 0, 1, 1]]}
         (lambda: KeypointField(["a", "a"]), None, "differ from each other"),
         (lambda: KeypointField(3, flip_pairs=[(0, 1), (1, 2)]), None, "more than once"),
         (lambda: KeypointField(3, skeleton=[(1, 3)]), None, "from 0 to 2"),
-        (lambda: KeypointField.from_flip_index([1, 2, 0]), None, "must swap pairs"),
         (lambda: KeypointField(3), np.zeros((1, 4, 3)), r"shape \(N, 3, 3\)"),
         (lambda: KeypointField(1), [[1, 1, -1]], "visibility"),
         (lambda: KeypointField(1), [[np.inf, 1, 1]], "finite"),

@@ -132,6 +132,7 @@ VOC = {f"v/JPEGImages/{n}.png": png(n) for n in (1, 2)} | {
     "v/Annotations/1.xml": voc_xml(("a", (1, 1, 4, 4)), size=(6, 8))
 }
 SEGMENTED = VOC | {"v/ImageSets/Main/all.txt": "1\n2", "v/ImageSets/Segmentation/all.txt": "1"}
+EXPORTED = {"_annotations.coco.json": json.dumps(coco()).encode(), "1.png": photo(), "2.png": photo()}
 SIZED_UPRIGHT = coco(images=[coco_image(1, height=40, width=20)])
 
 CASES = [
@@ -224,6 +225,9 @@ CASES = [
         "c",
         {"c/t.json": json.dumps(coco()), **{f"c/x/{n}.png": photo() for n in (1, 2)}},
     ),
+    Case("--annotations coco reads them", "a.tar", {"a.tar": tar(EXPORTED)}),
+    Case("that those start from", "t.yaml", YOLO | {"t.yaml": "train: images\nnames: [a]"}, {"--root": "y"}),
+    Case("If both were saved the same way up", "a --pair b=b", {"a/1.jpg": turned_photo(3), "b/1.png": photo()}),
     Case("To store them as pairs", "s", {"s/LR/1x2.png": png(0), "s/HR/1.png": png(0, 12, 16)}),
     Case("To convert each, run", "v --annotations voc", SEGMENTED),
     Case(

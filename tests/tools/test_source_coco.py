@@ -20,7 +20,7 @@ from support.annotated import (
     turned_photo,
     values_of,
 )
-from support.sources import png, put
+from support.sources import make_tar, make_zip, png, put
 
 convert = source_support.convert
 mask_tools = pytest.importorskip("pycocotools.mask")
@@ -56,6 +56,7 @@ def test_every_form_of_outline_gives_the_mask_of_pycocotools(read):
     square = [30, 10, 38, 10, 38, 18, 30, 18]
     outlines = [
         [TRIANGLE, square],
+        np.reshape(TRIANGLE, (3, 2)).tolist(),
         TRIANGLE,
         [[1, 1, 5, 5], TRIANGLE],
         [],
@@ -67,7 +68,7 @@ def test_every_form_of_outline_gives_the_mask_of_pycocotools(read):
         mask_tools.decode(mask_tools.frPyObjects([each], HEIGHT, WIDTH))[..., 0] for each in (TRIANGLE, square)
     )
     masks, none = values_of(result, "instances")
-    assert np.array_equal(masks, [one | other, one, one, 0 * one, noise, noise]) and one.any()
+    assert np.array_equal(masks, [one | other, one, one, one, 0 * one, noise, noise]) and one.any()
     assert none.shape == (0, HEIGHT, WIDTH) and "without an outline, which get an empty instance mask: 1" in result.err
 
 
@@ -155,11 +156,37 @@ def test_classes_from_renumbers_by_name(read, tmp_path):
 
 def test_a_roboflow_export_keeps_two_categories_of_one_name_apart(read):
     categories = [{"id": 0, "name": "dog", "supercategory": "none"}, {"id": 1, "name": "dog", "supercategory": "dog"}]
-    objects = [coco_object(n, image_id=0, category_id=n, segmentation=[], bbox=["4", 2, "10.5", 6]) for n in (0, 1)]
+    objects = [
+        coco_object(n, image_id=0, category_id=n, segmentation=[[]] * n, bbox=["4", 2, "10.5", 6]) for n in (0, 1)
+    ]
     document = coco(objects, [coco_image(1, id=0, extra={"name": "1.png"})], categories=categories)
     train = read(document)
     assert "instances" not in train.dataset.fields and boxes_of(train)[0][0] == [4, 2, 14.5, 8]
     assert boxes_of(read(document, "--classes-from", train.path), "labels") == [[0, 1]] and "warning" not in train.err
+
+
+def test_a_roboflow_export_is_read_from_its_zip_or_its_folder(convert, tmp_path):
+    documents = {"train": coco(), "valid": coco([coco_object(image_id=2, bbox=[1, 1, 2, 2])])}
+    files = {f"{split}/_annotations.coco.json": json.dumps(each).encode() for split, each in documents.items()}
+    files |= {f"{split}/{n}.PNG": photo(n) for split in documents for n in (1, 2)} | {"notes.json": b"{}"}
+    archive, folder, flags = make_zip(tmp_path / "z", files), put(tmp_path / "in", files), ("--annotations", "coco")
+    plain = convert(folder / "valid/_annotations.coco.json")
+    assert boxes_of(plain) == [[], [[1, 1, 3, 3]]] and plain.keys == ["1.PNG", "2.PNG"]
+    for source in archive, folder:
+        assert convert(source, *flags, "--split", "val").path.read_bytes() == plain.path.read_bytes()
+    assert convert(archive, *flags).failed(2, "val.stoker --annotations coco --split val")
+
+
+def test_cocos_own_archives_need_no_unpacking(convert, read, tmp_path):
+    documents = {"instances_val2017": coco(), "instances_train2017": coco([])}
+    documents["captions_val2017"] = coco([{"id": 1, "image_id": 2, "caption": "A"}], categories=[])
+    files = {f"annotations/{name}.json": json.dumps(each).encode() for name, each in documents.items()}
+    images = {f"val2017/{n}.png": photo(n) for n in (1, 2, 3)}
+    flags = "--annotations", "coco", "--split", "val", "--root", make_zip(tmp_path / "images", images)
+    result = convert(make_zip(tmp_path / "annotations", files), *flags, "--workers", 2)
+    assert boxes_of(result) == [[[4, 2, 14, 8]], []] and values_of(result, "captions") == [[], ["A"]]
+    assert "annotations do not list: 1, 3.png" in result.out
+    assert read(coco(), "--root", make_tar(tmp_path / "t", images)).path.read_bytes() == read(coco()).path.read_bytes()
 
 
 def test_a_cvat_export_finds_its_images_and_keeps_its_attributes(convert, tmp_path):
@@ -212,6 +239,12 @@ def test_odd_boxes_are_kept_and_counted(read):
         [4.1, 2.3, 30.5, 17.2]
     ]
     for words in ("clips: 1, 1.png", "exchanged: 1", "not valid: 2", "without a box", "without an area"):
+        assert words in result.err
+
+
+def test_keypoints_and_outlines_that_will_not_load_as_they_seem_are_counted(read):
+    result = read(coco([coco_object(keypoints=[41, 5, 2, 40, 20, 2, 99, 99, 0], segmentation=[[1, 1, 5, 5]])]))
+    for words in ("load as not labelled: 1,", "a flip will exchange none", "cover no pixel"):
         assert words in result.err
 
 

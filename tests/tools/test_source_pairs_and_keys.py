@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import encode
 from support import sources as source_support
-from support.annotated import values_of
+from support.annotated import photo, turned_photo, values_of
 from support.sources import make_tar, make_zip, pixels, png, put
 
 convert = source_support.convert
@@ -46,6 +46,12 @@ def test_pairs_from_archives_and_from_a_folder_within_the_source(convert, tmp_pa
     assert list(plain.dataset.fields) == ["image", "low"] and plain.dataset.metadata["pair_scales"] == {"low": 0.5}
     packed = convert(make_zip(tmp_path / "z", high), "--pair", f"low={make_tar(tmp_path / 't', low, 'gz')}")
     assert packed.path.read_bytes() == plain.path.read_bytes()
+
+
+def test_a_quarter_turn_that_makes_a_pair_fit_was_meant(convert, tmp_path):
+    put(tmp_path, {"a/1.jpg": turned_photo(6), "upright/1.png": png(0, 40, 20), "flat/1.png": photo()})
+    assert "warning" not in convert(tmp_path / "a", "--pair", f"b={tmp_path / 'upright'}").err
+    assert convert(tmp_path / "a", "--pair", f"b={tmp_path / 'flat'}").failed(1, "1.jpg", "--no-orientation")
 
 
 def test_depth_keeps_its_16_bits(convert, tmp_path):

@@ -67,15 +67,18 @@ def test_an_archive_gives_the_same_file_and_warnings_as_its_folder(convert, tmp_
 
 def test_a_data_yaml_may_be_outside_its_dataset(convert, tmp_path):
     pytest.importorskip("yaml")
-    folder, rest = put(tmp_path / "pets", ULTRALYTICS), "\nnames: [cat, dog]"
+    folder, rest = put(tmp_path / "datasets/pets", ULTRALYTICS), "\nnames: [cat, dog]"
     texts = {
         "a": f"path: {folder}\ntrain: images/train",
         "b": f"train: {folder}/images/train",
         "c": "train: images/train",
+        "d": "path: pets\ntrain: images/train",
     }
     put(tmp_path / "configs", {name: (text + rest).encode() for name, text in texts.items()})
-    for words in (["a"], ["b"], ["c", "--root", folder]):
+    for words in (["a"], ["b"], ["c", "--root", folder], ["d"]):
         assert boxes_of(convert(tmp_path / "configs" / words[0], *words[1:])) == [[CORNERS], []]
+    # The images that happen to lie below it are not its own.
+    assert convert((tmp_path / "configs/c").rename(tmp_path / "c")).failed(2, "'images/train'", "--root")
 
 
 @pytest.fixture
@@ -118,6 +121,16 @@ def test_poses_give_keypoints(read_lines, size, points):
     assert rows == [[4, 4, 1 if size == 3 else 2, 0, 0, 0], [0] * 6] and boxes_of(result)[0] == [CORNERS] * 2
     assert result.dataset.fields["keypoints"].flip_pairs == [[0, 1]]
     assert read_lines(LINE.strip() + b" 0.1", files={"data.yaml": description}).failed(1, "line 1", "kpt_shape asks")
+    in_pixels = LINE.strip() + b" " + points.replace(b"0.1", b"4")
+    assert read_lines(in_pixels, files={"data.yaml": description}).failed(1, "line 1", "fractions of the image")
+    assert read_lines(LINE, files={"data.yaml": description.replace(b"1, 0", b"1, 1")}).failed(1, "must swap pairs")
+
+
+def test_what_is_in_doubt_in_a_yolo_folder_is_said(read_lines):
+    result = read_lines(LINE.strip() + b" 0.9 1", files={"images/a.jpg": photo(), "classes.txt": b"a\r\r\nb\r\r\n"})
+    assert result.dataset.classes == ["a", "b"] and "If they are poses" in result.err
+    assert "only in their extension, and get its annotations too: 1, images/a.png" in result.err
+    assert read_lines(LINE, files={"classes.txt": b"a\n\nb\nc"}).failed(1, "classes.txt, line 2 is empty")
 
 
 @pytest.mark.parametrize(
@@ -225,7 +238,8 @@ def test_xml_beside_the_images_gives_all_splits_the_same_labels(convert, tmp_pat
     declared = b'\n<?xml version="1.0" encoding="GBK"?>' + voc_xml(("猫", (1, 1, 4, 4)), size=(0, 0)).decode().encode(
         "gbk"
     )
-    files = {"train/a.png": photo(), "train/a.xml": voc_xml(DOG), "valid/b.png": photo(), "valid/b.xml": declared}
+    wrapped = voc_xml(DOG).replace(b"<object>", b"<objects><object>").replace(b"</object>", b"</object></objects>")
+    files = {"train/a.png": photo(), "train/a.xml": wrapped, "valid/b.png": photo(), "valid/b.xml": declared}
     result = convert(put(tmp_path / "in", files), *VOC, "--split", "val")
     assert result.dataset.classes == ["dog", "猫"] and boxes_of(result, "labels") == [[1]]
     put(tmp_path / "in", {"labelmap.txt": b"# label:color_rgb\nbackground:0,0,0::\ndog:1,2,3::\n"})

@@ -97,12 +97,13 @@ MANIFEST = Kind("manifest", "tables.manifest", _is_text, (*_TABLE_OPTIONS, "deci
 ZIP = Kind("zip archive", "folders.zip_archive", lambda head: head.startswith(_ZIP_STARTS), (*_FOLDER_OPTIONS, "root"))
 TAR = Kind("tar archive", "folders.tar_archive", _is_tar, (*_FOLDER_OPTIONS, "root", "webdataset", "column_types"))
 # These are texts, as a manifest is. `kind_of` tells them apart by more than their first bytes.
-_ANNOTATION_OPTIONS = ("root", "column_types", "encoding")
+_ANNOTATION_OPTIONS = ("root", "column_types", "encoding", "annotations")
 COCO = Kind("COCO file", "annotations.coco", lambda head: False, _ANNOTATION_OPTIONS)
-YOLO = Kind("YOLO dataset", "annotations.yolo", lambda head: False, (*_ANNOTATION_OPTIONS, "annotations", "split"))
+YOLO = Kind("YOLO dataset", "annotations.yolo", lambda head: False, (*_ANNOTATION_OPTIONS, "split"))
+COCO_TREE = COCO._replace(name="COCO dataset", options=YOLO.options)
 VOC = Kind("Pascal VOC dataset", "annotations.voc", lambda head: False, YOLO.options)
 #: The choices of `--annotations`. Without that flag, a folder or an archive is read as class folders.
-ANNOTATED_KINDS = {"yolo": YOLO, "voc": VOC}
+ANNOTATED_KINDS = {"coco": COCO_TREE, "yolo": YOLO, "voc": VOC}
 _FILE_KINDS = (
     STOKER,
     Kind("Parquet file", "tables.parquet", lambda head: head.startswith(b"PAR1"), _TABLE_OPTIONS),

@@ -31,6 +31,7 @@ from ..console import Parser, json_object, warn
 from ..sources.base import IndexedSource, Source, SourceError, SourceOptions
 from ..sources.detection import (
     ANNOTATED_KINDS,
+    COCO_TREE,
     FOLDER,
     MANIFEST,
     SIDECAR_OPTIONS,
@@ -151,7 +152,7 @@ def build_parser() -> Parser:
     add("--class-per-source", help="make each folder or archive one class, named as it is")
 
     add = parser.add_argument_group("annotations and pairs").add_argument
-    add("--annotations", choices=ANNOTATED_KINDS, help="read a folder or an archive as a YOLO or Pascal VOC dataset")
+    add("--annotations", choices=ANNOTATED_KINDS, help="read a folder or an archive as COCO, YOLO or Pascal VOC")
     add("--split", metavar="NAME", help="the part of such a dataset to take, such as train")
     add(
         "--pair",
@@ -223,7 +224,8 @@ def refuse_unused(arguments: Namespace, kind: Kind) -> None:
         raise UsageError("--deep-dtype is for the fields that are stored as deep images. Add --column image=deep")
     if arguments.split is not None and kind in (FOLDER, ZIP, TAR):
         raise UsageError("--split is for annotated datasets. Say which kind this is, as in --annotations yolo")
-    if arguments.root is not None and arguments.annotations and any(map(os.path.isdir, arguments.sources)):
+    is_listed_whole = arguments.annotations and kind != COCO_TREE and any(map(os.path.isdir, arguments.sources))
+    if arguments.root is not None and is_listed_whole:
         raise UsageError("--root is for an archive or a data.yaml. Name the folder itself as the source")
     if arguments.numeric_labels and arguments.classes_from is not None:
         raise UsageError("--numeric-labels and --classes-from each decide the labels. Leave one out")

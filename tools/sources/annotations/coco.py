@@ -23,10 +23,13 @@ from ....dataset_format.common.memory import Array
 from ....dataset_format.common.progress import progress_bar
 from ....fields import KeypointField, MultiLabelField
 from ..base import Source, SourceError, SourceOptions, Unreadable
-from ..folders.tree import read_file
-from ..names import Names, has_image_extension, is_system_file
+from ..detection import COCO, kind_of
+from ..names import Names, extension_of, has_image_extension, is_system_file, native
 from ..tables import columns
+from ..tables.manifest_rows import decoded_start, is_coco
 from .coco_file import CocoFile, identifier, keypoint_layout, number_categories
+from .listing import choose_split, split_of
+from .mounts import Mounts
 from .objects import AnnotatedImages, Annotation, Pickles, box_around, finite_numbers, stated_size
 from .outlines import mask_of_runs, mask_tools, polygons_of
 
@@ -49,7 +52,29 @@ _NO_AREA = Remark("warning", "objects without an area, which get that of their b
 
 
 def open_source(paths: list[Path], options: SourceOptions) -> Source:
-    return CocoSource(paths, options)
+    with contextlib.ExitStack() as stack:
+        mounts = stack.enter_context(contextlib.closing(Mounts(options)))
+        if options.root is not None and not os.path.isdir(options.root):
+            if not os.path.isfile(options.root):
+                raise UsageError(f"--root {options.root} is not a folder or an archive")
+            mounts.mount(Path(options.root))
+        if kind_of(paths[0]) != COCO:
+            chosen = choose_split([_files_by_split(path, mounts) for path in paths], paths, options)
+            paths = [path / native(name) for path, names in zip(paths, chosen, strict=True) for name in names]
+        source = CocoSource(paths, options, mounts)
+        stack.pop_all()
+    return source
+
+
+def _files_by_split(path: Path, mounts: Mounts) -> dict[str, list[str]]:
+    """The names of COCO's files in a folder or an archive, such as train/_annotations.coco.json under "train"."""
+    splits: dict[str, list[str]] = defaultdict(list)
+    for name in mounts.mount(path, reads_others=True):
+        if extension_of(name) == "json" and is_coco(decoded_start(mounts.read(path / native(name)))):
+            splits[next(filter(None, map(split_of, reversed(name.split("/")))), "other")].append(name)
+    if not splits:
+        raise SourceError(f"{path} has no JSON file in COCO's format, which lists 'images' and 'annotations'")
+    return splits
 
 
 class _KeyTally:
@@ -82,8 +107,9 @@ class CocoSource(AnnotatedImages):
     a caption, or a class as in iNaturalist.
     """
 
-    def __init__(self, paths: list[Path], options: SourceOptions) -> None:
+    def __init__(self, paths: list[Path], options: SourceOptions, mounts: Mounts) -> None:
         super().__init__(options)
+        self._mounts, self.is_shareable = mounts, all(tree.is_shareable for tree in mounts.trees)
         self._paths, self._images, self._records = Names(), Pickles(), Pickles()
         self._tallies = {"image": _KeyTally(_IMAGE_KEYS), "object": _KeyTally(_OBJECT_KEYS)}
         self._tallies["note"] = _KeyTally(_NOTE_KEYS)
@@ -92,7 +118,7 @@ class CocoSource(AnnotatedImages):
         #: What the annotations have, such as "instances", and the most keypoints in one.
         self._found: set[str] = set()
         self._most_keypoints = 0
-        files = [CocoFile(path, options, self._records) for path in paths]
+        files = [CocoFile(path, options, mounts, self._records) for path in paths]
         samples = self._add_images(files)
         used: set[str] = set()
         notes = [self._add_annotations(file, number, samples[number], files, used) for number, file in enumerate(files)]
@@ -107,6 +133,9 @@ class CocoSource(AnnotatedImages):
         self._finish(paths[0], [key for tally in self._tallies.values() for key in tally.counts])
         if "instances" in self.fields:
             mask_tools()
+
+    def close(self) -> None:
+        self._mounts.close()
 
     def _add_images(self, files: list[CocoFile]) -> list[dict[str, int]]:
         """Make a sample of each image. For each file, return the samples by the images' ids."""
@@ -139,7 +168,7 @@ class CocoSource(AnnotatedImages):
             self.account.add(_SHARED_FILE, os.path.basename(path))
         for folder in sorted(set(map(os.path.dirname, uses))):
             with contextlib.suppress(OSError):  # A folder may allow reading its files, but not listing them.
-                for name in sorted(os.listdir(folder)):
+                for name in self._mounts.names_in(folder):
                     if (
                         os.path.join(folder, name) not in uses
                         and has_image_extension(name)
@@ -187,7 +216,7 @@ class CocoSource(AnnotatedImages):
         """Note what an annotation has, and return whether it is an object."""
         is_object = _is_object(entry)
         self._tallies["object" if is_object else "note"].observe(entry)
-        if entry.get("segmentation"):
+        if _outline_of(entry):
             self._found.add("instances")
         if isinstance(points := entry.get("keypoints"), list) and points:
             self._most_keypoints = max(self._most_keypoints, len(points) // 3 if len(points) > 2 else 1)
@@ -209,6 +238,11 @@ class CocoSource(AnnotatedImages):
         self._layouts: list[dict[str, list[int]]] = []
         if self._most_keypoints:
             self._keypoints, self._layouts = keypoint_layout(files, self._most_keypoints)
+            if len(self._keypoints.names) > 1 and not self._keypoints.flip_pairs:
+                self.warnings.append(
+                    f"no two keypoints in {files[0].path} are named as left and right, so a flip will exchange none. "
+                    "If it should, give their category a list of 'keypoints' with names such as left_eye and right_eye"
+                )
         if objects.total or not self._tallies["note"].total:
             attributes = {"iscrowd": "bool", "area": "float32"} | self._attributes
             self._add_object_fields(attributes, "instances" in self._found, self._keypoints)
@@ -258,7 +292,7 @@ class CocoSource(AnnotatedImages):
         self.metadata["coco"] = header | {"categories": list(categories.values())}
 
     def _read_image(self, index: int) -> bytes:
-        return read_file(self._paths[index])
+        return self._mounts.read(self._paths[index])
 
     def _annotation(self, index: int) -> Annotation:
         image, entries = self._images[index], self._entries(index)
@@ -314,7 +348,7 @@ class CocoSource(AnnotatedImages):
             key: [value if isinstance(value := entry.get(key), int | float) else math.nan for _, entry in objects]
             for key in self._attributes
         }
-        annotation.outlines = [entry.get("segmentation") or None for _, entry in objects]
+        annotation.outlines = [_outline_of(entry) for _, entry in objects]
         annotation.keypoints = keypoints if self._keypoints else None
 
     def _read_keypoints(self, points: Array, file: int, entry: dict[str, Any]) -> None:
@@ -333,7 +367,13 @@ class CocoSource(AnnotatedImages):
 
 
 def _is_object(entry: dict[str, Any]) -> bool:
-    return bool(entry.get("bbox") or entry.get("segmentation") or entry.get("keypoints"))
+    return bool(entry.get("bbox") or _outline_of(entry) or entry.get("keypoints"))
+
+
+def _outline_of(entry: dict[str, Any]) -> Any:
+    """Converters write "no outline" as null, [] or [[]]."""
+    outline = entry.get("segmentation")
+    return outline if outline and outline != [[]] else None
 
 
 def _are_alike(first: dict[str, Any], second: dict[str, Any]) -> bool:
@@ -358,7 +398,7 @@ def _box_of(entry: dict[str, Any], keypoints: Array) -> list[float]:
     report(_NO_BOX)
     points = keypoints[keypoints[:, 2] > 0, :2]
     try:
-        if isinstance(outline := entry.get("segmentation") or None, list):
+        if isinstance(outline := _outline_of(entry), list):
             points = np.concatenate(polygons_of(outline))
         elif outline is not None:
             pixels = np.argwhere(mask_of_runs(outline))[:, ::-1]

@@ -18,6 +18,7 @@ from ..base import SourceError, SourceOptions
 from ..names import composed, some
 from ..tables.classes import is_label_number, label_names
 from ..tables.columns import PathFinder
+from .mounts import Mounts
 from .objects import Pickles
 
 #: The number of a file's images that are looked for in each folder that may hold them.
@@ -36,8 +37,8 @@ def identifier(value: Any) -> str:
 class CocoFile:
     """The annotations go into `records` while they are parsed. As Python objects they take six times the file."""
 
-    def __init__(self, path: Path, options: SourceOptions, records: Pickles) -> None:
-        self.path, self._records = path, records
+    def __init__(self, path: Path, options: SourceOptions, mounts: Mounts, records: Pickles) -> None:
+        self.path, self._mounts, self._records = path, mounts, records
         self.document = document = self._parse(options.encoding)
         if not isinstance(document, dict) or not document.get("images"):
             raise SourceError(f"{path} lists no images. COCO's format has them under the key 'images'")
@@ -77,18 +78,23 @@ class CocoFile:
         """The folders in which downloads and exports keep the images, each with the names to look for there."""
         here, split = Path(os.path.abspath(self.path)).parent, self.path.stem.rpartition("_")[2]
         tops = [here, here.parent] if options.root is None else [Path(options.root)]
+        if options.root is not None and os.path.isfile(options.root):  # An archive usually has one outer folder.
+            tops += [tops[0] / name for name in self._mounts.folders_in(tops[0])]
         roots = [top / inner for top in tops for inner in ("", split, f"images/{split}", "images", "data")]
         # Labelling tools write the folders of their own server into the names.
         own_names = list(map(posixpath.basename, names))
         for spelling in [names, own_names] if len(set(own_names)) == len(set(names)) else [names]:
-            for root in [roots[0], *filter(os.path.isdir, roots[1:])]:
-                yield PathFinder(self.path, replace(options, root=str(root))), spelling
+            for root in [roots[0], *filter(self._mounts.is_folder, roots[1:])]:
+                yield PathFinder(self.path, replace(options, root=str(root)), self._mounts.is_file), spelling
 
     def _parse(self, encoding: str | None) -> Any:
-        with open(self.path, "rb") as file:
-            encoding = encoding or json.detect_encoding(file.read(4))
         try:
-            text = self.path.read_text(encoding)
+            data = self._mounts.read(self.path)
+        except UsageError as error:
+            raise SourceError(f"{self.path}: {error}") from None
+        try:
+            text = data.decode(encoding := encoding or json.detect_encoding(data))
+            del data
             return json.loads(text, object_hook=self._pack, parse_constant=lambda name: None)
         except UnicodeError:
             raise SourceError(

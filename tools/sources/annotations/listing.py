@@ -27,6 +27,7 @@ _SPLIT_SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "te
 
 _OTHER_SPLITS = Remark("ignored", "images that are not in this split")
 _NO_SAMPLES = Remark("ignored", "images outside the folders of images")
+_SHARED_FILE = Remark("warning", "images that differ from another only in their extension, and get its annotations too")
 _UNANNOTATED = Remark("warning", "images without a file of annotations, which get no objects")
 
 
@@ -117,12 +118,11 @@ class ListedImages(AnnotatedImages):
     #: False for a dataset that has only masks.
     _expects_annotations = True
 
-    def __init__(self, paths: Sequence[Path], trees: Sequence[Tree], options: SourceOptions) -> None:
+    def __init__(self, trees: Sequence[Tree], options: SourceOptions) -> None:
         super().__init__(options)
         self._trees, self.is_shareable = trees, all(tree.is_shareable for tree in trees)
         #: For each sample: the number of its tree, its image's name and number there, and what `_parse` gave.
         self._homes, self._names, self._numbers, self._parsed = array("i"), Names(), array("q"), Pickles()
-        self._paths = paths
 
     @abstractmethod
     def _parse(self, listing: Listing, name: str) -> Any:
@@ -150,37 +150,20 @@ class ListedImages(AnnotatedImages):
             splits[split_of(folder) or "other"] += names
         return splits
 
-    def _choose_split(self, splits: Sequence[Mapping[str, list[str]]]) -> list[list[str]]:
-        """Each tree's images in the split that `--split` names. Splits with the same images need no choice."""
-        names, wanted = list(dict.fromkeys(name for each in splits for name in each)), self._options.split
-        if wanted is None:
-            distinct = {repr([sorted(each.get(name, ())) for each in splits]) for name in names}
-            if len(distinct) > 1:
-                commands = " && ".join(map(self._command_for, names))
-                raise UsageError(f"{self._paths[0]} has the splits {some(names, 10)}. To convert each, run: {commands}")
-            return [each.get(names[0], []) for each in splits]
-        matches = [name for name in names if _plain(name) == _plain(wanted)]
-        if not matches:
-            raise UsageError(f"--split names '{wanted}', but the splits of {self._paths[0]} are {some(names, 10)}")
-        return [each.get(wanted if wanted in names else matches[0], []) for each in splits]
-
-    def _command_for(self, split: str) -> str:
-        flags = {"--annotations": self._options.annotations, "--root": self._options.root, "--split": split}
-        words = [word for flag, value in flags.items() if value is not None for word in (flag, value)]
-        output = f"{split.replace('/', '-').lower()}.stoker"
-        return shlex.join(["write_dataset", *map(os.fspath, self._paths), output, *words])
-
     def _add_samples(
         self, listings: Sequence[Listing], files: Sequence[Mapping[str, str | None]], chosen: Sequence[list[str]]
     ) -> Iterator[tuple[Listing, str, Any]]:
         """Add the chosen images, and yield each with what `_parse` gave. `files` is from `_find_annotations`."""
         with progress_bar("reading", sum(map(len, chosen)), self._options.progress, " annotations") as bar:
             for home, prefix in enumerate(key_prefixes(self._trees)):
-                listing, missing = listings[home], set()
+                listing, missing, taken = listings[home], set(), set()
                 for name in dict.fromkeys(chosen[home]):
                     bar.update()
                     if name in listing.images:
-                        yield listing, name, self._add(listing, home, prefix, name, files[home].get(name))
+                        file = files[home].get(name)
+                        self.account.add(_SHARED_FILE, name, total=file is not None and file in taken)
+                        taken.add(file)
+                        yield listing, name, self._add(listing, home, prefix, name, file)
                     else:
                         missing.add(stem_of(name))
                         cause = f"the split lists it, but {listing.tree.path} has no such image. Add it, or unlist it"
@@ -231,6 +214,30 @@ class ListedImages(AnnotatedImages):
                     self.account.add(
                         _OTHER_SPLITS if name in candidates else _NO_SAMPLES if is_image else OTHER_FILES, name
                     )
+
+
+def choose_split(
+    splits: Sequence[Mapping[str, list[str]]], paths: Sequence[Path], options: SourceOptions
+) -> list[list[str]]:
+    """Each source's files in the split that `--split` names. Splits with the same files need no choice."""
+    names, wanted = list(dict.fromkeys(name for each in splits for name in each)), options.split
+    if wanted is None:
+        distinct = {repr([sorted(each.get(name, ())) for each in splits]) for name in names}
+        if len(distinct) > 1:
+            commands = " && ".join(_command_for(name, paths, options) for name in names)
+            raise UsageError(f"{paths[0]} has the splits {some(names, 10)}. To convert each, run: {commands}")
+        return [each.get(names[0], []) for each in splits]
+    matches = [name for name in names if _plain(name) == _plain(wanted)]
+    if not matches:
+        raise UsageError(f"--split names '{wanted}', but the splits of {paths[0]} are {some(names, 10)}")
+    return [each.get(wanted if wanted in names else matches[0], []) for each in splits]
+
+
+def _command_for(split: str, paths: Sequence[Path], options: SourceOptions) -> str:
+    flags = {"--annotations": options.annotations, "--root": options.root, "--split": split}
+    words = [word for flag, value in flags.items() if value is not None for word in (flag, value)]
+    output = f"{split.replace('/', '-').lower()}.stoker"
+    return shlex.join(["write_dataset", *map(os.fspath, paths), output, *words])
 
 
 def _plain(split: str) -> str:

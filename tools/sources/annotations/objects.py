@@ -34,6 +34,7 @@ _SLACK = 1.0
 _OUTSIDE = Remark("warning", "boxes that reach outside their image, which the loader clips")
 _TINY = Remark("warning", "boxes with less than a pixel of width or height in their image, which load as not valid")
 _REVERSED = Remark("warning", "boxes of negative width or height, whose corners were exchanged")
+_HIDDEN = Remark("warning", "labelled keypoints outside their image, which load as not labelled")
 _NO_OUTLINE = Remark("warning", "objects without an outline, which get an empty instance mask")
 _SCALED = Remark("warning", "images that were resized after they were annotated, whose annotations were scaled to fit")
 _TURNED = Remark(
@@ -177,7 +178,10 @@ class AnnotatedImages(IndexedSource):
             masks = OutlineMasks(annotation.outlines, canvas, size)
             values["instances"] = masks if len(annotation.outlines) else np.zeros((0, *size), bool)
         if annotation.keypoints is not None:
-            values["keypoints"] = {"keypoints": annotation.keypoints * [*scale, 1], "canvas_size": size}
+            points = annotation.keypoints * [*scale, 1]
+            is_outside = (np.abs(points[..., :2] - np.clip(points[..., :2], 0, size[::-1])) > 1e-4).any(axis=2)
+            _report_each(_HIDDEN, is_outside & (points[..., 2] > 0))
+            values["keypoints"] = {"keypoints": points, "canvas_size": size}
         return values
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ....dataset_format.common.account import Remark, report
 from ....dataset_format.common.errors import StokerError, UsageError
 from ....dataset_format.common.lazy import import_extra
 from ....dataset_format.common.limits import check_image_size
@@ -24,6 +25,8 @@ from ....dataset_format.common.memory import Array
 _FARTHEST = 16
 #: One run in compressed counts. Each character holds five bits, and one from "P" to "o" says that another follows.
 _RUN = re.compile(r"[P-o]{0,6}[0-O]")
+
+_EMPTY = Remark("warning", "outlines that cover no pixel of their image, and give an empty instance mask")
 
 
 def mask_tools(extra: str = "coco") -> Any:
@@ -48,9 +51,12 @@ class OutlineMasks:
     def __iter__(self) -> Iterator[Array]:
         for number, outline in enumerate(self.outlines):
             try:
-                yield self._mask(outline)
+                mask = self._mask(outline)
             except UsageError as error:
                 raise UsageError(f"the outline of object {number} {error}. Correct it") from None
+            if outline is not None and not mask.any():
+                report(_EMPTY)
+            yield mask
 
     def _mask(self, outline: Any) -> Array:
         if outline is None:
@@ -80,9 +86,10 @@ class OutlineMasks:
 
 
 def polygons_of(outline: list[Any]) -> list[Array]:
-    """Each polygon as (x, y) rows. Some exporters leave out the outer list of an object that has one polygon."""
+    """Each polygon as (x, y) rows. Some exporters give an object's one polygon bare, as numbers or as points."""
     try:
-        nested = outline if isinstance(outline[0], list | np.ndarray) else [outline]
+        is_bare = not isinstance(outline[0], list | np.ndarray) or all(np.shape(each) == (2,) for each in outline)
+        nested = [outline] if is_bare else outline
         polygons = [np.array(polygon, np.float64).reshape(-1, 2) for polygon in nested]
     except (TypeError, ValueError, OverflowError):
         polygons = [np.array(np.nan)]

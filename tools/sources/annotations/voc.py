@@ -22,7 +22,7 @@ from ..folders.opening import open_tree
 from ..folders.tree import Tree, joined
 from ..names import composed
 from ..tables.classes import label_names
-from .listing import ListedImages, Listing, stem_of
+from .listing import ListedImages, Listing, choose_split, stem_of
 from .objects import Annotation, Pickles, finite_numbers, stated_size
 
 #: The classes of the Pascal VOC challenge, at the numbers that its masks give them.
@@ -76,7 +76,7 @@ class VocSource(ListedImages):
     _extension = "xml"
 
     def __init__(self, paths: Sequence[Path], trees: Sequence[Tree], options: SourceOptions) -> None:
-        super().__init__(paths, trees, options)
+        super().__init__(trees, options)
         listings = [Listing(tree, options) for tree in trees]
         files = [self._find_annotations(listing, _in_folder(listing, None)) for listing in listings]
         masks = {
@@ -99,7 +99,7 @@ class VocSource(ListedImages):
         #: For each sample, the name and number of each of its masks, by field.
         self._masks = Pickles()
         used, mask_counts = set[str](), dict.fromkeys(_MASK_FOLDERS, 0)
-        for listing, name, parsed in self._add_samples(listings, files, self._choose_split(splits)):
+        for listing, name, parsed in self._add_samples(listings, files, choose_split(splits, paths, options)):
             own = {field: found[name] for field, found in masks[listing].items() if name in found}
             self._masks.append({field: (file, listing.images[file]) for field, file in own.items()})
             mask_counts = {field: count + (field in own) for field, count in mask_counts.items()}
@@ -154,7 +154,7 @@ class VocSource(ListedImages):
     def _parse(self, listing: Listing, name: str) -> _Parsed | None:
         try:
             root = ElementTree.fromstring(_xml_text(listing, name, self._options.encoding).lstrip())
-            objects = list(map(_read_object, root.findall("object")))
+            objects = list(map(_read_object, root.findall(".//object")))
         except ElementTree.ParseError as error:
             raise UsageError(f"{listing.place(name)} is not valid XML: {error}. Correct it") from None
         except _BadObjectError as error:
@@ -163,7 +163,7 @@ class VocSource(ListedImages):
             raise UsageError(f"{listing.place(name)} has <{root.tag}> where Pascal VOC has <annotation>. Remove it")
         size = stated_size(root.findtext("size/height"), root.findtext("size/width"))
         names, boxes, flags = map(list, zip(*objects, strict=True)) if objects else ([], [], [])
-        tags = [child.tag for child in root.findall("object/*") if _is_other_tag(child)]
+        tags = [child.tag for child in root.findall(".//object/*") if _is_other_tag(child)]
         return _Parsed(size, names, boxes, flags, tags, "VOC" in root.findtext("source/database", ""))
 
     def _read_mask(self, index: int, field: str) -> bytes:

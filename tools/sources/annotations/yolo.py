@@ -28,14 +28,14 @@ from ..folders.sidecars import text_of
 from ..folders.tree import Tree, joined
 from ..names import composed, some
 from ..tables.classes import is_label_number, label_names
-from .listing import ListedImages, Listing, split_of, stem_of
+from .listing import ListedImages, Listing, choose_split, split_of, stem_of
 from .objects import Annotation, box_around, finite_numbers
 from .outlines import mask_tools
 
 _SPLIT_KEYS = ("train", "val", "valid", "test")
 _NAME_FILES = ("classes.txt", "labels.txt", "_darknet.labels")
 #: The numbers after the class: a box, and a box with a detector's confidence. More are a polygon or a pose.
-_BOX, _BOX_AND_CONFIDENCE = 4, 5
+_BOX, _BOX_AND_CONFIDENCE, _ORIENTED_BOX = 4, 5, 8
 _VISIBLE = 2
 
 
@@ -80,9 +80,12 @@ class YoloSource(ListedImages):
         given: Sequence[_Description | None],
         options: SourceOptions,
     ) -> None:
-        super().__init__(paths, trees, options)
+        super().__init__(trees, options)
         listings = [Listing(tree, options) for tree in trees]
         described = [each or _find_description(listing) for each, listing in zip(given, listings, strict=True)]
+        for listing, description, path in zip(listings, described, paths, strict=True):
+            description.names = description.names or _listed_names(listing)
+            listing.used.add(os.path.relpath(path, listing.tree.path))
         self._description = first = described[0]
         for other in described:
             if other.names != first.names or _keypoint_names(other) != _keypoint_names(first):
@@ -100,7 +103,7 @@ class YoloSource(ListedImages):
         ]
         #: The numbers of values after the class that the lines have, and the classes that they name.
         lengths, used = set[int](), set[int]()
-        for _, _, rows in self._add_samples(listings, files, self._choose_split(splits)):
+        for _, _, rows in self._add_samples(listings, files, choose_split(splits, paths, options)):
             lengths.update(len(row) - 1 for row in rows or ())
             used.update(int(row[0]) for row in rows or ())
         self._number_classes(used)
@@ -138,7 +141,8 @@ class YoloSource(ListedImages):
             self._labels = {number: labels[names[number]] for number in used}
         elif self.classes is None:
             self.warnings.append(
-                f"{self._paths[0]} has no data.yaml or classes.txt with the classes' names. --classes-from takes a list"
+                f"{self._description.place} has no names for its classes, as 'names' in a data.yaml or as a "
+                "classes.txt. --classes-from takes a list"
             )
 
     def _add_fields(self, lengths: set[int]) -> None:
@@ -147,10 +151,10 @@ class YoloSource(ListedImages):
         self._has_confidence = _BOX_AND_CONFIDENCE in lengths
         attributes = {"confidence": "float32"} if self._has_confidence else {}
         self._add_object_fields(attributes, bool(others), description.keypoints)
-        if len(others) == 1 and min(others) > 8 and len(self) > 1 and not description.splits:
+        if len(others) == 1 and others != {_ORIENTED_BOX} and len(self) > 1:
             self.warnings.append(
-                f"all long lines have {min(others)} coordinates, and are read as polygons. If they are poses, add a "
-                "data.yaml with kpt_shape"
+                f"all long lines have {min(others)} coordinates, and are read as polygons. If they are poses, add "
+                "kpt_shape to data.yaml"
             )
         if description.keypoints and not description.keypoints.flip_pairs:
             self.warnings.append(f"{description.place} swaps no keypoints in flip_idx, so a flip will exchange none")
@@ -185,6 +189,9 @@ class YoloSource(ListedImages):
                 "Correct it or, if it is a pose, add kpt_shape to data.yaml"
             )
         coordinates = row[1:] if count > _BOX_AND_CONFIDENCE and not description.keypoints else row[1 : 1 + _BOX]
+        if description.keypoints:
+            points = _with_visibility(row[1 + _BOX :].reshape(-1, description.keypoint_size))
+            coordinates = np.append(coordinates, points[points[:, 2] > 0, :2])
         if (largest := np.abs(coordinates).max()) >= LARGEST_FRACTION:
             raise UsageError(
                 f"it has the coordinate {largest:g}, but YOLO's are fractions of the image. Divide pixels by the "
@@ -230,17 +237,23 @@ def _folder_of(path: Path, description: _Description, options: SourceOptions) ->
         if not os.path.isdir(options.root):
             raise UsageError(f"--root {options.root} is not a folder")
         return Path(options.root)
-    root = path.parent / os.path.expanduser(description.root)
-    root = Path(os.path.abspath(root if root.is_dir() else path.parent))
+    # Ultralytics starts a relative `path` from its folder "datasets".
+    roots = [path.parent / start / os.path.expanduser(description.root) for start in ("", "datasets", "../datasets")]
+    root = Path(os.path.abspath(next(filter(Path.is_dir, roots), path.parent)))
     # An entry may lead out of that folder. Its labels are then beside its folder of images.
     entries = [os.path.abspath(root / entry) for entries in description.splits.values() for entry in entries]
     homes = [re.sub(r"(.*)[/\\]images([/\\].*)?$", r"\1", entry) for entry in entries if os.path.isdir(entry)]
+    written = [entry for entries in description.splits.values() for entry in entries]
+    if written and not any((root / place).exists() for entry in written for place in _places(entry)):
+        cure = "--root names the folder that those start from"
+        # Looking through all that lies around the file could find another dataset's images.
+        raise UsageError(f"{path} has its images in {some(written)}, but {root} has none of those. {cure}")
     outside = [home for home in homes if not Path(home).is_relative_to(root)]
     return Path(os.path.commonpath(homes)) if outside else root
 
 
 def _find_description(listing: Listing) -> _Description:
-    """Read the tree's data.yaml, or else Darknet's list of names and its lists of images, such as train.txt."""
+    """Read the tree's data.yaml, or else find Darknet's lists of images, such as train.txt."""
     found = [name for name in listing.with_extension("yaml", "yml") if is_yolo_description(listing.text(name))]
     listing.used.intersection_update(found)
     if len(found) > 1:
@@ -248,16 +261,26 @@ def _find_description(listing: Listing) -> _Description:
     description = (
         _read_yaml(listing.text(found[0]), listing.place(found[0])) if found else _Description(str(listing.tree.path))
     )
-    if description.names is None:
-        files = [name for name in listing.others if name.endswith(".names") or posixpath.basename(name) in _NAME_FILES]
-        lists = {tuple(listing.lines(name)): name for name in files}
-        if len(lists) > 1:
-            raise SourceError(f"{listing.tree.path} has differing lists of classes, {some(lists.values())}. Keep one")
-        description.names = [composed(name) for names in lists for name in names] or None
     for name in [] if found else listing.with_extension("txt"):
         if posixpath.dirname(name) == listing.top and stem_of(name).isalpha() and (split := split_of(stem_of(name))):
             description.splits[split] = [name]
     return description
+
+
+def _listed_names(listing: Listing) -> list[str] | None:
+    """The class names in a file such as classes.txt, whose line n names the class n."""
+    files = [name for name in listing.others if name.endswith(".names") or posixpath.basename(name) in _NAME_FILES]
+    lists = {tuple(listing.lines(name)): name for name in files}
+    if len(lists) > 1:
+        raise SourceError(f"{listing.tree.path} has differing lists of classes, {some(lists.values())}. Keep one")
+    for names, file in lists.items():
+        lines = [line.strip() for line in listing.text(file).rstrip().splitlines()]
+        if names not in (tuple(lines), tuple(lines[::2])):  # Line ends that were converted twice double the spacing.
+            raise SourceError(
+                f"{listing.place(file)}, line {lines.index('') + 1} is empty, so the numbers of the classes after it "
+                "are in doubt. Remove the line or, if it stands for a class, write a name in it"
+            )
+    return [composed(name) for names in lists for name in names] or None
 
 
 def _read_yaml(text: str, place: str) -> _Description:
@@ -301,7 +324,10 @@ def _read_pose(content: dict[str, Any], description: _Description) -> None:
         raise ValueError(f"they are [{count}, {description.keypoint_size}] and {len(flips)} numbers")
     lists = list(content["kpt_names"].values()) if isinstance(content.get("kpt_names"), dict) else []
     names = lists[0] if len(lists) == 1 and len(lists[0]) == count else count
-    pairs = KeypointField.from_flip_index(flips).flip_pairs if flips else None
+    for number, other in enumerate(flips):
+        if not 0 <= other < count or flips[other] != number:
+            raise ValueError(f"flip_idx must swap pairs, but takes {number} to {other}, and not that back")
+    pairs = [(number, other) for number, other in enumerate(flips) if number < other] if flips else None
     description.keypoints = KeypointField(names, flip_pairs=pairs)
 
 

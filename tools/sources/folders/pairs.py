@@ -11,9 +11,9 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-from ....dataset_format.common.account import Remark
+from ....dataset_format.common.account import Remark, report
 from ....dataset_format.common.errors import UsageError
-from ....fields.image.arrays import upright_size_of
+from ....fields.image.arrays import size_and_orientation, upright_size_of
 from ..base import IndexedSource, SourceError, SourceOptions, Unreadable
 from ..names import Names, some, without_extension
 from .opening import open_tree
@@ -23,6 +23,12 @@ from .tree import OTHER_FILES, Tree, joined
 _EXAMPLES = 16
 #: The parts of a name: DIV2K's mark of a scale ("x4"), Cityscapes' "8bit", and any other run of letters or digits.
 _PART = re.compile(r"x\d[dmw]?(?![^\W_])|\d+bit|[^\W\d_]+?(?=x\d[dmw]?(?![^\W_]))|[^\W\d_]+|\d+")
+
+_TURNED_ALONE = Remark(
+    "warning",
+    "pairs in which EXIF data turns or mirrors only one image, so that the two may not line up",
+    "If both were saved the same way up, pass --no-orientation",
+)
 
 
 class PairedImages(IndexedSource):
@@ -49,8 +55,7 @@ class PairedImages(IndexedSource):
         values = self._images[index]
         others = [partners.read(index) for partners in self._partners]
         for partners, other in zip(self._partners, others, strict=True):
-            if sizes := self._sizes(values[0], other):
-                _check_scale(sizes[0], sizes[1], partners.scale, partners.name_of(index))
+            self._check(values[0], other, partners.scale, partners.name_of(index))
         return (*values, *others)
 
     def scan(self, name: str) -> Iterator[tuple[str, Any]] | None:
@@ -76,6 +81,18 @@ class PairedImages(IndexedSource):
             raise UsageError(f"--max-resolution would change the scale between the images and '{name}'. Leave it out")
         self.metadata.setdefault("pair_scales", {})[name] = float(partners.scale)
 
+    def _check(self, image: bytes, other: bytes, scale: Fraction, name: str) -> None:
+        if (sizes := self._sizes(image, other)) is None:
+            return
+        (size, turn), (other_size, other_turn) = size_and_orientation(image), size_and_orientation(other)
+        # If the sizes fit only once one image is turned, that turn was meant.
+        is_in_doubt = self._options.apply_orientation and turn != other_turn and _fit(size, other_size, scale)
+        if not _fit(sizes[0], sizes[1], scale):
+            turned = UsageError(f"it fits {name} only until EXIF data turns one of them. {_TURNED_ALONE.flag_cure}")
+            raise turned if is_in_doubt else _misfit(sizes[0], sizes[1], scale, name)
+        if is_in_doubt:
+            report(_TURNED_ALONE)
+
     def _usual_scale(self, partners: _Partners) -> Fraction:
         """How many times larger than their images most of the partners are, as a whole number or its inverse."""
         scales: Counter[Fraction] = Counter()
@@ -93,12 +110,14 @@ class PairedImages(IndexedSource):
             return None  # The field reports an unreadable file when it encodes it.
 
 
-def _check_scale(size: tuple[int, int], other: tuple[int, int], scale: Fraction, name: str) -> None:
-    if all(side * scale == its for side, its in zip(size, other, strict=True)):
-        return
+def _fit(size: tuple[int, int], other: tuple[int, int], scale: Fraction) -> bool:
+    return all(side * scale == its for side, its in zip(size, other, strict=True))
+
+
+def _misfit(size: tuple[int, int], other: tuple[int, int], scale: Fraction, name: str) -> UsageError:
     small, factor = (size, scale.numerator) if scale >= 1 else (other, scale.denominator)
     rule = "have one size" if scale == 1 else f"differ by a factor of exactly {factor}"
-    raise UsageError(
+    return UsageError(
         f"it is {size[1]}x{size[0]}, and {name} is {other[1]}x{other[0]}, but the images of a pair must {rule} here. "
         f"Crop or resize {name if scale >= 1 else 'it'} to {small[1] * factor}x{small[0] * factor}"
     )

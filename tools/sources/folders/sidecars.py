@@ -12,6 +12,7 @@ import math
 import os
 import pickle
 import posixpath
+import re
 import shlex
 from array import array
 from collections import defaultdict
@@ -47,6 +48,7 @@ _EMPTY: dict[type[Field], Any] = {TextField: "", JSONField: None, BytesField: b"
 _METADATA = Remark("warning", "tables of metadata that are not stored", "--sidecars stores their columns")
 _ARCHIVES = Remark("warning", "archives among the images that are not opened", "Unpack them, or convert them apart")
 _COCO = "COCO annotation files that are not stored"
+_COCO_NAME = re.compile(r"(?i)(coco|instances|keypoints)[^/]*\.json$")
 _TABLES = Remark("warning", "tables that are not stored", "A table that names the images can be the source itself")
 _SPARE_ROWS = Remark("warning", "rows of metadata for a file that is not a sample or has an earlier row, left out")
 _NO_ROW = Remark("warning", "images without a row of metadata, which get empty values")
@@ -201,6 +203,8 @@ def _table_remark(tree: Tree, name: str) -> Remark:
     """Say how to convert a table that names this tree's images. A file in an archive is judged by its name."""
     extension, table = extension_of(name), tree.path / native(name)
     is_surely_a_table = extension not in ("txt", "json") or "annot" in name.lower() or "label" in name.lower()
+    if tree.is_archive and _COCO_NAME.search(name):
+        return Remark("warning", _COCO, "--annotations coco reads them")
     with contextlib.suppress(StokerError, OSError):
         if not tree.is_archive and extension != "parquet":
             if is_coco(start_of(table)):

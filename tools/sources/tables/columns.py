@@ -201,8 +201,10 @@ class ArrayShape:
 class PathFinder:
     """Finds the files that a table names. Paths are relative to `--root`, or else to the table's own folder."""
 
-    def __init__(self, table: Path, options: SourceOptions) -> None:
-        if options.root is not None and not os.path.isdir(options.root):
+    def __init__(self, table: Path, options: SourceOptions, is_file: Callable[[str], bool] = os.path.isfile) -> None:
+        """`is_file` may know of files in archives. Its caller then vouches for the root."""
+        self._is_file = is_file
+        if options.root is not None and is_file is os.path.isfile and not os.path.isdir(options.root):
             raise UsageError(f"--root {options.root} is not a folder")
         self._root = os.path.abspath(table.parent if options.root is None else options.root)
 
@@ -215,9 +217,11 @@ class PathFinder:
             raise UsageError(f"{written} is a URL. Download the images, and list their paths")
         name = posixpath.normpath(written.replace("\\", "/"))
         spellings = dict.fromkeys([name, composed(name), unicodedata.normalize("NFD", name), written])
+        stem, ending = posixpath.splitext(name)  # On Windows and macOS, 1.jpg also names 1.JPG.
+        spellings |= dict.fromkeys([stem + ending.upper(), stem + ending.lower()])
         for extension in ("", *(() if has_image_extension(name) else _USUAL_EXTENSIONS)):
             for spelling in spellings:
-                if os.path.isfile(path := os.path.join(self._root, native(spelling + extension))):
+                if self._is_file(path := os.path.join(self._root, native(spelling + extension))):
                     return spelling + extension, path
         if re.match("/|[A-Za-z]:/", name):
             raise UsageError(

@@ -105,8 +105,11 @@ class Rows(ABC):
 def start_of(path: Path) -> str:
     """Enough of a text file to tell its format."""
     with open(path, "rb") as file:
-        head = file.read(_HEAD_SIZE)
-    return head.decode(json.detect_encoding(head), errors="replace")
+        return decoded_start(file.read(_HEAD_SIZE))
+
+
+def decoded_start(data: bytes) -> str:
+    return data[:_HEAD_SIZE].decode(json.detect_encoding(data), errors="replace")
 
 
 def is_coco(start: str) -> bool:
