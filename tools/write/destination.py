@@ -12,7 +12,7 @@ from ...dataset_format.common.arguments import parse_size
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.files.locations import is_url, location_text, public_name
 from ...dataset_format.read.storage import Storage
-from ...dataset_format.write.merging import _READ_AHEAD_BYTES, _refuse_overlap, merge_datasets
+from ...dataset_format.write.merging import _READ_AHEAD_BYTES, merge_datasets, replaced_files
 from ...dataset_format.write.output import output_exists
 from ...dataset_format.write.writer import DatasetWriter
 from ..sources.base import Source
@@ -68,12 +68,9 @@ class Destination:
         # For a URL, `cache_size` would limit the disk cache, which other jobs may share.
         memory = None if any(map(is_url, locations(names))) else _READ_AHEAD_BYTES
         storage = open_storage(names, os_cache=False, cache_size=memory, storage_options=self.storage_options)
-        if self.shard_size or self.ray:
-            try:
-                _refuse_overlap(storage, self.name)
-            except UsageError:
-                storage.close()
-                raise
+        for name in replaced_files(storage, self.name, True) if self.shard_size or self.ray else ():
+            storage.close()
+            raise UsageError(f"the shards of {self.name} would replace {name} while it is read. Choose another name")
         return storage
 
     def writer(self, source: Source, workers: int, skip_bad: bool, progress: bool) -> DatasetWriter:
