@@ -25,9 +25,11 @@ class BuiltinDecoder(BuiltinOperation):
     def accept_field(self, field: Field) -> None:
         kinds = tuple(BUILTIN_FIELDS[name] for name in self._field_types)
         if not isinstance(field, kinds):
+            takes_frames = isinstance(field, BUILTIN_FIELDS["video"]) and self._field_types == ("image",)
+            cure = " around it: [ClipDecoder(steps[0]), *steps[1:]]" if takes_frames else ""
             raise PipelineError(
                 f"it decodes {' or '.join(kind.__name__ for kind in kinds)}, but the field is "
-                f"{type(field).__name__}. Use {field.get_decoder_class().__name__}"
+                f"{type(field).__name__}. Use {field.get_decoder_class().__name__}{cure}"
             )
         super().accept_field(field)
         self._check_size(self._entry.size_range.high, self._source.storage.size)

@@ -14,6 +14,7 @@ from ..fields.array.bytes_fields import JSONField
 from ..fields.base import Field
 from ..pipeline.branching import Fork
 from ..pipeline.planning.chains import Chain
+from ..pipeline.planning.clip_plan import with_clip_leaders
 from .outputs import Pipelines, resolve_outputs
 
 
@@ -57,16 +58,15 @@ def pipelines_for(
             known = ", ".join(map(repr, dict.fromkeys([*fields, *given])))
             raise UsageError(f"{storage.name} has no field {output!r} to filter by; there are {known}")
         given.pop(output, None)  # A dropped field can be filtered by too.
-    chains = {chain.name: chain for chain in resolve_outputs(storage, given, custom_fields)}
+    chains = {chain.name: chain for chain in with_clip_leaders(resolve_outputs(storage, given, custom_fields))}
     needed = _with_sources(output, chains)
     dropped = dict.fromkeys(name for name in (*fields, *storage.left_out) if name not in needed)
     return dropped | {name: given[name] for name in given if name in needed}
 
 
 def _with_sources(output: str, chains: Mapping[str, Chain]) -> set[str]:
-    """The names of an output and of all that it depends on: the image that it follows, and those it starts from."""
+    """The names of an output and of all that it depends on: the one that it follows, and those it starts from."""
     chain = chains[output]
     sources = {operation.owner for operation in chain.operations if isinstance(operation, Fork)} - {output}
-    if chain.leader is not None:
-        sources.add(chain.leader.name)
+    sources |= {leader.name for leader in (chain.leader, chain.clip_leader) if leader is not None}
     return {output}.union(*(_with_sources(source, chains) for source in sources))

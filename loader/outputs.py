@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from ..dataset_format.common.errors import PipelineError
@@ -70,7 +71,8 @@ def resolve_outputs(
         chains[name] = chain._replace(views=[decoder for number, decoder in decoders if number == chain.source.number])
     _add_forks(storage, chains, forked)
     outputs = [chains[name] for name in order if name in chains]
-    outputs = with_leaders([with_reframing(chain, outputs) for chain in outputs])
+    reframed = partial(with_reframing, chains=outputs)
+    outputs = with_leaders([reframed(chain)._replace(rewrite_frames=reframed) for chain in outputs])
     warn_of_unfollowed(outputs)
     return outputs
 
@@ -90,8 +92,8 @@ def _field_of(name: str, operations: Any, pipelines: Pipelines, storage: Storage
         if isinstance(followed, PipelineSpec) and isinstance(followed.source, str):
             return followed.source
     names = [entry.name for entry in fields if entry.name == decoder.follow]
-    kind = "video" if isinstance(decoder, ClipOperation) else "image"
-    return next(iter(names or [entry.name for entry in fields if entry.type == kind]), name)
+    kinds = ("video",) if isinstance(decoder, ClipOperation) else ("image", "video")
+    return next(iter(names or [entry.name for kind in kinds for entry in fields if entry.type == kind]), name)
 
 
 def _operations(name: str, spec: PipelineSpec, source: StoredField) -> list[Operation]:

@@ -2,7 +2,8 @@
 
 The planner swaps a clip's decoder for the image decoder inside it, and its field for a `FrameStorage`. The per-sample
 steps then see one frame at a time, with the random key of its sample. Before the first step that takes whole batches,
-`Stacking` gives the batch its axis of frames.
+`Stacking` gives the batch its axis of frames. A video's record has a height and a width, as an image's does, so crops
+are chosen, and followed by masks and boxes, once for each sample.
 """
 
 from __future__ import annotations
@@ -17,14 +18,7 @@ from ..dataset_format.description import FieldEntry
 from ..dataset_format.read.storage import Storage
 from .builtin import BuiltinOperation
 from .operation import Operation, StoredField
-from .state import Allocation, State
-
-
-class _ChannelsBeforeTime(str):
-    """The layout of clips whose axes are (C, T, H, W). It equals "chw", which otherwise means (T, C, H, W)."""
-
-
-CHANNELS_BEFORE_TIME = _ChannelsBeforeTime("chw")
+from .state import CHANNELS_BEFORE_TIME, Allocation, AssumedLayout, State
 
 
 class Clips(NamedTuple):
@@ -130,14 +124,21 @@ class FrameStorage(Storage):
         self.sample(index)
 
 
-def reads_ranges(decoder: Operation) -> bool:
-    """Whether the decoder itself reads and checks what it uses of its field's values."""
-    return isinstance(decoder, ClipOperation) and not (isinstance(decoder, ClipFollower) and decoder._reads_field)
+def reads_ranges(decoder: Operation, source: StoredField) -> bool:
+    """Whether the decoder itself reads and checks what it uses of a video's value, which may be nothing."""
+    is_sparing = isinstance(decoder, ClipOperation) or not getattr(decoder, "_reads_field", True)
+    return is_sparing and source.entry.type == "video"
 
 
 def clip_of(source: StoredField | None) -> ClipOperation | None:
     """The decoder that chose these frames, if the field is the frames of clips."""
     return source.storage.clip if source is not None and isinstance(source.storage, FrameStorage) else None
+
+
+def field_of_samples(source: StoredField) -> StoredField:
+    """The field that has a record for each sample. For the frames of clips, that is the field of their videos."""
+    clip = clip_of(source)
+    return source if clip is None else clip._source
 
 
 def clip_axes(operation: Operation) -> tuple[int, ...]:
@@ -154,6 +155,16 @@ def frame_state(operation: Operation, state: State) -> State:
     if state.layout is CHANNELS_BEFORE_TIME:
         return replace(state, shape=(state.shape[-4], *state.shape[-2:]), layout="chw")
     return replace(state, shape=state.shape[-3:])
+
+
+def check_for_torchvision(operation: Operation, state: State) -> None:
+    """Refuse whole clips whose channels are not where torchvision looks for them. It would mix up their axes."""
+    are_clips = frame_state(operation, state) is not state and not isinstance(state.layout, AssumedLayout)
+    if are_clips and state._channel_axis != -3:
+        raise PipelineError(
+            f"torchvision takes clips as (T, C, H, W), but would be given {state}. Put ToTorchImage(time_first=True) "
+            "before it, or run it on each frame, in a PythonTransform that comes before ToTensor and ToTorchImage"
+        )
 
 
 class Stacking(BuiltinOperation, builtin="Stacking"):

@@ -22,6 +22,13 @@ class AssumedLayout(str):
     """
 
 
+class _ChannelsBeforeTime(str):
+    """The layout of clips whose axes are (C, T, H, W). It equals "chw", which otherwise means (T, C, H, W)."""
+
+
+CHANNELS_BEFORE_TIME = _ChannelsBeforeTime("chw")
+
+
 def checked_layout(layout: str | None) -> str | None:
     return None if layout is None else str(one_of("layout", layout, ("hwc", "chw")))
 
@@ -62,6 +69,11 @@ class State:
     def on_cpu(self) -> bool:
         return str(self.device).partition(":")[0] == "cpu"
 
+    @property
+    def _channel_axis(self) -> int:
+        """The axis of an image's or a clip's channels, counted from the end."""
+        return -1 if self.layout == "hwc" else -4 if self.layout is CHANNELS_BEFORE_TIME else -3
+
     def _layout_for(self, shape: tuple[int, ...]) -> str:
         """The layout after a step that turns this state into one of `shape`, and does not say what it did."""
         if shape == self.shape:
@@ -73,6 +85,8 @@ class State:
                 return "chw" if self.layout == "hwc" else "hwc"
             if new[2] == channels or list(new[:2]) == size:
                 return self.layout
+        elif len(shape) == len(self.shape) > 3 and shape[self._channel_axis] == self.shape[self._channel_axis]:
+            return self.layout
         return AssumedLayout(self.layout)
 
     @property

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from ..dataset_format.common.errors import PipelineError
+from ..pipeline.clips import clip_of
 from ..pipeline.interop.keyed_torch import KeyedTorch, takes_rng
 from ..pipeline.state import Allocation, State
 from ..pipeline.transforms.base import leaving_no_draws
@@ -132,14 +133,16 @@ def python_transform(
 class FullSizeTransform(PythonTransform, builtin="PythonTransform"):
     """A `PythonTransform` that gets each whole image, whatever its size, and returns one size for all.
 
-    It is tried on the file's first image, since a made-up one may be too small for its crop.
+    It is tried on the file's first image, since a made-up one may be too small for its crop. A video may be too long
+    to read for that, so for clips it is tried on a made-up frame as large as the largest.
     """
 
     _makes_trial = False
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
-        first = self._source.storage.sample_with(0, self._source.number)
-        self.example = self.field.pixels(first.record(self._source.number), first.read)
+        if clip_of(self._source) is None:
+            first = self._source.storage.sample_with(0, self._source.number)
+            self.example = self.field.pixels(first.record(self._source.number), first.read)
         return super().declare_state_and_memory(previous_state)
 
     def _describe(self) -> str:

@@ -15,6 +15,7 @@ import numpy as np
 from ...dataset_format.common.errors import PipelineError
 from ...pipeline.branching import RandomApply
 from ...pipeline.builtin import is_unmodified
+from ...pipeline.clips import field_of_samples
 from ...pipeline.imaging.painting import fill_pixel
 from ...pipeline.jit.draws import derive_key
 from ...pipeline.moves import Move
@@ -154,10 +155,10 @@ class ReframingDecoder(FramedDecoder, builtin="ReframingDecoder"):
                 f"RandomIoUCrop(boxes={name!r}) needs one BoxField that the loader has as an output, but it has "
                 f"{', '.join(map(repr, self.boxes)) or 'none'}. Load the boxes too, and name them if there are several"
             )
-        return self._source.storage.description.field_number(found[0])
+        return field_of_samples(self._source).storage.description.field_number(found[0])
 
     def _apply_rule(self, request: FrameRequest) -> Problem | None:
-        storage = self._source.storage
+        storage = field_of_samples(self._source).storage
         for stream, (p, gate), (rule, settings, field) in zip(self._streams, self._gates, self._rules, strict=True):
             boxes: tuple[Any, ...] = ()
             if field is not None:

@@ -17,6 +17,7 @@ from ...dataset_format.common.arguments import image_size, whole_number
 from ...dataset_format.common.errors import CorruptDatasetError, PipelineError, UsageError, describe_exception
 from ...dataset_format.common.memory import Array
 from ...dataset_format.layout import member_offset
+from ...pipeline.clips import field_of_samples
 from ...pipeline.compiler import Compiler
 from ...pipeline.imaging.options import Fill, fill_values, interpolation_code
 from ...pipeline.jit.draws import seed_generators
@@ -27,7 +28,6 @@ from ...pipeline.sizes import FRAME, FrameRequest, Patching, Side
 from . import framing
 from .decoders import ImageDecoder
 from .framing import NONE_FOUND
-from .record import IMAGE_RECORD
 
 #: The position of a sample in its batch, and why it cannot have a frame.
 Problem: TypeAlias = tuple[int, str | BaseException]
@@ -62,8 +62,9 @@ class FramedDecoder(ImageDecoder):
         compile_for(framing.finish_frames, frames, 0, 0, 0)
         if (rule := type(self)._rule) is not None:
             compile_for(rule, frames, integers.view(np.uint64), integers)
-        offset = self._source.storage.description.record_offset(self._source.number)
-        self._stored = offset + member_offset(IMAGE_RECORD, "height"), *self._largest_stored()
+        source = field_of_samples(self._source)
+        offset = source.storage.description.record_offset(source.number)
+        self._stored = offset + member_offset(source.entry.record_type, "height"), *self._largest_stored()
         self._limits = self.multiple_of, *map(int, self._size())
         return super().settings()
 

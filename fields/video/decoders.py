@@ -57,6 +57,11 @@ class ClipDecoder(BuiltinDecoder, ClipOperation, builtin="ClipDecoder"):
         num_clips: int | None = None,
         short: str = "pad",
     ) -> None:
+        if isinstance(decoder, list | tuple):
+            raise UsageError(
+                "decoder is one image decoder, and the transforms come after it. For a list such as "
+                "from_torchvision's, write [ClipDecoder(steps[0]), *steps[1:]]"
+            )
         if not (decoder is None or _decodes_images(decoder)):
             raise UsageError(
                 f"decoder must be an image decoder, such as RandomResizedCropRGBImageDecoder(224), not {decoder!r}"

@@ -18,25 +18,21 @@ from ...dataset_format.common.memory import Array, array_address, bytes_at
 from ...dataset_format.compose.storage import ComposedStorage
 from ...dataset_format.layout import ALIGNMENT, POINTER_OFFSET_MASK, VALUE_HEADER_SIZE, Buffer
 from ...dataset_format.read.storage import SEGMENT, Resident, Storage
-from ...fields.video.record import FRAME_ROW, FRAME_SCHEMA, PACKETS, TIMING_RECORD
+from ...fields.video.record import FRAME_ROW, PACKETS
 from ...fields.video.stored import MISFIT, Run, StoredVideo, misfits
 from ...pipeline.clips import ClipFollower, ClipOperation, ClipRequest, Clips, clip_of
-from ...pipeline.memory import DATA, DATA_SIZE
+from ...pipeline.memory import DATA, DATA_SIZE, FRAMES
 from ...pipeline.planning.step import Step
-from ...pipeline.sizes import FRAME_WORDS
+from ..workers.frame_segments import inspect_rows, point_at_frames, request_pages
 from ..workers.locator import storage_states
-from ..workers.paging import request_pages
 from ..workers.step_table import StepRun
 from .batch import Batch
 from .batch_stage import BatchStage, gathered_records
 from .buffers import Allocator
-from .framing import FramingStage, attach_frames, framing_decoders
 from .sample_stage import RunningJob, SampleStage, run_all
 
 # Of a frame's two records, only the image has values.
 _FRAME_CHECKS = np.array([1, 0], np.uint8)
-# The system reads most of a smaller video at the first touch anyway.
-_SMALLEST_PAGED = 256 << 10
 
 
 class BatchVideos:
@@ -102,23 +98,19 @@ class ChosenFrames:
 
     def __init__(self, videos: BatchVideos, numbers: Array, batch: Batch) -> None:
         self.videos, self.numbers = videos, numbers
-        records, addresses = videos.records, videos.addresses[:, None]
-        self.has_packets = records["codec"] == PACKETS
+        self.has_packets = videos.records["codec"] == PACKETS
         self._verified = np.frombuffer(bytearray(numbers.size), np.uint8)
         self._fetched: dict[int, list[Run]] = {}
-        self.segments = segments = np.frombuffer(bytearray(numbers.size * SEGMENT.itemsize), SEGMENT)
-        own, ends = segments.reshape(numbers.shape), records["rows_offset"].astype(np.int64)[:, None]
-        own["first_index"], own["count"] = batch.indices[:, None], 1
-        own["first_position"] = records["seed"][:, None] + numbers
-        own["rows"], own["data"], own["stop"] = addresses + ends + numbers * FRAME_ROW.itemsize, addresses, ends
-        # Frames share their packets, which `runs` checks once for all of them.
-        flags = array_address(self._verified) + np.arange(numbers.size).reshape(numbers.shape)
-        own["verified"] = flags * ~self.has_packets[:, None]
-        is_long = ends[:, 0] >= _SMALLEST_PAGED
-        is_long[list(videos.unread)] = False
-        if is_long.any():
-            request_pages(own[is_long].ravel(), FRAME_ROW.itemsize)
+        self.segments = np.frombuffer(bytearray(numbers.size * SEGMENT.itemsize), SEGMENT)
+        own = self.segments.reshape(numbers.shape)
+        point_at_frames(own, numbers, batch.indices, videos.records, videos.addresses, array_address(self._verified))
+        if len(videos.unread) < len(batch):
+            request_pages(np.delete(own, list(videos.unread), 0).ravel() if videos.unread else self.segments)
         run_all(batch.threads.fetchers, (partial(self._fetch, sample, own[sample], batch) for sample in videos.unread))
+        self.times = np.empty(numbers.shape)
+        if (sample := inspect_rows(own, videos.records, self.times)) >= 0:
+            list(self.runs(sample))  # Checking in Python gives an error that names the frame.
+            raise videos.failure(CorruptDatasetError("it changed while it was read"), sample)
 
     def runs(self, sample: int) -> Iterator[Run]:
         """The checked bytes of a sample's distinct frames, in their order."""
@@ -149,42 +141,25 @@ class ClipStage(SampleStage):
         clip, frames = clip_of(self._decoder.source), self._decoder.source.storage
         assert clip is not None
         self.clip, self.num_frames = clip, math.prod(clip._axes)
-        allocator = allocator.with_rows(self.num_frames)
-        super().__init__([run], frames, allocator, num_workers, _FRAME_CHECKS)
-        decoders = framing_decoders([run.steps])
-        self._framing = FramingStage(decoders, frames, allocator, num_workers, _FRAME_CHECKS) if decoders else None
+        super().__init__([run], frames, allocator.with_rows(self.num_frames), num_workers, _FRAME_CHECKS)
 
     def run(self, batch: Batch) -> None:
         videos, count = BatchVideos(self._decoder, self.clip, batch), self.num_frames
         videos.locate()
         numbers = self.clip._choose(videos.request, batch.clips.get(self.clip._leader_name)).reshape(len(batch), count)
-        chosen = ChosenFrames(videos, numbers, batch)
+        chosen = ChosenFrames(videos, np.ascontiguousarray(numbers, np.int64), batch)
         resident = Resident(chosen.segments, np.arange(numbers.size, dtype=np.int64), chosen)
         states = storage_states(resident)
-        indices, keys = batch.indices.repeat(count), batch.keys.repeat(count)
-        frames = replace(
-            batch, indices=indices, keys=keys, resident=resident, storage_state=states, frames=states[:, :0]
-        )
+        states.reshape(len(batch), count, -1)[..., FRAMES] = videos.states[:, FRAMES, None]
+        repeated = {name: getattr(batch, name).repeat(count, 0) for name in ("indices", "keys", "frames")}
         try:
-            if self._framing is not None:
-                self._framing.run(frames)
-                self._pass_on_sizes(frames, batch)
-            super().run(frames)
+            super().run(replace(batch, resident=resident, storage_state=states, **repeated))
         except CorruptDatasetError as error:
             for sample in np.flatnonzero(batch.indices == error.sample).tolist():
                 list(chosen.runs(sample))  # Checking in Python gives an error that names the frame.
             raise
-        times = gathered_records(states, FRAME_SCHEMA.record_offset(1), TIMING_RECORD)["time"]
         shape, lengths = (len(batch), *self.clip._axes), videos.records["frames"].astype(np.int64)
-        batch.clips[self._decoder.output] = Clips(numbers.reshape(shape), times.reshape(shape), lengths)
-
-    def _pass_on_sizes(self, frames: Batch, batch: Batch) -> None:
-        """Later stages find the size of each sample's frames in the batch of clips."""
-        own, others = frames.frames[:: self.num_frames], batch.frames
-        table = np.empty((len(batch), max(own.shape[1], others.shape[1])), np.int64)
-        table[:, : others.shape[1]] = others
-        table[:, own.shape[1] - FRAME_WORDS : own.shape[1]] = own[:, -FRAME_WORDS:]
-        attach_frames(batch, table)
+        batch.clips[self._decoder.output] = Clips(numbers.reshape(shape), chosen.times.reshape(shape), lengths)
 
     def _python_tasks(self, work: RunningJob, samples: Sequence[int]) -> list[Callable[[], None]]:
         """A clip of packets is one task, since its frames are decoded one after another."""

@@ -9,6 +9,7 @@ import numpy as np
 from ...dataset_format.common.memory import Array, array_address
 from ...dataset_format.read.storage import Storage
 from ...pipeline.builtin import BuiltinOperation
+from ...pipeline.clips import field_of_samples
 from ...pipeline.memory import FRAMES, STATE_COLUMNS
 from ...pipeline.planning.step import Step
 from ...pipeline.sizes import FRAME, FRAME_WORDS, FrameRequest, sides_in
@@ -28,14 +29,6 @@ def framing_decoders(chains: Sequence[Sequence[Step]]) -> list[tuple[Step, Built
     return sorted(steps.values(), key=lambda pair: getattr(pair[1], "_followed", None) is not None)
 
 
-def attach_frames(batch: Batch, table: Array) -> Array:
-    """Give each sample its row of the table as its frames. Returns the `storage_state` of each lane."""
-    batch.frames, start = table, array_address(table)
-    by_lane = batch.storage_state.reshape(-1, len(batch), STATE_COLUMNS)
-    by_lane[:, :, FRAMES] = range(start, start + table.nbytes, table.strides[0])
-    return by_lane
-
-
 class FramingStage(SampleStage):
     """Finds and verifies a batch's samples, and then has the decoders choose their frames."""
 
@@ -52,12 +45,14 @@ class FramingStage(SampleStage):
 
     def run(self, batch: Batch) -> None:
         super().run(batch)
-        table = np.empty((len(batch), self._slots * FRAME_WORDS), np.int64)
-        by_lane = attach_frames(batch, table)
+        batch.frames = table = np.empty((len(batch), self._slots * FRAME_WORDS), np.int64)
+        start = array_address(table)
+        by_lane = batch.storage_state.reshape(-1, len(batch), STATE_COLUMNS)
+        by_lane[:, :, FRAMES] = range(start, start + table.nbytes, table.strides[0])
         for step, decoder in self._decoders:
             own, keys = np.empty((len(batch), FRAME_WORDS), np.int64), batch.keys ^ np.uint64(step.stream)
             frames = own.view(FRAME)[:, 0]
-            states = batch.states_of(step.source)
+            states = batch.states_of(field_of_samples(step.source))
             request = FrameRequest(frames, table.view(FRAME), keys, batch.indices, states, batch.bucket, by_lane)
             if (problem := decoder._choose_frames(request)) is not None:
                 sample, cause = problem

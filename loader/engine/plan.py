@@ -44,7 +44,7 @@ class Plan:
             len(storage.description.fields), [(each._source.number, each) for each in decoders]
         )
         self.stages: list[SampleStage | BatchStage] = []
-        if framing := framing_decoders([chain for chain in chains if clip_of(chain[0].source) is None]):
+        if framing := framing_decoders(chains):
             self.stages.append(FramingStage(framing, storage, allocator, num_workers, wanted_fields))
         # For each output, the steps that are in no stage yet, each paired with the step before it.
         queues = {chain[0].output: deque(zip([None, *chain], chain, strict=False)) for chain in chains}

@@ -145,6 +145,9 @@ class SampleStage:
     The first stage of a plan also finds the samples and verifies checksums as `field_checks` says. Others get None.
     """
 
+    #: How many times the steps run for each sample.
+    num_frames = 1
+
     def __init__(
         self,
         runs: Sequence[StepRun],

@@ -23,12 +23,15 @@ from ...fields.mask.instance_decoder import InstanceMaskDecoder
 from ...fields.scalar_fields import IntField
 from ...pipeline.operation import PipelineSpec
 from ...pipeline.planning.chains import Chain
+from ...pipeline.planning.clip_plan import decodes_clips
 from ...pipeline.state import State
 from ...pipeline.transforms.normalize import NormalizeImage
 from ..order.orders import Population
 from ..outputs import Pipelines
 
 _SIDE = 224
+# A clip is shown as a row of at most this many frames, from its first to its last.
+_MOST_FRAMES = 6
 # A mixed label's second class is named only if it has at least this share.
 _LEAST_SHARE_SHOWN = 0.05
 
@@ -68,16 +71,18 @@ def draw_preview(
         raise UsageError(f"a preview needs an output that is an image, but {outputs or 'there are no outputs'}")
     batch = {name: _on_host(value) for name, value in next(iter(batches)).items()}
     others = [chain for chain in chains if chain.leader is None and _has_notes(batch[chain.name], states[chain.name])]
-    levels = {view.name: _levels(batch[view.name], view, states[view.name]) for view in views}
+    levels = {view.name: _pictures(batch[view.name], view, states[view.name]) for view in views}
     tiles = []
     for row, index in enumerate(chosen):
         notes = [note for chain in others if (note := _note(batch[chain.name][row], chain, classes))]
         for view in views:
             title = f"{index}, {view.name}" if len(views) > 1 else str(index)
-            tile = Tile(levels[view.name][row], "\n".join([f"sample {title}", *notes]))
             followers = [chain for chain in chains if chain.leader is not None and chain.leader.name == view.name]
-            tiles.append(_annotated(tile, followers, batch, row, classes))
-    sheet = draw_sheet(tiles, columns=len(views) if len(views) > 1 else None, side=_SIDE)
+            for pixels in levels[view.name][row]:
+                caption = "\n".join([f"sample {title}", *notes])
+                tiles.append(_annotated(Tile(pixels, caption), followers, batch, row, classes))
+    columns = len(tiles) // len(chosen)
+    sheet = draw_sheet(tiles, columns=columns if columns > 1 else None, side=_SIDE)
     if path is not None:
         save_sheet(sheet, path)
     return sheet
@@ -88,7 +93,9 @@ def _labels_of(boxes: Chain) -> str:
 
 
 def _is_view(chain: Chain, state: State, chains: Sequence[Chain]) -> bool:
-    """Whether an output gets a picture: an image, or an array that follows one or is followed."""
+    """Whether an output gets a picture: an image, a clip, or an array that follows one or is followed."""
+    if decodes_clips(chain):
+        return len(state.shape) > 3 and _has_colours(state)
     if isinstance(chain.operations[0], FollowingImageDecoder):
         return len(state.shape) == 3 or (len(state.shape) == 2 and not isinstance(chain.source.field, ImageField))
     is_followed = any(other.leader is not None and other.leader.name == chain.name for other in chains)
@@ -97,7 +104,7 @@ def _is_view(chain: Chain, state: State, chains: Sequence[Chain]) -> bool:
 
 
 def _has_colours(state: State) -> bool:
-    return len(state.shape) == 3 and state.shape[2 if state.layout == "hwc" else 0] in (1, 3, 4)
+    return len(state.shape) >= 3 and state.shape[state._channel_axis] in (1, 3, 4)
 
 
 def _on_host(value: Any) -> Any:
@@ -106,12 +113,22 @@ def _on_host(value: Any) -> Any:
     return (value.float() if value.is_floating_point() else value).detach().cpu().numpy()
 
 
+def _pictures(values: Array, view: Chain, state: State) -> Array:
+    """For each sample, its image or some frames of its clips."""
+    values = np.moveaxis(values, state._channel_axis, -1) if values.ndim >= 4 else values
+    if not decodes_clips(view):
+        return _levels(values, view, state)[:, None]
+    frames = values.reshape(len(values), -1, *values.shape[-3:])
+    shown = np.linspace(0, frames.shape[1] - 1, min(frames.shape[1], _MOST_FRAMES)).round().astype(int)
+    return _levels(frames[:, shown], view, state)
+
+
 def _levels(images: Array, view: Chain, state: State) -> Array:
-    """Images as uint8 with the channels last. Normalising is undone; other floats are scaled to 0 to 255."""
-    images = images.transpose(0, 2, 3, 1) if state.layout == "chw" and images.ndim == 4 else images
+    """Images with their channels last, as uint8. Normalising is undone; other floats are scaled to 0 to 255."""
     if images.dtype == np.uint8 and _has_colours(state):
         return images
-    if not (_has_colours(state) and isinstance(view.source.field, ImageField)) or view.source.field.is_deep:
+    is_8_bit = decodes_clips(view) or (isinstance(view.source.field, ImageField) and not view.source.field.is_deep)
+    if not (_has_colours(state) and is_8_bit):
         return np.stack([shown_levels(image) for image in images])
     levels = np.nan_to_num(images.astype(np.float64))
     normalizations = [operation for operation in view.operations if isinstance(operation, NormalizeImage)]

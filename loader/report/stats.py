@@ -12,6 +12,7 @@ from ...pipeline.jit.kernels import brief_kernel
 from ...pipeline.planning.step import Step
 from ...pipeline.simd.control import read_clock
 from ..engine.batch_stage import BatchStage
+from ..engine.clip_stage import ClipStage
 from ..engine.plan import Plan
 from ..engine.sample_stage import SampleStage
 from ..workers.job import TIMED_EVERY
@@ -62,17 +63,20 @@ class Stopwatch:
 
     def __init__(self, plan: Plan | None = None) -> None:
         self._started = self._first = self._latest = time.perf_counter()
-        self._batches = self._samples = self._timed_samples = 0
+        self._batches = self._samples = 0
         self._waited = 0.0
         self._names, self._ticks = ["reading"], []
         for number, stage in enumerate(plan.stages if plan else (), 1):
             if isinstance(stage, SampleStage):
                 steps = [placed.step for placed in stage.step_table.placed]
-                self._ticks.append(([_label([step]) if step.is_compiled else "" for step in steps], stage.ticks))
+                names = [_label([step]) if step.is_compiled else "" for step in steps]
+                self._ticks.append((names, stage.ticks, stage.num_frames))
             else:
                 steps = [stage.step]
             self._names.append(f"{number}. {_label(steps) or 'checking'}")
         self._seconds = [0.0] * len(self._names)
+        #: For each number of frames that a stage has in a sample, how many of its frames have been timed.
+        self._timed = {frames: 0 for *_, frames in self._ticks}
 
     def record(self, asked: float, samples: int, marks: list[float]) -> None:
         """Count a batch that was requested at the time `asked` and is delivered now. `marks` are its stages' times."""
@@ -83,14 +87,15 @@ class Stopwatch:
             self._first = self._latest
         self._batches += 1
         self._samples += samples
-        self._timed_samples += -(-samples // TIMED_EVERY)
+        for frames in self._timed:
+            self._timed[frames] += -(-samples * frames // TIMED_EVERY)
         for number in range(len(self._seconds)):
             self._seconds[number] += marks[number + 1] - marks[number]
 
     def stats(self) -> LoaderStats:
         operations: dict[str, float] = {}
-        for names, ticks in self._ticks if self._batches and _ticks_per_second() else ():
-            scale = self._samples / self._timed_samples / _ticks_per_second()
+        for names, ticks, frames in self._ticks if self._batches and _ticks_per_second() else ():
+            scale = self._samples * frames / self._timed[frames] / _ticks_per_second()
             for name, count in zip(names, ticks.tolist(), strict=True):
                 if name:
                     operations[name] = operations.get(name, 0.0) + count * scale
@@ -138,10 +143,11 @@ def explain_plan(plan: Plan, batch_size: int, num_workers: int, batches_ahead: i
         if isinstance(stage, SampleStage):
             how = "without the GIL" if stage.is_compiled else "from Python"
             scratch = format_size(stage.step_table.scratch_size)
-            lines.append(f"Stage {number}: per sample, {how}; at most {scratch} of scratch a thread")
+            unit = f"frame ({stage.num_frames} a sample)" if isinstance(stage, ClipStage) else "sample"
+            lines.append(f"Stage {number}: per {unit}, {how}; at most {scratch} of scratch a thread")
             for run in stage.runs:
                 lines += [_line(step, 0) for step in run.steps[:-1]]
-                lines.append(_line(run.steps[-1], batch_size * run.steps[-1].state.nbytes))
+                lines.append(_line(run.steps[-1], batch_size * stage.num_frames * run.steps[-1].state.nbytes))
         else:
             lines.append(f"Stage {number}: whole batch")
             lines.append(_line(stage.step, batch_size * sum(query.nbytes for query in stage.step.queries)))

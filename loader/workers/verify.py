@@ -46,7 +46,7 @@ def field_checks(num_fields: int, decoders: Iterable[tuple[int, Operation]]) -> 
     """How each field is to be checked, from the field number and the decoder of each output."""
     checks = np.full(num_fields, _UNUSED, np.uint8)
     for number, decoder in decoders:
-        if reads_ranges(decoder):
+        if reads_ranges(decoder, decoder._source):
             checks[number] = checks[number] or IN_RANGES
         else:
             checks[number] = _EXCEPT_PARTS if decoder._checks_parts and checks[number] != _WHOLE else _WHOLE

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +45,8 @@ class Chain(NamedTuple):
     buckets: Sequence[tuple[int, int]] = ()
     #: The output of clips whose frames it follows.
     clip_leader: Chain | None = None
+    #: For clips, what the loader does to the chain of an image. It is done to that of their frames, once that is known.
+    rewrite_frames: Callable[[Chain], Chain] = lambda chain: chain
 
 
 class OperationUse(NamedTuple):

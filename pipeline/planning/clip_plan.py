@@ -45,5 +45,5 @@ def _runs_decoder(chain: Chain) -> bool:
 
 def fields_read_in_ranges(chains: Sequence[Chain]) -> set[int]:
     """The numbers of the fields of which only some frames are used, so that nothing needs their whole values."""
-    whole = {chain.source.number for chain in chains if not reads_ranges(chain.operations[0])}
+    whole = {chain.source.number for chain in chains if not reads_ranges(chain.operations[0], chain.source)}
     return {chain.source.number for chain in chains} - whole

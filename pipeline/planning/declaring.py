@@ -18,7 +18,7 @@ from ...dataset_format.common.arguments import one_of
 from ...dataset_format.common.errors import CorruptDatasetError, PipelineError, describe_exception
 from ..branching import Branching
 from ..builtin import BuiltinOperation, Role, is_unmodified
-from ..clips import ClipOperation, Stacking, clip_of
+from ..clips import ClipOperation, Stacking, clip_of, field_of_samples
 from ..jit.draws import derive_key
 from ..memory import memory_read
 from ..moves import GATE, Move
@@ -29,6 +29,7 @@ from ..transforms.base import UnsuitableInputError, image_shape
 from ..transforms.padding import evening_step
 from .any_size import after_trial, check_takes_size, trial_state
 from .chains import Chain, Instances, OperationUse, uses_of
+from .clip_plan import decodes_clips
 from .follower import FollowedImage, Follower
 from .following import check_replayable, moves_of
 
@@ -65,7 +66,9 @@ def declare(chain: Chain, instances: Instances) -> list[Declared]:
 
 
 def chain_of_frames(chain: Chain, instances: Instances) -> Chain:
-    """The chain to plan for an output of clips. Its field is their frames, and its decoder an image's."""
+    """The chain to plan. For an output of clips, its field is their frames, and its decoder an image's."""
+    if not decodes_clips(chain):
+        return chain
     first = uses_of(chain)[0]
     with locating_errors(chain, first.operation):
         clip = _bound(instances.of(first, True), first.stream, chain, None)
@@ -74,7 +77,7 @@ def chain_of_frames(chain: Chain, instances: Instances) -> Chain:
         operations = [decoder, *chain.operations[1:]]
         if isinstance(decoder, BuiltinOperation):
             operations = decoder._pipeline_for(source, operations)
-    return chain._replace(source=source, operations=operations, views=(), is_image=True)
+    return chain.rewrite_frames(chain._replace(source=source, operations=operations, views=(), is_image=True))
 
 
 @contextlib.contextmanager
@@ -150,11 +153,17 @@ def _declare_all(
                 even_out()
                 declared = _declare_one(operation, use.stream, state)
             add(declared)
+            if sees_frames and _is_layout(operation):  # Later steps see whole clips, in whichever layout it gives.
+                stack()
         history = [*history, (type(operation).__name__, before)]
     if sees_frames or (starts_chain and is_uneven(state.shape)):
         with locating_errors(chain, done[-1].operation):
             (stack if sees_frames else even_out)()
     return done
+
+
+def _is_layout(operation: Operation) -> bool:
+    return is_unmodified(operation) and operation._role == Role.LAYOUT
 
 
 def _takes_frames(operation: Operation, stream: int, state: State) -> bool:
@@ -196,7 +205,7 @@ def _declare_branches(
 def _followed_image(chain: Chain, instances: Instances, decoder: Operation) -> FollowedImage | None:
     if chain.leader is None:
         return None
-    leader = chain.leader
+    leader = chain_of_frames(chain.leader, instances)
     with locating_errors(chain, decoder):
         # Any decoder of an array gives the image as stored, and a follower only repeats moves. Others may crop it.
         check_replayable(leader.name, uses_of(leader)[0 if leader.is_image and leader.leader is None else 1 :])
@@ -206,7 +215,7 @@ def _followed_image(chain: Chain, instances: Instances, decoder: Operation) -> F
         size = None if leader.is_image else image_shape(unmoved)[:2]
     moves = [move for step in steps for move in step.moves]
     interpolations = [_interpolation_of(step.operation) for step in steps for _ in step.moves]
-    return FollowedImage(leader.name, leader.source, moves, size, interpolations, steps[0].operation)
+    return FollowedImage(leader.name, field_of_samples(leader.source), moves, size, interpolations, steps[0].operation)
 
 
 def _interpolation_of(operation: Operation) -> Any:

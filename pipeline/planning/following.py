@@ -140,24 +140,17 @@ def _leader(chain: Chain, chains: Sequence[Chain]) -> Chain | None:
     leaders = [other for other in chains if not isinstance(other.operations[0], Follower)]
     clips = [other for other in leaders if decodes_clips(other)]
     leaders = [other for other in leaders if not isinstance(other.operations[0], ClipOperation)]
-    if any(decoder.follow == clip.name for clip in clips) or (
-        clips and decoder.follow is True and not any(other.is_image for other in leaders)
-    ):
-        raise PipelineError(
-            f"{place} cannot follow the crops of clips, such as {clips[0].name!r}. For the values as stored, give "
-            f"{type(decoder).__name__}(follow=False)"
-        )
     images, arrays = [other for other in leaders if other.is_image], [other for other in leaders if not other.is_image]
     seconds = [] if _scale_of(chain) else [other for other in chains if other.is_image and _scale_of(other)]
     if decoder.follow is True:
         # A second image of the same size has the same geometry. With a larger one, coordinates could refer to either.
-        found = images or [other for other in arrays if _moves(other)]
+        found = images or clips or [other for other in arrays if _moves(other)]
         found += [other for other in seconds if _scale_of(other) != 1]
         if len(found) > 1:
             example = f"{type(decoder).__name__}(follow={found[0].name!r})"
             raise PipelineError(f"{place} could follow any of {_listed(found)}. Name one: {example}")
         return found[0] if found else None
-    images += [*seconds, *(other for other in arrays if len(_stored_shape(other)) == 3 or _moves(other))]
+    images += [*clips, *seconds, *(other for other in arrays if len(_stored_shape(other)) == 3 or _moves(other))]
     leader = next((image for image in images if image.name == decoder.follow), None)
     if leader is None:
         raise PipelineError(

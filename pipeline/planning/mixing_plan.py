@@ -37,7 +37,7 @@ class MixingChoice(Mixing, builtin="MixingChoice"):
 def plan_with_mixing(chains: Sequence[Chain], plan: Callable[[Chain], list[Step]]) -> list[list[Step]]:
     """Call `plan` on each chain. Mixed labels come last, since `CutMix`'s weights depend on the images' size."""
     # Leaders are found again, since a decoder's `follow` may have been changed since the last epoch.
-    chains = with_clip_leaders(with_leaders(chains))
+    chains = with_leaders(with_clip_leaders(chains))
     chains = [chain._replace(operations=[_paired(chain, step) for step in chain.operations]) for chain in chains]
     mixed_with = _images_of_labels(chains)
     planned = {chain.name: plan(chain) for chain in chains if chain.name not in mixed_with}

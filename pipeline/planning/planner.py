@@ -17,7 +17,6 @@ from ..sizes import Side
 from ..state import State
 from .chains import Chain as Chain
 from .chains import Instances
-from .clip_plan import decodes_clips
 from .declaring import Declared, chain_of_frames, declare, locating_errors
 from .step import Step
 
@@ -43,7 +42,7 @@ class Planner:
         self._generated: dict[tuple[int, type, str], tuple[Any, bool]] = {}
 
     def plan(self, chain: Chain) -> list[Step]:
-        chain = chain_of_frames(chain, self._instances) if decodes_clips(chain) else chain
+        chain = chain_of_frames(chain, self._instances)
         declarations, functions = declare(chain, self._instances), []
         # All code is generated first, because that can change `per_sample` in a subclass of a built-in operation.
         for declared in declarations:

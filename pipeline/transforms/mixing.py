@@ -157,10 +157,10 @@ def _cut(generator: np.random.Generator, weight: float, height: int, width: int)
 def _mixed(images: Any, state: State, mixture: Mixture) -> Any:
     """Mix a batch with a kernel if its dtype and memory allow that, and otherwise with torch."""
     number_format = format_of(state.dtype)
-    if state.on_cpu and number_format is not None and (mixture.box is None or len(state.shape) == 3):
+    if state.on_cpu and number_format is not None:
         array, planar = to_array(images), state.layout == "chw"
-        if planar and array.ndim == 4 and not array.flags.c_contiguous:
-            array, planar = array.transpose(0, 2, 3, 1), False
+        if planar and array.ndim >= 4 and not array.flags.c_contiguous:
+            array, planar = np.moveaxis(array, state._channel_axis, -1), False
         if array.flags.c_contiguous and array.flags.writeable:
             _mix_in_place(array, planar, mixture, number_format)
             return images
@@ -174,7 +174,8 @@ def _mix_in_place(array: Array, planar: bool, mixture: Mixture, number_format: i
         blend_neighbours(flat, flat[-1].copy(), flat, np.full(len(flat), mixture.weight), number_format, False)
         return
     rows, columns = mixture.box
-    planes, height, width = array.shape[1:] if planar else (1, *array.shape[1:3])
+    *outer, height, width = array.shape[1:] if planar else array.shape[1:-1]
+    planes = math.prod(outer)
     pixel_size = flat.shape[1] // (planes * height * width)
     lines = np.add.outer(np.arange(planes) * height, np.arange(rows.start, rows.stop)).ravel()
     starts = (lines * width + columns.start) * pixel_size

@@ -20,6 +20,7 @@ import torch
 
 from ...dataset_format.common.errors import PipelineError, UsageError
 from ..builtin import BuiltinOperation
+from ..clips import check_for_torchvision
 from ..context import Context
 from ..interop.dtypes import to_tensor, torch_dtype
 from ..interop.keyed_torch import KeyedTorch
@@ -69,6 +70,7 @@ class ModuleWrapper(BuiltinOperation, builtin="ModuleWrapper"):
         if is_torchvision and layout is None:
             warn_of_layout(state, "chw")
         if is_torchvision:
+            check_for_torchvision(self, state)
             warn_of_frames(state)
         self._reorders = is_torchvision and layout == "hwc"
         result = self._try(state, is_channels_last=layout == "hwc" and not self._reorders)

@@ -12,7 +12,7 @@ from ...dataset_format.common.arguments import real_number
 from ...dataset_format.common.errors import PipelineError, UsageError
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Finish, Role
-from ..clips import CHANNELS_BEFORE_TIME, frame_state
+from ..clips import frame_state
 from ..context import Context, pack, unpack
 from ..imaging.formats import PERIOD, UINT8, format_of, write_levels
 from ..imaging.values import Values, convert_values, deep_format_of, factor_table
@@ -144,8 +144,7 @@ class NormalizeImage(Scaling, builtin="NormalizeImage"):
 
     def _python_code(self) -> Callable[..., Any]:
         dtype, previous = self._dtype, self._previous
-        axes_after = 0 if previous.layout == "hwc" else 3 if previous.layout is CHANNELS_BEFORE_TIME else 2
-        shape = (-1, *[1] * axes_after)
+        shape = (-1, *[1] * (-1 - previous._channel_axis))
         working = np.float64 if dtype_name(dtype) == "float64" else np.float32
         gain, bias = self._gain.astype(working).reshape(shape), self._bias.astype(working).reshape(shape)
         if not self._uses_torch:

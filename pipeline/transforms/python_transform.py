@@ -17,6 +17,7 @@ from ...dataset_format.common.arguments import one_of
 from ...dataset_format.common.errors import PipelineError, UsageError, describe_exception
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation
+from ..clips import check_for_torchvision
 from ..context import Context
 from ..interop.dtypes import DICT, array_dtype, dtype_name, to_array, to_tensor, torch_dtype
 from ..interop.keyed_torch import KeyedFunction
@@ -103,6 +104,8 @@ class PythonTransform(BuiltinOperation, builtin="PythonTransform"):
             )
         require_cpu(previous_state)
         require_fixed_shape(previous_state)
+        if "torchvision" in _libraries_of(self.function):
+            check_for_torchvision(self, previous_state)
         self._call = call = _Call(self.function, self.input, previous_state, self.layout)
         sample = trial_batch(previous_state, 1)[0] if self.example is None else to_array(self.example).copy()
         given = f"{previous_state}, given as {call.form!r}"
@@ -177,14 +180,18 @@ def _describe_form(dtype: Any, shape: tuple[int, ...]) -> str:
     return str(State(False, torch.device("cpu"), shape, dtype, is_tensor=isinstance(dtype, torch.dtype)))
 
 
+def _libraries_of(function: Any) -> set[str]:
+    """The packages that define a function, or a transform's class and its bases."""
+    return {str(getattr(each, "__module__", "")).partition(".")[0] for each in (function, *type(function).__mro__)}
+
+
 class _Call:
     """Calls the user's function on one sample, in the form that it takes, with its random draws derived from a key."""
 
     def __init__(self, function: Any, form: str, state: State, layout: str | None) -> None:
         self._function, self._state, self._local = function, state, threading.local()
         self._stated_layout = layout
-        libraries = {kind.__module__.partition(".")[0] for kind in type(function).__mro__}
-        libraries.add(str(getattr(function, "__module__", "")).partition(".")[0])
+        libraries = _libraries_of(function)
         self._is_albumentations, self._keyed = "albumentations" in libraries, KeyedFunction(function)
         self._is_image = len(state.shape) == 3
         wants_images = bool(libraries & {"torchvision", "timm"})

@@ -13,7 +13,7 @@ from ...dataset_format.common.arguments import whole_number
 from ...dataset_format.common.errors import PipelineError
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation, Finish, Role
-from ..clips import CHANNELS_BEFORE_TIME, clip_axes, frame_state
+from ..clips import clip_axes, frame_state
 from ..context import Context
 from ..interop.devices import available_device, parse_device
 from ..interop.dtypes import DICT, array_dtype, dtype_name, is_tensor, storage_dtype, to_tensor, torch_dtype
@@ -21,7 +21,7 @@ from ..interop.text_calls import dict_of_tensors
 from ..jit.kernels import inline, kernel
 from ..simd.span import Span, cast, span_of
 from ..sizes import patching_of
-from ..state import Allocation, AllocationQuery, State
+from ..state import CHANNELS_BEFORE_TIME, Allocation, AllocationQuery, State
 from .base import image_shape
 
 

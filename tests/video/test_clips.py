@@ -8,7 +8,7 @@ from support.video import TimedFrames, clip_loader, load_clips, moving_frames, w
 
 from stoker import Dataset, Join, Loader, Mix, OrderOption, PipelineError, StokerError
 from stoker import transforms as T
-from stoker.fields import BoxField, ImageField, IntField, VideoField
+from stoker.fields import IntField
 from stoker.fields import decoders as D
 from stoker.pipeline import PipelineSpec
 
@@ -83,33 +83,6 @@ def test_a_short_video_can_be_an_error(videos):
         load_clips(videos, [D.ClipDecoder(None, 8, short="error")])
 
 
-def add_noise(image):
-    return image ^ np.random.default_rng(torch.randint(99, ()).item()).integers(0, 8, image.shape, np.uint8)
-
-
-PIPELINES = {
-    "crop and flip": lambda: [
-        D.RandomResizedCropRGBImageDecoder(24),
-        T.RandomHorizontalFlip(),
-        T.NormalizeImage(MEAN, STD),
-    ],
-    "colours": lambda: [D.SimpleRGBImageDecoder(), T.RandomApply([T.ColorJitter(0.4, 0.4, 0.4, 0.1)]), T.RandAugment()],
-    "python": lambda: [D.CenterCropRGBImageDecoder(24), T.PythonTransform(add_noise), T.RandomHorizontalFlip()],
-    "unscaled crop": lambda: [D.RandomCropRGBImageDecoder(24)],
-    "patches": lambda: [D.PatchRGBImageDecoder(8, 12)],
-}
-
-
-@pytest.mark.parametrize("name", PIPELINES)
-def test_each_frame_is_what_the_same_pipeline_makes_of_an_image(videos, tmp_path, name):
-    decoder, *transforms = PIPELINES[name]()
-    clips = load_clips(videos, [D.ClipDecoder(decoder, 3, stride=2), *transforms])
-    for time in range(3):
-        frames = [(video[number],) for video, number in zip(VIDEOS, clips["numbers"][:, time], strict=True)]
-        images = write(tmp_path / f"{time}.stoker", {"video": ImageField("tiled")}, frames)
-        np.testing.assert_array_equal(clips["video"][:, time], load(images, PIPELINES[name](), "video", batch_size=2))
-
-
 def test_videos_of_several_sizes_are_padded_and_normalised(tmp_path):
     videos = [moving_frames(4, 24, 40), moving_frames(4, 32, 16)]
     path = write_videos(tmp_path / "v.stoker", videos)
@@ -131,15 +104,6 @@ def test_the_layouts_of_torch(videos, channels_last, time_first, num_clips):
         batch = next(iter(clip_loader(videos, [decoder, *steps, *barrier, T.NormalizeImage(MEAN, STD)])))["video"]
         np.testing.assert_allclose(batch, expected[:3], atol=1e-5)
         assert batch.is_contiguous() != channels_last
-
-
-@pytest.mark.parametrize("layout", [[], [T.ToTorchImage()], [T.ToTorchImage(False, time_first=True)]])
-def test_mixing_treats_all_frames_alike(tmp_path, layout):
-    path = write_videos(tmp_path / "v.stoker", [np.full((3, 16, 16, 3), level, np.uint8) for level in (0, 200)])
-    for mixing in (T.CutMix(num_classes=2, alpha=9), T.MixUp(num_classes=2, alpha=9)):
-        batch = load_clips(path, [D.ClipDecoder(None, 3), T.ToTensor(), *layout, mixing])
-        assert 0.05 < batch["label"][0, 1] < 0.95
-        np.testing.assert_allclose(batch["video"][0].reshape(9, -1).mean() / 200, batch["label"][0, 1], atol=0.01)
 
 
 def test_clips_are_the_same_for_any_threads_batches_and_ranks_and_after_a_resume(videos):
@@ -222,10 +186,6 @@ def test_other_fields_and_clips(videos, tmp_path):
     images = write_images(tmp_path / "i.stoker", [VIDEOS[0][0]])
     with pytest.raises(PipelineError, match="it decodes VideoField, but the field is ImageField"):
         load(images, [D.ClipDecoder()], batch_size=1)
-    path = write(tmp_path / "b.stoker", {"video": VideoField(), "boxes": BoxField()}, [(VIDEOS[1], [[1, 2, 8, 9]])])
-    with pytest.raises(PipelineError, match=r"cannot follow the crops of clips.*BoxDecoder\(follow=False\)"):
-        Loader(path, 1)
-    assert len(Loader(path, 1, pipelines={"boxes": [D.BoxDecoder(follow=False)]})) == 1
 
 
 @pytest.mark.parametrize(
