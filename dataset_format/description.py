@@ -86,7 +86,7 @@ class Description:
     field_names: list[str] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "row_type", row_type([entry.record_type for entry in self.fields]))
+        object.__setattr__(self, "row_type", row_type(tuple(entry.record_type for entry in self.fields)))
         object.__setattr__(self, "field_names", [entry.name for entry in self.fields])
 
     def field_number(self, name: str) -> int:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shlex
 import struct
 import zlib
-from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -54,7 +54,8 @@ def align(size: int, to: int = ALIGNMENT) -> int:
     return -(-size // to) * to
 
 
-def row_type(record_types: Sequence[np.dtype[Any]]) -> np.dtype[Any]:
+@functools.lru_cache(64)  # Thousands of shards share one.
+def row_type(record_types: tuple[np.dtype[Any], ...]) -> np.dtype[Any]:
     """The type of one index row. Field number `n` has its record under the name `record_name(n)`."""
     names = list(ROW_PREFIX.names or ())
     formats = [ROW_PREFIX[name] for name in names]

@@ -53,13 +53,20 @@ def main(argv: list[str] | None = None) -> None:
                 ("Others", new, options.ranks * 3 // 4 or 1),
             ):
                 expected = _prepare_rows(loader := _loader(paths, weights, order, ranks), state, paths)
-                seconds, megabytes, labels = pool.submit(_resume, paths, weights, order, ranks, state).result()
+                opening, seconds, megabytes, labels = pool.submit(_resume, paths, weights, order, ranks, state).result()
                 if labels != expected[: len(labels)]:
                     raise SystemExit(f"{order} delivered the wrong samples")
-                figures = f"{seconds:.2f}", f"{megabytes:.0f}", f"{len(json.dumps(state)) // 1000}"
+                figures = f"{seconds:.2f}", f"{opening:.2f}", f"{megabytes:.0f}", f"{len(json.dumps(state)) // 1000}"
                 rows.append([order.name, name, *figures, f"{_seconds_a_sample(loader) * 1e6:.1f}"])
     print(f"The last of {options.ranks:,} ranks, on {options.samples:,} samples in {options.sources:,} files\n")
-    header = ["Order", "Weights and ranks", "To the first batch, s", "Peak memory added, MB", "State, kB"]
+    header = [
+        "Order",
+        "Weights and ranks",
+        "To the first batch, s",
+        "Of which opening",
+        "Peak memory added, MB",
+        "State, kB",
+    ]
     print(table([*header, "Computing the order, µs a sample"], rows))
 
 
@@ -94,7 +101,7 @@ def _seconds_a_sample(loader: Any) -> float:
 
 def _resume(
     paths: list[Path], weights: Any, order: OrderOption, ranks: int, state: dict[str, Any]
-) -> tuple[float, float, list[int]]:
+) -> tuple[float, float, float, list[int]]:
     small = paths[0].with_name("small.stoker")
     with Loader(Mix([(small, 1), (small, 2)]), order=order) as warm:  # Loading the kernels is start-up.
         warm.load_state_dict(warm.state_dict())
@@ -102,13 +109,15 @@ def _resume(
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before, started = _megabytes("VmRSS"), time.perf_counter()
     loader = _loader(paths, weights, order, ranks)
+    opening = time.perf_counter() - started
     loader.load_state_dict(state)
     batches = iter(loader)
     delivered = [next(batches)]
     seconds = time.perf_counter() - started
     delivered += itertools.islice(batches, _STEPS - 1)
     loader.state_dict()
-    return seconds, _megabytes("VmHWM") - before, [label for (labels,) in delivered for label in labels.tolist()]
+    labels = [label for (batch,) in delivered for label in batch.tolist()]
+    return opening, seconds, _megabytes("VmHWM") - before, labels
 
 
 def _megabytes(entry: str) -> float:

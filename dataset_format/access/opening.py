@@ -180,12 +180,16 @@ def _names(source: DatasetSource) -> list[str]:
             "Give the path of a Stoker file, which DatasetWriter makes of any dataset. For a subset, pass indices="
         )
     given = map(location_text, items)
-    names = [name for each in given for name in ([each] if os.path.exists(each) else expand_braces(each))]
+    names = [name for each in given for name in _expand_unless_file(each)]
     if not names:
         raise UsageError("the list of shards is empty. Name at least one file")
     if len(set(map(is_url, names))) > 1:
         raise UsageError("the shards of a dataset must be all local or all URLs. Copy them to one place")
     return names
+
+
+def _expand_unless_file(name: str) -> list[str]:
+    return [name] if "{" not in name or os.path.exists(name) else expand_braces(name)
 
 
 def _open_files(store: Store, names: list[str]) -> tuple[Joiner, list[Any]]:

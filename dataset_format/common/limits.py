@@ -71,6 +71,8 @@ def check_expansion(unpacked: int, packed: int, subject: str) -> None:
 
 def check_json_depth(text: bytes, subject: str) -> None:
     """Refuse UTF-8 JSON that is nested too deeply. It is not parsed, because the parser could overflow the stack."""
+    if text.count(b"[") + text.count(b"{") <= SCHEMA_DEPTH.value:
+        return
     structure = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     depth = quotes = 0
     for start in range(0, len(structure), _SCAN_BYTES):

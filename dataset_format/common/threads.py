@@ -137,7 +137,7 @@ class Memo(Generic[T]):
     def clear(self) -> None:
         """Forget all results. A thread that is using or computing one keeps it until it is done."""
         # One attribute, so that no thread pairs the old lock with the new entries.
-        self._table = threading.Lock(), OrderedDict[Hashable, _Entry[T]]()
+        self._table: tuple[threading.Lock, OrderedDict[Hashable, _Entry[T]]] = threading.Lock(), OrderedDict()
 
 
 def give_up_at_exit() -> None:

@@ -7,6 +7,7 @@ of files has one lane with several *origins*. However deeply sources nest, they 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias
@@ -100,7 +101,7 @@ def end_to_end(lanes: Sequence[Lane], bounds: Array) -> Lane:
 
 
 def bounds_of(lengths: Sequence[int]) -> Array:
-    return np.cumsum([0, *lengths], dtype=np.int64)
+    return np.array([0, *itertools.accumulate(lengths)], np.int64)
 
 
 def groups_of(numbers: Array) -> dict[int, Array]:

@@ -59,7 +59,7 @@ class LaneReader:
         # A leaf that is not mapped gets one blank segment, which each batch replaces.
         blank = Resident(np.zeros(1, SEGMENT), np.zeros(0, np.int64), None)
         mapped = [blank if leaf in numbers else leaf.acquire(blank.segment_of) for leaf, _ in self.origins]
-        self._segments = np.concatenate([resident.segments for resident in mapped])
+        self._segments = np.concatenate([_words_of(each.segments) for each in mapped]).reshape(-1).view(SEGMENT)
         self._mappings = [resident.owner for resident in mapped]
         counts = [len(resident.segments) for resident in mapped]
         self._segment_places = self._segments["first_index"] + np.repeat(self._bounds[:-1], counts)

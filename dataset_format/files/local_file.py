@@ -39,7 +39,7 @@ def check_free_descriptor(pattern: str) -> None:
 class Descriptor:
     """An open file. It is closed when the last reference to it is dropped, so never while a thread reads it."""
 
-    def __init__(self, path: str, is_mapped: bool = False) -> None:
+    def __init__(self, path: str) -> None:
         # Opening a named pipe would wait for a writer.
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise UsageError(
@@ -49,9 +49,12 @@ class Descriptor:
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close).atexit = False
         self.number, self._seek_lock = self._file.fileno(), threading.Lock()
-        if not is_mapped and hasattr(os, "posix_fadvise"):
-            with contextlib.suppress(OSError):  # Turn off the system's read-ahead, which would read unwanted samples.
-                os.posix_fadvise(self.number, 0, 0, os.POSIX_FADV_RANDOM)
+        self.allow_read_ahead(False)  # It would read unwanted samples.
+
+    def allow_read_ahead(self, is_allowed: bool) -> None:
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self.number, 0, 0, os.POSIX_FADV_NORMAL if is_allowed else os.POSIX_FADV_RANDOM)
 
     def version(self) -> tuple[int, int]:
         status = os.fstat(self.number)
@@ -74,7 +77,9 @@ class LocalFile:
         self.size = self._version[0]
 
     def map(self) -> Array:
-        descriptor = self._reopen(is_mapped=True)
+        descriptor = self._descriptor()
+        self._check(descriptor)
+        descriptor.allow_read_ahead(True)
         try:
             return map_file(descriptor.number, self.size)
         except OSError as error:
@@ -107,19 +112,19 @@ class LocalFile:
     def _descriptor(self) -> Descriptor:
         return self._descriptors.get(self._path, self._reopen)
 
-    def _open(self, path: str, is_mapped: bool = False) -> Descriptor:
+    def _open(self, path: str) -> Descriptor:
         for _ in range(2):
             try:
-                return Descriptor(path, is_mapped)
+                return Descriptor(path)
             except OSError as error:
                 if not is_out_of_files(error):
                     raise
             self.close()  # The dataset's other files are opened again when they are needed.
         raise open_files_error(f"cannot open {self.name}")
 
-    def _reopen(self, is_mapped: bool = False) -> Descriptor:
+    def _reopen(self) -> Descriptor:
         try:
-            descriptor = self._open(self._path, is_mapped)
+            descriptor = self._open(self._path)
         except OSError as error:
             raise StokerError(f"cannot open {self.name} again: {error.strerror}") from error
         self._check(descriptor)

@@ -11,7 +11,7 @@ A stream starts at a cursor and has fixed weights. Its positions are called *tim
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -30,6 +30,8 @@ _FEWEST_RUNS = 1024
 _LONGEST_RUN = 128
 # The number of lanes is three times a power of two, so that the usual numbers of ranks divide it.
 _FEWEST_LANES, _MOST_LANES, _SAMPLES_PER_LANE = 384, 3072, 256
+# A window is transposed in strips of this many lanes, which stay in the CPU's cache.
+_LANES_AT_ONCE = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,6 +138,14 @@ class RandomStream(SequentialStream):
         return places
 
 
+class _Window(NamedTuple):
+    number: int
+    sources: Array
+    #: The draw of a time is `slots[table[lane, row]]`.
+    slots: Array
+    table: Array
+
+
 class QuasiRandomStream(RandomStream):
     """Each pass is a shuffle of runs of consecutive samples, which are read in blocks.
 
@@ -154,7 +164,7 @@ class QuasiRandomStream(RandomStream):
         self._run_lengths = np.array([power_of_two_within(length) for length in longest], np.int64)
         self._lanes = _lanes_by_rank(sum(source.length for source in mixture.sources))
         self.window: int = len(self._lanes) * min(2 * int(self._run_lengths.max()), _LONGEST_RUN)
-        self._latest = -1, np.zeros(0, np.int64), np.zeros(0, np.int64)
+        self._latest: _Window | None = None
 
     def cursor(self, time: int, held_back: Array) -> Cursor:
         stop = time + -time % self.window
@@ -164,18 +174,20 @@ class QuasiRandomStream(RandomStream):
         sources, draws = np.empty_like(times), np.empty_like(times)
         windows, within = np.divmod(times, self.window)
         for number in np.unique(windows).tolist():
-            own = windows == number
-            sources[own], draws[own] = (column[within[own]] for column in self._window(number))
+            own, window = windows == number, self._window(number)
+            rows, lanes = np.divmod(within[own], len(self._lanes))
+            sources[own], draws[own] = window.sources[within[own]], window.slots[window.table[lanes, rows]]
         return sources, draws
 
-    def _window(self, number: int) -> tuple[Array, Array]:
+    def _window(self, number: int) -> _Window:
         latest = self._latest  # Another thread may replace it, when it saves a state.
-        if latest[0] != number:
+        if latest is None or latest.number != number:
             sources, turns = self.mixture.turns.between(number * self.window, (number + 1) * self.window, self._key)
             draws, counts = self.start.draws(sources, turns), np.bincount(sources, minlength=len(self.mixture.sources))
-            _deal_to_lanes(self._lanes, self.mixture.lengths, np.cumsum(counts) - counts, sources, draws)
-            self._latest = latest = number, sources, draws
-        return latest[1:]
+            table = np.empty((len(self._lanes), self.window // len(self._lanes)), np.int32)
+            slots = _deal_to_lanes(self._lanes, self.mixture.lengths, np.cumsum(counts) - counts, sources, draws, table)
+            self._latest = latest = _Window(number, sources, slots, table)
+        return latest
 
     def _samples(self, sources: Array, passes: Array, places: Array) -> Array:
         samples = super()._samples(sources, passes, places)
@@ -212,22 +224,30 @@ def _shuffle(lengths: Array, run_lengths: Array, keys: Array, sources: Array, pa
 
 
 @kernel
-def _deal_to_lanes(lanes: Array, lengths: Array, firsts: Array, sources: Array, draws: Array) -> None:
-    """Exchange the draws of a window, in place, so that those of each pass through a source rise lane by lane.
+def _deal_to_lanes(lanes: Array, lengths: Array, firsts: Array, sources: Array, draws: Array, table: Array) -> Array:
+    """Exchange the draws of a window, so that those of each pass through a source rise lane by lane.
 
     A draw stays within its pass, so that no sample is repeated before its source is used up. This is a counting sort:
     the draws are put into slots by source, from the slots `firsts` on, and each pass then hands its slots out in turn.
+    Returns the slots. `table` gets the slot of each time, by lane and row: that way, a lane lies together in memory.
     """
-    slots, next_slot, pass_at = np.empty_like(draws), np.empty_like(draws), np.empty_like(draws)
+    slots, next_slot, rows = np.empty_like(draws), np.empty(len(draws), np.int32), len(draws) // len(lanes)
     filled, pass_start, pass_end = firsts.copy(), np.empty_like(firsts), np.zeros_like(firsts)
     for time in range(len(draws)):
-        source = sources[time]
+        source, draw = sources[time], draws[time]
         slot = filled[source]
-        slots[slot], next_slot[slot], filled[source] = draws[time], slot, slot + 1
-        if draws[time] >= pass_end[source]:
-            pass_start[source], pass_end[source] = slot, (draws[time] // lengths[source] + 1) * lengths[source]
-        pass_at[time] = pass_start[source]  # A pass is known by its first slot.
+        slots[slot], filled[source] = draw, slot + 1
+        if draw >= pass_end[source]:
+            pass_start[source], pass_end[source] = slot, (draw // lengths[source] + 1) * lengths[source]
+            next_slot[slot] = slot
+        draws[time] = pass_start[source]  # A pass is known by its first slot.
+    for first in range(0, len(lanes), _LANES_AT_ONCE):
+        for row in range(rows):
+            for lane in range(first, first + _LANES_AT_ONCE):
+                table[lane, row] = draws[row * len(lanes) + lane]
     for lane in lanes:
-        for time in range(lane, len(draws), len(lanes)):
-            draws[time] = slots[next_slot[pass_at[time]]]
-            next_slot[pass_at[time]] += 1
+        for row in range(rows):
+            own_pass = table[lane, row]
+            table[lane, row] = next_slot[own_pass]
+            next_slot[own_pass] += 1
+    return slots

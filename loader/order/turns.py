@@ -26,6 +26,7 @@ from ...dataset_format.common.memory import Array
 from ...pipeline.jit.draws import Key, random_bits
 from ...pipeline.jit.kernels import brief_kernel, inline, kernel
 from ...pipeline.simd.scalars import i64
+from ...pipeline.simd.span import Span, span_of
 
 #: Each part's weight, and None if it is a source, or the weights of its own parts if it is itself a mixture.
 Weights: TypeAlias = tuple[tuple[float, "Weights | None"], ...]
@@ -59,7 +60,9 @@ class Turns:
     def between(self, start: int, stop: int, key: int) -> tuple[Array, Array]:
         """As `at`, for all positions of a stretch."""
         sources, turns = np.empty((2, stop - start), np.int64)
-        _deal_stretch(self._tree, np.uint64(key), self._counts(start, key), self._counts(stop, key), sources, turns)
+        scratch = np.empty((2, stop - start), np.int32), np.zeros(stop - start, np.uint8)
+        counts = self._counts(start, key), self._counts(stop, key)
+        _deal_stretch(self._tree, np.uint64(key), *counts, *scratch, sources, turns)
         return sources, turns
 
     def position_of(self, sources: Array, turns: Array, key: int) -> Array:
@@ -103,13 +106,17 @@ def _grow(weights: Weights, rows: list[list[int]], sources: Iterator[int]) -> in
 
 
 @inline
+def _place_in_stratum(node_key: Key, turn: int, length: int) -> int:
+    return int(i64(random_bits(node_key, turn) >> np.uint64(33)) * length >> 31)
+
+
+@inline
 def _lighter_turn(tree: Array, node: int, key: Key, turn: int) -> int:
     """The position, among a node's own, of a turn of its lighter child."""
     turns, period = tree[node, _TURNS], tree[node, _PERIOD]
     periods, stratum = divmod(turn, turns)
     first, stop = stratum * period // turns, (stratum + 1) * period // turns
-    noise = i64(random_bits(random_bits(key, node), turn) >> np.uint64(33))
-    return int(periods * period + first + (noise * (stop - first) >> 31))
+    return int(periods * period + first + _place_in_stratum(random_bits(key, node), turn, stop - first))
 
 
 @inline
@@ -134,31 +141,52 @@ def _deal(tree: Array, root: int, key: Key, positions: Array, sources: Array) ->
         sources[i], positions[i] = node, position
 
 
+@inline
+def _mark_lighter_turns(tree: Array, node: int, key: Key, start: int, stop: int, marks: Span, offset: int) -> None:
+    """Set `marks[_lighter_turn(...) - offset]` for a range of turns. Each stratum follows from the last, undivided."""
+    turns, period, node_key = tree[node, _TURNS], tree[node, _PERIOD], random_bits(key, node)
+    least_length, extra = divmod(period, turns)
+    periods, stratum = divmod(start, turns)
+    first, remainder = divmod(stratum * period, turns)
+    first += periods * period - offset
+    for turn in range(start, stop):
+        is_longer = remainder + extra >= turns
+        remainder += extra - turns * is_longer
+        marks[first + _place_in_stratum(node_key, turn, least_length + is_longer)] = 1
+        first += least_length + is_longer
+
+
 @kernel
-def _deal_stretch(tree: Array, key: Key, starts: Array, stops: Array, sources: Array, turns: Array) -> None:
+def _deal_stretch(
+    tree: Array, key: Key, starts: Array, stops: Array, scratch: Array, marks: Array, sources: Array, turns: Array
+) -> None:
     """Deal a stretch node by node, given each node's count of positions at the stretch's start and at its stop.
 
     The positions of each node are kept together in `places`, from `firsts[node]` on, and those of its heavier child
     are moved to the front. No step depends on the one before it, so this is several times as fast as `_deal`.
     """
-    places, lighter_places = np.arange(len(sources)), np.empty_like(sources)
-    firsts, is_lighter = np.zeros(len(tree), np.int64), np.zeros(len(sources), np.uint8)
+    places, lighter_places, is_lighter = span_of(scratch[0]), span_of(scratch[1]), span_of(marks)
+    firsts = np.zeros(len(tree), np.int64)
+    for place in range(len(places)):
+        places[place] = place
     for node in range(len(tree) - 1, -1, -1):
         first, size, lighter = firsts[node], stops[node] - starts[node], tree[node, _LIGHTER]
         if lighter == _NONE:
             for i in range(size):
-                sources[places[first + i]], turns[places[first + i]] = node, starts[node] + i
+                span_of(sources)[places[first + i]] = node
             continue
-        for turn in range(starts[lighter], stops[lighter]):
-            is_lighter[_lighter_turn(tree, node, key, turn) - starts[node]] = 1
+        _mark_lighter_turns(tree, node, key, starts[lighter], stops[lighter], is_lighter, starts[node])
         taken = 0
         for i in range(size):  # Writing each place to both lists avoids a branch that cannot be predicted.
-            lighter_places[taken] = places[first + i - taken] = places[first + i]
-            taken += is_lighter[i]
-            is_lighter[i] = 0
+            place, is_taken = places[first + i], is_lighter[i]
+            lighter_places[taken], places[first + i - taken], is_lighter[i] = place, place, 0
+            taken += is_taken
         firsts[tree[node, _HEAVIER]], firsts[lighter] = first, first + size - taken
         for i in range(taken):
-            places[firsts[lighter] + i] = lighter_places[i]
+            places[first + size - taken + i] = lighter_places[i]
+    for i in range(len(sources)):
+        turns[i] = starts[sources[i]]
+        starts[sources[i]] += 1
 
 
 @brief_kernel

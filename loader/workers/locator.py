@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -27,10 +28,7 @@ class Locator:
         self.job = np.zeros(1, JOB)
         if isinstance(storage, ComposedStorage):
             reader = storage.reader
-            leaf_checks = self._checks_by_leaf(reader.origins)
-            layouts = [
-                self._layout(origin.leaf, leaf_checks[origin.leaf], self._copies(origin)) for origin in reader.origins
-            ]
+            layouts = list(self._layouts(reader.origins))
             self.job["num_lanes"], self.job["compares_keys"] = len(reader.lanes), sum(map(has_keys, reader.lanes)) > 1
             self.job["row_size"] = storage.description.row_type.itemsize
         else:
@@ -60,6 +58,16 @@ class Locator:
         """Check in Python a sample that compiled code refused, which gives an error that says what is wrong."""
         self._storage.checked_samples(index, np.flatnonzero(_verified(self._checks)).tolist())
         raise CorruptDatasetError("it changed while it was read", self._storage.path_of(index), index)
+
+    def _layouts(self, origins: list[Origin]) -> Iterator[tuple[int, ...]]:
+        """A mixture may have thousands of origins, most of which are laid out alike."""
+        leaf_checks, known = self._checks_by_leaf(origins), dict[Hashable, tuple[int, ...]]()
+        for origin in origins:
+            leaf, checks = origin.leaf, leaf_checks[origin.leaf]
+            picks = tuple((field, pick.number, id(pick.labels), pick.constant) for field, pick in origin.picks.items())
+            if (key := (leaf.description.row_type, checks.tobytes(), picks)) not in known:
+                known[key] = self._layout(leaf, checks, self._copies(origin))
+            yield known[key]
 
     def _checks_by_leaf(self, origins: list[Origin]) -> dict[Storage, Array]:
         """A leaf may serve several lanes, but has one bit to say that a sample is verified. So each checks for all."""
