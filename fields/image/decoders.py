@@ -111,7 +111,7 @@ class ImageDecoder(BuiltinDecoder):
         if self._finish.gain is not None:
             gain[: self.field.channels], bias[: self.field.channels] = self._finish.gain, self._finish.bias
         planes = {"planes_size": self._planes_size(), "shares": self._shares}
-        return {"decoders": decoder_addresses(self._entry.range_of("codec")), **planes, "gain": gain, "bias": bias}
+        return {"decoders": decoder_addresses(self._plane_decoders), **planes, "gain": gain, "bias": bias}
 
     def _deep_settings(self) -> dict[str, Any]:
         """The factors go by address, so that another number of bands compiles nothing."""
@@ -145,8 +145,13 @@ class ImageDecoder(BuiltinDecoder):
         return Range(*(min(max(side, 1), 2**31 - 1) for side in self._entry.range_of(member)))
 
     @property
+    def _plane_decoders(self) -> dict[int, Any]:
+        """By codec. The frames of a video may bring one of their own."""
+        return plane_decoders(self._entry.range_of("codec")) | getattr(self.field, "_plane_decoders", {})
+
+    @property
     def _may_hold_compressed(self) -> bool:
-        return bool(plane_decoders(self._entry.range_of("codec")))
+        return bool(self._plane_decoders)
 
     @property
     def _shares(self) -> bool:

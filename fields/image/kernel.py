@@ -4,6 +4,8 @@ The kernel chooses the crop and resizes it. The pixels of a compressed image com
 (`kinds.py`), a strip at a time. When several decoders take views of one image, they share each thread's scratch memory:
 the first has the whole image decoded there, and the others resize from the same planes.
 
+What Python prepares for an `ENCODED` image is its pixels, unless the field has a plane decoder for that, as videos do.
+
 Every first run waits for this kernel to compile. So long conditions use `&` and `|`, which compile faster than `and`
 and `or` because they add no branches.
 """
@@ -86,11 +88,13 @@ def decode_images(indices: Array, dst: Any, metadata: Array, storage_state: Arra
             paint_borders(canvas, geometry, context.settings)
         own, settings = span_of(scratch[sample]), context.settings
         arena = open_arena(own[PLANES_START + settings.planes_size :])
-        if record.codec == ENCODED or record.codec == RAW:
+        if not settings.decoders[record.codec]:
             pixels = prepared if record.codec == ENCODED else _checked_value(record.data_ptr, storage_state)
             _resize_pixels(pixels, settings, geometry, canvas, arena)
         else:
             geometry, decoder = _unmirrored(geometry, i64(record.orientation)), settings.decoders[record.codec]
+            job = decoding_at(address_of(own))
+            job.index, job.index_size = address_of(prepared), len(prepared)
             _open_planes(own, indices[sample], record, storage_state, settings, geometry)
             _resize_planes(address_of(own), decoder, geometry, canvas, arena)
     return out  # type: ignore[no-any-return]

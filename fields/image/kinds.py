@@ -29,9 +29,9 @@ def plane_decoders(codecs: Range) -> dict[int, Any]:
     return {codec: decoder for codec, decoder in _PLANE_DECODERS.items() if codecs.low <= codec <= codecs.high}
 
 
-def decoder_addresses(codecs: Range) -> Array:
-    """For each codec, the address of its plane decoder, or zero if it has none or lies outside the range."""
+def decoder_addresses(decoders: dict[int, Any]) -> Array:
+    """For each codec, the address of its plane decoder, or zero if it has none among these."""
     addresses = np.zeros(len(STORAGE_KINDS), np.int64)
-    for codec, decoder in plane_decoders(codecs).items():
+    for codec, decoder in decoders.items():
         addresses[codec] = linked_address(decoder)
     return addresses

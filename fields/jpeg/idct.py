@@ -68,8 +68,8 @@ def make_planes(header: Any, job: Any) -> Planes:
     luma_stride, chroma_stride = (right - left) * wide * BAND_ROWS, (right - left) * side * 2 * BAND_ROWS
     chroma_offset = DISCARD_BYTES + luma_stride * -(-(bottom - top) * tall // BAND_ROWS)
     pixels = plane_memory(job, chroma_offset + has_chroma * chroma_stride * -(-(bottom - top) * side // BAND_ROWS))
-    luma = Layer(pixels[DISCARD_BYTES:chroma_offset], True, luma_stride, 1, left * wide, top * tall, 1, 1, kept)
-    chroma = Layer(pixels[chroma_offset:], True, chroma_stride, 2, left * side, top * side, across, down, side)
+    luma = Layer(pixels[DISCARD_BYTES:chroma_offset], True, luma_stride, 1, left * wide, top * tall, 1, 1, kept, 0)
+    chroma = Layer(pixels[chroma_offset:], True, chroma_stride, 2, left * side, top * side, across, down, side, 0)
     mcus = (left, right, top, bottom) if transposed else (top, bottom, left, right)
     return Planes(pixels, luma, chroma, chroma_offset, has_chroma, transposed, sampling_x, *mcus)
 

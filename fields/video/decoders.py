@@ -19,7 +19,7 @@ from ...pipeline.state import Allocation, State
 from ..builtin_decoder import BuiltinDecoder
 from ..image.decoders import SimpleRGBImageDecoder
 from ..image.field import ImageField
-from .record import FRAME_SCHEMA
+from .record import FRAME_SCHEMA, PACKETS, require_pyav
 from .sampling import ClipSampling
 
 
@@ -91,7 +91,9 @@ class ClipDecoder(BuiltinDecoder, ClipOperation, builtin="ClipDecoder"):
         codecs = Range(video.range_of("codec").low, video.range_of("last_codec").high)
         ranges = {"height": video.range_of("height"), "width": video.range_of("width"), "codec": codecs}
         storage = FrameStorage(self, (replace(image, name=video.name, ranges=ranges), timing))
-        return StoredField(storage, 0, ImageField()), self.decoder or SimpleRGBImageDecoder()
+        return StoredField(
+            storage, 0, _PacketFrames() if codecs.low <= PACKETS else ImageField()
+        ), self.decoder or SimpleRGBImageDecoder()
 
     def _choose(self, request: ClipRequest, leader: Clips | None) -> Array:
         counts = self.num_frames, self.num_clips or 1
@@ -107,6 +109,17 @@ class ClipDecoder(BuiltinDecoder, ClipOperation, builtin="ClipDecoder"):
             raise request.failure(f"{cause} frames. Take a shorter clip, or pass short='pad' or short='loop'", sample)
         within: Array = numbers % lengths if self.short == "loop" else np.minimum(numbers, lengths - 1)
         return within
+
+
+class _PacketFrames(ImageField):
+    """The frames of videos of which some are kept packets. The image kernel is given their planes, and not pixels."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        require_pyav("loading videos that were written with codec='auto'")
+        from .planes import decode_picture
+
+        self._plane_decoders = {PACKETS: decode_picture}
 
 
 def _decodes_images(decoder: Any) -> bool:

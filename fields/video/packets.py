@@ -5,14 +5,15 @@ from __future__ import annotations
 import itertools
 import struct
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import av
 
 from ...dataset_format.common.errors import CorruptDatasetError, StokerError
 from ...dataset_format.layout import VALUE_HEADER_SIZE, Buffer, align
-from .record import TIMING
+from .pictures import upright_size
+from .record import IMAGE, TIMING
 from .stored import Run
 
 #: The kinds of a video's values. A setup comes before each keyframe, so a run needs nothing from outside itself.
@@ -105,8 +106,17 @@ class PacketDecoder:
             return []
 
 
-def decode_run(run: Run, check: Callable[[], None] = lambda: None) -> Iterator[av.VideoFrame]:
-    """The frame of each of the run's rows, in their order. `check` is called before each packet, and may raise."""
+def decode_runs(runs: Iterable[Run], check: Callable[[], None] = lambda: None) -> Iterator[tuple[av.VideoFrame, int]]:
+    """The frame of each row, in their order, and its orientation. `check` is called before each packet."""
+    for run in runs:
+        images = run.rows[IMAGE][["height", "width", "orientation"]].tolist()
+        for (*size, orientation), frame in zip(images, _wanted_frames(run, check), strict=True):
+            if not 1 <= orientation <= 8 or upright_size(frame, orientation) != tuple(size):
+                raise CorruptDatasetError(f"a frame's size is {frame.width}x{frame.height}, not that in its record")
+            yield frame, orientation
+
+
+def _wanted_frames(run: Run, check: Callable[[], None]) -> Iterator[av.VideoFrame]:
     stamps = run.rows[TIMING]["stamp"].tolist()
     frames, wanted, ready = _decoded(run, stamps, check), set(stamps), {}
     try:

@@ -10,7 +10,6 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from ...dataset_format.common.errors import CorruptDatasetError
 from ...dataset_format.common.memory import Array, array_address
 
 #: The plane decoder (`planes.py`) loads this many samples at once, so a plane's rows must be padded to a multiple.
@@ -25,6 +24,8 @@ PICTURE = np.dtype(
         ("depth", "i8"),  # The bits of a sample, or 0 for RGB.
         ("shift_x", "i8"),  # 1 if chroma has half the resolution along this axis.
         ("shift_y", "i8"),
+        ("repeats_x", "i8"),  # 1 if its samples are repeated along this axis, and 0 if they are interpolated.
+        ("repeats_y", "i8"),
         ("matrix", "i8", (3, 4)),  # See `_matrix`.
     ]
 )
@@ -53,14 +54,6 @@ def upright_size(frame: av.VideoFrame, orientation: int) -> tuple[int, int]:
     return (frame.width, frame.height) if orientation >= 5 else (frame.height, frame.width)
 
 
-def check_size(frame: av.VideoFrame, image: Any) -> av.VideoFrame:
-    """Refuse a frame that does not fit `image`, the image record in its row."""
-    orientation = int(image["orientation"])
-    if not 1 <= orientation <= 8 or upright_size(frame, orientation) != (image["height"], image["width"]):
-        raise CorruptDatasetError(f"a frame's size is {frame.width}x{frame.height}, not that in its record")
-    return frame
-
-
 class Converter:
     """Converts the frames of one video, on one thread."""
 
@@ -82,7 +75,10 @@ class Converter:
         if depth and is_padded and frame.colorspace in _LUMA_SHARES:
             matrix = _matrix(frame.colorspace, frame.color_range == _FULL_RANGE or "j" in name, depth)
             places = *(plane.buffer_ptr for plane in planes), *strides, *(plane.height for plane in planes)
-            return Picture(np.array((*places, depth, *shifts, *matrix), np.int64), frame)
+            # FFmpeg repeats chroma in its shortcut for 8 bits and even heights, and else along rows of even length.
+            has_shortcut = depth == 8 and frame.height % 2 == 0 and shifts[0]
+            repeats = has_shortcut or (frame.width % 2 == 0 and shifts[0]), has_shortcut
+            return Picture(np.array((*places, depth, *shifts, *repeats, *matrix), np.int64), frame)
         pixels = np.ascontiguousarray(self.pixels(frame, 5 if orientation >= 5 else 1))
         record = np.zeros(1, PICTURE)
         record["addresses"], record["strides"], record["heights"] = array_address(pixels), pixels[0].size, len(pixels)

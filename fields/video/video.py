@@ -100,13 +100,11 @@ class Video:
 
 def _decoded(runs: Iterator[Run]) -> Iterator[Array]:
     require_pyav("decoding kept packets")
-    from .packets import decode_run
-    from .pictures import Converter, check_size
+    from .packets import decode_runs
+    from .pictures import Converter
 
     converter = Converter()
-    for run in runs:
-        for image, frame in zip(run.rows[IMAGE], decode_run(run), strict=True):
-            yield converter.pixels(check_size(frame, image), int(image["orientation"])).copy()
+    return (converter.pixels(*decoded).copy() for decoded in decode_runs(runs))
 
 
 def _pixels(run: Run, row: Any) -> Array:

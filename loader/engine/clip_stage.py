@@ -171,20 +171,19 @@ class ClipStage(SampleStage):
 
     def _decode(self, work: RunningJob, chosen: ChosenFrames, sample: int) -> None:
         """Take each frame through its steps as soon as it is decoded, so that a thread holds only one."""
-        numbers = chosen.numbers[sample]
-        pictures = _pictures(chosen.runs(sample))
+        from ...fields.video.packets import decode_runs
+        from ...fields.video.pictures import Converter
+
+        numbers, converter = chosen.numbers[sample], Converter()
+        decoded = decode_runs(chosen.runs(sample), work.batch.cancellation.check)
         for number in np.unique(numbers).tolist():
             try:
-                picture = next(pictures)
+                picture = converter.picture(*next(decoded))
             except Exception as error:
+                work.batch.cancellation.check()
                 raise chosen.videos.failure(error, sample) from error
             frames = sample * self.num_frames + np.flatnonzero(numbers == number)
-            self._interpreter.run(work, frames.tolist(), picture)
-
-
-def _pictures(runs: Iterator[Run]) -> Iterator[Array]:
-    raise CorruptDatasetError("kept packets cannot be decoded")
-    yield
+            self._interpreter.run(work, frames.tolist(), picture.record)
 
 
 class ClipFollowingStage(BatchStage):

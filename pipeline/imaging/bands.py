@@ -19,6 +19,9 @@ from ..simd.span import Span, cast, stack_span
 #: The height of a band, on every CPU.
 BAND_ROWS = TILE
 
+#: The bits of a layer's `repeats`.
+ACROSS, DOWN = 1, 2
+
 _STARTS_SIZE = 8 * BAND_ROWS
 
 
@@ -34,6 +37,7 @@ class Layer(NamedTuple):
     subsampling_x: int  # Pixels for each sample, from 1 to 4.
     subsampling_y: int
     kept: int  # Samples on each side of an 8×8 block: `ALL`, or 4 or 2 in a reduced layer (see filters.py).
+    repeats: int  # The axes, of `ACROSS` and `DOWN`, along which samples are repeated where libjpeg would interpolate.
 
 
 @routine

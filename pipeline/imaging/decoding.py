@@ -38,7 +38,7 @@ def _integers(*names: str) -> list[tuple[str, str]]:
 PLANE = np.dtype(
     [
         *_integers("top", "left", "rows", "columns"),  # Its `Area`.
-        *_integers("channels", "subsampling_x", "subsampling_y", "kept", "stride"),  # As in its `Layer`.
+        *_integers("channels", "subsampling_x", "subsampling_y", "kept", "repeats", "stride"),  # As in its `Layer`.
         *_integers("strip_rows"),
         *_integers("address", "size"),  # Its memory, which holds one strip or all of them.
         *_integers("first_held"),  # The row at the start of that memory.
@@ -54,7 +54,7 @@ DECODING = np.dtype(
         *_integers("top", "bottom", "left", "right"),  # The crop, in pixels.
         *_integers("kept"),  # The samples on each side of an 8×8 block of luma that the resize needs.
         *_integers("data", "data_size", "checksums", "checksum_count", "seed", "flags", "first_flag"),  # The value.
-        *_integers("index", "index_size"),  # A JPEG's index.
+        *_integers("index", "index_size"),  # A JPEG's index, or what Python has prepared.
         *_integers("scratch", "scratch_size"),
         *_integers("keeps_all"),  # Whether a plane's memory holds all of its strips, for other views to read.
         *_integers("free_start", "free_stop"),  # The addresses of the scratch memory that is left for planes.
@@ -135,7 +135,7 @@ def add_plane(job: Any, area: Area, channels: int, strip_rows: int, across: int,
     """Declare the next plane. `across` and `down` are its subsampling. `strip_rows` must be whole bands."""
     stride, strips = area.columns * channels * BAND_ROWS, -(-area.rows // strip_rows) if job.keeps_all else 1
     memory, plane = plane_memory(job, strips * strip_rows // BAND_ROWS * stride), job.planes[job.num_planes]
-    add_decoded_plane(job, Layer(memory, True, stride, channels, area.left, area.top, across, down, kept))
+    add_decoded_plane(job, Layer(memory, True, stride, channels, area.left, area.top, across, down, kept, 0))
     plane.rows, plane.columns, plane.strip_rows, plane.decoded = area.rows, area.columns, strip_rows, area.top
 
 
@@ -144,7 +144,7 @@ def add_decoded_plane(job: Any, layer: Layer) -> None:
     """Declare the next plane, all of whose bands are in `layer` already."""
     plane = job.planes[job.num_planes]
     plane.address, plane.size, plane.stride = address_of(layer.data), len(layer.data), layer.stride
-    plane.channels, plane.kept = layer.channels, layer.kept
+    plane.channels, plane.kept, plane.repeats = layer.channels, layer.kept, layer.repeats
     plane.subsampling_x, plane.subsampling_y = layer.subsampling_x, layer.subsampling_y
     plane.top, plane.left, plane.first_held = layer.top, layer.left, layer.top
     plane.rows = len(layer.data) // layer.stride * BAND_ROWS
@@ -155,7 +155,8 @@ def add_decoded_plane(job: Any, layer: Layer) -> None:
 @inline
 def layer_of(plane: Any) -> Layer:
     data, across, down = span_at(plane.address, plane.size, np.uint8), plane.subsampling_x, plane.subsampling_y
-    return Layer(data, True, plane.stride, plane.channels, plane.left, plane.top, across, down, plane.kept)
+    kept, repeats = plane.kept, plane.repeats
+    return Layer(data, True, plane.stride, plane.channels, plane.left, plane.top, across, down, kept, repeats)
 
 
 @inline

@@ -26,7 +26,7 @@ from ..simd.loops import keep_rolled
 from ..simd.pixels import TILE, transpose_bytes
 from ..simd.span import Span, address_of
 from .arena import OVERHEAD, round_up, take
-from .bands import BAND_ROWS, Layer, rows_to_band
+from .bands import ACROSS, BAND_ROWS, DOWN, Layer, rows_to_band
 from .canvas import AS_THEY_ARE, GRAY, YCBCR, Canvas, Target, make_target, round_row, write_line
 from .filters import ALL, MOST_FIXED_TAPS, PADDING, Axis, Filter, is_unscaled, make_filter, most_taps
 from .formats import PERIOD
@@ -98,7 +98,7 @@ def scratch_size(source_side: int, out_height: int, out_width: int, most_scale: 
 @inline
 def rows_layer(pixels: Span, width: int, channels: int) -> Layer:
     """Describe an ordinary HWC image as a layer."""
-    return Layer(pixels, False, width * channels, channels, 0, 0, 1, 1, ALL)
+    return Layer(pixels, False, width * channels, channels, 0, 0, 1, 1, ALL, 0)
 
 
 @routine
@@ -152,10 +152,10 @@ def start_resize(
 @routine
 def _make_plane(layer: Layer, geometry: Geometry, sums: Span, arena: Span) -> _Plane:
     # libjpeg interpolates only between samples that are at most two pixels apart. Otherwise it repeats them.
-    smooth, kept, method = max(layer.subsampling_x, layer.subsampling_y) <= 2, layer.kept, geometry.interpolation
-    x, y = geometry.across, geometry.down
-    across = make_filter(x, geometry.width, layer.subsampling_x, smooth, kept, method, x.reversed, arena)
-    down = make_filter(y, geometry.height, layer.subsampling_y, smooth, kept, method, False, arena)
+    repeats = layer.repeats if max(layer.subsampling_x, layer.subsampling_y) <= 2 else ACROSS | DOWN
+    x, y, kept, method = geometry.across, geometry.down, layer.kept, geometry.interpolation
+    across = make_filter(x, geometry.width, layer.subsampling_x, not repeats & ACROSS, kept, method, x.reversed, arena)
+    down = make_filter(y, geometry.height, layer.subsampling_y, not repeats & DOWN, kept, method, False, arena)
     for n in range(across.stride):  # The horizontal pass wants places in a band, not column numbers.
         across.first[n] *= layer.channels * BAND_ROWS
     progress = take(arena, 16, np.int64)

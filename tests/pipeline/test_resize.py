@@ -32,8 +32,8 @@ TOLERANCE = 0.65
 def run(main, chroma, shapes, sampling, box, flips, method, out, canvas, factors, scratch, in_bands, band_by_band):
     (height, width, channels), has_chroma = shapes[0], len(chroma) > 0
     rows = BAND_ROWS if in_bands else 1
-    first = Layer(span_of(main), in_bands, width * channels * rows, channels, 0, 0, 1, 1, ALL)
-    second = Layer(span_of(chroma), in_bands, shapes[1][1] * 2 * rows, 2, 0, 0, sampling[1], sampling[0], ALL)
+    first = Layer(span_of(main), in_bands, width * channels * rows, channels, 0, 0, 1, 1, ALL, 0)
+    second = Layer(span_of(chroma), in_bands, shapes[1][1] * 2 * rows, 2, 0, 0, sampling[1], sampling[0], ALL, 0)
     down, across = whole_axis(box[0], box[2], canvas[0], flips[0]), whole_axis(box[1], box[3], canvas[1], flips[1])
     geometry, arena = Geometry(height, width, down, across, method, 0, 0), open_arena(span_of(scratch))
     gain, bias = span_of(factors[0]), span_of(factors[1])
