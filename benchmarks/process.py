@@ -31,10 +31,10 @@ class ContenderProcess:
     turn it is, nor prefetch while its own clock stands still.
     """
 
-    def __init__(self, python: Path, environment: Mapping[str, str], log: Path) -> None:
+    def __init__(self, python: Path, environment: Mapping[str, str], log: Path, module: str = "worker") -> None:
         with log.open("ab") as errors:
             self._process = subprocess.Popen(
-                [python, "-m", f"{__package__}.worker"],
+                [python, "-m", f"{__package__}.{module}"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,

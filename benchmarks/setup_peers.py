@@ -47,6 +47,14 @@ INSTALLATIONS = {
     "mosaicml-streaming": Installation(
         [_MOSAIC_DEPENDENCIES, ["--no-deps", "mosaicml-streaming==0.13.0"]], "import streaming"
     ),
+    # These three are only in `benchmarks.video.random_access`.
+    "torchcodec": Installation(
+        [["--no-deps", "torchcodec==1.0.0"]],
+        "from torchcodec.decoders import VideoDecoder",
+        "FFmpeg's libraries (Debian: ffmpeg; or conda-forge's, named in LD_LIBRARY_PATH)",
+    ),
+    "decord": Installation([["decord==0.6.0"]], "import decord", "x86-64"),
+    "pyav": Installation([["av==18.1.1"]], "import av"),
 }
 
 
