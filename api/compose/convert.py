@@ -10,7 +10,7 @@ from ..dataset_format.common.errors import UsageError
 from ..fields.image.decoders import ImageDecoder
 from ..pipeline.operation import Operation
 from ..pipeline.transforms.tensors import ToTensor, ToTorchImage
-from .decoding import with_resizing_decoder, with_whole_images
+from .decoding import with_reframing, with_resizing_decoder, with_whole_images
 from .python_steps import Form
 from .steps import expects_tensors, flattened
 
@@ -45,7 +45,8 @@ def from_torchvision(
             )
     if one_of("input", input, ("auto", "pil", "tensor")) == "auto":
         input = "tensor" if expects_tensors(steps) else "pil"
-    translator = with_resizing_decoder(steps, Form(input)) or with_whole_images(steps, Form(input))
+    form = Form(input)
+    translator = with_resizing_decoder(steps, form) or with_reframing(steps, form) or with_whole_images(steps, form)
     if isinstance(decoder := translator.operations[0], ImageDecoder):
         decoder._is_translated = True
     if translator.form is None:

@@ -16,16 +16,19 @@ from ..fields.image.framed_decoders import (
     RandomCropRGBImageDecoder,
     ShortestSideRGBImageDecoder,
 )
-from ..pipeline.branching import Branching
-from ..pipeline.imaging.options import Fill, fill_levels
+from ..pipeline.branching import Branching, RandomApply
+from ..pipeline.imaging.options import Fill, fill_levels, fill_values
 from ..pipeline.operation import Operation, StoredField
 from ..pipeline.sizes import FrameRequest
+from ..pipeline.transforms import reframing
+from ..pipeline.transforms.channels import ConvertMode
+from ..pipeline.transforms.crop import RandomCrop
 from ..pipeline.transforms.python_transform import PythonTransform
 from ..pipeline.transforms.resize import Resize
 from .policies import is_either
-from .python_steps import Form, FullSizeTransform, Size, python_transform
+from .python_steps import Form, FullSizeTransform, Size, fixed_size, python_transform
 from .steps import CONVERSIONS, FLIPS, MODE_CHANGES, RANDOM_RESIZED_CROPS, AsTensor, kind_of
-from .translator import Translator, size_of
+from .translator import Translator, may_resize, size_of
 
 _CENTRAL_CROPS = ("CenterCrop", "timm.CenterCropOrPad")
 _DECODER_STEPS = (*RANDOM_RESIZED_CROPS, *_CENTRAL_CROPS, "Resize", "RandomCrop", "timm.ResizeKeepRatio")
@@ -90,7 +93,7 @@ def with_resizing_decoder(steps: list[Any], form: Form) -> Translator | None:
     leading: list[Any] = []
     for position, step in enumerate(steps):
         kind = kind_of(step)
-        if kind in (*CONVERSIONS, *FLIPS, *MODE_CHANGES) or isinstance(step, AsTensor):
+        if _can_wait(step):
             if not translator.add_compiled(step):
                 return None
             continue
@@ -103,7 +106,7 @@ def with_resizing_decoder(steps: list[Any], form: Form) -> Translator | None:
         try:
             if len(leading) == 1 and hasattr(step, "interpolation"):
                 interpolation = translator.interpolation_of(step)
-            decoder = _decoder_for(leading, interpolation, may_pad=translator.deferred is None)
+            decoder = _decoder_for(leading, interpolation, may_pad=_paints_alike(step, translator))
         except UsageError:
             return None
         if decoder is not None:
@@ -115,10 +118,22 @@ def with_resizing_decoder(steps: list[Any], form: Form) -> Translator | None:
     return None
 
 
+def _can_wait(step: Any) -> bool:
+    return kind_of(step) in (*CONVERSIONS, *FLIPS, *MODE_CHANGES) or isinstance(step, AsTensor)
+
+
+def _paints_alike(step: Any, translator: Translator) -> bool:
+    """Whether a border that the decoder paints ends with the step's `fill`, after the steps that have had to wait."""
+    levels = set(fill_values(getattr(step, "fill", 0)))
+    if translator.deferred is not None:
+        return translator.deferred.is_unit and levels == {0}
+    return len(levels) == 1 or not any(isinstance(operation, ConvertMode) for operation in translator.operations)
+
+
 def _decoder_for(leading: list[Any], interpolation: Any, may_pad: bool) -> Operation | None:
     """The decoder that does one or two steps, of which the first may resize with `interpolation`.
 
-    `may_pad` is False once the user's values are no longer levels, so that a decoder's border would have other values.
+    `may_pad` is False if a decoder's border would get other values than the last step's.
     """
     first, last, kinds = leading[0], leading[-1], [kind_of(step) for step in leading]
     if kinds[0] in RANDOM_RESIZED_CROPS:
@@ -149,6 +164,56 @@ def _decoder_for(leading: list[Any], interpolation: Any, may_pad: bool) -> Opera
     return padding(size, pad_if_needed=True, fill=fill, **resizing) if may_pad else None
 
 
+def with_reframing(steps: list[Any], form: Form) -> Translator | None:
+    """The translation of a detection recipe whose geometry the decoder does, or None if it is not one.
+
+    Such a recipe has zoom-outs and IoU crops, then a resize, and then a crop, and stops as soon as the size is fixed.
+    """
+    translator, geometry = Translator(form), list[Operation]()
+    for position, step in enumerate(steps):
+        if _can_wait(step):
+            if not translator.add_compiled(step):
+                return None
+            continue
+        is_resized = bool(geometry) and isinstance(geometry[-1], reframing.ScaleJitter)
+        try:
+            if not (translator.holds_levels and _paints_alike(step, translator)):
+                return None
+            geometry.append(operation := _reframing_of(step, translator))
+        except UsageError:
+            return None
+        if isinstance(operation, RandomCrop) or (isinstance(operation, Resize) and not is_resized):
+            fills = {tuple(np.resize(fill_values(each.fill), 3)) for each in geometry if hasattr(each, "fill")}
+            if len(geometry) == 1 or len(fills) > 1:
+                return None
+            translator.operations[:0], translator.size = [PaddedRGBImageDecoder(), *geometry], size_of(step)
+            translator.add_all(steps[position + 1 :])
+            translator.settle()
+            return translator
+        if is_resized:
+            return None
+    return None
+
+
+def _reframing_of(step: Any, translator: Translator) -> Operation:
+    """The counterpart of a step of such a recipe. Any other step raises `UsageError`."""
+    kind = kind_of(step)
+    if kind == "RandomZoomOut":
+        return reframing.RandomZoomOut(step.fill, step.side_range, step.p)
+    if kind == "RandomIoUCrop":
+        ranges = step.min_scale, step.max_scale, step.min_aspect_ratio, step.max_aspect_ratio
+        return reframing.RandomIoUCrop(*ranges, step.options, step.trials)
+    if kind == "RandomApply" and [kind_of(child) for child in step.transforms] == ["RandomIoUCrop"]:
+        return RandomApply([_reframing_of(step.transforms[0], translator)], step.p)
+    if kind == "ScaleJitter":
+        return reframing.ScaleJitter(tuple(step.target_size), step.scale_range, translator.interpolation_of(step))
+    if kind == "Resize" and np.size(step.size) == 2:
+        return Resize(size_of(step), translator.interpolation_of(step), step.max_size)
+    if kind == "RandomCrop" and step.pad_if_needed and step.padding is None and step.padding_mode == "constant":
+        return RandomCrop(size_of(step), pad_if_needed=True, fill=step.fill)
+    raise UsageError("the decoder cannot do it")
+
+
 def with_whole_images(steps: list[Any], form: Form) -> Translator:
     """The translation that starts by decoding whole images.
 
@@ -158,6 +223,12 @@ def with_whole_images(steps: list[Any], form: Form) -> Translator:
     translator, done = Translator(form), 0
     while done < len(steps) and translator.size is None:
         done += translator.add_next(steps[done:])
+        # A Python step may have fixed the proportions, as by padding to a square. Any resize then gives one size.
+        is_unknown = any(
+            isinstance(each, PythonTransform) and not each.keeps_geometry for each in translator.operations
+        )
+        if translator.size is None and is_unknown and may_resize(steps[done - 1]):
+            translator.size = fixed_size(steps[:done], form)
     unsized = list(translator.operations)
     # Python could take the place of these steps only up to a point at which no conversion is put off.
     while done < len(steps) and translator.deferred is not None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import random
 import sys
 import warnings
 from collections.abc import Sequence
@@ -11,13 +13,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..dataset_format.common.errors import PipelineError
+from ..dataset_format.common.errors import PipelineError, UsageError
 from ..pipeline.clips import clip_of
 from ..pipeline.interop.keyed_torch import KeyedTorch, takes_rng
 from ..pipeline.state import Allocation, State
 from ..pipeline.transforms.base import leaving_no_draws
 from ..pipeline.transforms.python_transform import PythonTransform
-from .steps import keeps_geometry, name_of
+from .steps import keeps_geometry, kind_of, kinds_within, name_of
 
 Size = tuple[int, int]
 
@@ -25,6 +27,19 @@ Size = tuple[int, int]
 TRIAL_SIZES = ((528, 640), (672, 544))
 #: How often steps are tried, to see whether the size of their result is random.
 _SIZE_TRIALS = 8
+_MIXING = "mixes the images and labels of a batch. Leave it out, and append stoker.transforms.{} to the pipeline"
+#: The steps that cannot do their work on an image alone, and what to do about each.
+_NEED_TARGETS = {
+    "MixUp": _MIXING.format("MixUp"),
+    "CutMix": _MIXING.format("CutMix"),
+    "RandomIoUCrop": (
+        "needs the boxes, so the decoder must do it. Only conversions, flips and a RandomZoomOut whose fill is no dict "
+        "may come before it, and Resize((height, width)) must follow it. Move colour steps behind those"
+    ),
+    "SanitizeBoundingBoxes": "works on boxes. Leave it out: BoxValidDecoder tells which boxes are left",
+    "ClampBoundingBoxes": "works on boxes. Leave it out: BoxDecoder clips them to the image",
+    "ConvertBoundingBoxFormat": "works on boxes. Leave it out, and convert them with torchvision.ops.box_convert",
+}
 
 
 class Form(NamedTuple):
@@ -78,12 +93,15 @@ class Trial(NamedTuple):
 
 def try_steps(steps: Sequence[Any], form: Form, size: Size, checks_size: bool) -> Trial:
     """Try steps on RGB images of this size or, if they refuse those, on gray ones."""
+    steps = [_with_even_chances(step) for step in steps]
     for channels in (3, 1):
         try:
             found = set()
             with leaving_no_draws(), warnings.catch_warnings(action="ignore"):
                 for number in range(_SIZE_TRIALS if checks_size else 1):
                     image, rng = _made_up(form, size, channels, number), np.random.default_rng(number)
+                    random.seed(number)  # All ranks must come to the same translation.
+                    np.random.seed(number)
                     with KeyedTorch(number):
                         found.add(_described(PythonSteps(steps, form).run(image, rng)))
                     if len(found) > 1:
@@ -93,6 +111,22 @@ def try_steps(steps: Sequence[Any], form: Form, size: Size, checks_size: bool) -
         forms = {trial.form for trial in found}
         return found.pop() if len(found) == 1 else Trial(forms.pop() if len(forms) == 1 else None)
     return Trial(None)
+
+
+def fixed_size(steps: Sequence[Any], form: Form) -> Size | None:
+    """The size that steps give images of any size, or None if there is none."""
+    first, second = (try_steps(steps, form, size, False).size for size in TRIAL_SIZES)
+    return first if first == second else None
+
+
+def _with_even_chances(step: Any) -> Any:
+    """A few trials would miss a size that is seldom chosen."""
+    kind = kind_of(step)
+    if kind not in ("RandomApply", "RandomZoomOut", "RandomChoice") or step.p in (None, 0, 1):
+        return step
+    step = copy.copy(step)
+    step.p = [float(chance > 0) for chance in step.p] if kind == "RandomChoice" else 0.5
+    return step
 
 
 def _made_up(form: Form, size: Size, channels: int, number: int) -> Any:
@@ -118,6 +152,8 @@ def python_transform(
     steps: Sequence[Any], form: Form, returns_image: bool, kind: type[PythonTransform] = PythonTransform
 ) -> PythonTransform:
     """An operation that runs steps. A result that is not an image for later steps is passed on with its own axes."""
+    for name in (name for step in steps for name in kinds_within(step) if name in _NEED_TARGETS):
+        raise UsageError(f"from_torchvision: {name} {_NEED_TARGETS[name]}")
     function = PythonSteps(steps, form, returns_image)
     given = "pil" if form.kind == "pil" else "tensor"
     operation = kind(function, input=given, layout="hwc" if returns_image else "chw")
@@ -126,7 +162,10 @@ def python_transform(
         "If the step leaves every pixel in its place, set its attribute keeps_geometry to True before calling "
         "from_torchvision. Otherwise start with the crop or resize and use geometric steps that are compiled"
     )
-    operation._trial_advice = "If the transform was written for tensors, give from_torchvision input='tensor'"
+    operation._trial_advice = (
+        "The transform must work on one image: a PIL image if from_torchvision is given input='pil', or a uint8 "
+        "tensor if it is given input='tensor'"
+    )
     return operation
 
 

@@ -14,11 +14,20 @@ import torch
 _LIBRARIES = ("torchvision.transforms", "timm.data", "torch.nn")
 #: A subclass may define these without changing what its step does.
 _HARMLESS = {"__init__", "__repr__", "__str__", "extra_repr", "__dict__", "__weakref__", "__annotate_func__"}
+
+
+def _rgb_by_statements(image: Any) -> Any:
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return image
+
+
 #: Functions that recipes often contain. Another function is one of them if it has the same instructions.
 _KNOWN_FUNCTIONS: list[tuple[str, Callable[[Any], Any]]] = [
     ("Identity", lambda image: image),
     ("convert('RGB')", lambda image: image.convert("RGB")),
     ("convert('RGB')", lambda image: image.convert("RGB") if image.mode != "RGB" else image),
+    ("convert('RGB')", _rgb_by_statements),
     ("convert('L')", lambda image: image.convert("L")),
 ]
 
@@ -27,7 +36,8 @@ CONVERSIONS = (*TO_TENSOR, "ToPureTensor", "ToPILImage", "ToDtype", "ConvertImag
 MODE_CHANGES = ("Grayscale", "RGB", "convert('RGB')", "convert('L')")
 FLIPS = ("RandomHorizontalFlip", "RandomVerticalFlip")
 RANDOM_RESIZED_CROPS = ("RandomResizedCrop", "timm.RandomResizedCropAndInterpolation")
-_CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
+CHOICES = ("RandomApply", "RandomChoice", "RandomOrder")
+_CONTAINERS = ("Compose", *CHOICES)
 #: The steps that leave every pixel in its place.
 _IN_PLACE = (
     *(*CONVERSIONS, *MODE_CHANGES, "Identity", "ColorJitter", "GaussianBlur", "GaussianNoise", "JPEG"),
@@ -86,6 +96,16 @@ def keeps_geometry(step: Any) -> bool:
     if kind in _IN_PLACE or getattr(step, "keeps_geometry", False) is True:
         return True
     return kind in _CONTAINERS and all(map(keeps_geometry, step.transforms))
+
+
+def kinds_within(step: Any) -> list[str | None]:
+    """The kind of a step, and those of the steps that it holds."""
+    kind = kind_of(step)
+    return (
+        [kind, *(inner for child in step.transforms for inner in kinds_within(child))]
+        if kind in _CONTAINERS
+        else [kind]
+    )
 
 
 def is_v2(step: Any) -> bool:

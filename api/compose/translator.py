@@ -8,8 +8,10 @@ multiplication and addition together with `Normalize`, which the decoder can oft
 from __future__ import annotations
 
 import copy
+import itertools
 import logging
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,8 +31,9 @@ from ..pipeline.transforms.flip import RandomHorizontalFlip
 from ..pipeline.transforms.gaussian_blur import GaussianBlur
 from ..pipeline.transforms.normalize import NormalizeImage
 from .policies import timm_policy, torchvision_augmix
-from .python_steps import TRIAL_SIZES, Form, Size, python_transform, try_steps
+from .python_steps import TRIAL_SIZES, Form, Size, fixed_size, python_transform, try_steps
 from .steps import (
+    CHOICES,
     CONVERSIONS,
     FLIPS,
     MODE_CHANGES,
@@ -65,6 +68,8 @@ _SAME_ARGUMENTS: dict[str, tuple[Callable[..., Operation], str]] = {
 _TIMM_POLICIES = ("timm.RandAugment", "timm.AutoAugment", "timm.AugMixAugment")
 _TIMM_ERASING_VALUES = {"": 0.0, "const": 0.0, "pixel": "random", "rand": "random-color"}
 _CROPS = ("CenterCrop", "RandomCrop", "Pad", "timm.CenterCropOrPad")
+#: `RandomOrder` becomes a choice among all orders, if it has no more steps than this.
+_MOST_ORDERED_STEPS = 4
 #: Two sizes that any crop fits in.
 _HUGE_SIZES = ((1 << 16, 1 << 17), (1 << 18, 1 << 17))
 
@@ -109,14 +114,13 @@ class Translator:
         # Samples are handed on in buffers of one shape. So a step that returns several crops, or a random size, keeps
         # the steps after it in Python until the result is one image of one size again.
         for count in range(1, len(steps) + 1):
-            is_resized_later = any(_may_resize(step) for step in steps[count:])
+            is_resized_later = any(may_resize(step) for step in steps[count:])
             trial = try_steps(steps[:count], self.form, self.size or TRIAL_SIZES[0], is_resized_later)
             if trial.size is not None:
                 break
         self.operations.append(python_transform(steps[:count], self.form, trial.form is not None))
         if self.size is None and trial.size is not None:  # It may depend on the size of the made-up image.
-            is_fixed = try_steps(steps[:count], self.form, TRIAL_SIZES[1], False).size == trial.size
-            trial = trial if is_fixed else trial._replace(size=None)
+            trial = trial._replace(size=fixed_size(steps[:count], self.form))
         self.form, self.size = trial
         return count
 
@@ -184,7 +188,7 @@ class Translator:
             self._resize(step, kind)
         elif kind in ("RandomErasing", "timm.RandomErasing"):
             self._erase(step, kind)
-        elif kind in ("RandomApply", "RandomChoice"):
+        elif kind in CHOICES:
             self._branch(step, kind)
         else:
             _require(kind is not None, "it is not one of torchvision's or timm's steps, or it overrides one")
@@ -234,7 +238,15 @@ class Translator:
         elif kind == "Normalize":
             self._normalize(step)
         else:
-            self._change_dtype(step.dtype, getattr(step, "scale", True))
+            self._change_dtype(self._own_dtype(step.dtype), getattr(step, "scale", True))
+
+    def _own_dtype(self, dtype: Any) -> Any:
+        """`ToDtype` may have a dict with a dtype for each type of input, in which None changes nothing."""
+        if not isinstance(dtype, dict):
+            return dtype
+        own_type = sys.modules["torchvision.tv_tensors"].Image if self._form.kind == "image" else torch.Tensor
+        _require(own_type in dtype or "others" in dtype, "it has no dtype for the image")
+        return dtype.get(own_type, dtype.get("others")) or self._form.dtype
 
     def _change_dtype(self, dtype: Any, scales: bool) -> None:
         if dtype == self._form.dtype:
@@ -327,6 +339,11 @@ class Translator:
     def _branch(self, step: Any, kind: str) -> None:
         if kind == "RandomApply":
             branches, chances = [[inner for child in step.transforms for inner in flattened(child)]], [step.p]
+        elif kind == "RandomOrder":
+            _require(len(step.transforms) <= _MOST_ORDERED_STEPS, "it has too many orders")
+            orders = itertools.permutations(step.transforms)
+            branches = [[inner for child in order for inner in flattened(child)] for order in orders]
+            chances = [1 / len(branches)] * len(branches)
         else:
             branches, weights = [flattened(child) for child in step.transforms], step.p or [1] * len(step.transforms)
             chances = [weight / sum(weights) for weight in weights]
@@ -375,9 +392,9 @@ def _require(condition: bool, reason: str) -> None:
         raise UsageError(reason)
 
 
-def _may_resize(step: Any) -> bool:
+def may_resize(step: Any) -> bool:
     kind = kind_of(step)
-    return kind is None or "Crop" in kind or "Resize" in kind or kind in ("RandomApply", "RandomChoice")
+    return kind is None or "Crop" in kind or "Resize" in kind or kind in CHOICES
 
 
 def _scaled(fill: Any, scale: int) -> Fill:

@@ -9,7 +9,7 @@ import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -315,10 +315,16 @@ class CustomCropRGBImageDecoder(FramedDecoder, builtin="CustomCropRGBImageDecode
         if isinstance(choose_box, type) or not hasattr(getattr(choose_box, "py_func", choose_box), "__code__"):
             raise UsageError(f"choose_box must be a plain function of (height, width, index), not {choose_box!r}")
         self.output_size, self.choose_box = image_size("output_size", output_size), choose_box
+        self._identity = object()
         self._set_interpolation(interpolation)
 
+    def _planned_copy(self) -> Self:
+        planned = super()._planned_copy()
+        planned._identity = self._identity
+        return planned
+
     def settings(self) -> dict[str, Any]:
-        self._choose_boxes = _box_chooser(self.choose_box, Compiler.is_enabled)
+        self._choose_boxes = _box_chooser(self.choose_box, Compiler.is_enabled, self._identity)
         return super().settings()
 
     def _size(self) -> tuple[int, int]:
@@ -336,10 +342,13 @@ class CustomCropRGBImageDecoder(FramedDecoder, builtin="CustomCropRGBImageDecode
 
 
 @functools.lru_cache(maxsize=32)
-def _box_chooser(function: Callable[..., Any], compiles: bool) -> Callable[[Array, Array, Array, Array], None]:
+def _box_chooser(
+    function: Callable[..., Any], compiles: bool, decoder: object
+) -> Callable[[Array, Array, Array, Array], None]:
     """A function that has the user's one choose the boxes of a batch. It notes which sample it has reached.
 
-    It is remembered, so that later epochs compile nothing.
+    It is remembered, so that later epochs compile nothing. Another `decoder` gets its own, since numba freezes the
+    arrays that the function reads, and the user may have replaced them.
     """
     choose_box = Compiler.compile(function)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
@@ -58,7 +59,7 @@ class AspectBucketOrder:
             given = list(self.sizes) if isinstance(self.sizes, Iterable) else []
             if not given or not all(isinstance(size, Iterable) for size in given):
                 raise UsageError(f"sizes must be a list of pairs (height, width), not {self.sizes!r}")
-            object.__setattr__(self, "sizes", [image_size("each of sizes", size) for size in given])
+            object.__setattr__(self, "sizes", tuple(image_size("each of sizes", size) for size in given))
         if len(self.buckets) > _MOST_BUCKETS:
             raise UsageError(f"there may be {_MOST_BUCKETS} buckets at most. Give fewer sizes, or a larger multiple_of")
         IMAGE_PIXELS.check(max(height * width for height, width in self.buckets), "a bucket has")
@@ -177,6 +178,7 @@ class BucketSchedule:
 
     def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice, check: str = "") -> RemainingBatches:
         """`check` lists the cuts that the epoch has had so far."""
+        self._warn_of_small_buckets(rank_slice)
         key, cut = derive_key("order", seed, epoch), _Cut.of(start, rank_slice)
         found = re.findall(r"(\d{1,18}):([1-9]\d{0,17}):(\d{1,18});", check if start else "")
         cuts = [_Cut(*map(int, numbers)) for numbers in found] or [cut._replace(start=0)]
@@ -191,6 +193,17 @@ class BucketSchedule:
             spare=lambda number: int(self._population.draw(np.array([number % len(self._population)])).indices[0]),
             check="".join(map(str, cuts)),
         )
+
+    def _warn_of_small_buckets(self, rank_slice: RankSlice) -> None:
+        """`drop_last` leaves out other samples in each epoch, except in a bucket that has no full step at all."""
+        small = np.flatnonzero((self._sizes > 0) & (self._sizes < fewest_taken(rank_slice)))
+        if rank_slice.drop_last and len(small):
+            warnings.warn(
+                f"drop_last=True leaves the same {self._sizes[small].sum():,} samples out of every epoch, since their "
+                f"buckets do not fill one step of {rank_slice.step_size}: {[self.buckets[n] for n in small]!s:.200}. "
+                "Pass drop_last=False, or give AspectBucketOrder sizes= without those",
+                stacklevel=1,
+            )
 
     def _steps_after(self, key: int, position: int, cuts: Sequence[_Cut]) -> _Steps:
         used = np.zeros_like(self._sizes)

@@ -1,5 +1,7 @@
 """Whole recipes go through `from_torchvision` with every step compiled, and keep their meaning."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from support.augmenting import one_torch_thread  # noqa: F401
 from support.recipes import (
     MEAN,
     STD,
+    compiled,
     differing_statistics,
     levels_apart,
     originals,
@@ -24,6 +27,7 @@ from torchvision.transforms import InterpolationMode, v2
 from stoker.transforms import PythonTransform, from_torchvision
 
 BICUBIC, BILINEAR = InterpolationMode.BICUBIC, InterpolationMode.BILINEAR
+SMALL = subject(30, 38)
 VERSIONS = pytest.mark.parametrize("T", [v1, v2], ids=["v1", "v2"])
 BACK_ENDS = pytest.mark.parametrize("back_end", ["pil", "tensor"])
 
@@ -32,6 +36,12 @@ BACK_ENDS = pytest.mark.parametrize("back_end", ["pil", "tensor"])
 def scene(tmp_path_factory):
     """A file of two images of different sizes, of which the first is `subject()`."""
     return write_images(tmp_path_factory.mktemp("scene") / "scene.stoker", [subject(), picture(70, 50)])
+
+
+@pytest.fixture(scope="module")
+def small_scene(tmp_path_factory):
+    """A file of `SMALL` alone, for steps that are tested without a resize."""
+    return write_images(tmp_path_factory.mktemp("scene") / "small.stoker", [SMALL])
 
 
 @pytest.fixture(scope="module")
@@ -103,17 +113,23 @@ def test_the_references_validation_is_within_a_level_on_generated_images(scene, 
 FORMS = [(T, back_end) for T in (v1, v2) for back_end in ("pil", "tensor")]
 
 
+@functools.cache
+def references_images(policy):
+    """The policies take turns in the four forms, which all give the same operations."""
+    recipe = reference_training(*FORMS[POLICIES.index(policy) % 4], policy)
+    return recipe, originals(recipe, [subject()] * 400)
+
+
 @pytest.mark.parametrize(
     "policy", [*POLICIES[:2], *(pytest.param(policy, marks=pytest.mark.integration) for policy in POLICIES[2:])]
 )
 def test_the_references_training_has_the_same_distributions(scene, policy):
-    """The policies take turns in the four forms, which all give the same operations."""
-    recipe = reference_training(*FORMS[POLICIES.index(policy) % 4], policy)
-    assert differing_statistics(translated(scene, recipe, 1500), originals(recipe, [subject()] * 400)) == []
+    recipe, expected = references_images(policy)
+    assert differing_statistics(compiled(scene, recipe, 1500), expected) == []
 
 
 def test_the_comparison_notices_a_changed_recipe(scene):
-    expected = originals(reference_training(v2, "pil", "ra"), [subject()] * 400)
+    expected = references_images("ra")[1]
     for changed in {"policy": None}, {"policy": "ra", "magnitude": 20}, {"policy": "ra", "erasing": 0.6}:
         assert differing_statistics(translated(scene, reference_training(v2, "pil", **changed), 1500), expected)
 
@@ -122,21 +138,19 @@ def test_the_comparison_notices_a_changed_recipe(scene):
 @pytest.mark.parametrize(
     "options", [{"severity": 10, "alpha": 0.3}, {"mixture_width": 1, "chain_depth": 1, "all_ops": False, "fill": 200}]
 )
-def test_augmix_alone_has_the_same_distributions(scene, options):
+def test_augmix_alone_has_the_same_distributions(small_scene, options):
     def recipe(**options):
-        return v2.Compose([v2.Resize((32, 40)), v2.AugMix(**options), v2.ToImage(), v2.ToDtype(torch.float32, True)])
+        return v2.Compose([v2.AugMix(**options), v2.ToImage(), v2.ToDtype(torch.float32, True)])
 
-    expected = originals(recipe(**options), [subject()] * 600)
-    assert differing_statistics(translated(scene, recipe(**options), 1500), expected, 1) == []
-    assert differing_statistics(translated(scene, recipe(), 1500), expected, 1)
+    expected = originals(recipe(**options), [SMALL] * 600)
+    assert differing_statistics(compiled(small_scene, recipe(**options), 1500), expected, 1) == []
+    assert differing_statistics(compiled(small_scene, recipe(), 1500), expected, 1)
 
 
 @pytest.mark.parametrize("weights", [models.ResNet50_Weights.IMAGENET1K_V2, models.Swin_T_Weights.IMAGENET1K_V1])
 def test_a_preset_of_pretrained_weights(photos, weights):
-    assert python_steps(photos[0], weights.transforms()) == []
-    assert (
-        levels_apart(translated(photos[0], weights.transforms()), originals(weights.transforms(), photos[1])).max() < 1
-    )
+    recipe = weights.transforms()
+    assert levels_apart(compiled(photos[0], recipe), originals(recipe, photos[1])).max() < 1
 
 
 def _convert_image_to_rgb(image):
@@ -168,8 +182,7 @@ def view(T, *more):
     ids=["SimCLR", "DINO"],
 )
 def test_self_supervised_views(scene, recipe):
-    assert python_steps(scene, recipe) == []
-    assert differing_statistics(translated(scene, recipe, 1500), originals(recipe, [subject()] * 400)) == []
+    assert differing_statistics(compiled(scene, recipe, 1500), originals(recipe, [subject()] * 400)) == []
 
 
 @pytest.mark.parametrize(
@@ -181,12 +194,17 @@ def test_a_leading_random_crop_is_the_decoder(scene, steps):
     assert differing_statistics(translated(scene, recipe, 1000), originals(recipe, [subject()] * 400), 1) == []
 
 
+def test_large_scale_jitter(scene):
+    steps = [v2.ScaleJitter((32, 32), (0.5, 2.0)), v2.RandomHorizontalFlip(), v2.RandomCrop(32, None, True, 90)]
+    recipe = v2.Compose([*steps, v1.ToTensor()])
+    assert differing_statistics(compiled(scene, recipe, 1000), originals(recipe, [subject()] * 400), 1) == []
+
+
 @VERSIONS
 def test_cifars_pad_crop_and_flip(tmp_path, T):
     path = write_images(tmp_path / "cifar.stoker", [subject(32, 32)])
     recipe = T.Compose([T.RandomCrop(32, padding=4), T.RandomHorizontalFlip(), v1.ToTensor(), T.Normalize(MEAN, STD)])
-    assert python_steps(path, recipe) == []
-    assert differing_statistics(translated(path, recipe, 1500), originals(recipe, [subject(32, 32)] * 600)) == []
+    assert differing_statistics(compiled(path, recipe, 1500), originals(recipe, [subject(32, 32)] * 600)) == []
 
 
 TIMM_MODELS = {
@@ -212,8 +230,7 @@ def timm_config(name):
 def test_a_timm_models_validation_is_within_a_level_on_photos(photos, name):
     data, config = timm_config(name)
     recipe = data.create_transform(**config)
-    assert python_steps(photos[0], recipe) == []
-    assert levels_apart(translated(photos[0], recipe), originals(recipe, photos[1]), config["std"]).max() < 1
+    assert levels_apart(compiled(photos[0], recipe), originals(recipe, photos[1]), config["std"]).max() < 1
 
 
 @pytest.mark.integration
@@ -228,8 +245,7 @@ def test_a_timm_models_validation_is_within_a_level_on_photos(photos, name):
 )
 def test_timms_other_deterministic_recipes(photos, options):
     recipe = timm_config("resnet50.a1_in1k")[0].create_transform(**options)
-    assert python_steps(photos[0], recipe) == []
-    assert levels_apart(translated(photos[0], recipe), originals(recipe, photos[1])).max() < 1
+    assert levels_apart(compiled(photos[0], recipe), originals(recipe, photos[1])).max() < 1
 
 
 @pytest.mark.integration
@@ -246,19 +262,18 @@ def test_a_timm_models_training_has_the_same_distributions(scene, name):
 def timm_move_recipe(name, magnitude, **hparams):
     from timm.data import auto_augment
 
-    hparams = {"translate_const": 14, "img_mean": (124, 116, 104), **hparams}
+    hparams = {"translate_const": 7, "img_mean": (124, 116, 104), **hparams}
     policy = auto_augment.AutoAugment([[auto_augment.AugmentOp(name, 1.0, magnitude, hparams)]])
-    return v1.Compose([v1.Resize(subject().shape[:2]), policy, v1.ToTensor()])
+    return v1.Compose([policy, v1.ToTensor()])
 
 
 @pytest.mark.integration
-def test_each_of_timms_moves_gives_timms_pixels(scene):
+def test_each_of_timms_moves_gives_timms_pixels(small_scene):
     for name in pytest.importorskip("timm").data.auto_augment.NAME_TO_OP.keys() - {"GaussianBlurRand"}:
         for magnitude in 0, 7, 14:
             recipe = timm_move_recipe(name, magnitude, magnitude_max=15)
-            assert python_steps(scene, recipe) == []
             # There are two directions and two interpolations at most, and each side must give all of the other's.
-            sides = translated(scene, recipe, 48), originals(recipe, [subject()] * 48)
+            sides = compiled(small_scene, recipe, 48), originals(recipe, [SMALL] * 48)
             ours, theirs = (np.stack([*{image.tobytes(): image.ravel() for image in side}.values()]) for side in sides)
             apart = 255 * np.abs(ours[:, None] - theirs).mean(axis=2)
             assert max(apart.min(axis=0).max(), apart.min(axis=1).max()) < 0.05, name
@@ -269,24 +284,25 @@ def test_each_of_timms_moves_gives_timms_pixels(scene):
     "name, deviation",
     [("Brightness", 0.5), ("SolarizeIncreasing", 3), ("Rotate", float("inf")), ("GaussianBlurRand", 0)],
 )
-def test_timms_random_magnitudes(scene, name, deviation):
+def test_timms_random_magnitudes(small_scene, name, deviation):
     pytest.importorskip("timm")
     recipe = timm_move_recipe(name, 8, magnitude_std=deviation)
-    expected = originals(recipe, [subject()] * 700)
-    assert differing_statistics(translated(scene, recipe, 700), expected, 1) == []
-    assert differing_statistics(translated(scene, timm_move_recipe(name, 8 if deviation else 5), 700), expected, 1)
+    expected = originals(recipe, [SMALL] * 700)
+    assert differing_statistics(compiled(small_scene, recipe, 700), expected, 1) == []
+    changed = timm_move_recipe(name, 8 if deviation else 5)
+    assert differing_statistics(compiled(small_scene, changed, 700), expected, 1)
 
 
 @pytest.mark.integration
 @pytest.mark.parametrize("mode, count", [("const", 1), ("pixel", 1), ("rand", 1), ("const", 4)])
-def test_timms_erasing(scene, mode, count):
+def test_timms_erasing(small_scene, mode, count):
     erasing = pytest.importorskip("timm").data.random_erasing.RandomErasing(
         0.7, mode=mode, max_count=count, device="cpu"
     )
-    steps = [v1.Resize((32, 40)), v1.ToTensor(), v1.Normalize(MEAN, STD)]
+    steps = [v1.ToTensor(), v1.Normalize(MEAN, STD)]
     recipe = v1.Compose([*steps, erasing])
-    found, expected = translated(scene, recipe, 700), originals(recipe, [subject()] * 700)
-    assert python_steps(scene, recipe) == [] and differing_statistics(found, expected) == []
-    plain = translated(scene, v1.Compose(steps), 1), originals(v1.Compose(steps), [subject()])
+    found, expected = compiled(small_scene, recipe, 700), originals(recipe, [SMALL] * 700)
+    assert differing_statistics(found, expected) == []
+    plain = translated(small_scene, v1.Compose(steps), 1), originals(v1.Compose(steps), [SMALL])
     erased = [(images != before).astype(np.float32) for images, before in zip((found, expected), plain, strict=True)]
     assert differing_statistics(*erased, 1) == []

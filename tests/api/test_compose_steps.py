@@ -1,6 +1,8 @@
 """How `from_torchvision` treats single steps, and those that it cannot compile."""
 
+import itertools
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -9,13 +11,20 @@ import torchvision.transforms as v1
 from PIL import Image, ImageOps
 from support import encode, load, picture, write, write_images
 from support.augmenting import one_torch_thread  # noqa: F401
-from support.recipes import MEAN, STD, levels_apart, originals, plan_of, python_steps, translated
+from support.geometry import load_scenes, scene, write_scenes
+from support.recipes import MEAN, STD, compiled, levels_apart, originals, plan_of, python_steps, translated
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
 from stoker import Loader, PipelineError, UsageError
+from stoker import transforms as ops
 from stoker.fields import ImageField, MaskField
-from stoker.fields.decoders import MaskDecoder, RandomResizedCropRGBImageDecoder, SimpleRGBImageDecoder
+from stoker.fields.decoders import (
+    MaskDecoder,
+    PaddedRGBImageDecoder,
+    RandomResizedCropRGBImageDecoder,
+    SimpleRGBImageDecoder,
+)
 from stoker.pipeline import PipelineSpec
 from stoker.transforms import NormalizeImage, RandomErasing, from_torchvision
 
@@ -37,14 +46,23 @@ def files(tmp_path_factory):
 
 def assert_same(file, steps, python=(), most=1.0):
     (path, images), recipe = file, v1.Compose(steps)
-    assert python_steps(path, recipe) == list(python)
-    found, expected = translated(path, recipe), originals(recipe, images)
+    found, expected = compiled(path, recipe, python=python), originals(recipe, images)
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     level = 1 if found.dtype == np.uint8 or expected.max() > 8 else 1 / 255 if expected.min() >= 0 else 1 / 58
     assert np.abs(found.astype(float) - expected).mean() <= most * level
 
 
+def to_rgb(photo):
+    if photo.mode != "RGB":
+        photo = photo.convert("RGB")
+    return photo
+
+
 COMPILED = {
+    "a dtype for each type": [RESIZE, v2.ToImage(), v2.ToDtype({tv_tensors.Image: torch.half, "others": None}, True)],
+    "no dtype for this type": [RESIZE, v1.PILToTensor(), v2.ToDtype({tv_tensors.Image: torch.half, "others": None})],
+    "a crop of floats that pads": [v2.ToImage(), v2.ToDtype(torch.float32, True), v2.CenterCrop(60), NORMALIZE],
+    "a function of statements": [to_rgb, RESIZE, TENSOR],
     "no scaling": [RESIZE, v1.PILToTensor()],
     "floats without scaling": [RESIZE, v2.ToImage(), v2.ToDtype(torch.float32)],
     "half floats": [RESIZE, TENSOR, NORMALIZE, v2.ToDtype(torch.float16)],
@@ -96,6 +114,13 @@ def test_batches_are_contiguous_tensors_unless_asked(files):
 
 def test_a_single_step_gives_arrays_that_other_operations_can_follow(files):
     assert np.abs(translated(files["mixed"][0], RESIZE) - originals(RESIZE, MIXED).astype(int)).mean() < 1
+
+
+def test_another_decoder_may_take_the_place_of_one_that_gives_whole_images(files):
+    recipe = v1.Compose([v1.RandomHorizontalFlip(1), v1.RandomAutocontrast(1), TENSOR, NORMALIZE])
+    batch = load(files["mixed"][0], [PaddedRGBImageDecoder(), *from_torchvision(recipe)[1:]], batch_size=3)
+    for found, image in zip(batch, MIXED, strict=True):
+        assert levels_apart(found[None, :, : image.shape[0], : image.shape[1]], originals(recipe, [image])) < 0.01
 
 
 def test_a_choice_keeps_its_chances(files):
@@ -197,6 +222,55 @@ def test_steps_before_the_crop_that_need_one_size_are_compiled_if_the_images_hav
     assert_same(files["mixed"], steps, full_size("Pad, ToTensor, Resize, Normalize"), 0.001)
 
 
+def test_a_resize_of_the_shorter_side_gives_one_size_after_a_step_that_makes_squares(files):
+    def square(image):
+        return ImageOps.pad(image, (max(image.size),) * 2)
+
+    steps = [square, v1.Resize(32), v1.RandomInvert(1), TENSOR]
+    assert_same(files["mixed"], steps, full_size("square, Resize"), 0.001)
+    assert_same(files["same"], steps, ["PythonTransform(square)"])
+
+
+def test_a_coloured_border_stays_coloured_after_grayscale(files):
+    crop = v1.RandomCrop((48, 70), pad_if_needed=True, fill=(255, 0, 0))
+    images = compiled(files["same"][0], v1.Compose([v1.Grayscale(3), crop]))
+    assert (images == (255, 0, 0)).all(axis=3).sum(axis=(1, 2)).tolist() == [48 * 6] * 3
+
+
+def test_a_random_order_is_each_order_equally_often(files):
+    steps = [v1.RandomInvert(1), v1.RandomSolarize(100, 1), v1.RandomEqualize(1)]
+    found = compiled(files["same"][0], v1.RandomOrder(steps), 600)
+    orders = Counter(originals(v1.Compose(order), SAME[:1]).tobytes() for order in itertools.permutations(steps))
+    counts = Counter(image.tobytes() for image in found)
+    assert counts.keys() == orders.keys() and all(abs(counts[key] - 100 * orders[key]) < 40 for key in orders)
+
+
+def test_a_detection_recipe_is_done_by_the_decoder_and_its_targets_follow(tmp_path):
+    path = write_scenes(tmp_path / "scenes.stoker", [scene(40 + 5 * n, 70 - 3 * n, n) for n in range(6)])
+
+    def geometry(T):
+        crop = T.RandomApply([T.RandomIoUCrop(0.4, 0.9, 0.6, 1.8, [0.1, 0.3], 20)], 0.8)
+        return [T.RandomZoomOut(77, (1.0, 2.0), 0.7), crop, T.RandomHorizontalFlip(), T.Resize((24, 32))]
+
+    found = load_scenes(path, from_torchvision(v2.Compose(geometry(v2))))
+    expected = load_scenes(path, [PaddedRGBImageDecoder(), *geometry(ops)])
+    assert found["valid"].any() and all(np.array_equal(found[name], expected[name]) for name in expected)
+
+
+@pytest.mark.parametrize(
+    "steps, message",
+    [
+        ([v2.ColorJitter(0.1), v2.RandomIoUCrop(), RESIZE], "RandomIoUCrop needs the boxes.*Move colour steps"),
+        ([RESIZE, v2.SanitizeBoundingBoxes()], "SanitizeBoundingBoxes works on boxes. Leave it out"),
+        ([RESIZE, v2.ConvertBoundingBoxFormat("CXCYWH")], "box_convert"),
+        ([RESIZE, TENSOR, v2.RandomChoice([v2.CutMix(), v2.MixUp()])], "CutMix mixes.*stoker.transforms.CutMix"),
+    ],
+)
+def test_steps_that_need_more_than_the_image_are_refused_with_a_cure(steps, message):
+    with pytest.raises(UsageError, match=message):
+        from_torchvision(v2.Compose(steps))
+
+
 def test_a_transform_that_keeps_sizes_apart_works_where_torchs_loader_would(files):
     (path, images), recipe = files["mixed"], v1.Compose([v1.Resize(30), TENSOR])
     batches = Loader(path, 1, pipelines={"image": from_torchvision(recipe)})
@@ -219,6 +293,9 @@ def test_a_random_size_stays_in_python_until_it_is_fixed(files):
     recipe = v1.Compose([RESIZE, v2.RandomZoomOut(), v2.Resize((20, 20)), TENSOR])
     assert python_steps(files["mixed"][0], recipe) == ["PythonTransform(RandomZoomOut, Resize)"]
     assert translated(files["mixed"][0], recipe, 20).shape == (20, 3, 20, 20)
+    for seldom in v1.RandomApply([v1.CenterCrop(9)], 0.001), v2.RandomChoice([v1.CenterCrop(9), RESIZE], [1, 999]):
+        recipe = v1.Compose([RESIZE, seldom, v1.Resize((20, 20))])
+        assert python_steps(files["mixed"][0], recipe) == [f"PythonTransform({type(seldom).__name__}, Resize)"]
 
 
 def test_python_steps_follow_the_seed_and_leave_the_programs_draws_alone(files):

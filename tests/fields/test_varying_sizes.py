@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from numba.core import event
 from PIL import Image, ImageOps
 from support import MEAN, STD, encode, picture, write, write_images
 from support.geometry import IGNORE, scene, write_scenes
@@ -150,6 +151,18 @@ def test_an_image_smaller_than_its_crop_names_the_sample_and_cures_that_work(pat
 def test_a_bad_box_is_refused(path, choose_box, message):
     with pytest.raises(PipelineError, match=message):
         samples(path, [D.CustomCropRGBImageDecoder(8, choose_box)])
+
+
+def test_a_box_chooser_is_compiled_once_and_a_new_decoder_sees_the_users_new_array(path):
+    def choose_box(height, width, index):
+        return tops[index], 0, 8, 8
+
+    for tops in np.arange(9), np.arange(9) + 5:
+        loader = loader_of(path, [D.CustomCropRGBImageDecoder(8, choose_box)], batch_size=9)
+        with event.install_recorder("numba:compile") as compiled:
+            images = next(iter(loader))["image"]
+        assert not compiled.buffer
+        assert np.array_equal(images, [image[top : top + 8, :8] for image, top in zip(IMAGES, tops, strict=True)])
 
 
 def test_scale_jitter_draws_a_size_for_each_image(path):

@@ -58,11 +58,20 @@ def test_ranks_stay_on_one_bucket_and_lose_no_sample(path, world_size):
     assert [len(rank) for rank in exact] == [len(list(rank)) for rank in exact]
 
 
+@pytest.mark.filterwarnings("ignore:drop_last")
 def test_drop_last_leaves_out_only_short_steps(path):
     (loader,) = loaders(path, 5, drop_last=True)
     found = steps([loader])
     assert [len(step) for step in found] == [5] * len(loader) == [5] * sum(count // 5 for count in COUNTS)
     assert loader.state_dict()["just_finished"] and flat(found) != flat(steps([loader]))
+
+
+@pytest.mark.filterwarnings("error:drop_last")
+def test_samples_that_drop_last_would_never_give_are_reported_with_a_cure(path):
+    with pytest.warns(UserWarning, match=r"same 3 samples.*step of 6: \[\(12, 4\), \(4, 12\)\].*sizes= without those"):
+        iter(loaders(path, 3, 2, drop_last=True)[0])
+    (loader,) = loaders(path, 6, drop_last=True, order=AspectBucketOrder(sizes=BUCKETS[1:-1]))
+    assert {int(label) for _ in range(6) for _, labels in loader for label in labels.flatten()} == set(EVERY)
 
 
 def test_the_order_depends_on_the_seed_and_the_epoch(path):
