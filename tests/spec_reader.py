@@ -1,6 +1,7 @@
 """A reader written from docs/format.md and its pages on tiles. It uses none of Stoker's code or a file's `record`s."""
 
 import base64
+import contextlib
 import hashlib
 import io
 import json
@@ -89,7 +90,7 @@ def part_checksums(value, checksum):
 
 
 def read_video(record, value):
-    """Each frame's time and pixels. For kept packets: its stamp, its orientation, and its values with their kinds."""
+    """Each frame's time and pixels."""
     start, duration, count, height, width, seed, least, greatest, is_regular = struct.unpack_from("<8xQd4I3B", record)
     assert len(value) == start + 72 * count
     times, frames = [], []
@@ -107,11 +108,36 @@ def read_video(record, value):
         assert (headers_crc, size) == (crc32(headers), [height, width]) and least <= codec <= greatest
         times.append(time)
         if codec == 2:
-            frames.append((stamp, orientation, values))
+            frames.append(upright(decoded_frame(values, stamp), orientation))
         else:
             frames.append(read_value("image", {"mode": "RGB"}, row[24:], {0x53544B << 40: values[0][1]}))
     assert is_regular == all(abs(time * count / duration - number) <= 0.25 for number, time in enumerate(times))
     return {"times": times, "duration": duration, "frames": frames}
+
+
+def decoded_frame(values, stamp):
+    import av
+
+    (kind, setup), frames = values[0], []
+    assert kind == 1
+    codec, pixel_format, tag, *numbers = struct.unpack_from("<24s24s4s3I3Bx", setup)
+    decoder = av.CodecContext.create(codec.rstrip(b"\0").decode(), "r")
+    decoder.pix_fmt, decoder.codec_tag, decoder.extradata = (
+        pixel_format.rstrip(b"\0").decode(),
+        tag.decode(),
+        setup[68:],
+    )
+    names = "width", "height", "bits_per_coded_sample", "reorder_depth", "colorspace", "color_range"
+    for name, number in zip(names, numbers, strict=True):
+        setattr(decoder, name, number)
+    for number, (kind, data) in enumerate(values):
+        if kind == 0:
+            packet = av.Packet(data)
+            packet.pts = number
+            with contextlib.suppress(av.InvalidDataError):
+                frames += decoder.decode(packet)
+    (frame,) = (frame for frame in frames + decoder.decode(None) if frame.pts == stamp)
+    return frame.to_ndarray(format="rgb24")
 
 
 def read_value(kind, parameters, record, values):
@@ -176,7 +202,10 @@ def read_value(kind, parameters, record, values):
         return np.frombuffer(data, dtype).reshape(height, width, channels)
     if codec == 1:
         check_jpeg_index(value, values[index_pointer])
-    pixels = np.atleast_3d(np.asarray(Image.open(io.BytesIO(value)).convert(parameters["mode"])))
+    return upright(np.atleast_3d(np.asarray(Image.open(io.BytesIO(value)).convert(parameters["mode"]))), orientation)
+
+
+def upright(pixels, orientation):
     pixels = pixels.swapaxes(0, 1) if orientation >= 5 else pixels
     return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,6 +20,8 @@ T = TypeVar("T")
 MISFIT = "the video's record does not fit its value"
 # Wanted rows that are at most this many frames apart are read together, with those between them.
 _ROW_GAP = 32
+# Runs that lie back to back are read together, up to this many bytes, since a store charges for each request.
+_MOST_AT_ONCE = 4 << 20
 # Bytes that fail a checksum are read again, since a network may have damaged them.
 _ATTEMPTS = 3
 
@@ -32,6 +35,17 @@ class Run(NamedTuple):
     rows: Array
     #: The values with their headers, as they are stored.
     data: memoryview
+
+
+class _Extent(NamedTuple):
+    """Where a run lies in the video's value."""
+
+    start: int
+    stop: int
+    rows: Array
+    #: The place among `rows`, and the number, of the frame that needs all of it.
+    last: int
+    number: int
 
 
 def misfits(records: Array, sizes: Array) -> Array:
@@ -76,13 +90,17 @@ class StoredVideo:
         """The runs that hold some frames, whose numbers are distinct and ascending. Each is read when it is reached."""
         rows = self.rows(numbers)
         starts, stops = rows["offset"].tolist(), (rows["offset"] + rows["size"]).tolist()
-        first = 0
-        for end in range(1, len(rows) + 1):
-            if end == len(rows) or starts[end] != starts[first]:
-                longest = max(range(first, end), key=stops.__getitem__)
-                values, data = self._retried(self._values, rows[longest : longest + 1], int(numbers[longest]))
-                yield Run(values, rows[first:end], data)
-                first = end
+        firsts = [place for place, start in enumerate(starts) if not place or start != starts[place - 1]]
+        together: list[_Extent] = []
+        for first, end in pairwise([*firsts, len(rows)]):
+            last = max(range(first, end), key=stops.__getitem__)
+            extent = _Extent(starts[first], stops[last], rows[first:end], last - first, int(numbers[last]))
+            if together and (extent.start != together[-1].stop or extent.stop - together[0].start > _MOST_AT_ONCE):
+                yield from self._retried(self._adjacent_runs, together)
+                together = []
+            together.append(extent)
+        if together:
+            yield from self._retried(self._adjacent_runs, together)
 
     def _nearby_rows(self, numbers: list[int]) -> bytes:
         width, start, seed = FRAME_ROW.itemsize, int(self.record["rows_offset"]), int(self.record["seed"])
@@ -101,15 +119,18 @@ class StoredVideo:
             raise CorruptDatasetError(f"the row of frame {numbers[fits.argmin()]} does not fit the video's record")
         return joined
 
-    def _values(self, row: Array, number: int) -> tuple[list[tuple[int, memoryview]], memoryview]:
-        start = int(row["offset"][0])
-        data = memoryview(self._read(start, start + int(row["size"][0])))
-        sample = StoredSample(FRAME_SCHEMA, "", number, row, data)
-        try:
-            sample.verify()
-        except CorruptDatasetError as error:
-            raise CorruptDatasetError(f"in frame {number}, {error.cause}") from None
-        return [(value.field_number, value.data) for value in sample.values()], data
+    def _adjacent_runs(self, extents: list[_Extent]) -> list[Run]:
+        runs, origin = [], extents[0].start
+        data = memoryview(self._read(origin, extents[-1].stop))
+        for start, stop, rows, last, number in extents:
+            own = data[start - origin : stop - origin]
+            sample = StoredSample(FRAME_SCHEMA, "", number, rows[last : last + 1], own)
+            try:
+                sample.verify()
+            except CorruptDatasetError as error:
+                raise CorruptDatasetError(f"in frame {number}, {error.cause}") from None
+            runs.append(Run([(value.field_number, value.data) for value in sample.values()], rows, own))
+        return runs
 
     def _retried(self, read: Callable[..., T], *arguments: Any) -> T:
         for _ in range(_ATTEMPTS - 1):

@@ -53,14 +53,17 @@ class Video:
         return self._stored.times(0, len(self)).copy()
 
     def __getitem__(self, index: Any) -> Array:
-        within = index[1:] if isinstance(index, tuple) else ()
-        chosen = np.arange(len(self))[index[0] if isinstance(index, tuple) else index]
+        first, *within = index if isinstance(index, tuple) and index else (index,)
+        if first is Ellipsis or first is None:
+            return self[:][index]  # type: ignore[no-any-return]
+        chosen = np.arange(len(self))[first]
         numbers, places = np.unique(chosen, return_inverse=True)
         frames = np.empty((len(numbers), *self.shape[1:]), np.uint8)
         for place, frame in enumerate(self._frames(numbers)):
             frames[place] = frame
-        picked = frames if np.array_equal(numbers, chosen) else frames[places.reshape(np.shape(chosen))]
-        return picked[(*[slice(None)] * np.ndim(chosen), *within)]
+        if isinstance(first, slice):
+            return (frames[::-1].copy() if (first.step or 1) < 0 else frames)[:, *within]
+        return frames[places.reshape(np.shape(chosen))[()], *within]  # type: ignore[no-any-return]
 
     def __iter__(self) -> Iterator[Array]:
         return self._frames(np.arange(len(self)))

@@ -23,7 +23,7 @@ def chosen_targets(options):
     """The classes of the targets to run, and the share of the cases that each gets."""
     if options.module:
         kinds = importlib.import_module(f".{options.module}", __package__).TARGETS
-        return kinds, [1] * len(kinds)
+        return kinds, [getattr(kind, "share", 1) for kind in kinds]
     from .container import ContainerTarget
     from .jpeg import DecoderTarget, IndexerTarget
 

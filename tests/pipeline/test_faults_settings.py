@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import picture, write
 from support.targets import objects, write_objects
+from support.video import moving_frames, write_videos
 
 from stoker import AspectBucketOrder, Loader, PipelineError, PipelineSpec
 from stoker import transforms as T
@@ -128,12 +129,28 @@ FOR_OBJECTS = {
     "RandomZoomOut": {"fill": FILL, "side_range": ((1, 2), (3, 3)), **P},
     "ScaleJitter": {"target_size": SIZE, "scale_range": ((1, 2), (0.5, 1)), "interpolation": MODE},
 }
-VALUES |= FOR_OBJECTS
+#: And for those that need a file of videos.
+FOR_CLIPS = {
+    "ClipDecoder": {
+        "decoder": (None, D.ResizeRGBImageDecoder(6)),
+        "num_frames": (4, 2),
+        "stride": (None, 2),
+        "fps": (None, 10),
+        "evenly": (False, True),
+        "start": (6, "random"),
+        "num_clips": (None, 2),
+        "short": ("pad", "loop"),
+    },
+    "FrameNumberDecoder": {"follow": ("video", "view")},
+    "FrameTimeDecoder": {"follow": ("video", "view")},
+}
+VALUES |= FOR_OBJECTS | FOR_CLIPS
 #: Arguments that need other values beside them to have an effect, or that cannot be given beside those above.
 ALONE = [
     ("RandomHorizontalFlip", "flip_prob", {"flip_prob": (1, 0)}),
     ("RandomRotation", "expand", {"degrees": ((30, 30),), "expand": (False, True)}),
     ("RandomCrop", "pad_if_needed", {"size": (30,), "pad_if_needed": (True, False)}),
+    ("ToTorchImage", "time_first", {"time_first": (False, True)}),
     ("NDArrayDecoder", "layout", {"layout": ("hwc", "chw")}),
     ("PythonTransform", "batched", {"function": (lambda x: np.array(x)[::-1],), "batched": (False, True)}),
 ]
@@ -160,6 +177,7 @@ def path(tmp_path_factory):
     folder = tmp_path_factory.mktemp("settings")
     write(folder / "captions.stoker", {"captions": JSONField()}, [(list("abcdef"),)] * 16)
     write_objects(folder / "objects.stoker", [objects(16, 20, n) for n in range(16)])
+    write_videos(folder / "videos.stoker", [moving_frames(9, 8, 10)] * 2)
     return write(folder / "a.stoker", fields, samples)
 
 
@@ -176,10 +194,18 @@ def loader_of_objects(path, operation):
     return Loader(path, 16, num_workers=1, seed=0, pipelines=pipelines | {"image": image})
 
 
+def loader_of_clips(path, operation):
+    pipelines = {"video": [D.ClipDecoder(None, 4)], "view": PipelineSpec("video", D.ClipDecoder(None, 2))}
+    pipelines["about" if type(operation).__name__.startswith("Frame") else "video"] = [operation]
+    return Loader(path.with_name("videos.stoker"), 2, num_workers=1, seed=0, pipelines=pipelines)
+
+
 def loader_with(path, operation):
     name, pipelines = type(operation).__name__, dict.fromkeys(["image", "mask", "boxes", "tokens", "array"])
     if name in FOR_OBJECTS:
         return loader_of_objects(path, operation)
+    if name in FOR_CLIPS or name == "ToTorchImage":
+        return loader_of_clips(path, operation)
     if name == "RandomCaptionDecoder":
         return Loader(path.with_name("captions.stoker"), 16, num_workers=1, seed=0, pipelines={"captions": [operation]})
     if name.startswith(("Box", "Mask")):

@@ -93,6 +93,14 @@ def test_composed_sources_read_in_ranges_too(long_video, opened, tmp_path):
     assert bytes_read() < long_video.stat().st_size / 8
 
 
+def test_neighbouring_frames_take_one_request(long_video, monkeypatch):
+    with clip_loader(long_video, [D.ClipDecoder(None, 16, start=300)], os_cache=False, indices=[0]) as loader:
+        sizes, read_into = [], LocalFile.read_into
+        monkeypatch.setattr(LocalFile, "read_into", lambda *a: (sizes.append(len(a[1])), read_into(*a))[1])
+        np.testing.assert_array_equal(next(iter(loader))["video"][0], FRAMES[300:316])
+    assert sizes[-2:] == [16 * FRAME_ROW.itemsize, first_video(long_video)[2]["size"][300:316].sum()]
+
+
 def test_a_short_video_is_read_with_its_sample(opened, tmp_path):
     path = write(tmp_path / "short.stoker", {"video": VideoField()}, [FRAMES[:3], FRAMES[3:6]])
     source, options, _ = opened(path.read_bytes())

@@ -39,6 +39,10 @@ def test_a_video_acts_as_an_array_of_frames(tmp_path):
         np.array([[1], [0]]),
         (2, slice(3), 4),
         ([5, 6], ..., 0),
+        (..., 0),
+        ([5, 6], [1, 2]),
+        (slice(4), [1, 2]),
+        np.arange(12) % 5 == 0,
     ):
         np.testing.assert_array_equal(video[index], FRAMES[index], strict=True)
     np.testing.assert_array_equal(np.asarray(video), FRAMES)
