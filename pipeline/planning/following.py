@@ -54,6 +54,13 @@ def warn_of_unfollowed(chains: Sequence[Chain]) -> None:
                     "If it holds a label for each pixel, store it in a MaskField, which follows its image. Otherwise "
                     f"start its pipeline with FollowingImageDecoder({other.name!r})",
                 )
+            elif (scale := _scale_of_pair(chain, other)) and (_moves_at_random(chain) or _moves_at_random(other)):
+                _warn(
+                    chain,
+                    f"it seems to be one of a pair with {other.name!r}, but each draws its own crops and flips. To "
+                    f"line them up, start its pipeline with FollowingImageDecoder({other.name!r}, scale={scale}), and "
+                    "leave out its own geometric steps",
+                )
 
 
 def moves_of(operation: Operation, stream: int, before: State, after: State) -> tuple[Move, ...]:
@@ -181,6 +188,26 @@ def _stored_shape(chain: Chain) -> tuple[Any, ...]:
 def _is_left_behind(chain: Chain, image: Chain) -> bool:
     """Whether `chain` has the size of `image`. A second image with moves of its own is taken for an unrelated one."""
     return bool(_stored_sizes(chain) & _stored_sizes(image)) and not (chain.is_image and _moves(chain))
+
+
+def _scale_of_pair(chain: Chain, other: Chain) -> int | None:
+    """How many times larger an image field is than another, if the two seem to be pairs and it should follow.
+
+    Unrelated images often have one size. Pairs are those that `--pair` wrote, or whose sizes vary in the same way.
+    """
+    if not (chain.is_image and other.is_image):
+        return None
+    own, others = (
+        [size for side in ("height", "width") for size in each.source.entry.range_of(side)] for each in (chain, other)
+    )
+    scale = own[0] // max(others[0], 1)
+    fits = own == [scale * size for size in others] and (scale, chain.source.number) > (1, other.source.number)
+    is_declared = "pair_scales" in chain.source.storage.description.metadata
+    return scale if fits and (is_declared or not _stored_sizes(chain)) else None
+
+
+def _moves_at_random(chain: Chain) -> bool:
+    return any(_has_move(step) and type(step).__name__.startswith("Random") for step in _all_operations(uses_of(chain)))
 
 
 def _stored_sizes(chain: Chain) -> set[tuple[Any, ...]]:

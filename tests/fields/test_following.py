@@ -303,6 +303,17 @@ def test_sizes_that_do_not_fit_name_the_sample_and_the_cure(tmp_path):
     assert pairs(path, crop, [D.FollowingImageDecoder(scale=2, layout="chw")])[1].shape == (1, 2, 16, 16)
 
 
+def test_a_pair_whose_images_draw_their_own_crops_gets_a_warning_whose_cure_works(tmp_path):
+    samples = [(picture(side, 12), picture(2 * side, 24)) for side in (10, 11)]
+    path = write(tmp_path / "a.stoker", {"low": ImageField(), "high": ImageField()}, samples)
+    crop = [D.RandomCropRGBImageDecoder(8)]
+    with pytest.warns(UserWarning, match=r"'high': it seems to be one of a pair.*Decoder\('low', scale=2\)"):
+        Loader(path, pipelines={"low": crop, "high": [D.RandomCropRGBImageDecoder(16)]})
+    with warnings.catch_warnings(action="error"):
+        Loader(path, pipelines={"low": crop, "high": [D.FollowingImageDecoder("low", scale=2)]})
+        Loader(path, pipelines={"low": crop, "view": PipelineSpec("low", *crop), "high": None})
+
+
 def test_a_step_that_is_copied_into_a_followers_pipeline_is_caught(path):
     image = [D.SimpleRGBImageDecoder(), T.RandomHorizontalFlip()]
     with pytest.raises(PipelineError, match="'keypoints': RandomHorizontalFlip moves pixels, but is given coordinates"):

@@ -1,6 +1,7 @@
 """COCO's JSON as a source, as COCO, LVIS, CVAT and Roboflow write it."""
 
 import json
+import re
 import sys
 from collections import defaultdict
 
@@ -21,6 +22,8 @@ from support.annotated import (
     values_of,
 )
 from support.sources import make_tar, make_zip, png, put
+
+from stoker.tools.dump_dataset import main as dump_dataset
 
 convert = source_support.convert
 mask_tools = pytest.importorskip("pycocotools.mask")
@@ -130,6 +133,11 @@ def test_annotations_without_a_place_are_labels(read):
     assert values_of(read(coco(notes)), "label") == [3, 1]
     several = read(coco([*notes, notes[0] | {"category_id": 1}]))
     assert type(several.dataset.fields["label"]).__name__ == "MultiLabelField" and "boxes" not in several.dataset.fields
+
+
+def test_an_images_id_is_not_shown_as_its_class(read, capsys):
+    assert dump_dataset([str(read(coco()).path), "--sample=0"]) == 0
+    assert not re.search("image_id.*cat", capsys.readouterr().out)
 
 
 def test_a_file_without_annotations_has_images_without_objects(read):

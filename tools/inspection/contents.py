@@ -34,8 +34,9 @@ class Contents:
         lists = [number for number, field in self.fields.items() if isinstance(field, MultiLabelField)]
         #: The number of the field that the class names belong to, if each sample has several labels.
         self.label_list = None if named else next(iter(lists), None)
+        are_classes_free = storage.description.classes and not lists and not self.of_type("boxes")
         #: The number of the field that holds the labels. A file does not record it, so it is chosen by name.
-        self.label = next(iter(named or (integers if storage.description.classes and not lists else [])), None)
+        self.label = next(iter(named or (integers if are_classes_free else [])), None)
 
     def of_type(self, *types: str) -> list[int]:
         return [number for number, entry in enumerate(self.entries) if entry.type in types]
