@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .dataset_format.write.merging import merge_datasets
     from .dataset_format.write.writer import DatasetWriter
     from .loader.dataset import Dataset
+    from .loader.frame_windows import FrameWindows
     from .loader.loader import Loader
     from .loader.mix import Mix
     from .loader.order.aspect_buckets import AspectBucketOrder
@@ -38,6 +39,7 @@ __all__ = [
     "CorruptDatasetError",
     "Dataset",
     "DatasetWriter",
+    "FrameWindows",
     "Join",
     "LimitError",
     "Loader",
@@ -62,6 +64,7 @@ _HOMES = {
     "CorruptDatasetError": ".dataset_format.common.errors",
     "Dataset": ".loader.dataset",
     "DatasetWriter": ".dataset_format.write.writer",
+    "FrameWindows": ".loader.frame_windows",
     "Join": ".dataset_format.compose.join",
     "LimitError": ".dataset_format.common.errors",
     "Loader": ".loader.loader",

@@ -33,6 +33,7 @@ from .mask.decoder import MaskDecoder
 from .mask.instance_decoder import InstanceMaskDecoder
 from .scalar_decoders import FloatDecoder, IntDecoder
 from .video.decoders import ClipDecoder, FrameNumberDecoder, FrameTimeDecoder
+from .video.episodes import FrameArrayDecoder, FramePaddingDecoder
 
 __all__ = [
     "BoxAttributeDecoder",
@@ -46,7 +47,9 @@ __all__ = [
     "CustomCropRGBImageDecoder",
     "FloatDecoder",
     "FollowingImageDecoder",
+    "FrameArrayDecoder",
     "FrameNumberDecoder",
+    "FramePaddingDecoder",
     "FrameTimeDecoder",
     "GeometryDecoder",
     "InstanceMaskDecoder",

@@ -14,7 +14,7 @@ from ..dataset_format.common.arguments import checked_indices
 from ..dataset_format.common.errors import StokerError, UsageError
 from ..dataset_format.common.memory import Array
 from ..dataset_format.compose.source import ComposedSource
-from ..dataset_format.compose.storage import Subset, SubsetStorage
+from ..dataset_format.compose.storage import Subset, SubsetStorage, windows_of
 from ..dataset_format.read.storage import Storage
 from ..dataset_format.sample import StoredSample
 from ..dataset_format.write.copying import EncodedValue, encoded_value
@@ -23,6 +23,7 @@ from ..fields.array.field import NDArrayField
 from ..fields.base import Field
 from ..fields.registry import load_field
 from ..fields.scalar_fields import ScalarField
+from ..fields.video.video import Video
 from ..pipeline.interop.convert import copy_into
 
 Out = TypeVar("Out")
@@ -185,11 +186,15 @@ class Dataset:
 
     def _decode(self, sample: StoredSample, number: int, field: Field) -> Any:
         try:
-            return sample.decode(number, field.decode)
+            value = sample.decode(number, field.decode)
         except NotImplementedError:
             from .single_sample import run_decoder
 
             return run_decoder(self._storage, number, field, sample.position)
+        if isinstance(value, Video):
+            first, stop = windows_of(self._storage, number, np.array([sample.position]))[0].tolist()
+            value.window = slice(first, min(stop, len(value)))
+        return value
 
     def close(self) -> None:
         """Release the dataset's files. Values and views that were read earlier stay valid."""

@@ -92,7 +92,7 @@ def _field_of(name: str, operations: Any, pipelines: Pipelines, storage: Storage
         if isinstance(followed, PipelineSpec) and isinstance(followed.source, str):
             return followed.source
     names = [entry.name for entry in fields if entry.name == decoder.follow]
-    kinds = ("video",) if isinstance(decoder, ClipOperation) else ("image", "video")
+    kinds = ("video", "array", "tensor") if isinstance(decoder, ClipOperation) else ("image", "video")
     return next(iter(names or [entry.name for kind in kinds for entry in fields if entry.type == kind]), name)
 
 

@@ -22,13 +22,17 @@ from .state import CHANNELS_BEFORE_TIME, Allocation, AssumedLayout, State
 
 
 class Clips(NamedTuple):
-    """The frames that were decoded for a batch."""
+    """The frames, or the rows of an array, that an output has in a batch."""
 
     #: Each frame's number in its video, and its time. Both have the shape (B, T) or (B, clips, T).
     numbers: Array
-    times: Array
+    times: Array | None
     #: The number of frames in each video.
     lengths: Array
+    #: The frame from which offsets count, with a last axis of length 1.
+    starts: Array
+    #: The numbers before those outside the video were replaced.
+    wanted: Array
 
 
 class ClipRequest(NamedTuple):
@@ -40,6 +44,8 @@ class ClipRequest(NamedTuple):
     #: The records and the `storage_state` of its field.
     records: Array
     states: Array
+    #: The first frame that each sample stands for, and the one after its last. That may lie past the video's end.
+    windows: Array
     #: For a video field, this gives the `StoredVideo` of the sample at a position of the batch.
     video: Callable[[int], Any]
     #: This makes the error to raise, from a message or an exception and a sample's position in the batch.
@@ -68,8 +74,13 @@ class ClipOperation(BuiltinOperation):
         """The frames as a field of images, and their decoder. These are planned in place of this operation."""
         raise NotImplementedError
 
-    def _choose(self, request: ClipRequest, leader: Clips | None) -> Array:
-        """The numbers of the frames to decode, with the batch's axis first. Each must be one that its video has."""
+    @property
+    def _depth(self) -> int:
+        """The number of outputs in the line that it follows. They must run before it."""
+        return 0 if self._leader is None else self._leader._depth + 1
+
+    def _pick(self, request: ClipRequest, leader: Clips | None) -> Clips:
+        """The frames of this output, without their times. Each number must be one that its video has."""
         raise NotImplementedError
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
@@ -83,13 +94,21 @@ class ClipFollower(ClipOperation):
     """A decoder that gives something other than pixels for the frames of a clip."""
 
     def __init__(self, follow: str | bool = True) -> None:
-        if not isinstance(follow, str | bool):
-            raise UsageError(f"follow must be the name of an output of clips, or True, not {follow!r}")
-        self.follow = follow
+        self.follow = checked_follow(follow)
 
-    def _gather(self, request: ClipRequest, leader: Clips) -> Array:
+    def _pick(self, request: ClipRequest, leader: Clips | None) -> Clips:
+        assert leader is not None
+        return leader
+
+    def _gather(self, request: ClipRequest, clips: Clips) -> Array:
         """The whole batch."""
         raise NotImplementedError
+
+
+def checked_follow(follow: Any) -> str | bool:
+    if not isinstance(follow, str | bool):
+        raise UsageError(f"follow must be the name of an output of clips, or True, not {follow!r}")
+    return follow
 
 
 def _refuse_outside_loader(*arguments: Any) -> NoReturn:

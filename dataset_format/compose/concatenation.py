@@ -123,7 +123,7 @@ def _lanes(
     return [
         end_to_end(
             [
-                Lane([taken(part, each, fields) for each in lane.origins], lane.route)
+                lane.with_origins([taken(part, each, fields) for each in lane.origins])
                 for part, lane in enumerate(held_by)
             ],
             bounds,

@@ -19,6 +19,10 @@ from ..read.storage import Storage
 
 #: A map from a dataset's indices to *places*, which count through the samples of a lane's origins, end to end.
 Route: TypeAlias = Callable[[Array], Array]
+#: A map from a dataset's indices to the stretch of frames that each stands for: the first, and the one after the last.
+WindowsOf: TypeAlias = Callable[[Array], Array]
+
+_ALL_FRAMES = np.array([0, 1 << 62], np.int64)
 
 
 class ComputedIndices(Protocol):
@@ -62,14 +66,19 @@ class Origin(NamedTuple):
 class Lane:
     """Fields that are stored together. Without a `route`, the dataset's samples are those of the origins in order."""
 
-    def __init__(self, origins: Sequence[Origin], route: Route | None = None) -> None:
-        self.origins, self.route = origins, route
+    def __init__(
+        self, origins: Sequence[Origin], route: Route | None = None, windows_of: WindowsOf | None = None
+    ) -> None:
+        self.origins, self.route, self.windows_of = origins, route, windows_of
         self.fields = list(origins[0].picks)
         #: The first place of each origin, and then the number of places.
         self.bounds = bounds_of([len(origin.leaf) for origin in origins])
 
     def places(self, indices: Array) -> Array:
         return indices if self.route is None else self.route(indices)
+
+    def windows(self, indices: Array) -> Array:
+        return all_frames(len(indices)) if self.windows_of is None else self.windows_of(indices)
 
     def find(self, index: int) -> tuple[Origin, int]:
         """The origin of one sample, and the sample's index in that leaf."""
@@ -80,11 +89,18 @@ class Lane:
     def renumbered(self, numbers: Mapping[int, int]) -> Lane:
         """The lane with only the fields that are keys of `numbers`, each under its new number."""
         kept = [field for field in self.fields if field in numbers]
-        return Lane([Origin(leaf, {numbers[n]: picks[n] for n in kept}) for leaf, picks in self.origins], self.route)
+        return self.with_origins([Origin(leaf, {numbers[n]: picks[n] for n in kept}) for leaf, picks in self.origins])
+
+    def with_origins(self, origins: Sequence[Origin]) -> Lane:
+        return Lane(origins, self.route, self.windows_of)
+
+    def within(self, windows_of: WindowsOf) -> Lane:
+        return Lane(self.origins, self.route, windows_of)
 
     def taking(self, chosen: Chosen) -> Lane:
         """The lane of a dataset whose sample `i` is this one's sample `chosen[i]`."""
-        return Lane(self.origins, partial(_through_subset, self, chosen))
+        windows_of = self.windows_of and partial(_through_subset, self.windows, chosen)
+        return Lane(self.origins, partial(_through_subset, self.places, chosen), windows_of)
 
 
 def leaf_lane(leaf: Storage) -> Lane:
@@ -97,7 +113,13 @@ def end_to_end(lanes: Sequence[Lane], bounds: Array) -> Lane:
     if all(lane.route is None for lane in lanes):
         return Lane(origins)
     first_places = bounds_of([int(lane.bounds[-1]) for lane in lanes])
-    return Lane(origins, partial(_through_parts, [lane.route for lane in lanes], bounds, first_places))
+    windows_of = partial(_windows_of_parts, lanes, bounds) if any(lane.windows_of for lane in lanes) else None
+    return Lane(origins, partial(_through_parts, [lane.route for lane in lanes], bounds, first_places), windows_of)
+
+
+def all_frames(count: int) -> Array:
+    """The windows of samples that stand for their whole videos."""
+    return np.broadcast_to(_ALL_FRAMES, (count, 2))
 
 
 def bounds_of(lengths: Sequence[int]) -> Array:
@@ -122,8 +144,15 @@ def relabel(values: Array, labels: Array | None) -> Array:
     return np.where((values >= 0) & (values < len(labels)), labels.take(values, mode="clip"), values)
 
 
-def _through_subset(lane: Lane, chosen: Chosen, indices: Array) -> Array:
-    return lane.places(take(chosen, indices))
+def _through_subset(find: Callable[[Array], Array], chosen: Chosen, indices: Array) -> Array:
+    return find(take(chosen, indices))
+
+
+def _windows_of_parts(lanes: Sequence[Lane], bounds: Array, indices: Array) -> Array:
+    windows = np.empty((len(indices), 2), np.int64)
+    for part, own in groups_of(np.searchsorted(bounds[1:-1], indices, "right")).items():
+        windows[own] = lanes[part].windows(indices[own] - bounds[part])
+    return windows
 
 
 def _through_parts(routes: Sequence[Route | None], bounds: Array, first_places: Array, indices: Array) -> Array:

@@ -18,7 +18,7 @@ from ..read.selection import stores_values
 from ..read.storage import BatchT, Claim, Resident, Storage
 from ..sample import StoredSample, renumbered_error
 from ..shard_sets import split_folder
-from .lanes import Chosen, Lane, Origin, Pick, groups_of, leaf_lane, relabel
+from .lanes import Chosen, Lane, Origin, Pick, all_frames, groups_of, leaf_lane, relabel
 from .reading import LaneReader
 from .source import ComposedSource, DatasetSource, ReadOptions, source_repr
 
@@ -46,6 +46,18 @@ def portable_name(storage: Storage) -> str:
         if part.name in name:
             name = name.replace(part.name, portable_name(part))
     return name
+
+
+def has_windows(storage: Storage) -> bool:
+    """Whether some samples stand for only a stretch of their video's frames."""
+    return any(lane.windows_of for lane in lanes_of(storage))
+
+
+def windows_of(storage: Storage, field_number: int, indices: Array) -> Array:
+    """For each sample, the first frame that it stands for and the one after the last, which may lie past the end."""
+    if isinstance(storage, ComposedStorage):
+        return storage._lane_with[field_number].windows(indices)
+    return all_frames(len(indices))
 
 
 def composed_digest(*terms: Any) -> str:

@@ -20,7 +20,7 @@ from ..common.errors import UsageError
 from ..common.memory import Array
 from ..common.progress import progress_bar
 from ..compose.join import recorded_partners
-from ..compose.storage import all_within
+from ..compose.storage import all_within, has_windows
 from ..description import Description
 from ..files.locations import is_url, location_text, public_name
 from ..read.storage import Storage
@@ -130,6 +130,11 @@ def whole_sample(storage: Storage, index: int) -> tuple[str | None, list[StoredS
 def copied_description(storage: Storage, is_shuffled: bool) -> Description:
     """What a copy of a dataset says of itself. It warns of the fields that the copy cannot have."""
     description = storage.description
+    if has_windows(storage):
+        raise UsageError(
+            f"{storage.name} cannot be written, since each window would store its whole video. Write the videos, and "
+            "give that file to FrameWindows"
+        )
     for name, reason in storage.left_out.items():
         warnings.warn(f"The field {name!r} is not written, since {reason}", stacklevel=3)
     if storage.parts:

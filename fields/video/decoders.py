@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +14,7 @@ from ...dataset_format.common.errors import PipelineError, UsageError
 from ...dataset_format.common.limits import CLIP_FRAMES
 from ...dataset_format.common.memory import Array
 from ...dataset_format.description import Range
-from ...pipeline.clips import ClipFollower, ClipOperation, ClipRequest, Clips, FrameStorage
+from ...pipeline.clips import ClipFollower, ClipOperation, ClipRequest, Clips, FrameStorage, checked_follow
 from ...pipeline.operation import Operation, StoredField
 from ...pipeline.planning.follower import Follower
 from ...pipeline.state import Allocation, State
@@ -20,7 +22,9 @@ from ..builtin_decoder import BuiltinDecoder
 from ..image.decoders import SimpleRGBImageDecoder
 from ..image.field import ImageField
 from .record import FRAME_SCHEMA, PACKETS, require_pyav
-from .sampling import ClipSampling
+from .sampling import ClipSampling, checked_offsets, followed_frames
+
+_DEFAULT_FRAMES = 16
 
 
 class ClipDecoder(BuiltinDecoder, ClipOperation, builtin="ClipDecoder"):
@@ -31,16 +35,19 @@ class ClipDecoder(BuiltinDecoder, ClipOperation, builtin="ClipDecoder"):
 
     Args:
         decoder: Any image decoder, such as `RandomResizedCropRGBImageDecoder(224)`. By default, whole frames.
-        num_frames: The frames in a clip, T.
+        num_frames: The frames in a clip, T. It is 16 unless this, `offsets` or `follow` is given.
         stride: The step from one frame's number to the next. It is 1 unless this, `fps` or `evenly` is given.
         fps: The frames to take of each second, whatever the video's own rate is. Each is the nearest in time.
         evenly: Whether to take one frame from each of T equal segments of the whole video. `start` then chooses within
             each segment. With a number, the frames run in equal steps from that one to the last.
-        start: "random", "center", or the number of the first frame.
+        offsets: The frames to take, counted from the start, such as `[-2, -1, 0]`. Any frame can then be the start.
+        start: "random", "center", or the number of the first frame. With `FrameWindows`, it is within the window.
         num_clips: If it is given, each sample has this many clips, as (B, num_clips, T, H, W, C). With "center" they
             are spread from the video's start to its end, and with a number they follow each other.
         short: What happens to a clip that reaches past the end. "pad" repeats the last frame, "loop" goes on from the
-            first, and "error" raises an error.
+            first, and "error" raises an error. Offsets before the first frame are treated likewise.
+        follow: The name of another camera's output. This one then has the same frames, or with `offsets` the same
+            start. It draws its own crop and colours.
     """
 
     _field_types = ("video",)
@@ -48,14 +55,16 @@ class ClipDecoder(BuiltinDecoder, ClipOperation, builtin="ClipDecoder"):
     def __init__(
         self,
         decoder: Operation | None = None,
-        num_frames: int = 16,
+        num_frames: int | None = None,
         *,
         stride: int | None = None,
         fps: float | None = None,
         evenly: bool = False,
+        offsets: Sequence[int] | None = None,
         start: int | str = "random",
         num_clips: int | None = None,
         short: str = "pad",
+        follow: str | bool = False,
     ) -> None:
         if isinstance(decoder, list | tuple):
             raise UsageError(
@@ -66,7 +75,8 @@ class ClipDecoder(BuiltinDecoder, ClipOperation, builtin="ClipDecoder"):
             raise UsageError(
                 f"decoder must be an image decoder, such as RandomResizedCropRGBImageDecoder(224), not {decoder!r}"
             )
-        self.decoder, self.num_frames = decoder, whole_number("num_frames", num_frames, 1)
+        self.decoder, self.offsets, self.follow = decoder, checked_offsets(offsets), checked_follow(follow)
+        self.num_frames = None if num_frames is None else whole_number("num_frames", num_frames, 1)
         self.stride = None if stride is None else whole_number("stride", stride, 1, 2**31 - 1)
         self.fps = None if fps is None else real_number("fps", fps, 1e-6, 1e6)
         self.evenly, self.short = evenly, one_of("short", short, ("pad", "loop", "error"))
@@ -80,11 +90,22 @@ class ClipDecoder(BuiltinDecoder, ClipOperation, builtin="ClipDecoder"):
             raise UsageError("stride, fps and evenly each set the distance between frames. Give only one of them")
         if evenly and not isinstance(start, str) and (self.num_clips or 1) > 1:
             raise UsageError("with evenly and a number as start, all clips would be the same. Use start='center'")
-        CLIP_FRAMES.check(self.num_frames * (self.num_clips or 1), "a sample's clips have")
+        self._refuse_unused()
+        CLIP_FRAMES.check(math.prod(self._axes), "a sample's clips have")
+
+    def _refuse_unused(self) -> None:
+        given = [name for name in ("num_frames", "stride", "fps", "evenly") if getattr(self, name)]
+        if self.offsets is not None and given:
+            raise UsageError(f"offsets lists the clip's frames, so {given[0]} does not apply. Leave one out")
+        given += ["start"] * (self.start != "random") + ["num_clips"] * (self.num_clips is not None)
+        if self.follow is not False and given:
+            raise UsageError(f"with follow, the other output chooses the frames, so give {given[0]} to that one")
 
     @property
     def _axes(self) -> tuple[int, ...]:
-        return (self.num_frames,) if self.num_clips is None else (self.num_clips, self.num_frames)
+        own = (self.num_clips,) * (self.num_clips is not None) + (self.num_frames or _DEFAULT_FRAMES,)
+        axes: Any = own if self._leader is None else self._leader._axes
+        return (*axes[:-1], axes[-1] if self.offsets is None else len(self.offsets))
 
     def _frames(self) -> tuple[StoredField, Operation]:
         video, (image, timing) = self._entry, FRAME_SCHEMA.fields
@@ -95,19 +116,35 @@ class ClipDecoder(BuiltinDecoder, ClipOperation, builtin="ClipDecoder"):
             storage, 0, _PacketFrames() if codecs.low <= PACKETS else ImageField()
         ), self.decoder or SimpleRGBImageDecoder()
 
-    def _choose(self, request: ClipRequest, leader: Clips | None) -> Array:
-        counts = self.num_frames, self.num_clips or 1
-        sampling = ClipSampling(*counts, self.stride or 1, self.fps, bool(self.evenly), self.start)
-        return self._within_videos(sampling.choose(request.records, request.keys, request.video), request)
+    def _pick(self, request: ClipRequest, leader: Clips | None) -> Clips:
+        lengths, shape = request.records["frames"].astype(np.int64), (len(request.indices), *self._axes)
+        if leader is None:
+            starts, wanted = self._choose(request, lengths)
+        else:
+            starts, wanted = followed_frames(request, leader, self._leader_name, lengths, "frames", self.offsets)
+            if self.offsets is None:
+                return leader
+        numbers = self._within_videos(wanted.reshape(len(lengths), -1), lengths[:, None], request)
+        return Clips(numbers.reshape(shape), None, lengths, starts.reshape(*shape[:-1], 1), wanted.reshape(shape))
 
-    def _within_videos(self, numbers: Array, request: ClipRequest) -> Array:
+    def _choose(self, request: ClipRequest, lengths: Array) -> tuple[Array, Array]:
+        """The clips' starts, and their frames, some of which may lie outside the video."""
+        if self.offsets is None:
+            counts = self._axes[-1], self.num_clips or 1
+            wanted = ClipSampling(*counts, self.stride or 1, self.fps, bool(self.evenly), self.start).choose(request)
+            return wanted[..., :1], wanted
+        span = max(self.offsets) - min(self.offsets) + 1
+        starts = ClipSampling(1, self.num_clips or 1, span, None, False, self.start).starts(lengths, request)
+        return starts, starts + np.array(self.offsets)
+
+    def _within_videos(self, numbers: Array, lengths: Array, request: ClipRequest) -> Array:
         """Pad or loop the clips that reach past the ends of their videos."""
-        lengths = request.records["frames"].astype(np.int64)[:, None, None]
-        if self.short == "error" and (is_short := (numbers >= lengths).any(axis=(1, 2))).any():
+        if self.short == "error" and (is_short := ((numbers >= lengths) | (numbers < 0)).any(axis=1)).any():
             sample = int(is_short.argmax())
-            cause = f"the clip reaches to frame {numbers[sample].max()}, but the video has {lengths[sample].item()}"
+            reach = numbers[sample].min() if numbers[sample].min() < 0 else numbers[sample].max()
+            cause = f"the clip reaches to frame {reach}, but the video has {lengths[sample].item()}"
             raise request.failure(f"{cause} frames. Take a shorter clip, or pass short='pad' or short='loop'", sample)
-        within: Array = numbers % lengths if self.short == "loop" else np.minimum(numbers, lengths - 1)
+        within: Array = numbers % lengths if self.short == "loop" else np.clip(numbers, 0, lengths - 1)
         return within
 
 
@@ -128,11 +165,11 @@ def _decodes_images(decoder: Any) -> bool:
     return is_plain and decoder.is_decoder and "image" in getattr(decoder, "_field_types", ("image",))
 
 
-class _FrameFactDecoder(BuiltinDecoder, ClipFollower):
-    """The base of both. Their outputs may have any name, since they need no field of their own."""
+class FrameFactDecoder(BuiltinDecoder, ClipFollower):
+    """The base of the decoders that describe frames. Their outputs may have any name, since they need no field."""
 
     per_sample = False
-    _field_types = ("video",)
+    _field_types = ("video", "array")
     _reads_field = False
     _dtype: Any
 
@@ -142,7 +179,7 @@ class _FrameFactDecoder(BuiltinDecoder, ClipFollower):
         return replace(previous_state, jit_mode=False, shape=self._leader._axes, dtype=np.dtype(self._dtype)), None
 
 
-class FrameNumberDecoder(_FrameFactDecoder, builtin="FrameNumberDecoder"):
+class FrameNumberDecoder(FrameFactDecoder, builtin="FrameNumberDecoder"):
     """The number that each frame of a clip has in its video, as int64 of shape (B, T) or (B, num_clips, T).
 
     Args:
@@ -151,11 +188,11 @@ class FrameNumberDecoder(_FrameFactDecoder, builtin="FrameNumberDecoder"):
 
     _dtype = np.int64
 
-    def _gather(self, request: ClipRequest, leader: Clips) -> Array:
-        return leader.numbers.copy()
+    def _gather(self, request: ClipRequest, clips: Clips) -> Array:
+        return clips.numbers.copy()
 
 
-class FrameTimeDecoder(_FrameFactDecoder, builtin="FrameTimeDecoder"):
+class FrameTimeDecoder(FrameFactDecoder, builtin="FrameTimeDecoder"):
     """The second at which each frame of a clip is shown, as float64 of shape (B, T) or (B, num_clips, T).
 
     Args:
@@ -164,5 +201,11 @@ class FrameTimeDecoder(_FrameFactDecoder, builtin="FrameTimeDecoder"):
 
     _dtype = np.float64
 
-    def _gather(self, request: ClipRequest, leader: Clips) -> Array:
-        return leader.times.copy()
+    def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
+        if isinstance(self._leader, ClipFollower):
+            raise PipelineError(f"only a video has times, but {self._leader_name!r} is an array. Follow a ClipDecoder")
+        return super().declare_state_and_memory(previous_state)
+
+    def _gather(self, request: ClipRequest, clips: Clips) -> Array:
+        assert clips.times is not None
+        return clips.times.copy()

@@ -21,6 +21,7 @@ class Video:
     """A stored video, which acts as a sequence of uint8 frames of shape (H, W, 3). They are decoded when asked for.
 
     `video[7]` is one frame. A slice or a list of numbers gives an array of frames, and `np.asarray(video)` all.
+    In a `Dataset` of `FrameWindows`, `video.window` is the slice of the frames that the sample stands for.
     """
 
     def __init__(self, record: Any, data: Array) -> None:
@@ -28,6 +29,7 @@ class Video:
         if misfits(self._record, np.array([len(data)]))[0]:
             raise CorruptDatasetError(MISFIT)
         check_video_size(*self.shape[:3])
+        self.window = slice(0, len(self))
 
     def __len__(self) -> int:
         return int(self._record["frames"][0])

@@ -15,12 +15,12 @@ import numpy as np
 
 from ...dataset_format.common.errors import CorruptDatasetError, StokerError
 from ...dataset_format.common.memory import Array, array_address, bytes_at
-from ...dataset_format.compose.storage import ComposedStorage
+from ...dataset_format.compose.storage import ComposedStorage, windows_of
 from ...dataset_format.layout import ALIGNMENT, POINTER_OFFSET_MASK, VALUE_HEADER_SIZE, Buffer
 from ...dataset_format.read.storage import SEGMENT, Resident, Storage
 from ...fields.video.record import FRAME_ROW, PACKETS
 from ...fields.video.stored import MISFIT, Run, StoredVideo, misfits
-from ...pipeline.clips import ClipFollower, ClipOperation, ClipRequest, Clips, clip_of
+from ...pipeline.clips import ClipFollower, ClipOperation, ClipRequest, clip_of
 from ...pipeline.memory import DATA, DATA_SIZE, FRAMES
 from ...pipeline.planning.step import Step
 from ..workers.frame_segments import inspect_rows, point_at_frames, request_pages
@@ -45,7 +45,8 @@ class BatchVideos:
         offset = source.storage.description.record_offset(source.number)
         self.records = gathered_records(states, offset, source.entry.record_type)
         keys = batch.keys ^ np.uint64(operation._stream)
-        self.request = ClipRequest(batch.indices, keys, self.records, states, self.video, self.failure)
+        windows = windows_of(source.storage, source.number, batch.indices)
+        self.request = ClipRequest(batch.indices, keys, self.records, states, windows, self.video, self.failure)
 
     def locate(self) -> None:
         """Check the records, and find where each video's value starts."""
@@ -146,7 +147,8 @@ class ClipStage(SampleStage):
     def run(self, batch: Batch) -> None:
         videos, count = BatchVideos(self._decoder, self.clip, batch), self.num_frames
         videos.locate()
-        numbers = self.clip._choose(videos.request, batch.clips.get(self.clip._leader_name)).reshape(len(batch), count)
+        clips = self.clip._pick(videos.request, batch.clips.get(self.clip._leader_name))
+        numbers = clips.numbers.reshape(len(batch), count)
         chosen = ChosenFrames(videos, np.ascontiguousarray(numbers, np.int64), batch)
         resident = Resident(chosen.segments, np.arange(numbers.size, dtype=np.int64), chosen)
         states = storage_states(resident)
@@ -158,8 +160,7 @@ class ClipStage(SampleStage):
             for sample in np.flatnonzero(batch.indices == error.sample).tolist():
                 list(chosen.runs(sample))  # Checking in Python gives an error that names the frame.
             raise
-        shape, lengths = (len(batch), *self.clip._axes), videos.records["frames"].astype(np.int64)
-        batch.clips[self._decoder.output] = Clips(numbers.reshape(shape), chosen.times.reshape(shape), lengths)
+        batch.clips[self._decoder.output] = clips._replace(times=chosen.times.reshape(clips.numbers.shape))
 
     def _python_tasks(self, work: RunningJob, samples: Sequence[int]) -> list[Callable[[], None]]:
         """A clip of packets is one task, since its frames are decoded one after another."""
@@ -189,8 +190,15 @@ class ClipStage(SampleStage):
 class ClipFollowingStage(BatchStage):
     """Runs a decoder that follows the frames of clips."""
 
+    @property
+    def clip(self) -> ClipFollower:
+        assert isinstance(self.step.operation, ClipFollower)
+        return self.step.operation
+
     def run(self, batch: Batch) -> None:
-        follower = self.step.operation
-        assert isinstance(follower, ClipFollower)
-        request = BatchVideos(self.step, follower, batch).request
-        batch.values[self.step.output] = follower._gather(request, batch.clips[follower._leader_name])
+        request = BatchVideos(self.step, self.clip, batch).request
+        batch.clips[self.step.output] = clips = self.clip._pick(request, batch.clips.get(self.clip._leader_name))
+        try:
+            batch.values[self.step.output] = self.clip._gather(request, clips)
+        except CorruptDatasetError as error:
+            raise self.step.failure(error) from None

@@ -63,8 +63,6 @@ class Plan:
                     if isinstance(step.operation, Fork):
                         waiting.append(queues[step.operation.branch])
                         self.stages.append(_ForkStage(waiting[-1].popleft()[1], allocator))
-                    elif isinstance(step.operation, ClipFollower):
-                        self.stages.append(ClipFollowingStage(step, allocator))
                     elif isinstance(step.operation, NormalizeImage) and is_padded(step.state.shape):
                         self.stages.append(RepaddingStage(step, allocator))
                     else:
@@ -73,15 +71,19 @@ class Plan:
 
 def _clip_stages(
     waiting: Sequence[deque[tuple[Step | None, Step]]], allocator: Allocator, num_workers: int
-) -> list[ClipStage]:
-    """Take the steps that see single frames. Each output has a stage of its own, after any that it follows."""
-    stages = []
-    for steps in (steps for steps in waiting if clip_of(steps[0][1].source) is not None):
+) -> list[ClipStage | ClipFollowingStage]:
+    """Take the steps that see or follow single frames. Each output gets a stage, after any that it follows."""
+    stages: list[ClipStage | ClipFollowingStage] = [
+        ClipFollowingStage(steps.popleft()[1], allocator)
+        for steps in waiting
+        if isinstance(steps[0][1].operation, ClipFollower)
+    ]
+    for steps in (steps for steps in waiting if steps and clip_of(steps[0][1].source) is not None):
         run = _take_run(steps)
         if run is None or not isinstance(steps[0][1].operation, Stacking):
             raise steps[0][1].failure("it replaces a transform's code. To run it on each frame, set per_sample = True")
         stages.append(ClipStage(run, allocator, num_workers))
-    return sorted(stages, key=lambda stage: stage.clip._leader is not None)
+    return sorted(stages, key=lambda stage: stage.clip._depth)
 
 
 class _ForkStage(BatchStage):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from ...dataset_format.common.errors import PipelineError
 from ..branching import Fork
@@ -23,9 +24,7 @@ def _leader(chain: Chain, chains: Sequence[Chain]) -> Chain | None:
     decoder = chain.operations[0]
     if not isinstance(decoder, ClipOperation) or decoder.follow is False:
         return None
-    clips = [other for other in chains if decodes_clips(other) and _runs_decoder(other) and other.slot != chain.slot]
-    if decoder.follow is True or decodes_clips(chain):
-        clips = [other for other in clips if getattr(other.operations[0], "follow", False) is False]
+    clips = [other for other in chains if other.slot != chain.slot and _may_lead(other, chain)]
     found = [other for other in clips if decoder.follow in (True, other.name)]
     if len(found) == 1:
         leader = found[0]
@@ -35,7 +34,21 @@ def _leader(chain: Chain, chains: Sequence[Chain]) -> Chain | None:
     if found:
         raise PipelineError(f"{place} could follow any of {listed}. Name one: {name}(follow={found[0].name!r})")
     wanted = "a ClipDecoder" if decoder.follow is True else repr(decoder.follow)
-    raise PipelineError(f"{place} cannot follow {wanted}: the outputs that it could follow are {listed or 'none'}")
+    cure = ". Give one output follow=False, so that it chooses the frames" * (not clips and decoder._reads_field)
+    raise PipelineError(
+        f"{place} cannot follow {wanted}: the outputs that it could follow are {listed or 'none'}{cure}"
+    )
+
+
+def _may_lead(other: Chain, chain: Chain) -> bool:
+    """Videos follow videos, arrays follow either, and descriptions follow anything. So no line runs in a circle."""
+    own: Any = chain.operations[0]
+    leader = other.operations[0]
+    if not (isinstance(leader, ClipOperation) and leader._reads_field and _runs_decoder(other)):
+        return False
+    if decodes_clips(chain):
+        return decodes_clips(other) and leader.follow is False
+    return leader.follow is False or (own.follow is not True and (decodes_clips(other) or not own._reads_field))
 
 
 def _runs_decoder(chain: Chain) -> bool:

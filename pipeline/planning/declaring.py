@@ -232,9 +232,12 @@ def _bound(operation: Operation, stream: int, chain: Chain, followed: FollowedIm
         operation._slot, operation._buckets = chain.slot, chain.buckets
     if isinstance(operation, Follower):
         operation._followed, operation._stream = followed, stream
-    if isinstance(operation, ClipOperation) and chain.clip_leader is not None:
-        leader: Any = chain.clip_leader.operations[0]
-        operation._leader_name, operation._leader = chain.clip_leader.name, leader._planned_copy()
+    follower: Any = operation
+    leader = chain.clip_leader if isinstance(operation, ClipOperation) else None
+    while leader is not None:
+        decoder: Any = leader.operations[0]
+        follower._leader_name, follower._leader = leader.name, decoder._planned_copy()
+        follower, leader = follower._leader, leader.clip_leader
     operation._source, operation.memory_read = source, memory_read
     operation.accept_field(source.field)
     # The records of all samples take a read of the whole index, so only an operation that asks gets them.
