@@ -22,7 +22,7 @@ from .preview import spread_indices, write_preview
 from .stats import measure, stats_lines
 from .summary import describe_sample, sample_lines, summarise, summary_lines
 
-_PREVIEW_COUNT = 32
+_PREVIEW_COUNT, _STRIP_COUNT = 32, 8
 
 #: An action's result twice: as entries for the `--json` document, and as lines of text.
 _Outcome = tuple[dict[str, Any], Iterable[str]]
@@ -35,8 +35,12 @@ def build_parser() -> Parser:
     add("--json", action="store_true", help="print the summary and all other results as one JSON document")
     add("--sample", type=int, metavar="I", help="show one sample's values")
     add("--stats", action="store_true", help="show channel mean and deviation, class balance and the spread of sizes")
-    add("--preview", metavar="OUT.png", help="draw a sheet of labelled images, or the one that --sample names")
-    add("--count", type=int, metavar="N", help="the number of images that --preview draws and --stats reads")
+    add(
+        "--preview",
+        metavar="OUT.png",
+        help="draw a sheet of labelled images or film strips, or the one that --sample names",
+    )
+    add("--count", type=int, metavar="N", help="the number of samples that --preview draws and --stats reads")
     add("--verify", action="store_true", help="check every sample, and name the damaged ones")
     add("--salvage", metavar="OUT", help="write the intact samples to a new file, and list the lost ones")
     add("--export", metavar="DIR", help="restore the files to a new folder, or write tensors to OUT.safetensors")
@@ -82,7 +86,8 @@ def _actions(contents: Contents, arguments: argparse.Namespace) -> Iterator[_Out
         stats = measure(contents, arguments.count, progress)
         yield {"stats": stats}, stats_lines(stats, len(storage))
     if arguments.preview is not None:
-        indices = spread_indices(len(storage), arguments.count or _PREVIEW_COUNT) if index is None else [index]
+        count = arguments.count or (-(-_STRIP_COUNT // len(contents.videos)) if contents.videos else _PREVIEW_COUNT)
+        indices = spread_indices(len(storage), count) if index is None else [index]
         write_preview(contents, indices, arguments.preview)
         report = {"path": arguments.preview, "samples": indices}
         yield {"preview": report}, [f"drew {counted(len(indices), 'sample')} in {arguments.preview}"]
@@ -101,6 +106,8 @@ def _export(contents: Contents, path: str, progress: bool) -> _Outcome:
         report = export(contents, path, progress)
     for name in report["left_out"]:
         warn(f"field {name!r} was left out: this kind of export has no form for its type")
+    if contents.videos and not _is_tensor_file(path):
+        warn("the videos were encoded anew, as H.264 without sound, so they differ slightly from the stored frames")
     tables = f", with the tables {', '.join(report['tables'])}" if report.get("tables") else ""
     return {"export": report}, [f"exported {counted(len(contents.storage), 'sample')} to {path}{tables}"]
 

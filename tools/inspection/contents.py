@@ -28,7 +28,7 @@ class Contents:
             for number, entry in enumerate(self.entries)
             if entry.type in BUILTIN_FIELDS
         }
-        self.images = self.of_type("image")
+        self.images, self.videos = self.of_type("image"), self.of_type("video")
         integers = self.of_type("int")
         named = [number for number in integers if self.entries[number].name.lower() in ("label", "cls", "target")]
         lists = [number for number, field in self.fields.items() if isinstance(field, MultiLabelField)]

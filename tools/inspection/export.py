@@ -1,6 +1,6 @@
 """`dump_dataset --export DIR`: writing a dataset back as ordinary files.
 
-Images, masks, arrays and bytes become files. All other values go in a table, which is written twice: as JSON lines,
+Images, videos, masks, arrays and bytes become files. Other values go in a table, which is written twice: as JSON lines,
 which are exact, and as CSV for spreadsheets. File names come from the dataset, so they are cleaned first and can never
 lead outside the folder.
 """
@@ -29,7 +29,9 @@ from ...dataset_format.common.progress import progress_bar
 from ...dataset_format.sample import StoredSample
 from ...fields.image import pillow
 from ...fields.image.record import RAW
+from ..sources.names import has_video_extension
 from .contents import Contents, as_array, plain
+from .videos import write_mp4
 
 _FORBIDDEN = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _FORBIDDEN_ON_WINDOWS = re.compile(r'[<>:"|?*]|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d) *(\.|$))', re.IGNORECASE)
@@ -42,7 +44,7 @@ TABLE_NAMES = ("samples.csv", "samples.jsonl")
 _NOT_READ_AS_TEXT = re.compile(r"[\s=+\-@'＝＋－＠]|(?=\D*\d)[\d.,:/\-+eE%$ ]*$|(true|false)$", re.IGNORECASE)
 
 _CLASS_LIST = "classes.json"
-_FILE_TYPES = ("image", "mask", "instances", "bytes", "array", "tensor")
+_FILE_TYPES = ("image", "video", "mask", "instances", "bytes", "array", "tensor")
 _SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}
 _SPELLINGS = {".jpg": (".jpg", ".jpeg", ".jfif", ".jpe"), ".tif": (".tif", ".tiff")}
 
@@ -196,10 +198,11 @@ def _folders_keep_labels(classes: list[str]) -> bool:
 
 
 def _path_gives_all_values(contents: Contents, sample: StoredSample, row: dict[int, Any]) -> bool:
-    """Whether a sample is only an image, and perhaps a label that its folder's name gives. It then needs no table."""
-    if len(contents.images) != 1 or row.keys() - {contents.label, *contents.images}:
+    """Whether a sample is one image or video, and perhaps a label that its folder gives. It then needs no table."""
+    media = contents.images + contents.videos
+    if len(media) != 1 or row.keys() - {contents.label, *media}:
         return False
-    folders = PurePosixPath(row[contents.images[0]]).parent.parts
+    folders = PurePosixPath(row[media[0]]).parent.parts
     return contents.label is None or folders[:1] == (contents.class_of(sample),)
 
 
@@ -212,7 +215,8 @@ class _Files:
 
     def write(self, sample: StoredSample, number: int, key: str | None) -> str:
         """Write one value, and return the file's path within the folder."""
-        data, suffix, is_source = self._encode(sample, number)
+        is_video = number in self._contents.videos  # It is encoded straight into its file, since it may be large.
+        data, suffix, is_source = (b"", ".mp4", False) if is_video else self._encode(sample, number)
         home = PurePosixPath(safe_name(self._contents.entries[number].name) if len(self.numbers) > 1 else "")
         numbered = f"{sample.position:0{len(str(len(self._contents.storage)))}}{suffix}"
         path, class_name = (
@@ -226,13 +230,18 @@ class _Files:
         twin = path.with_name(safe_name(f"{path.stem}-{numbered}"))
         path, file = self._folder.create(home / path, home / twin, PurePosixPath(numbered))
         with file:
+            if is_video:
+                field: Any = self._contents.fields[number]
+                sample.decode(number, lambda record, read: write_mp4(field.decode(record, read), file))
             file.write(data)
         return str(path)
 
     def _with_suffix(self, path: PurePosixPath, suffix: str) -> PurePosixPath:
         if path.suffix.lower() in _SPELLINGS.get(suffix, (suffix,)):
             return path
-        is_image_name = path.suffix.lower() in Image.registered_extensions()
+        is_image_name = path.suffix.lower() in Image.registered_extensions() or (
+            suffix == ".mp4" and has_video_extension(path.name)
+        )
         renamed = path.with_name(safe_name((path.stem if is_image_name else path.name) + suffix))
         if is_image_name and hash(str(renamed).casefold()) in self._hashes_of_keys:
             return path.with_name(safe_name(path.name + suffix))  # That name belongs to another sample.

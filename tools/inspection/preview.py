@@ -1,4 +1,4 @@
-"""`dump_dataset --preview`: a sheet of stored images with their labels, masks, boxes and keypoints."""
+"""`dump_dataset --preview`: a sheet of film strips, or of images with their labels, masks, boxes and keypoints."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from ...dataset_format.common.errors import UsageError
 from ...dataset_format.sample import StoredSample
 from ...fields.image.contact_sheet import Tile, draw_sheet, save_sheet, shown_levels
 from .contents import Contents, as_array
+from .videos import STRIP_LENGTH, film_strip
 
 _SIDE, _SIDE_WITH_BOXES, _SIDE_OF_ONE = 160, 256, 640
+_BLANK = Tile(np.full((1, _SIDE, 3), 255, np.uint8))
 
 
 def spread_indices(length: int, count: int) -> list[int]:
@@ -22,15 +24,32 @@ def spread_indices(length: int, count: int) -> list[int]:
 
 
 def write_preview(contents: Contents, indices: Sequence[int], path: str) -> None:
+    if contents.videos:
+        strips = [tile for sample in map(contents.sample, indices) for tile in _strips(contents, sample)]
+        save_sheet(draw_sheet(strips, STRIP_LENGTH, _SIDE), path)
+        return
     if not contents.images:
         names = ", ".join(f"{entry.name} ({entry.type})" for entry in contents.entries)
         advice = ". Try --sample 0 in its place" if len(contents.storage) else ""
-        raise UsageError(f"--preview needs an image field, but {contents.storage.name} has {names}{advice}")
+        raise UsageError(
+            f"--preview needs an image field or a video field, but {contents.storage.name} has {names}{advice}"
+        )
     has_objects = contents.of_type("boxes", "keypoints", "instances")
     side = _SIDE_OF_ONE if len(indices) == 1 else _SIDE_WITH_BOXES if has_objects else _SIDE
     samples = map(contents.sample, indices)
     tiles = [tile.fitted(side) for sample in samples for tile in _tiles(contents, sample)]
     save_sheet(draw_sheet(tiles, side=side), path)
+
+
+def _strips(contents: Contents, sample: StoredSample) -> Iterator[Tile]:
+    """A row for each video, and then the sample's images, if it has any."""
+    rows = [
+        film_strip(contents.value(sample, number), _caption(contents, sample, number), _SIDE)
+        for number in contents.videos
+    ]
+    rows += [[tile.fitted(_SIDE) for tile in _tiles(contents, sample)]] if contents.images else []
+    for row in rows:
+        yield from row + [_BLANK] * (-len(row) % STRIP_LENGTH)
 
 
 def _tiles(contents: Contents, sample: StoredSample) -> Iterator[Tile]:
@@ -79,7 +98,10 @@ def _caption(contents: Contents, sample: StoredSample, number: int) -> str:
     elif contents.label is not None:
         lines.append(contents.class_of(sample) or f"label {sample.record(contents.label)}")
     else:
-        for other in contents.of_type("int", "float", "text")[:1]:
+        texts = contents.of_type("text") if contents.videos else []  # Such as a robot's task.
+        for other in (texts or contents.of_type("int", "float", "text"))[:1]:
             lines.append(f"{contents.entries[other].name}: {contents.value(sample, other)}")
-    name = contents.entries[number].name if len(contents.images) > 1 else (sample.key() or "").rpartition("/")[2]
+    has_several = len(contents.images) + len(contents.videos) > 1
+    name = contents.entries[number].name if has_several else (sample.key() or "").rpartition("/")[2]
+    name = name.rpartition(".")[2] if has_several and contents.videos else name  # observation.images.top is too long.
     return "\n".join(" ".join(line.split()) for line in [*lines, f"#{sample.position} {name}"])

@@ -12,6 +12,7 @@ from ...dataset_format.common.progress import progress_bar
 from ...fields.image import pillow
 from ..console import counted
 from .contents import Contents, columns, plain
+from .videos import STRIP_LENGTH, spread_frames, video_measures
 
 #: The pixels read by default. That is all of CIFAR, or a few thousand photos, which give a mean to about half a level.
 #: Of deep images, it is the number of values.
@@ -33,8 +34,10 @@ def measure(contents: Contents, count: int | None, progress: bool) -> dict[str, 
             members = {"value": records}
         elif number in contents.of_type("boxes", "keypoints", "instances"):  # Their height and width are the image's.
             members = {"count": records["count"]}
+        elif number in contents.videos:
+            members |= video_measures(records)
         report: dict[str, Any] = {"spread": {name: _spread(values) for name, values in members.items()}}
-        if number in contents.images:
+        if number in contents.images or number in contents.videos:
             report |= _channels(contents, number, count, progress)
         if number == contents.label:
             report["balance"] = _balance(contents, records)
@@ -50,7 +53,10 @@ def stats_lines(reports: dict[str, Any], num_samples: int) -> Iterator[str]:
             yield name
         if "mean" in report:
             share = "all" if report["images_read"] == num_samples else f"a random {report['images_read']:,} of"
-            yield f"  over the pixels of {share} {counted(num_samples, 'image')}:"
+            what, noun = (
+                (f"{STRIP_LENGTH} frames of each", "video") if "fps" in report["spread"] else ("the pixels", "image")
+            )
+            yield f"  over {what} of {share} {counted(num_samples, noun)}:"
             yield from _band_lines(report) if "not_finite" in report else _channel_lines(report)
         if "balance" in report:
             yield from _balance_lines(report["balance"], num_samples)
@@ -87,18 +93,26 @@ def _channels(contents: Contents, number: int, count: int | None, progress: bool
     records = contents.storage.records(number)
     order = np.random.RandomState(0).permutation(len(records))
     field: Any = contents.fields[number]
+    is_video = number in contents.videos
+    is_deep = not is_video and field.is_deep
     if count is None:
         pixels = np.cumsum(records["height"][order].astype(np.float64) * records["width"][order])
-        count = int(np.searchsorted(pixels, _PIXELS_READ / (field.channels if field.is_deep else 1))) + 1
+        count = (
+            int(
+                np.searchsorted(pixels, _PIXELS_READ / (field.channels if is_deep else STRIP_LENGTH if is_video else 1))
+            )
+            + 1
+        )
     chosen = np.sort(order[:count]).tolist()
 
     def images() -> Iterator[Array]:
         with progress_bar("reading pixels", len(chosen), progress) as bar:
             for index in chosen:
-                yield contents.value(contents.sample(index), number)
+                value = contents.value(contents.sample(index), number)
+                yield from value[spread_frames(value, STRIP_LENGTH)] if is_video else [value]
                 bar.update()
 
-    return (_bands(images(), field.channels) if field.is_deep else _levels(images())) | {"images_read": len(chosen)}
+    return (_bands(images(), field.channels) if is_deep else _levels(images())) | {"images_read": len(chosen)}
 
 
 def _bands(images: Iterable[Array], channels: int) -> dict[str, Any]:

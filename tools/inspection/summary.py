@@ -14,6 +14,7 @@ from ...fields.image import pillow
 from ...fields.image.record import ENCODED, INDEXED_JPEG, RAW, STORAGE_KINDS, count_kinds
 from ..console import counted, warn
 from .contents import Contents, as_array, brief, columns, plain, span
+from .videos import video_kinds, video_measures, video_totals
 
 _CLASSES_SHOWN = 10
 
@@ -63,12 +64,33 @@ def _field(contents: Contents, number: int) -> dict[str, Any]:
         "size": entry.total_size + len(contents.storage) * entry.record_type.itemsize,
         "value_sizes": entry.size_range,
     }
-    shown = {"int": [""], "image": ["height", "width"], "mask": ["height", "width"]}
+    shown = {
+        "int": [""],
+        "image": ["height", "width"],
+        "mask": ["height", "width"],
+        "video": ["height", "width", "frames"],
+    }
     members = [member for member in shown.get(entry.type, ["length", "count"]) if member in entry.ranges]
     report["ranges"] = {member or "value": entry.ranges[member] for member in members}
     if entry.type == "image":
         report["storage"] = _storage_kinds(contents, number)
+    if entry.type == "video" and len(contents.storage):
+        _add_video_facts(report, contents, number)
     return report
+
+
+def _add_video_facts(report: dict[str, Any], contents: Contents, number: int) -> None:
+    """Rates and durations are not among the description's ranges, so they take a read of the index."""
+    try:
+        records = contents.storage.records(number)
+    except CorruptDatasetError as error:
+        warn(error)
+        return
+    for name in ("fps", "seconds"):
+        values = video_measures(records)[name]
+        report["ranges"][name] = plain([round(float(values.min()), 2), round(float(values.max()), 2)])
+    report["storage"] = video_kinds(records)
+    report["total"] = {"frames": int(records["frames"].sum()), "seconds": plain(records["duration"].sum())}
 
 
 def _storage_kinds(contents: Contents, number: int) -> dict[str, int] | None:
@@ -96,8 +118,11 @@ def _details(field: dict[str, Any]) -> str:
     parts += [f"{member} {span(*bounds)}" for member, bounds in field["ranges"].items()]
     if not field["ranges"] and field["value_sizes"][1]:
         parts.append(f"{span(*map(format_size, field['value_sizes']))} a sample")
-    kinds = ", ".join(f"{count:,} {kind}" for kind, count in (field.get("storage") or {}).items())
-    return "; ".join(filter(None, [", ".join(parts), kinds]))
+    kinds = ", ".join(
+        f"{count:,} {'as ' * (field['type'] == 'video')}{kind}" for kind, count in (field.get("storage") or {}).items()
+    )
+    total = f"in all {video_totals(**field['total'])}" if "total" in field else ""
+    return "; ".join(filter(None, [", ".join(parts), kinds, total]))
 
 
 def describe_sample(contents: Contents, index: int) -> dict[str, Any]:
@@ -115,6 +140,9 @@ def sample_lines(contents: Contents, report: dict[str, Any]) -> Iterator[str]:
             depth = f" of {value['dtype']}" if value["dtype"] != "uint8" else ""
             text = f"shape {tuple(value['shape'])}{depth}, {value['format']} of {format_size(value['size'])}{turn}"
             text += f" ({value['storage']})"
+        elif number in contents.videos:
+            text = f"shape {tuple(value['shape'])}, {value['fps']:.4g} fps, {value['seconds']:.2f} s, "
+            text += f"{format_size(value['size'])} ({value['storage']})"
         else:
             text = brief(value) + (
                 f" ({report['class']})" if number in (contents.label, contents.label_list) and report["class"] else ""
@@ -142,6 +170,16 @@ def _describe(contents: Contents, sample: StoredSample, number: int) -> Any:
             else "tiles",
             "size": len(data),
             "orientation": int(record["orientation"]),
+        }
+    if number in contents.videos:
+        (storage,) = video_kinds(np.array([record]))
+        size = len(sample.read(record["data_ptr"]))
+        return {
+            "shape": list(value.shape),
+            "fps": value.fps,
+            "seconds": value.duration,
+            "storage": storage,
+            "size": size,
         }
     if not hasattr(value, "shape"):
         return plain(value)

@@ -13,9 +13,12 @@ from typing import Any, NamedTuple
 
 from ...dataset_format.common.account import Account
 from ...dataset_format.common.errors import SourceError as SourceError
+from ...dataset_format.common.errors import UsageError
 from ...dataset_format.write.encoder import Keyed
 from ...fields.base import Field
 from ...fields.image.field import ImageField
+from ...fields.video.field import CODECS, VideoField
+from .names import has_image_extension, is_video_file
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,9 @@ class SourceOptions:
     quality: int = 90
     apply_orientation: bool = True
     background: str | None = None
+    #: Whether the samples are videos, in place of images.
+    videos: bool = False
+    fps: float | None = None
     #: The class names of `--classes-from`, in label order.
     classes: Sequence[str] | None = None
     #: Whether the number that a class folder is named by is its label.
@@ -79,6 +85,30 @@ class SourceOptions:
             apply_orientation=self.apply_orientation,
             background=self.background,
         )
+
+    def video_field(self, is_of_frames: bool = False) -> VideoField:
+        """`is_of_frames` says that it is given images, whose rate `fps` then is."""
+        if self.codec not in CODECS:
+            raise UsageError(f"--codec {self.codec} is for images. For videos, choose one of {', '.join(CODECS)}")
+        if self.codec == "auto" and (self.max_resolution or (self.fps and not is_of_frames)):
+            flag = "--max-resolution" if self.max_resolution else "--fps"
+            raise UsageError(f"videos are kept as they are by default, so {flag} needs --codec tiled-jpeg or tiled")
+        return VideoField(self.codec, self.max_resolution, self.fps, self.quality)
+
+    @property
+    def medium(self) -> str:
+        """What a sample's file is, which is also the name of its field."""
+        return "video" if self.videos else "image"
+
+    def medium_field(self) -> Field:
+        return self.video_field() if self.videos else self.image_field()
+
+    def names_medium(self, name: str) -> bool:
+        return is_video_file(name) if self.videos else has_image_extension(name)
+
+
+class OnlyVideosError(SourceError):
+    """A source has videos where images were expected. It is then opened again, for those."""
 
 
 class Unreadable(NamedTuple):

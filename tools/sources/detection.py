@@ -10,6 +10,7 @@ import re
 import shlex
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -21,9 +22,9 @@ from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.progress import progress_bar
 from ...dataset_format.files.locations import natural_order
 from ...dataset_format.layout import MAGIC, is_beton
-from .base import Source, SourceError, SourceOptions
-from .folders.tree import OTHER_FILES
-from .names import SPLITS, archive_stem, head_of, is_hidden_folder, is_image_file, is_system_file, some
+from .base import OnlyVideosError, Source, SourceError, SourceOptions
+from .folders.tree import remark_on
+from .names import SPLITS, archive_stem, head_of, is_hidden_folder, is_image_file, is_system_file, is_video_file, some
 from .tables.manifest_rows import is_coco, start_of
 
 _log = logging.getLogger(__name__)
@@ -56,8 +57,10 @@ class Kind(NamedTuple):
 
     def open(self, paths: Sequence[Path], options: SourceOptions) -> Source:
         _log.debug("opening %s as a %s, with %d more", paths[0], self.name, len(paths) - 1)
-        source: Source = import_module(f".{self.module}", __package__).open_source(list(paths), options)
-        return source
+        open_source: Callable[..., Source] = import_module(f".{self.module}", __package__).open_source
+        with contextlib.suppress(OnlyVideosError):
+            return open_source(list(paths), options)
+        return open_source(list(paths), replace(options, videos=True))
 
 
 def _is_tar(head: bytes) -> bool:
@@ -84,14 +87,15 @@ def _is_text(head: bytes) -> bool:
     return head.startswith(_UTF_16_OR_32) or not (has_controls or head.startswith(b"%PDF"))
 
 
-_TABLE_OPTIONS = ("root", "image_column", "label_column", "label_separator", "column_types")
-_FOLDER_OPTIONS = ("masks", "pairs", "sidecars", "numeric_labels", "class_per_source")
+_TABLE_OPTIONS = ("root", "image_column", "label_column", "label_separator", "column_types", "videos")
+_FOLDER_OPTIONS = ("masks", "pairs", "sidecars", "numeric_labels", "class_per_source", "videos")
 #: With `--sidecars`, these apply to the tables and the text files in a folder or an archive.
 SIDECAR_OPTIONS = ("image_column", "label_column", "label_separator", "column_types", "decimal", "encoding")
 
 FOLDER = Kind("folder", "folders.folder", lambda head: False, _FOLDER_OPTIONS)
 #: Stoker files are merged by copying their samples, so they need no source module.
 STOKER = Kind("Stoker file", "", lambda head: head.startswith(MAGIC))
+LEROBOT = Kind("LeRobot dataset", "tables.lerobot", lambda head: False, ("column_types", "videos"))
 TENSORS = Kind("file of tensors", "tensors", _is_tensors)
 MANIFEST = Kind("manifest", "tables.manifest", _is_text, (*_TABLE_OPTIONS, "decimal", "encoding"))
 ZIP = Kind("zip archive", "folders.zip_archive", lambda head: head.startswith(_ZIP_STARTS), (*_FOLDER_OPTIONS, "root"))
@@ -134,15 +138,29 @@ def detect(paths: Sequence[Path], annotations: str | None = None) -> Kind:
     return kinds[0]
 
 
-def files_in_place_of(folder: Path, account: Account, progress: bool) -> list[Path]:
+def is_lerobot(folder: Path) -> bool:
+    return b'"codebase_version"' in head_of(str(folder / "meta" / "info.json"), 1 << 20)
+
+
+def has_other_reading(lerobot: Path) -> bool:
+    """Whether a LeRobot dataset is also a folder of like Parquet files, as version 2 is, or one of left-over images.
+
+    That is what it is converted as without `--videos`.
+    """
+    return not (lerobot / "meta" / "tasks.parquet").exists() or any(lerobot.glob("images/**/*.png"))
+
+
+def files_in_place_of(folder: Path, account: Account, progress: bool, videos: bool) -> list[Path]:
     """Return the archives or Parquet files of a downloaded folder that has no images of its own, or else nothing.
+
+    With `videos`, it is videos that the folder must lack.
 
     Archives come first, since img2dataset writes a Parquet file of metadata beside each shard. The other files
     are added to `account`.
     """
     with progress_bar("scanning", None, progress, " files") as bar:
         bar.leave = False  # It usually ends at the first file, and the folder's own scan follows.
-        files = sorted(_files_unless_images(folder, bar), key=natural_order)
+        files = sorted(_files_unless(is_video_file if videos else is_image_file, folder, bar), key=natural_order)
     usable = [path for path in files if not is_system_file(os.path.basename(path))]
     chosen = [path for path in usable if archive_stem(path) != path] or [
         path for path in usable if path.endswith(".parquet")
@@ -159,11 +177,11 @@ def files_in_place_of(folder: Path, account: Account, progress: bool) -> list[Pa
             f"{folder} holds the splits {some(by_split)}. To convert each on its own, run: {' && '.join(commands)}"
         )
     for path in sorted(set(files) - set(chosen)) if chosen else ():
-        account.add(OTHER_FILES, os.path.relpath(path, folder))
+        account.add(remark_on(path), os.path.relpath(path, folder))
     return list(map(Path, chosen))
 
 
-def _files_unless_images(folder: Path, bar: Any) -> list[str]:
+def _files_unless(is_sample: Callable[[str, Callable[[], bytes]], bool], folder: Path, bar: Any) -> list[str]:
     files = []
     for parent, folders, names in os.walk(folder):
         if any(os.path.islink(os.path.join(parent, name)) for name in folders):
@@ -172,7 +190,7 @@ def _files_unless_images(folder: Path, bar: Any) -> list[str]:
         for name in names:
             files.append(path := os.path.join(parent, name))
             read_head = partial(head_of, path) if os.path.isfile(path) else bytes
-            if not is_system_file(name) and is_image_file(name, read_head):
+            if not is_system_file(name) and is_sample(name, read_head):
                 return []
             bar.update()
     return files
@@ -204,7 +222,7 @@ def kind_of(path: Path) -> Kind:
         if kind.recognises(head) and not (kind == MANIFEST and advice):
             return _kind_of_text(start_of(path)) if kind == MANIFEST else kind
     known = ", ".join(kind.name for kind in (FOLDER, *_FILE_KINDS))
-    advice = advice or f"For images, give their folder. For another format, {_USE_PYTHON}"
+    advice = advice or f"For images or videos, give their folder. For another format, {_USE_PYTHON}"
     raise SourceError(f"{path} starts with {head[:8]!r} and is none of these: {known}. {advice}")
 
 

@@ -1,4 +1,4 @@
-"""File names: telling images from other files, normalising names, and holding millions of them compactly."""
+"""File names: telling images and videos from other files, normalising names, and holding millions of them compactly."""
 
 from __future__ import annotations
 
@@ -15,6 +15,10 @@ IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "jif", "pjpeg", "mpo", "png", "apng", "webp", "avif", "gif", "bmp", "dib", "tif"}
     | {"tiff", "ppm", "pgm", "pbm", "pnm", "jp2", "j2k", "tga", "qoi", "heic", "heif", "jxl"}
 )
+#: ".ts" is left out, since it is far more often TypeScript.
+VIDEO_EXTENSIONS = frozenset(
+    {"mp4", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg", "wmv", "flv", "3gp", "ogv", "mts", "m2ts", "mxf", "y4m"}
+)
 #: Copies and unfinished downloads, which are neither samples nor sidecars.
 BACKUP_EXTENSIONS = frozenset({"bak", "orig", "old", "tmp", "part", "crdownload", "thm"})
 #: Files with these extensions are not opened to see whether they are images.
@@ -29,6 +33,7 @@ _SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", ".ds_store"}
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 # TIFF is left out, because cameras' raw files start like a TIFF, and Pillow would read only their thumbnails.
 _IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|....ftypavi[fs]", re.DOTALL)
+_VIDEO_START = re.compile(rb"....ftyp(iso|mp4|qt|avc|M4V|dash|3g)|\x1a\x45\xdf\xa3|RIFF....AVI ", re.DOTALL)
 _NAMES_ARE_UTF_8 = sys.getfilesystemencoding() == "utf-8"
 
 
@@ -46,6 +51,20 @@ def has_image_extension(name: str) -> bool:
     return extension_of(name) in IMAGE_EXTENSIONS
 
 
+def has_video_extension(name: str) -> bool:
+    return extension_of(name) in VIDEO_EXTENSIONS
+
+
+def is_video_file(name: str, read_head: Callable[[], bytes] = bytes) -> bool:
+    """Whether a file is a sample where videos are wanted. An animated GIF is, and so is a transport stream."""
+    extension = extension_of(name)
+    return extension in VIDEO_EXTENSIONS or extension == "gif" or (extension == "ts" and read_head()[:1] in (b"G", b""))
+
+
+def starts_as_video(data: bytes) -> bool:
+    return _VIDEO_START.match(data) is not None
+
+
 def starts_as_image(data: bytes) -> bool:
     return _IMAGE_START.match(data) is not None
 
@@ -58,11 +77,11 @@ def is_image_file(name: str, read_head: Callable[[], bytes]) -> bool:
     return starts_as_image(read_head())
 
 
-def head_of(path: str) -> bytes:
+def head_of(path: str, size: int = HEAD_SIZE) -> bytes:
     """The first bytes of a regular file, or none if it cannot be read."""
     try:
         with open(path, "rb") as file:
-            return file.read(HEAD_SIZE)
+            return file.read(size)
     except OSError:
         return b""
 

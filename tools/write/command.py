@@ -10,6 +10,7 @@ import time
 from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
@@ -33,6 +34,7 @@ from ..sources.detection import (
     ANNOTATED_KINDS,
     COCO_TREE,
     FOLDER,
+    LEROBOT,
     MANIFEST,
     SIDECAR_OPTIONS,
     STOKER,
@@ -42,6 +44,8 @@ from ..sources.detection import (
     Kind,
     detect,
     files_in_place_of,
+    has_other_reading,
+    is_lerobot,
     kind_of,
 )
 from ..sources.folders.pairs import PairedImages
@@ -52,6 +56,7 @@ from .destination import Destination
 from .repack import RepackedSource
 from .samples import Conversion
 from .summary import print_summary
+from .videos import check_video_flags
 
 _LIMITS = [limit for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
 _COLUMN_TYPES = (
@@ -61,6 +66,7 @@ _COLUMN_TYPES = (
     "json",
     "bytes",
     "image",
+    "video",
     "mask",
     "deep",
     "array",
@@ -74,6 +80,7 @@ _IMAGE_OPTIONS = (
     "max_resolution",
     "quality",
     "apply_orientation",
+    "fps",
     "mask_dtype",
     "background",
     "array_columns",
@@ -91,6 +98,7 @@ _KINDS_OPTIONS = (
     "pairs",
     "annotations",
     "split",
+    "videos",
     *SIDECAR_OPTIONS,
 )
 #: The flags whose spelling does not follow from their option's name.
@@ -98,19 +106,20 @@ _FLAGS = {"apply_orientation": "--no-orientation", "pairs": "--pair"}
 _FLAGS |= dict.fromkeys(("column_types", "array_columns", "deep_columns", "json_columns"), "--column")
 #: With one of these codecs, or with deep columns, a Stoker file is repacked, and these options apply to it.
 _REPACKING_CODECS, _REPACKING_OPTIONS = ("tiled", "tiled-jpeg"), ("codec", "quality", "deep_columns", "deep_dtype")
+_VIDEO_REPACKING_OPTIONS = ("max_resolution", "fps", "column_types")
 
 
 def build_parser() -> Parser:
     parser = Parser(
         prog="write_dataset",
         usage="%(prog)s SOURCE... OUTPUT [options]",
-        description="Convert images and their labels into one Stoker file.",
+        description="Convert images or videos and their labels into one Stoker file.",
         epilog="Exit codes: 0, 1 for bad data, 2 for bad usage.",
         allow_abbrev=False,
     )
     add = parser.add_argument
     kinds = (
-        "folders, zip or tar archives, WebDataset shards, manifests, COCO's JSON, YOLO's data.yaml, "
+        "folders, zip or tar archives, WebDataset shards, manifests, COCO's JSON, YOLO's data.yaml, LeRobot datasets, "
         "or Parquet, tensor, FFCV or Stoker files"
     )
     add(
@@ -143,6 +152,10 @@ def build_parser() -> Parser:
     add("--masks", type=Path, metavar="FOLDER", help="pair each image with the mask of the same stem")
     add("--mask-dtype", choices=("uint8", "uint16"), help="default: the depth of some of the masks")
     add("--deep-dtype", choices=DTYPES, help="for --column NAME=deep (default: the depth of some of the images)")
+
+    add = parser.add_argument_group("videos, to which --codec, --max-resolution and --quality apply too").add_argument
+    add("--videos", action="store_const", const=True, help="store the videos of a source that could be read otherwise")
+    add("--fps", type=_rate, metavar="RATE", help="with a tiled codec, the most frames to keep of each second")
 
     add = partial(
         parser.add_argument_group("folders and archives of them").add_argument, action="store_const", const=True
@@ -219,7 +232,7 @@ def refuse_unused(arguments: Namespace, kind: Kind) -> None:
     unused = {STOKER: (*_IMAGE_OPTIONS, "classes_from", "json_columns"), TENSORS: _IMAGE_OPTIONS}.get(kind, ())
     allowed = (*kind.options, *(SIDECAR_OPTIONS if arguments.sidecars else ()))
     if is_repacking := kind == STOKER and _repacks(arguments):
-        allowed = _REPACKING_OPTIONS
+        allowed = (*_REPACKING_OPTIONS, *_VIDEO_REPACKING_OPTIONS)
     if arguments.deep_dtype is not None and arguments.deep_columns is None:
         raise UsageError("--deep-dtype is for the fields that are stored as deep images. Add --column image=deep")
     if arguments.split is not None and kind in (FOLDER, ZIP, TAR):
@@ -239,6 +252,8 @@ def refuse_unused(arguments: Namespace, kind: Kind) -> None:
             flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
             reason = ", whose samples are copied as they are" if kind == STOKER and not is_repacking else ""
             advice = ". Pass it when you convert the source files" if kind == STOKER else ""
+            if kind == STOKER and name in ("max_resolution", "fps"):
+                advice += ". For videos, add --codec tiled-jpeg"
             raise UsageError(f"{flag} does not apply to a {kind.name}{reason}{advice}")
     if kind == STOKER and not is_repacking and (arguments.skip_bad or arguments.ray):
         advice = "; `dump_dataset --salvage` leaves out damaged samples" if arguments.skip_bad else ""
@@ -246,7 +261,8 @@ def refuse_unused(arguments: Namespace, kind: Kind) -> None:
 
 
 def _repacks(arguments: Namespace) -> bool:
-    return arguments.codec in _REPACKING_CODECS if arguments.codec else arguments.deep_columns is not None
+    changes_types = arguments.deep_columns is not None or "video" in (arguments.column_types or {}).values()
+    return arguments.codec in _REPACKING_CODECS if arguments.codec else changes_types
 
 
 @contextlib.contextmanager
@@ -287,6 +303,13 @@ def _whole(least: int, most: int | None = None) -> Callable[[str], int]:
         raise ArgumentTypeError(f"must be a whole number {rule}, not {text!r}")
 
     return parse
+
+
+def _rate(text: str) -> float:
+    with contextlib.suppress(ValueError, ArithmeticError):
+        if 1e-6 <= (rate := float(Fraction(text))) <= 1e6:
+            return rate
+    raise ArgumentTypeError(f"must be a number above 0, such as 10, 7.5 or 30000/1001, not {text!r}")
 
 
 def _separator(text: str) -> str:
@@ -347,8 +370,9 @@ def run(arguments: Namespace) -> None:
             else detect(_local_paths(names), arguments.annotations)
         )
         left_out = Account()
-        is_one_folder = kind == FOLDER and len(names) == 1
-        if is_one_folder and (files := files_in_place_of(Path(names[0]), left_out, not arguments.quiet)):
+        kind = _folder_kind(names, arguments) if kind == FOLDER else kind
+        is_one_folder, videos = kind == FOLDER and len(names) == 1, bool(arguments.videos)
+        if is_one_folder and (files := files_in_place_of(Path(names[0]), left_out, not arguments.quiet, videos)):
             kind, names = detect(files), list(map(str, files))
         refuse_unused(arguments, kind)
         _check_output(destination, names, kind, arguments.overwrite)
@@ -364,6 +388,15 @@ def run(arguments: Namespace) -> None:
         print_summary(destination, paths, conversion, time.monotonic() - started, arguments.quiet)
 
 
+def _folder_kind(names: list[str], arguments: Namespace) -> Kind:
+    if not all(map(is_lerobot, folders := list(map(Path, names)))):
+        return FOLDER
+    if arguments.videos or len(folders) > 1 or not has_other_reading(folders[0]):
+        return LEROBOT
+    warn(f"{names[0]} is a LeRobot dataset, but is read as plain files. To store its episodes, pass --videos")
+    return FOLDER
+
+
 def _convert(
     arguments: Namespace, kind: Kind, names: list[str], destination: Destination
 ) -> tuple[list[str], Conversion]:
@@ -376,6 +409,7 @@ def _convert(
     if arguments.classes_from is not None:
         options = replace(options, classes=_classes_of(arguments.classes_from, destination, options))
     with contextlib.closing(_open(kind, names, options)) as source:
+        check_video_flags(arguments, source)
         conversion = Conversion(source, options)
         if options.classes is not None and source.classes is None:
             warn(f"--classes-from has no effect, since {names[0]} has no labels")

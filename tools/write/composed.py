@@ -17,7 +17,7 @@ from ...dataset_format.compose.join import Join
 from ...dataset_format.compose.source import ComposedSource, plain_source
 from ...dataset_format.files.locations import without_credentials
 
-_START = re.compile(r"\s*(Join|Mix|TokenRows|Dataset)\(")
+_START = re.compile(r"\s*(Join|Mix|FrameWindows|TokenRows|Dataset)\(")
 _EXAMPLE = """Write it as in Python, within the shell's quotes: 'Join("images.stoker", "latents.stoker")'"""
 
 
@@ -39,9 +39,15 @@ def composed_source(arguments: list[str], storage_options: Mapping[str, Any] | N
 
 def _classes(storage_options: Mapping[str, Any] | None) -> dict[str, Callable[..., Any]]:
     from ...loader.dataset import Dataset
+    from ...loader.frame_windows import FrameWindows
     from ...loader.mix import Mix
 
-    return {"Join": Join, "Mix": Mix, "Dataset": partial(Dataset, storage_options=storage_options)}
+    return {
+        "Join": Join,
+        "Mix": Mix,
+        "FrameWindows": FrameWindows,
+        "Dataset": partial(Dataset, storage_options=storage_options),
+    }
 
 
 def _value_of(node: ast.expr, classes: Mapping[str, Callable[..., Any]]) -> Any:

@@ -1,6 +1,7 @@
-"""`write_dataset OLD.stoker NEW.stoker --codec tiled`: encoding a Stoker file's images anew, and copying all else.
+"""`write_dataset OLD.stoker NEW.stoker --codec tiled`: encoding a Stoker file's images and videos anew.
 
 With `--column NAME=deep`, a field of arrays, or of image files that were kept as they are, becomes one of deep images.
+With `--column NAME=video`, one of bytes becomes one of videos. All else is copied.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from ...fields.image.field import ImageField
 from ...fields.image.record import ENCODED, INDEXED_JPEG, RAW, SAMPLE_TILES
 from ...fields.registry import load_field
 from ..sources.base import SourceOptions, StreamSource, Unreadable
+from ..sources.names import some
 from ..sources.tables.columns import field_name
 
 
@@ -33,7 +35,7 @@ class _RepackedField(CopiedField):
     """Encodes an image again. It is turned only if it was in the old file, which may have ignored EXIF data."""
 
     def __init__(self, entry: FieldEntry, options: SourceOptions) -> None:
-        options = replace(options, mode=entry.parameters["mode"])
+        options = replace(options, mode=entry.parameters["mode"], max_resolution=None)
         self._fields = [replace(options, apply_orientation=is_turned).image_field() for is_turned in (False, True)]
         super().__init__(entry, self._fields[0].possible_features)
 
@@ -52,7 +54,7 @@ class RepackedSource(StreamSource):
         self._open_storage, self._seed = open_storage, seed
         with contextlib.closing(open_storage()) as storage:
             description, self.total = copied_description(storage, seed is not None), len(storage)
-            kinds = (ImageField.type_name, "array", "tensor", "mask")
+            kinds = (ImageField.type_name, "array", "tensor", "mask", "video", "bytes")
             known: dict[int, Any] = {
                 number: load_field(storage, number)
                 for number, entry in enumerate(description.fields)
@@ -66,11 +68,21 @@ class RepackedSource(StreamSource):
             for number, field in known.items()
             if isinstance(field, ImageField) and not (field.is_deep or number in self._deep or options.codec == "auto")
         }
-        if not (self._images or options.deep_columns):
-            raise UsageError(f"--codec has nothing to encode, since {storage.name} has no image field of 8 bits")
+        self._videos = {number: known[number] for number in _video_numbers(description, options, storage.name)}
+        if not (self._images or options.deep_columns or self._videos):
+            raise UsageError(
+                f"--codec has nothing to encode, since {storage.name} has no image field of 8 bits, and no video field"
+            )
         if options.codec == "tiled-jpeg" and any(field.mode == "RGBA" for field in self._images.values()):
             raise UsageError(f"JPEG has no alpha channel, but {storage.name} has one. --codec tiled keeps it")
         super().__init__(self._fields_for(description, options), description.classes, dict(description.metadata))
+        if self._images and options.max_resolution is not None:
+            self.warnings.append("--max-resolution shrinks only the videos. The images keep their size")
+        arrays = [entry.name for entry in description.fields if entry.parameters.get("shape", [0])[:1] == [None]]
+        if arrays and options.fps is not None:
+            self.warnings.append(
+                f"--fps drops frames, but no rows of {some(arrays)}. If those have a row for each frame, leave it out"
+            )
 
     def __iter__(self) -> Iterator[Any]:
         # The files are closed before the output takes its name, which may be theirs. Windows insists on that.
@@ -93,11 +105,16 @@ class RepackedSource(StreamSource):
         return {
             entry.name: _RepackedField(entry, options)
             if number in self._images
+            else options.video_field()
+            if number in self._videos
             else self._deep.get(number) or CopiedField(entry, features_of(entry, description))
             for number, entry in enumerate(description.fields)
         }
 
     def _value_of(self, sample: StoredSample, number: int) -> Any:
+        if number in self._videos:
+            value = sample.decode(number, self._videos[number].decode)
+            return bytes(value) if isinstance(value, np.ndarray) else value
         if number in self._deep:
             return self._deep_image_of(sample, number)
         return self._image_of(sample, number) if number in self._images else encoded_value(sample, number)
@@ -116,3 +133,25 @@ class RepackedSource(StreamSource):
             raise UsageError("its image was stored with 8 bits, so any more are gone. Convert the source files again")
         # Pillow turns a TIFF as it loads it, so its record does not say so.
         return read_array(data, record["orientation"] != 1 or formats.is_tiff(data))
+
+
+def _video_numbers(description: Description, options: SourceOptions, place: str) -> list[int]:
+    """The fields that are encoded as videos: those that `--column` names, and with a codec those that are videos."""
+    types = {field_name(entry.name): entry.type for entry in description.fields}
+    for name, kind in options.column_types.items():
+        if kind != "video" or types.get(name) not in ("bytes", "video"):
+            usable = some(name for name in types if types[name] == "bytes") or "none"
+            raise UsageError(
+                f"--column can only make videos of a Stoker file's fields of bytes, and {place} has {usable}"
+            )
+    numbers = [
+        number
+        for number, entry in enumerate(description.fields)
+        if field_name(entry.name) in options.column_types or (entry.type == "video" and options.codec != "auto")
+    ]
+    if not numbers and (options.max_resolution or options.fps):
+        flag = "--max-resolution" if options.max_resolution else "--fps"
+        raise UsageError(
+            f"{flag} does not apply to a Stoker file without videos. Pass it when you convert the source files"
+        )
+    return numbers

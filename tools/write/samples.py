@@ -31,6 +31,7 @@ _SAMPLES_TRIED = 1000
 #: The fields' advice is written for Python. This is the same advice for the command.
 _FLAG_ADVICE = {
     ARRAY_ADVICE: "--column <field>=array keeps every value, in an array field",
+    "Use codec='tiled' or codec='tiled-jpeg'": "Pass --codec tiled or --codec tiled-jpeg",
     "Use MaskField('uint16')": "Pass --mask-dtype uint16",
 }
 
@@ -159,7 +160,7 @@ class Conversion:
             return bad.as_error(not self.options.skip_bad)
         text = str(bad) + (f". All {num_bad:,} samples that were tried fail" if num_bad > 1 else "")
         if (
-            bad.field != "image"
+            bad.field not in ("image", "video")
             and len(self.source.fields) > 1
             and (column := self.source.columns.get(bad.field or ""))
         ):
@@ -200,7 +201,7 @@ def _fetched(source: IndexedSource, indices: Iterable[int], account: Account | N
 
 
 def _as_unreadable(error: BadSampleError) -> Unreadable:
-    field = "" if error.field in (None, "image") else f"field {error.field!r}: "
+    field = "" if error.field in (None, "image", "video") else f"field {error.field!r}: "
     return Unreadable(error.key or f"sample {error.index}", field + _with_flags(error.cause, error.field), error.field)
 
 

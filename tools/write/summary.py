@@ -12,7 +12,10 @@ from ...dataset_format.read.storage import Storage
 from ...fields.image.field import ImageField
 from ...fields.image.record import ENCODED, INDEXED_JPEG, count_kinds
 from ...fields.scalar_fields import IntField
+from ...fields.video.field import VideoField
+from ...fields.video.record import PACKETS
 from ..console import counted, say, warn
+from ..inspection.videos import video_kinds, video_totals
 from ..sources.names import some
 from .destination import Destination
 from .samples import Conversion
@@ -41,7 +44,8 @@ def print_summary(
     classes = storage.description.classes
     lines = [("fields", ", ".join(f"{entry.name} ({entry.type})" for entry in storage.description.fields))]
     lines.append(("classes", "none" if classes is None else f"{len(classes):,}"))
-    advice = _describe_images(storage, lines, conversion is not None and conversion.options.codec == "auto")
+    is_auto = conversion is not None and conversion.options.codec == "auto"
+    advice = _describe_images(storage, lines, is_auto) + _describe_videos(storage, lines, is_auto)
     if conversion is not None:
         lines += _account_lines(conversion)
     width = max(len(title) for title, _ in lines)
@@ -87,6 +91,20 @@ def _account_lines(conversion: Conversion) -> list[tuple[str, str]]:
     if conversion.skipped:
         lines.append(("skipped", f"{counted(len(conversion.skipped), 'bad sample')}, listed above"))
     return lines
+
+
+def _describe_videos(storage: Storage, lines: list[tuple[str, str]], is_auto: bool) -> list[str]:
+    advice = []
+    for number, entry in enumerate(storage.description.fields):
+        if entry.type == VideoField.type_name and len(storage):
+            records = storage.records(number)
+            kinds = ", ".join(f"{count:,} as {kind}" for kind, count in video_kinds(records).items())
+            lines.append(
+                (entry.name, f"{kinds}; {video_totals(int(records['frames'].sum()), records['duration'].sum())}")
+            )
+            if is_auto and (records["codec"] == PACKETS).any():
+                advice.append("--codec tiled-jpeg would load clips several times as fast, from many times the bytes.")
+    return advice
 
 
 def _describe_images(storage: Storage, lines: list[tuple[str, str]], is_auto: bool) -> list[str]:

@@ -7,10 +7,10 @@ import shlex
 from collections import defaultdict
 from collections.abc import Collection
 
-from ..base import SourceError
-from ..names import IMAGE_FOLDERS, SPLITS, some
+from ..base import OnlyVideosError, SourceError
+from ..names import IMAGE_FOLDERS, SPLITS, has_video_extension, some
 from .masks import MASK_SUFFIXES
-from .tree import OTHER_FILES, Tree, joined
+from .tree import NOT_VIDEOS, OTHER_FILES, Tree, joined
 
 _MASK_FOLDERS = {"masks", "mask", "annotations", "labels", "segmentationclass"}
 _TARGET_WORDS = {"hr", "depth", "depths", "gt", "target"}
@@ -27,10 +27,16 @@ class Arrangement:
         self.top = ""
         self.classes = self._folders_by_class()
         if not tree.has_images:
+            if any(has_video_extension(name) for names, _ in tree.others.values() for name in names):
+                raise OnlyVideosError(f"{tree.path} holds videos, and no images")
             for folder, (names, _) in tree.others.items():
-                tree.account.add(OTHER_FILES, joined(folder, names[0]), len(names))
+                tree.account.add(NOT_VIDEOS if tree.takes_videos else OTHER_FILES, joined(folder, names[0]), len(names))
             seen = "; ".join(entry.title() for entry in tree.account)
-            raise SourceError(f"{tree.path} holds no images" + (f" (it has {seen})" if seen else ""))
+            raise SourceError(f"{tree.path} holds no {tree.medium}s" + (f" (it has {seen})" if seen else ""))
+        for folder, (names, _) in tree.others.items() if tree.takes_videos else ():
+            if folder.rpartition("/")[2] == "meta" and "info.json" in names:
+                step = "Unpack the archive, and give" if tree.is_archive else "Give"
+                raise SourceError(f"{tree.path} holds a LeRobot dataset. {step} the folder that has {folder} in it")
         # An archive usually has one outer folder around everything, which is not a class. Descend past it.
         while tree.is_archive and not tree.root and len(self.classes) == 1 and not tree.count_in(self.top):
             [name] = self.classes
@@ -99,7 +105,9 @@ class Arrangement:
                 "To store its boxes, pass --annotations yolo"
             )
         if self.empty_classes:
-            doubts.append(f"{path} has classes without images, which keep their labels: {some(self.empty_classes)}")
+            doubts.append(
+                f"{path} has classes without {self.tree.medium}s, which keep their labels: {some(self.empty_classes)}"
+            )
         return doubts
 
     def _are_paired(self, images: str, masks: str) -> bool:

@@ -28,6 +28,7 @@ from ..names import (
     head_of,
     is_hidden_folder,
     is_system_file,
+    is_video_file,
     native,
     portable,
 )
@@ -59,7 +60,7 @@ class ImageFolder(IndexedSource):
     """
 
     def __init__(self, trees: Sequence[Tree], options: SourceOptions, masks: MaskFinder | None = None) -> None:
-        super().__init__({"image": options.image_field()})
+        super().__init__({options.medium: options.medium_field()})
         self._trees, self._masks, self._apply_orientation = trees, masks, options.apply_orientation
         for tree in [*trees, *([masks.tree] if masks else [])]:
             self.unreadable += tree.unreadable
@@ -67,6 +68,8 @@ class ImageFolder(IndexedSource):
             raise self.unreadable[0].as_error(any(tree.has_images for tree in trees))
         self._trees = trees = self._without_empty(trees)
         arrangements = [Arrangement(tree, options.classes or (), len(trees) == 1) for tree in trees]
+        if options.videos and (masks or options.pairs):
+            raise UsageError(f"{'--masks' if masks else '--pair'} is for images, but the samples are videos")
         self._sidecars = Sidecars(trees, options, self.account)
         self._consider_class_per_source(arrangements, options)
         labels = self._number_classes(arrangements, options)
@@ -96,7 +99,7 @@ class ImageFolder(IndexedSource):
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         part = self._part_of(index)
         name = joined(part.top, self._keys[index][len(part.key_prefix) :])
-        image = part.tree.read(name, self._numbers[index])
+        image: Any = part.tree.value_of(name, self._numbers[index])
         values: list[Any] = [image, self._labels[index]] if self._has_labels else [image]
         if self._masks is not None:
             values.append(self._masks.read(self._mask_numbers[index]))
@@ -171,7 +174,8 @@ class ImageFolder(IndexedSource):
         self._sidecars.end_tree()
         self.account.merge(tree.account)
         if num_loose := arrangement.num_loose_images():
-            self.account.add(_LOOSE_IMAGES, joined(arrangement.top, min(tree.folders[arrangement.top][0])), num_loose)
+            loose = _LOOSE_IMAGES._replace(what=_LOOSE_IMAGES.what.replace("image", tree.medium))
+            self.account.add(loose, joined(arrangement.top, min(tree.folders[arrangement.top][0])), num_loose)
         tree.folders.clear()
         tree.others.clear()
 
@@ -202,7 +206,7 @@ class FolderTree(Tree):
     """A folder on disk, with links followed. `leave_out` has folders to skip, such as that of the masks."""
 
     def __init__(self, path: Path, options: SourceOptions, leave_out: Sequence[Path] = ()) -> None:
-        super().__init__(path)
+        super().__init__(path, options)
         self._root = os.path.realpath(path)
         self._left_out = set(map(os.path.realpath, leave_out))
         # The folders still to scan, each with the real paths of its ancestors, by which a loop of links is found.
@@ -214,6 +218,10 @@ class FolderTree(Tree):
 
     def read(self, name: str, number: int) -> bytes:
         return read_file(os.path.join(self._root, native(name)))
+
+    def value_of(self, name: str, number: int) -> bytes | str:
+        """A video is given by its path, so that it need not fit in memory."""
+        return os.path.join(self._root, native(name)) if self.takes_videos else self.read(name, number)
 
     def _scan(self, folder: str, trail: tuple[str, ...], bar: Any) -> None:
         self.add_folder(folder)
@@ -242,7 +250,9 @@ class FolderTree(Tree):
         is_file = entry.is_file() if mode is None else stat.S_ISREG(mode)
         if is_file:
             self.add_file(folder, name, 0, partial(head_of, entry.path))
-        elif has_image_extension(name) and not is_system_file(name):  # Reading a pipe would wait for ever.
+        elif (is_video_file if self.takes_videos else has_image_extension)(name) and not is_system_file(
+            name
+        ):  # Reading a pipe would wait for ever.
             return "it is a pipe, a socket or a device, and not a file"
         else:
             self.account.add(OTHER_FILES, joined(folder, name))

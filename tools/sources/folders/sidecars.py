@@ -30,11 +30,11 @@ from ....fields.base import Field
 from ....fields.scalar_fields import FloatField
 from ...spool import UnpackedFiles
 from ..base import Source, SourceOptions, Unreadable
-from ..names import BACKUP_EXTENSIONS, IMAGE_FOLDERS, Names, composed, extension_of, has_image_extension, native
+from ..names import BACKUP_EXTENSIONS, IMAGE_FOLDERS, Names, composed, extension_of, has_video_extension, native
 from ..tables.columns import PathFinder, free_name, make_field
 from ..tables.manifest import Manifest
 from ..tables.manifest_rows import is_coco, open_rows, start_of
-from .tree import OTHER_FILES, Tree, joined
+from .tree import Tree, joined, remark_on
 
 _METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv")
 _TABLE_EXTENSIONS = ("csv", "tsv", "jsonl", "txt", "json", "parquet")
@@ -98,14 +98,14 @@ class Sidecars:
             for own_name, is_used in sorted(zip(tree.others[folder][0], self._is_used[folder], strict=True)):
                 if is_used or (own_name in _METADATA_NAMES and self._options.sidecars):
                     continue
-                name, remark = joined(folder, own_name), OTHER_FILES
+                name, remark = joined(folder, own_name), remark_on(own_name, tree.takes_videos)
                 if own_name in _METADATA_NAMES:
                     remark = _METADATA
                 elif name.lower().endswith(_ARCHIVE_ENDINGS):
                     remark = _ARCHIVES
                 elif extension_of(name) in _TABLE_EXTENSIONS and (num_opened := num_opened + 1) <= _TABLES_OPENED:
-                    remark = _table_remark(tree, name)
-                if remark.level == "warning" and remark != _ARCHIVES:
+                    remark = _table_remark(tree, name) or remark
+                if remark.level == "warning" and extension_of(name) in _TABLE_EXTENSIONS:
                     self.label_tables.append(name)
                 self._account.add(remark, name)
         del self._tree, self._is_used, self._by_stem, self._parallel
@@ -119,7 +119,9 @@ class Sidecars:
             places.extend([-1] * (self._num_images - len(places)))
             name = free_name("text" if extension == "txt" else extension, source.fields)
             source.fields[name] = make_field(_KINDS.get(extension, "bytes"), self._options)
-            missing = Remark("warning", f"images without a .{extension} file, which get an empty value")
+            missing = Remark(
+                "warning", f"{self._options.medium}s without a .{extension} file, which get an empty value"
+            )
             self._account.add(missing, total=places.count(-1), field=name)
         if self._options.sidecars and not self._places and not (self._table and self._table.fields):
             source.warnings.append("--sidecars has no effect, since no file is named as an image is")
@@ -171,9 +173,11 @@ class Sidecars:
         names, numbers = self._tree.others[home]
         name, self._is_used[home][position] = joined(home, names[position]), 1
         if not self._options.sidecars:
-            what = f".{extension} files that are named as an image is, and are not stored"
+            sample = "a video" if self._options.videos else "an image"
+            what = f".{extension} files that are named as {sample} is, and are not stored"
             cure = "--sidecars stores them as a field"
             cure += ". If they are Pascal VOC's, --annotations voc reads their boxes" if extension == "xml" else ""
+            cure += ". --videos makes them the samples" if has_video_extension(name) else ""
             self._account.add(Remark("warning", what, cure), name)
             return
         places = self._places.setdefault(extension, array("q"))
@@ -199,7 +203,7 @@ def folder_patterns(folder: str, only: Collection[str] | None = None) -> Iterato
             yield "/".join([*parts[:depth], "*", *parts[depth + 1 :]])
 
 
-def _table_remark(tree: Tree, name: str) -> Remark:
+def _table_remark(tree: Tree, name: str) -> Remark | None:
     """Say how to convert a table that names this tree's images. A file in an archive is judged by its name."""
     extension, table = extension_of(name), tree.path / native(name)
     is_surely_a_table = extension not in ("txt", "json") or "annot" in name.lower() or "label" in name.lower()
@@ -212,19 +216,20 @@ def _table_remark(tree: Tree, name: str) -> Remark:
                 flags = ["--root", str(tree.path / native(folders[0]))] if len(folders) == 1 else []
                 command = shlex.join(["write_dataset", str(table), "OUT.stoker", *flags])
                 return Remark("warning", _COCO, f"To store this one's annotations, run: {command}")
-            rows = [row.cells.values() for row in islice(open_rows(table, SourceOptions(), []), 20) if not row.problem]
+            options = SourceOptions(videos=tree.takes_videos)
+            rows = [row.cells.values() for row in islice(open_rows(table, options, []), 20) if not row.problem]
             paths = [
-                next((cell for cell in cells if has_image_extension(str(cell))), next(iter(cells), ""))
+                next((cell for cell in cells if options.names_medium(str(cell))), next(iter(cells), ""))
                 for cells in rows
             ]
             homes = [folder for folder in sorted(tree.folders) if tree.count_in(folder)][:_ROOTS_TRIED]
             for root in (table.parent, tree.path, *(tree.path / native(home) for home in homes)):
                 with contextlib.suppress(UsageError):
-                    finder = PathFinder(table, SourceOptions(root=str(root)))
+                    finder = PathFinder(table, replace(options, root=str(root)))
                     if [finder.find(path) for path in paths]:
                         command = shlex.join(["write_dataset", str(table), "OUT.stoker", "--root", str(root)])
                         return Remark("warning", _TABLES.what, f"To store this one's columns, run: {command}")
-    return _TABLES if is_surely_a_table else OTHER_FILES
+    return _TABLES if is_surely_a_table else None
 
 
 @dataclass

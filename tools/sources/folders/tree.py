@@ -11,10 +11,23 @@ from pathlib import Path
 from ....dataset_format.common.account import Account, Remark
 from ....dataset_format.common.errors import UsageError
 from ..base import SourceOptions, Unreadable
-from ..names import Names, has_image_extension, is_hidden_folder, is_image_file, is_system_file, portable, some
+from ..names import (
+    Names,
+    has_image_extension,
+    has_video_extension,
+    is_hidden_folder,
+    is_image_file,
+    is_system_file,
+    is_video_file,
+    portable,
+    some,
+)
 
 HIDDEN_FOLDERS = Remark("ignored", "hidden or system folders")
 OTHER_FILES = Remark("ignored", "files that are not images")
+NOT_VIDEOS = Remark("ignored", "files that are not videos")
+_VIDEOS = Remark("warning", "videos that are not stored", "--videos makes them the samples")
+_IMAGES = Remark("warning", "images that are not stored", "Convert them on their own, without --videos")
 _SYSTEM_FILES = Remark("ignored", "system files")
 _OLDER_COPIES = Remark("ignored", "older copies in the archive")
 _LINKS = Remark("ignored", "links")
@@ -26,7 +39,8 @@ _MOST_LINKS_IN_A_ROW = 40
 class Tree(ABC):
     """The images of one folder or archive, grouped by the folder that each is in.
 
-    Names are relative and use "/" on every system. The top folder's name is "".
+    Names are relative and use "/" on every system. The top folder's name is "". With `options.videos`, its videos take
+    the place of the images.
     """
 
     is_archive = False
@@ -34,8 +48,8 @@ class Tree(ABC):
     #: The folder of an archive that names are relative to.
     root = ""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, options: SourceOptions) -> None:
+        self.path, self.medium, self.takes_videos = path, options.medium, options.videos
         #: Every folder, and for each of its images the name and the number by which `read` finds it.
         self.folders: dict[str, tuple[Names, array[int]]] = {"": (Names(), array("q"))}
         #: The same for the other regular files, in the folders that have some. An archive reads them only for sidecars.
@@ -46,6 +60,10 @@ class Tree(ABC):
     @abstractmethod
     def read(self, name: str, number: int) -> bytes:
         """One image's bytes. An exception marks that one sample as bad."""
+
+    def value_of(self, name: str, number: int) -> bytes | str:
+        """What the sample's field is given."""
+        return self.read(name, number)
 
     def close(self) -> None:  # noqa: B027 - optional.
         """Release what the tree holds open."""
@@ -65,7 +83,7 @@ class Tree(ABC):
         """List a regular file as an image or as another file. Return whether it is an image."""
         if is_system_file(name):
             self.account.add(_SYSTEM_FILES, joined(folder, name))
-        elif is_image_file(name, read_head):
+        elif (is_video_file if self.takes_videos else is_image_file)(name, read_head):
             self.add_image(folder, name, number)
             return True
         else:
@@ -88,6 +106,13 @@ class Tree(ABC):
         self.account.add(_OLDER_COPIES, total=self.count_in(folder) - len(numbers))
         for name in sorted(numbers):
             yield joined(folder, name), numbers[name]
+
+
+def remark_on(name: str, takes_videos: bool = False) -> Remark:
+    """What the account says of a file that is not used."""
+    if takes_videos:
+        return _IMAGES if has_image_extension(name) else NOT_VIDEOS
+    return _VIDEOS if has_video_extension(name) else OTHER_FILES
 
 
 def read_file(path: str) -> bytes:
@@ -116,7 +141,7 @@ class ArchiveTree(Tree):
     is_archive = True
 
     def __init__(self, path: Path, options: SourceOptions) -> None:
-        super().__init__(path)
+        super().__init__(path, options)
         self.root = clean_name(portable(options.root or ""))
         self._prefix = joined(self.root, "")
         self._reads_others = options.sidecars
@@ -149,7 +174,8 @@ class ArchiveTree(Tree):
 
     def finish(self) -> None:
         self.account.add(HIDDEN_FOLDERS, min(self._hidden, default=None), len(self._hidden))
-        if self.root and len(self.folders) == 1 and not self.count_in("") and not self._links:
+        has_videos = any(has_video_extension(name) for names, _ in self.others.values() for name in names)
+        if self.root and len(self.folders) == 1 and not (self.count_in("") or self._links or has_videos):
             raise UsageError(
                 f"{self.path} has no images under --root {self.root}. It has {some(sorted(self._other_roots))}"
             )
@@ -170,7 +196,7 @@ class ArchiveTree(Tree):
             folder, _, name = link[len(self._prefix) :].rpartition("/")
             if target in numbers:
                 self.add_image(folder, name, numbers[target])
-            elif has_image_extension(name) or "." not in name:
+            elif (is_video_file if self.takes_videos else has_image_extension)(name) or "." not in name:
                 self.refuse(link, f"it is a link to {target}, which is no image in the archive. Pack what it leads to")
             else:
                 self.account.add(_LINKS, link)

@@ -25,7 +25,7 @@ from ....fields.base import Field
 from ....fields.scalar_fields import FloatField, IntField
 from ..base import SourceOptions
 from ..folders.masks import mask_field
-from ..names import composed, has_image_extension, native, some
+from ..names import composed, native, some
 
 #: The cells, in lower case, that mean that a number is missing.
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none"})
@@ -46,6 +46,7 @@ IMAGE_NAMES = frozenset(
     {start + end for start in ("image", "img", "file") for end in ("", "path", "name", "file", "filename")}
     | {"path", "relpath", "relativepath", "fname", "photo", "picture"}
 )
+_VIDEO_NAMES = frozenset(start + end for start in ("video", "clip") for end in ("", "path", "name", "file", "filename"))
 _LABEL_NAMES = ("label", "labels", "class", "classname", "classid", "category", "target", "labelid", "finelabel")
 #: A word that names a mask, perhaps run together with others as in "segmap". "masked" and "unlabeled" do not match.
 _MASK_WORD = re.compile(
@@ -61,6 +62,7 @@ _PLAIN_FIELDS: dict[str, Callable[[], Field]] = {
 }
 
 _USUAL_EXTENSIONS = (".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif", ".webp")
+_USUAL_VIDEO_EXTENSIONS = (".mp4", ".webm", ".avi", ".mkv", ".mov")
 DROPPED_COLUMNS = Remark("ignored", "columns that were to be dropped")
 
 
@@ -95,6 +97,11 @@ def field_name(header: str) -> str:
 def bare(name: str) -> str:
     """A name in lower case and without punctuation, so that "File_Name" matches "filename"."""
     return re.sub(r"[\W_]+", "", name.lower())
+
+
+def known_names(options: SourceOptions) -> frozenset[str]:
+    """The usual names of the column that has the samples' files."""
+    return IMAGE_NAMES | _VIDEO_NAMES if options.videos else IMAGE_NAMES
 
 
 def is_mask_name(name: str) -> bool:
@@ -152,6 +159,11 @@ def label_lists_warning(name: str) -> str:
     )
 
 
+def videos_warning(name: str, kind: str) -> str:
+    flag = column_flag(name, "video")
+    return f"the videos in '{name}' are stored as {kind}. To load clips of them, pass --videos or {flag}"
+
+
 def free_name(name: str, taken: Collection[str]) -> str:
     """Append underscores until the name is unused, as for a column "label" when another column is the label."""
     while name in taken:
@@ -162,6 +174,8 @@ def free_name(name: str, taken: Collection[str]) -> str:
 def make_field(kind: str, options: SourceOptions, examples: Iterable[bytes | None] = ()) -> Field:
     if kind == "image":
         return options.image_field()
+    if kind == "video":
+        return options.video_field()
     return mask_field(options, examples) if kind == "mask" else _PLAIN_FIELDS[kind]()
 
 
@@ -203,7 +217,7 @@ class PathFinder:
 
     def __init__(self, table: Path, options: SourceOptions, is_file: Callable[[str], bool] = os.path.isfile) -> None:
         """`is_file` may know of files in archives. Its caller then vouches for the root."""
-        self._is_file = is_file
+        self._is_file, self._options = is_file, options
         if options.root is not None and is_file is os.path.isfile and not os.path.isdir(options.root):
             raise UsageError(f"--root {options.root} is not a folder")
         self._root = os.path.abspath(table.parent if options.root is None else options.root)
@@ -211,15 +225,16 @@ class PathFinder:
     def find(self, written: Any) -> tuple[str, str]:
         """Return the sample's key and the file's absolute path. Try both forms of accents, and usual extensions."""
         if not isinstance(written, str | int) or written == "":
-            raise UsageError("it names no image")
+            raise UsageError(f"it names no {self._options.medium}")
         written = str(written)
         if "://" in written:
-            raise UsageError(f"{written} is a URL. Download the images, and list their paths")
+            raise UsageError(f"{written} is a URL. Download the {self._options.medium}s, and list their paths")
         name = posixpath.normpath(written.replace("\\", "/"))
         spellings = dict.fromkeys([name, composed(name), unicodedata.normalize("NFD", name), written])
         stem, ending = posixpath.splitext(name)  # On Windows and macOS, 1.jpg also names 1.JPG.
         spellings |= dict.fromkeys([stem + ending.upper(), stem + ending.lower()])
-        for extension in ("", *(() if has_image_extension(name) else _USUAL_EXTENSIONS)):
+        usual = _USUAL_VIDEO_EXTENSIONS if self._options.videos else _USUAL_EXTENSIONS
+        for extension in ("", *(() if self._options.names_medium(name) else usual)):
             for spelling in spellings:
                 if self._is_file(path := os.path.join(self._root, native(spelling + extension))):
                     return spelling + extension, path

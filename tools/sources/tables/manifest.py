@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -21,14 +22,16 @@ from ....dataset_format.common.limits import FIELDS
 from ....dataset_format.common.progress import progress_bar
 from ....dataset_format.write.encoder import Keyed
 from ....fields.base import Field
-from ..base import Source, SourceError, SourceOptions, StreamSource, Unreadable
-from ..names import composed, has_image_extension, some
+from ..base import OnlyVideosError, Source, SourceError, SourceOptions, StreamSource, Unreadable
+from ..names import composed, has_image_extension, has_video_extension, some
 from . import columns
 from .classes import LabelLists, TableLabels
 from .columns import MISSING, ArrayShape, PathFinder, column_flag, is_code, is_mask_name, read_number
-from .manifest_rows import Row, open_rows
+from .manifest_rows import Row, open_rows, start_of
 
 _TRUTH = {"true": 1, "false": 0}
+#: The types of the columns that name files.
+_FILE_KINDS = ("image", "mask", "video")
 
 
 class Column:
@@ -101,7 +104,13 @@ class Column:
                 return self._number_sorts(with_point, with_comma) + marks
         elif read_number(value, ".") is not None and not is_code(value):
             return ["text", "quoted number"]
-        return ["text", "path"] if has_image_extension(value) else ["text"]
+        return (
+            ["text", "path"]
+            if has_image_extension(value)
+            else ["text", "video"]
+            if has_video_extension(value)
+            else ["text"]
+        )
 
     @staticmethod
     def _number_sorts(with_point: float | None, with_comma: float | None) -> list[str]:
@@ -158,6 +167,9 @@ class Column:
     def holds_image_names(self) -> bool:
         return self._counts["path"] == self._counts["text"] > 0
 
+    def holds_video_names(self) -> bool:
+        return self._counts["video"] == self._counts["text"] > 0
+
     def holds_lists(self) -> bool:
         return self._counts["list"] > 0 and not self._counts["object"]
 
@@ -188,7 +200,13 @@ def _parse_json(text: str) -> Any:
 
 
 def open_source(paths: list[Path], options: SourceOptions) -> Source:
-    return Manifest(paths, options)
+    try:
+        return Manifest(paths, options)
+    except SourceError as error:
+        words = re.findall(r"\.\w+", start_of(paths[0]))
+        if not options.videos and any(map(has_video_extension, words)) and not any(map(has_image_extension, words)):
+            raise OnlyVideosError(str(error)) from None
+        raise
 
 
 class Finder(Protocol):
@@ -197,16 +215,16 @@ class Finder(Protocol):
 
 
 class Manifest(StreamSource):
-    """The fields are `image`, `label` if a column holds labels, and then the other columns in their order."""
+    """The fields are `image` or `video`, `label` if a column holds labels, and then the other columns in order."""
 
     def __init__(self, paths: list[Path], options: SourceOptions, finders: Sequence[Finder] | None = None) -> None:
         """`finders` is for tables that only describe images that are found otherwise. No file is then opened."""
-        super().__init__({"image": options.image_field()})
+        super().__init__({options.medium: options.medium_field()})
         self._options, self._name, self._opens_files = options, paths[0], finders is None
         finders = finders or [PathFinder(path, options) for path in paths]
         self._tables = list(zip((open_rows(path, options, self.warnings) for path in paths), finders, strict=True))
         self._image, self._label = self._choose_columns()
-        self.columns["image"] = self._image
+        self.columns[options.medium] = self._image
         self._lists: dict[str, LabelLists] = {}
         self._labels = TableLabels(options.classes)
         self._columns: dict[str, Column] = {}
@@ -240,14 +258,14 @@ class Manifest(StreamSource):
         value = row.cells.get(column.name)
         if column.name in self._lists:
             return self._lists[column.name].labels_of(value)
-        if column.kind in ("image", "mask"):
+        if column.kind in _FILE_KINDS:
             return finder.find(value)[1]
         if column.name == self._label and column.kind in ("int", "text"):
             return self._labels.label_of(_class_name(value) if self._labels.are_names else column.convert(value))
         return column.convert(value)
 
     def _choose_columns(self) -> tuple[str, str | None]:
-        head = list(islice(self._tables[0][0], 100))
+        head, options = list(islice(self._tables[0][0], 100)), self._options
         good = [row for row in head if not row.problem]
         if not good:
             raise SourceError(f"{head[0].place}: {head[0].problem}" if head else f"{self._name} has no rows of data")
@@ -255,14 +273,23 @@ class Manifest(StreamSource):
         if self._options.image_column is not None:
             image = columns.named_column("--image-column", self._options.image_column, names, self._name)
         else:
-            known = [name for name in names if columns.bare(name) in columns.IMAGE_NAMES]
-            pictured = [name for name in names if any(has_image_extension(str(row.cells.get(name))) for row in good)]
+            known = [name for name in names if columns.bare(name) in columns.known_names(options)]
+            pictured = [name for name in names if any(options.names_medium(str(row.cells.get(name))) for row in good)]
             unmasked = [name for name in pictured if not columns.is_mask_name(name)]
             found = [name for name in known if name in pictured] or unmasked or known
+            found = found[:1] if options.videos and pictured else found  # Several cameras each get a field.
             if len(found) != 1:
                 state = f"{some(found)} could each" if found else f"none of {some(names, 20)} seems to"
-                raise SourceError(f"in {self._name}, {state} hold the images' paths. Choose with --image-column")
+                raise SourceError(
+                    f"in {self._name}, {state} hold the {options.medium}s' paths. Choose with --image-column"
+                )
             image = found[0]
+        if (
+            not options.videos
+            and self._opens_files
+            and all(has_video_extension(str(row.cells.get(image))) for row in good)
+        ):
+            raise OnlyVideosError(f"column '{image}' of {self._name} names videos")
         return image, columns.label_column([name for name in names if name != image], self._options, self._name)
 
     def _survey(self) -> int:
@@ -309,7 +336,7 @@ class Manifest(StreamSource):
 
     def _path_problem(self, row: Row, finder: Finder) -> str | None:
         written = row.cells.get(self._image)
-        if self._options.skip_bad and has_image_extension(str(written)):
+        if self._options.skip_bad and self._options.names_medium(str(written)):
             return None  # A missing file's row still counts, so that the labels do not depend on which files exist.
         try:
             finder.find(written)
@@ -320,7 +347,7 @@ class Manifest(StreamSource):
     def _add_fields(self, num_rows: int) -> None:
         options = self._options
         columns.check_forced_types([self._image, *self._columns], options, self._name)
-        if columns.forced_type(self._image, options) not in (None, "image"):
+        if columns.forced_type(self._image, options) not in (None, options.medium):
             raise UsageError(f"--column cannot change '{self._image}', which holds the images. See --image-column")
         kept = [column for name, column in self._columns.items() if columns.forced_type(name, options) != "drop"]
         for name in sorted(self._columns.keys() - {column.name for column in kept}):
@@ -330,7 +357,10 @@ class Manifest(StreamSource):
             forced = "multilabel" if name in self._lists else columns.forced_type(name, options)
             column.settle(num_rows, forced, self._decimal_for(column), self.warnings)
             column.kind = forced or columns.chosen_type(name, column.kind, options)
-            if column.kind in ("image", "mask") and not self._opens_files:
+            if not forced and column.kind == "text" and column.holds_video_names() and self._opens_files:
+                column.kind = "video" if options.videos else "text"
+                self.warnings += [] if options.videos else [columns.videos_warning(name, "text")]
+            if column.kind in _FILE_KINDS and not self._opens_files:
                 column.kind = "text"
             field_name = (
                 "label" if name == self._label and column.kind != "mask" else columns.free_name(name, self.fields)

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from ....dataset_format.common.limits import FIELDS, SCHEMA_DEPTH, check_json_depth
 from ..base import SourceError, SourceOptions
-from ..names import has_image_extension, some
-from .columns import IMAGE_NAMES, bare, field_name, read_number
+from ..names import some
+from .columns import bare, field_name, known_names, read_number
 
 #: A space is tried last, for lists of "path label" such as Caffe's.
 _SEPARATORS = ",\t;| "
@@ -173,7 +173,8 @@ class Delimited(Rows):
     def __init__(self, path: Path, encoding: str, options: SourceOptions, warnings: list[str]) -> None:
         super().__init__(path, encoding)
         csv.field_size_limit(LONGEST_LINE)  # A run-length encoded mask is often longer than the default limit.
-        self._image_names = {bare(options.image_column)} if options.image_column else IMAGE_NAMES
+        self._image_names = {bare(options.image_column)} if options.image_column else known_names(options)
+        self._is_path = options.names_medium
         self._label_name = field_name(options.label_column or "")
         self._doubt = ""
         head = list(islice(self._lines(), _LINES_FOR_A_HEADER))
@@ -255,7 +256,7 @@ class Delimited(Rows):
         named, previous, widest = None, None, None
         for number, line in enumerate(head):
             cells = _split(line, separator)
-            if paths := [has_image_extension(cell) for cell in cells if cell]:
+            if paths := [self._is_path(cell) for cell in cells if cell]:
                 if any(paths) and not (named is None and len(paths) == 1 and _has_separator(line)):
                     fits = previous is not None and _width(previous) >= max(len(paths), 2)
                     return named or (previous if fits else self._without_header(line, number, separator))
@@ -271,12 +272,12 @@ class Delimited(Rows):
     def _without_header(self, line: str, skip: int, separator: str) -> _Layout | None:
         """Name the columns by their first values: "path", "label" for the first text, and else "column_3" and so on."""
         cells = line.strip().rsplit(None, 1) if separator == " " else list(filter(None, _split(line, separator)))
-        names = ["path" if has_image_extension(cell) else "label" for cell in cells]
+        names = ["path" if self._is_path(cell) else "label" for cell in cells]
         if names in _SHORT_LISTS:
             return _Layout(separator, skip, names, False)
         cells = _split(line.rstrip().rstrip(separator), separator)
         names = [f"column_{number}" for number in range(1, len(cells) + 1)]
-        paths = [place for place, cell in enumerate(cells) if has_image_extension(cell)]
+        paths = [place for place, cell in enumerate(cells) if self._is_path(cell)]
         if not paths or (separator == " " and paths[0] > 0):  # The latter is more likely a sentence.
             return None
         others = [place for place, cell in enumerate(cells) if cell and place not in paths]

@@ -56,9 +56,7 @@ class ParquetSource(StreamSource):
         self._places: dict[str, tuple[str, int | None]] = {}
         self._lists: dict[str, LabelLists] = {}
         for name in first.types:
-            self._add_column(
-                name, columns.forced_type(name, options) or columns.chosen_type(name, first.kind_of(name), options)
-            )
+            self._add_column(name, columns.forced_type(name, options) or self._inferred_kind(name))
         FIELDS.check(len(self._kinds), f"{self._name} has")
         self._image, self._label = self._choose_columns()
         self._labels, self._relabelled = TableLabels(options.classes), dict[Path, list[int]]()
@@ -83,6 +81,14 @@ class ParquetSource(StreamSource):
                 path = image.get("path") if isinstance(image, dict) else image
                 is_path = path and isinstance(path, str) and image_in_base64(path) is None
                 yield Keyed(str(path) if is_path else f"{table.path.stem}/{number}", tuple(values))
+
+    def _inferred_kind(self, name: str) -> str:
+        kind = columns.chosen_type(name, self._tables[0].kind_of(name), self._options)
+        if kind in ("text", "bytes") and self._tables[0].holds_videos(name):
+            if self._options.videos:
+                return "video"
+            self.warnings.append(columns.videos_warning(name, kind))
+        return kind
 
     def _add_partition_columns(self) -> None:
         """Add the columns in folders' names that a flag asks for, and warn of the others."""
@@ -137,7 +143,7 @@ class ParquetSource(StreamSource):
             images.sort(key=lambda name: columns.bare(name) not in columns.IMAGE_NAMES)
         if images:
             self._kinds[images[0]] = "image"
-        others = [name for name, kind in self._kinds.items() if kind not in ("image", "mask")]
+        others = [name for name, kind in self._kinds.items() if kind not in ("image", "mask", "video")]
         label = columns.label_column(others, options, self._name)
         if label is None and len(named := [name for name in others if first.class_names(name)]) == 1:
             label = named[0]
@@ -250,7 +256,7 @@ class ParquetSource(StreamSource):
             return [self._label_of(label, table) for label in value or ()] if name == self._label else value or []
         if name == self._label and kind in ("int", "text"):
             return self._label_of(value, table)
-        if kind in ("image", "mask"):
+        if kind in ("image", "mask", "video"):
             if isinstance(value, dict):
                 value = value.get("path") if value.get("bytes") is None else value["bytes"]
             return value if isinstance(value, bytes) else image_in_base64(value) or finder.find(value)[1]

@@ -11,7 +11,7 @@ import contextlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from ....dataset_format.common.limits import ARCHIVE_EXPANSION, EXPANSION_ALLOWA
 from ....fields.image.formats import is_heic, is_tiff
 from ....fields.image.pillow import open_image
 from ..base import SourceError
-from ..names import has_image_extension, some, starts_as_image
+from ..names import has_image_extension, has_video_extension, some, starts_as_image, starts_as_video
 from .columns import IMAGE_NAMES, bare, is_mask_name
 
 _BATCH_BYTES = 4 << 20
@@ -41,6 +41,12 @@ def _is_image(file: Any) -> bool:
             or bool(open_image(file["bytes"] or b""))
         )
     return False
+
+
+def _is_video(file: Any) -> bool:
+    if isinstance(file, dict):
+        return _is_video(file.get("path")) or _is_video(file.get("bytes"))
+    return starts_as_video(file) if isinstance(file, bytes) else isinstance(file, str) and has_video_extension(file)
 
 
 def image_in_base64(value: Any) -> bytes | None:
@@ -98,6 +104,21 @@ class ParquetTable:
                 rows = batch.to_pylist()
             yield from rows
 
+    def groups_with(self, name: str, value: int) -> tuple[int, ...]:
+        """The row groups in which, going by their statistics, a column of integers may have this value."""
+        with self._opened() as file:
+            groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+            place = [file.schema.column(number).path for number in range(len(file.schema))].index(name)
+            found = [group.column(place).statistics for group in groups]
+            return tuple(
+                n for n, own in enumerate(found) if not (own and own.has_min_max) or own.min <= value <= own.max
+            )
+
+    def read_groups(self, groups: tuple[int, ...], names: Collection[str]) -> Any:
+        """Some row groups as an Arrow table, with those of these columns that the file has."""
+        with self._opened() as file:
+            return file.read_row_groups(groups, [name for name in self.types if name in names], use_threads=False)
+
     def has_nulls(self, name: str) -> bool:
         return any(batch.column(0).null_count for batch in self._batches([name]))
 
@@ -132,6 +153,11 @@ class ParquetTable:
     def holds_paths(self, name: str) -> bool:
         is_named = bare(name) in IMAGE_NAMES and self.kind_of(name) == "text"
         return is_named and any(has_image_extension(str(value)) for value in self._first_values(name))
+
+    def holds_videos(self, name: str) -> bool:
+        """Whether a column of texts or bytes has the paths or the files of videos."""
+        values = self._first_values(name)
+        return self._feature(name).get("_type") == "Video" or (bool(values) and all(map(_is_video, values)))
 
     def holds_base64_images(self, name: str) -> bool:
         return self.kind_of(name) == "text" and any(map(image_in_base64, self._first_values(name)))

@@ -24,7 +24,16 @@ from ....dataset_format.files.tar_format import TarReader
 from ....dataset_format.write.encoder import Keyed
 from ..base import SourceError, SourceOptions, StreamSource, Unreadable
 from ..folders.tree import clean_name
-from ..names import IMAGE_EXTENSIONS, composed, has_image_extension, is_hidden_folder, is_system_file, some
+from ..names import (
+    IMAGE_EXTENSIONS,
+    VIDEO_EXTENSIONS,
+    composed,
+    has_image_extension,
+    has_video_extension,
+    is_hidden_folder,
+    is_system_file,
+    some,
+)
 from . import columns
 from .classes import TableLabels
 
@@ -108,6 +117,7 @@ class WebDatasetShards(StreamSource):
     def __init__(self, paths: list[Path], options: SourceOptions, layout: ShardLayout) -> None:
         super().__init__({}, options.classes)
         self._paths, self._labels, self._pattern = paths, TableLabels(options.classes), layout.pattern
+        self._medium = options.medium
         self._label_of_name = {composed(name): label for label, name in enumerate(options.classes or ())}
         if options.label_separator is not None or "multilabel" in options.column_types.values():
             raise UsageError("several labels for each sample are read from manifests and Parquet, and not from shards")
@@ -122,9 +132,12 @@ class WebDatasetShards(StreamSource):
         names += self._optional
         self._warn_of_dots(samples, names)
         self._kinds: dict[str, str] = {}
-        for name in sorted(names, key=lambda name: (name != "image", name != "label", name)):
+        for name in sorted(names, key=lambda name: (name != self._medium, name != "image", name != "label", name)):
             parts = [sample.parts[name] for sample in samples if name in sample.parts]
             kind = columns.forced_type(name, options) or columns.chosen_type(name, _kind_of(parts[0][0]), options)
+            if has_video_extension(f".{parts[0][0]}") and not columns.forced_type(name, options):
+                kind = "video" if options.videos else kind
+                self.warnings += [] if options.videos else [columns.videos_warning(name, "bytes")]
             if kind == "array" and (field := _array_field([data for _, data in parts])):
                 self._kinds[name], self.fields[name] = kind, field
             elif kind != "drop":
@@ -147,8 +160,8 @@ class WebDatasetShards(StreamSource):
             except UsageError as error:
                 yield Unreadable(f"{sample.shard}: {sample.stem}", str(error), name)
             else:
-                has_image = "image" in self._kinds and "image" in sample.parts
-                yield Keyed(f"{sample.stem}.{sample.parts['image'][0]}" if has_image else sample.stem, tuple(values))
+                main = sample.parts.get(self._medium) if self._medium in self._kinds else None
+                yield Keyed(sample.stem if main is None else f"{sample.stem}.{main[0]}", tuple(values))
 
     def scan(self, name: str) -> Iterator[tuple[str, Any]]:
         for sample in self._samples(lambda name: None, skips_images=True):
@@ -211,7 +224,8 @@ class WebDatasetShards(StreamSource):
         for path in self._paths:
             with contextlib.closing(TarReader(path)) as reader:
                 for stem, group in groupby(self._members(reader, leave_out, skips_images), lambda member: member[0]):
-                    yield _gather(path, stem, [member[1:] for member in islice(group, FIELDS.value + 1)])
+                    members = [member[1:] for member in islice(group, FIELDS.value + 1)]
+                    yield _gather(path, stem, members, self._medium == "video")
 
     def _members(
         self, reader: TarReader, leave_out: Callable[[str], None], skips_images: bool
@@ -246,11 +260,11 @@ def _unzipped(data: bytes, name: str) -> bytes:
     return b"".join(blocks)
 
 
-def _gather(shard: Path, stem: str, members: list[tuple[str, bytes | None]]) -> _Sample:
+def _gather(shard: Path, stem: str, members: list[tuple[str, bytes | None]], takes_videos: bool) -> _Sample:
     """Name the field of each of a sample's members.
 
     An image goes to `image` whatever its format is. If there are two, such as 7.jpg and 7.png, the second goes to
-    `png`.
+    `png`. With `takes_videos`, a video goes to `video` likewise.
     """
     parts: dict[str, tuple[str, bytes]] = {}
     problem = None
@@ -263,6 +277,7 @@ def _gather(shard: Path, stem: str, members: list[tuple[str, bytes | None]]) -> 
                 problem = f"its .{suffix}.gz member cannot be unpacked ({error})"
         role, _, extension = suffix.lower().rpartition(".")
         name = role or ("image" if extension in IMAGE_EXTENSIONS else _NAMES.get(extension, extension))
+        name = "video" if takes_videos and not role and extension in VIDEO_EXTENSIONS else name
         name = suffix.lower() if name in parts else name
         if name in parts or any(suffix == other for other, _ in parts.values()):
             problem = f"it has two .{suffix} members"
