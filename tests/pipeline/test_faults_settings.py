@@ -7,11 +7,11 @@ import pytest
 import torch
 from support import picture, write
 from support.targets import objects, write_objects
-from support.video import moving_frames, write_videos
+from support.video import moving_frames
 
 from stoker import AspectBucketOrder, Loader, PipelineError, PipelineSpec
 from stoker import transforms as T
-from stoker.fields import BoxField, ImageField, IntField, JSONField, MaskField, NDArrayField
+from stoker.fields import BoxField, ImageField, IntField, JSONField, MaskField, NDArrayField, VideoField
 from stoker.fields import decoders as D
 
 P = {"p": (1, 0)}
@@ -141,6 +141,8 @@ FOR_CLIPS = {
         "num_clips": (None, 2),
         "short": ("pad", "loop"),
     },
+    "FrameArrayDecoder": {"offsets": ([0, 1], None), "follow": ("video", "view")},
+    "FramePaddingDecoder": {"follow": ("video", "view")},
     "FrameNumberDecoder": {"follow": ("video", "view")},
     "FrameTimeDecoder": {"follow": ("video", "view")},
 }
@@ -150,6 +152,8 @@ ALONE = [
     ("RandomHorizontalFlip", "flip_prob", {"flip_prob": (1, 0)}),
     ("RandomRotation", "expand", {"degrees": ((30, 30),), "expand": (False, True)}),
     ("RandomCrop", "pad_if_needed", {"size": (30,), "pad_if_needed": (True, False)}),
+    ("ClipDecoder", "offsets", {"offsets": ([-1, 0], range(3))}),
+    ("ClipDecoder", "follow", {"follow": (False, "view")}),
     ("ToTorchImage", "time_first", {"time_first": (False, True)}),
     ("NDArrayDecoder", "layout", {"layout": ("hwc", "chw")}),
     ("PythonTransform", "batched", {"function": (lambda x: np.array(x)[::-1],), "batched": (False, True)}),
@@ -177,7 +181,8 @@ def path(tmp_path_factory):
     folder = tmp_path_factory.mktemp("settings")
     write(folder / "captions.stoker", {"captions": JSONField()}, [(list("abcdef"),)] * 16)
     write_objects(folder / "objects.stoker", [objects(16, 20, n) for n in range(16)])
-    write_videos(folder / "videos.stoker", [moving_frames(9, 8, 10)] * 2)
+    fields_of_clips = {"video": VideoField(), "rows": NDArrayField(np.int8, (9,))}
+    write(folder / "videos.stoker", fields_of_clips, [(moving_frames(9, 8, 10), range(9))] * 2)
     return write(folder / "a.stoker", fields, samples)
 
 
@@ -196,7 +201,8 @@ def loader_of_objects(path, operation):
 
 def loader_of_clips(path, operation):
     pipelines = {"video": [D.ClipDecoder(None, 4)], "view": PipelineSpec("video", D.ClipDecoder(None, 2))}
-    pipelines["about" if type(operation).__name__.startswith("Frame") else "video"] = [operation]
+    name = type(operation).__name__
+    pipelines["rows" if name == "FrameArrayDecoder" else "about" if name.startswith("Frame") else "video"] = [operation]
     return Loader(path.with_name("videos.stoker"), 2, num_workers=1, seed=0, pipelines=pipelines)
 
 
