@@ -46,7 +46,8 @@ class Join(ComposedSource):
         on: "position" pairs samples by index, and refuses parts whose lengths or keys differ. "key" looks up the
             first part's keys in the others, which may be in any order and hold further samples.
         replace: The name, or the names, of fields that a later part replaces. True allows it for any field.
-        check_partner: Whether a file that was written with `partner=` must be joined with that very dataset.
+        check_partner: Whether a file that was written with `partner=` must be joined with that very dataset, and
+            rows of tokens only with rows that are cut in the same places.
     """
 
     def __init__(
@@ -81,6 +82,7 @@ class Join(ComposedSource):
             _check_lengths(parts)
         if self._check_partner:
             _check_partners(parts, by_key)
+            _check_cuts(parts)
         if by_key:
             keys = _all_keys(parts[0])
             return JoinedStorage(parts, holders, [None, *(_matches(keys, parts[0], part) for part in parts[1:])])
@@ -151,6 +153,18 @@ def _check_lengths(parts: list[Storage]) -> None:
             raise UsageError(
                 f"{first.name} has {len(first):,} samples and {part.name} has {len(part):,}, so they cannot be joined "
                 f"by position. {advice}"
+            )
+
+
+def _check_cuts(parts: list[Storage]) -> None:
+    """One token too many in a document would shift all later labels, and seldom change the number of rows."""
+    firsts: dict[int, Storage] = {}
+    for part in parts:
+        if part.cuts is not None and (first := firsts.setdefault(part.cuts[0], part)).cuts != part.cuts:
+            raise UsageError(
+                f"{first.name} and {part.name} are cut in different places, so their tokens would not line up. Their "
+                "documents must have the same lengths, and both or neither need a separator and whole_documents. If "
+                "the rows are unrelated, pass check_partner=False to Join"
             )
 
 

@@ -160,6 +160,8 @@ class Storage(ABC):
     smallest_skip: int | None = None
     #: The datasets that this one is made of. Files have none.
     parts: tuple[Storage, ...] = ()
+    #: If the samples are rows that are cut from documents, their length and a checksum of the places of the cuts.
+    cuts: tuple[int, int] | None = None
 
     def __init__(self, name: str, description: Description, shards: list[Shard]) -> None:
         #: What errors call this dataset. It holds no credentials.

@@ -39,7 +39,7 @@ class RowStorage(Storage):
         row_map: RowMap,
     ) -> None:
         super().__init__(name, description, [])
-        self.parts = (documents,)
+        self.parts, self.cuts = (documents,), (form.length, row_map.checksum)
         self.size = self.selected_size = self.size + sum(entry.total_size for entry in description.fields)
         self.size += max(entry.size_range.high for entry in description.fields)  # Decoders refuse a larger value.
         self.sample_size = self.size // len(self)

@@ -106,7 +106,8 @@ class TokenRows(ComposedSource):
             metadata={key: value for key, value in documents.description.metadata.items() if key != PARTNER_KEY},
             digest=composed_digest("rows", documents.description.digest, *terms),
         )
-        return RowStorage(f"the rows of {documents.name}", description, documents, number, field, form, row_map)
+        name = f"TokenRows({documents.name}, {self._field!r}, {self._length})"
+        return RowStorage(name, description, documents, number, field, form, row_map)
 
     def _entries(self, field: NDArrayField, form: RowForm, num_rows: int, num_documents: int) -> tuple[FieldEntry, ...]:
         kind = TorchTensorField if isinstance(field, TorchTensorField) else NDArrayField

@@ -119,6 +119,15 @@ def test_documents_may_be_a_subset_of_a_join_and_rows_a_part_of_one(path, tmp_pa
         assert plain == dict(enumerate(model_tokens(DOCUMENTS, 24, whole_documents=whole)))
 
 
+def test_rows_that_do_not_line_up_are_not_joined(path, tmp_path):
+    longer = [([*own, 1] if number == 50 else own,) for number, own in enumerate(DOCUMENTS)]
+    labels = write(tmp_path / "labels.stoker", {"labels": NDArrayField(np.int32, (None,))}, longer)
+    parts = TokenRows(path, "tokens", 50), TokenRows(labels, "labels", 50)
+    with pytest.raises(UsageError, match=r"documents.stoker, 'tokens', 50\) and .*labels.stoker.* different places"):
+        Dataset(Join(*parts))
+    assert len(Dataset(Join(*parts, check_partner=False))) == len(model_tokens(DOCUMENTS, 50))
+
+
 def test_rows_can_be_written_to_a_file(tmp_path):
     path = write_documents(tmp_path / "d.stoker", DOCUMENTS, metadata={"tokeniser": "gpt2"})
     rows = TokenRows(path, "tokens", 20, separator=1, positions=True, offsets=True)
