@@ -122,7 +122,7 @@ def _given_operations(place: str, spec: PipelineSpec) -> list[Operation]:
             )
         if not isinstance(operation, Operation):
             raise PipelineError(
-                f"{place}: {operation!r} is not a stoker.pipeline.Operation{wrapping_advice(operation)}"
+                f"{place}: {operation!r:.100} is not a stoker.pipeline.Operation{wrapping_advice(operation)}"
             )
         if position and operation.is_decoder:
             raise PipelineError(f"{place}: {type(operation).__name__} is a decoder, so it must come first")

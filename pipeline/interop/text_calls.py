@@ -103,7 +103,8 @@ def _as_numbers(result: Any) -> Any:
         raise PipelineError(
             f"it must return text, numbers or a dict of those, of the same kind every time, not {result!r:.80}"
         )
-    return array
+    # Dropped captions may have no tokens at all, and NumPy makes floats of empty lists.
+    return array.astype(np.int64) if isinstance(result, list | tuple) and not array.size else array
 
 
 def dict_of_tensors(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:

@@ -104,6 +104,8 @@ class PythonTransform(BuiltinOperation, builtin="PythonTransform"):
             )
         require_cpu(previous_state)
         require_fixed_shape(previous_state)
+        if self._source.entry.type == "json":
+            self._trial_advice = "JSON arrives as bytes. For captions, start with RandomCaptionDecoder()"
         if "torchvision" in _libraries_of(self.function):
             check_for_torchvision(self, previous_state)
         self._call = call = _Call(self.function, self.input, previous_state, self.layout)

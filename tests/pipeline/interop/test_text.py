@@ -171,6 +171,19 @@ def test_outputs_of_one_field_share_their_draws_unless_independent(captions):
     assert list(map(bool, titles)) != list(map(bool, first))
 
 
+def test_a_batch_of_dropped_captions_has_no_tokens_but_their_type(texts):
+    for function in (tokenise, lambda texts: tokenise(texts)["ids"]):
+        first = batches(texts, RandomCaptionDecoder(1.0), PythonTransform(function, batched=True), ToTensor())[0]
+        ids = first["ids"] if function is tokenise else first
+        assert (ids.dtype, ids.shape) == (torch.int64, (4, 0))
+
+
+def test_a_tokeniser_on_json_is_told_of_the_caption_decoder(captions):
+    with pytest.raises(PipelineError, match=r"start with RandomCaptionDecoder\(\)"):
+        Loader(captions, pipelines={"captions": [PythonTransform(str.upper)]})
+    Loader(captions, pipelines={"captions": [RandomCaptionDecoder(), PythonTransform(str.upper)]})
+
+
 def test_odd_lists_of_captions(tmp_path):
     values = [[], None, "alone", ['["not", "a list"]'], [{"caption": "a dog"}]]
     path = write(tmp_path / "odd.stoker", {"text": JSONField()}, [(value,) for value in values])
