@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..dataset_format.common.errors import UsageError
 from ..dataset_format.read.storage import Claim
 from .engine.batch_maker import FinishedBatch, PreparedEpoch
 from .engine.threads import PendingResult
-from .order.orders import Draw
 from .order.progress import EpochPosition, Progress
 from .order.schedule import FINISHED, RankBatch
 from .report.stats import Stopwatch
+
+
+class _StartedBatch(NamedTuple):
+    batch: RankBatch
+    #: The batches that a runner makes together with it, and its place among them.
+    group: PendingResult[list[FinishedBatch]]
+    place: int
+    is_alone: bool
 
 
 class EpochIterator(Iterator[Any]):
@@ -45,8 +53,9 @@ class EpochIterator(Iterator[Any]):
         self._successor: EpochIterator | None = None
         # Why the iterator can give no more batches, if the caller must be told.
         self._refusal = ""
-        # The batches that the runners have been given, each with the position in the order that it reaches.
-        self._in_flight: deque[tuple[PendingResult[FinishedBatch], int]] = deque()
+        self._in_flight: deque[_StartedBatch] = deque()
+        # Groups grow with each batch that is delivered, so that a loop that soon stops leaves little work unused.
+        self._group_size, self._largest_group = 1, epoch.plan.group_size
         self._keep_in_flight(batches_ahead)
 
     def __len__(self) -> int:
@@ -89,15 +98,21 @@ class EpochIterator(Iterator[Any]):
         self._progress.use(self.origin)
         self.unused_by, in_flight = None, self._in_flight
         # Starting the next batch before waiting for this one keeps the workers from pausing between the two.
-        self._keep_in_flight(self._batches_ahead + 1)
+        self._keep_in_flight((self._batches_ahead + 1) * self._group_size)
         if not in_flight:
             self._stop_if_closed()
             self._progress.reached = EpochPosition(self.origin.epoch, FINISHED)
             self.close()
             raise StopIteration
-        pending, reached = in_flight[0]
+        batch, pending, place, is_alone = in_flight[0]
         pending.wait()
         self._stop_if_closed()
+        if pending.error is not None and not is_alone:
+            # Made by themselves, the batches before the faulty one arrive, and that one fails or is mended as ever.
+            self._group_size = self._largest_group = 1
+            pending, place = self._start([(batch, partial(self._epoch.plan.storage.acquire, batch.indices))]), 0
+            pending.wait()
+            self._stop_if_closed()
         in_flight.popleft()
         if pending.error is not None:
             self.close()
@@ -105,20 +120,26 @@ class EpochIterator(Iterator[Any]):
                 raise pending.error
             finally:
                 del pending, in_flight  # The error's traceback refers to this frame, and would keep their buffers.
-        self._progress.reached = EpochPosition(self.origin.epoch, reached, self.origin.check)
-        return pending.value
+        self._progress.reached = EpochPosition(self.origin.epoch, batch.reached, self.origin.check)
+        self._group_size = min(self._group_size + 1, self._largest_group)
+        return pending.value[place]
 
     def _stop_if_closed(self) -> None:
         if self._is_closed:
             raise UsageError(self._refusal) if self._refusal else StopIteration
 
     def _keep_in_flight(self, count: int) -> None:
-        threads = self._epoch.threads
         try:
-            while len(self._in_flight) < count and (claimed := next(self._claims, None)) is not None:
-                (indices, occurrences, reached, bucket), claim = claimed
-                work = partial(self._epoch.make_batch, Draw(indices, occurrences), claim, next(threads.tickets), bucket)
-                self._in_flight.append((threads.runners.submit(work), reached))
+            while len(self._in_flight) < count and (group := list(itertools.islice(self._claims, self._group_size))):
+                pending = self._start(group)
+                for place, (batch, _) in enumerate(group):
+                    self._in_flight.append(_StartedBatch(batch, pending, place, is_alone=len(group) == 1))
         except BaseException:
             self.close()  # A batch may have been lost, so what follows must not pass for the rest of the epoch.
             raise
+
+    def _start(self, group: list[tuple[RankBatch, Claim]]) -> PendingResult[list[FinishedBatch]]:
+        epoch, ticket = self._epoch, next(self._epoch.threads.tickets)
+        if len(group) == 1:
+            return epoch.threads.runners.submit(partial(epoch.make_batch, *group[0], ticket))
+        return epoch.threads.runners.submit(partial(epoch.make_group, [batch for batch, _ in group], ticket))

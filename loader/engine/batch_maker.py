@@ -22,12 +22,14 @@ from ...pipeline.planning.clip_plan import fields_read_in_ranges
 from ...pipeline.planning.mixing_plan import plan_with_mixing
 from ...pipeline.planning.planner import Chain, Planner
 from ..order.orders import Draw
+from ..order.schedule import RankBatch
 from ..workers.locator import storage_states
 from ..workers.workers import load_kernels
 from .batch import Batch, Cancellation
 from .buffers import Pools
 from .damage import DamageLog, DamageReplacer
 from .devices import SideStreams
+from .groups import largest_group, split_group
 from .plan import Plan
 from .threads import ThreadPools
 
@@ -60,12 +62,20 @@ class PreparedEpoch:
     replacer: DamageReplacer | None
     cancellation: Cancellation = field(default_factory=Cancellation)
 
-    def make_batch(self, draw: Draw, claim: Claim, ticket: int, bucket: tuple[int, int] | None) -> FinishedBatch:
-        if self.replacer is None:
-            return self._run(ticket, bucket, draw, claim)
-        return self.replacer.produce(partial(self._run, ticket, bucket), draw, claim)
+    def make_batch(self, batch: RankBatch, claim: Claim, ticket: int) -> list[FinishedBatch]:
+        """The batch as a group of one. A `replacer` mends it if it is damaged."""
+        run, draw = partial(self._run, ticket, batch.bucket, [len(batch.indices)]), Draw(*batch[:2])
+        return run(draw, claim) if self.replacer is None else self.replacer.produce(run, draw, claim)
 
-    def _run(self, ticket: int, bucket: tuple[int, int] | None, draw: Draw, claim: Claim) -> FinishedBatch:
+    def make_group(self, batches: Sequence[RankBatch], ticket: int) -> list[FinishedBatch]:
+        """If this fails, the caller must make the batches one by one, to learn which of them is at fault."""
+        indices, occurrences, *_ = zip(*batches, strict=True)
+        draw, lengths = Draw(np.concatenate(indices), np.concatenate(occurrences)), list(map(len, indices))
+        return self._run(ticket, None, lengths, draw, partial(self.plan.storage.acquire, draw.indices))
+
+    def _run(
+        self, ticket: int, bucket: tuple[int, int] | None, lengths: Sequence[int], draw: Draw, claim: Claim
+    ) -> list[FinishedBatch]:
         self.cancellation.check()
         marks, count = [perf_counter()], len(draw.indices)
         keys = np.empty(count, np.uint64)
@@ -73,16 +83,25 @@ class PreparedEpoch:
         resident = claim()
         storage_state = storage_states(resident)
         no_frames = storage_state[:count, :0]
-        batch = Batch(
+        group = Batch(
             draw.indices, keys, resident, storage_state, self.threads, ticket, self.cancellation, bucket, no_frames
         )
+        first, *later = self.plan.stages
+        finished = []
         with self.streams.working():
-            for stage in self.plan.stages:
-                marks.append(perf_counter())
-                self.cancellation.check()
-                stage.run(batch)
-        marks.append(perf_counter())
-        return FinishedBatch(batch.values, draw.indices, marks)
+            marks.append(perf_counter())
+            self.cancellation.check()
+            first.run(group)
+            for batch in split_group(group, lengths):
+                for stage in later:
+                    marks.append(perf_counter())
+                    self.cancellation.check()
+                    stage.run(batch)
+                finished.append(FinishedBatch(batch.values, batch.indices, marks))
+                marks.append(now := perf_counter())
+                marks = [now, now]  # The first batch has counted the time for reading and for the first stage.
+        finished[-1].marks[-1] = perf_counter()  # This adds the wait for a GPU.
+        return finished
 
 
 class BatchMaker:
@@ -100,6 +119,7 @@ class BatchMaker:
         self._storage, self._chains, self._num_workers = storage, chains, num_workers
         self._planner, self._pools, self._streams = Planner(recompile), Pools(), SideStreams()
         self._threads: ThreadPools | None = None
+        self._makes_groups = batches_ahead is None  # Groups work further ahead than a caller may have asked for.
         plan = compile_together(partial(self._first_plan, batch_size))
         if batches_ahead is None:
             batch_bytes = batch_size * sum(step.state.nbytes for step in plan.last_steps if step.state.on_cpu)
@@ -115,16 +135,17 @@ class BatchMaker:
         compile_for(fill_sample_keys, np.uint64(0), numbers, numbers, numbers.view(np.uint64))
         return plan
 
-    def plan(self, batch_size: int) -> Plan:
+    def plan(self, batch_size: int, in_groups: bool = False) -> Plan:
         """Plan the stages. Each epoch does so, since operations' settings may have changed; nothing compiles twice."""
         chains = plan_with_mixing(self._chains, self._planner.plan)
-        return Plan(chains, self._storage, self._pools, batch_size, self._num_workers)
+        group_size = largest_group(chains, self._storage, batch_size) if in_groups else 1
+        return Plan(chains, self._storage, self._pools, batch_size, group_size, self._num_workers)
 
     def prepare_epoch(
         self, batch_size: int, key: int, log: DamageLog | None, spare: Callable[[int], int]
     ) -> PreparedEpoch:
         """Plan an epoch and start the threads. With a `log`, a sample from `spare` replaces each damaged one."""
-        plan = self.plan(batch_size)
+        plan = self.plan(batch_size, in_groups=self._makes_groups and (log is None or not log.errors))
         if self._threads is None or self._threads.process != os.getpid():
             self._threads = ThreadPools(self._num_workers, self.batches_ahead + 1)
         self._streams.begin_epoch(plan.cuda_devices)

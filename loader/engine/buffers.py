@@ -84,24 +84,27 @@ class Pools:
         self.keep = 1
         self._pools: dict[object, BufferPool] = {}
 
-    def take(self, place: object, capacity: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """A batch of `shape`, in a buffer that would hold `capacity` such samples."""
-        nbytes = max(capacity, shape[0]) * math.prod(shape[1:]) * dtype.itemsize
+    def take(self, place: object, capacity: int, copies: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """A batch of `shape`, in a buffer that would hold `capacity` such samples. `copies` is as for `Allocator`."""
+        nbytes, keep = max(capacity, shape[0]) * math.prod(shape[1:]) * dtype.itemsize, self.keep * copies
         pool = self._pools.get(place)
-        if pool is None or (pool.nbytes, pool.keep) != (nbytes, self.keep):
-            pool = self._pools[place] = BufferPool(nbytes, self.keep)
+        if pool is None or (pool.nbytes, pool.keep) != (nbytes, keep):
+            pool = self._pools[place] = BufferPool(nbytes, keep)
         return pool.take(shape, dtype)
 
 
 class Allocator:
-    """Gives steps their batch-sized memory. `staged` has the `id` of each step whose output is copied to a GPU."""
+    """Gives steps their batch-sized memory. `staged` has the `id` of each step whose output is copied to a GPU.
 
-    def __init__(self, pools: Pools, batch_size: int, staged: Collection[int]) -> None:
-        self._pools, self._batch_size, self._staged = pools, batch_size, staged
+    `copies` is the number of buffers that a step takes for one group of batches.
+    """
+
+    def __init__(self, pools: Pools, batch_size: int, copies: int, staged: Collection[int]) -> None:
+        self._pools, self._batch_size, self._copies, self._staged = pools, batch_size, copies, staged
 
     def with_rows(self, rows: int) -> Allocator:
         """The allocator for steps whose batches have this many rows for each sample."""
-        return Allocator(self._pools, self._batch_size * rows, self._staged)
+        return Allocator(self._pools, self._batch_size * rows, self._copies, self._staged)
 
     def output(self, step: Step, batch: Batch) -> Array:
         """The array for a whole batch's results of `step`, which is the last of consecutive per-sample steps."""
@@ -133,12 +136,12 @@ class Allocator:
         if id(step) in self._staged and number <= 0 and nbytes:
             memory = _pinned(nbytes, batch)
         elif not (step.state.is_ragged or step.input_state.is_ragged or has_sides):
-            return self._pools.take(place, self._batch_size, shape, dtype)
+            return self._pools.take(place, self._batch_size, self._copies, shape, dtype)
         elif nbytes > (_LARGEST_CLASS_OF_IMAGES if has_sides else _LARGEST_CLASS):
             memory = reserve(nbytes, dense=True)
         else:
             size = max(1 << (nbytes - 1).bit_length(), _SMALLEST_CLASS)
-            memory = self._pools.take((*place, size), size, (nbytes,), _BYTE)
+            memory = self._pools.take((*place, size), size, self._copies, (nbytes,), _BYTE)
         return np.ndarray(shape, dtype, memory)
 
 

@@ -32,13 +32,21 @@ class Plan:
     """
 
     def __init__(
-        self, chains: Sequence[Sequence[Step]], storage: Storage, pools: Pools, batch_size: int, num_workers: int
+        self,
+        chains: Sequence[Sequence[Step]],
+        storage: Storage,
+        pools: Pools,
+        batch_size: int,
+        group_size: int,
+        num_workers: int,
     ) -> None:
-        self.storage = storage
+        #: The first stage takes up to `group_size` batches at once; see `groups.py`.
+        self.storage, self.group_size = storage, group_size
         self.last_steps = [chain[-1] for chain in chains]
         devices = {torch.device(step.state.device) for chain in chains for step in chain}
         self.cuda_devices = [device for device in devices if device.type == "cuda"]
-        allocator = Allocator(pools, batch_size, {id(step) for chain in chains if (step := _staged_step(chain))})
+        staged = {id(step) for chain in chains if (step := _staged_step(chain))}
+        allocator = Allocator(pools, batch_size, group_size, staged)
         decoders = [clip_of(chain[0].source) or chain[0].operation for chain in chains]
         wanted_fields = field_checks(
             len(storage.description.fields), [(each._source.number, each) for each in decoders]
@@ -52,9 +60,8 @@ class Plan:
         clip_stages = _clip_stages(waiting, allocator, num_workers)
         while not self.stages or any(waiting):
             runs = [run for steps in waiting if (run := _take_run(steps)) is not None]
-            self.stages.append(
-                SampleStage(runs, storage, allocator, num_workers, None if self.stages else wanted_fields)
-            )
+            own = allocator if self.stages else Allocator(pools, batch_size * group_size, 1, staged)
+            self.stages.append(SampleStage(runs, storage, own, num_workers, None if self.stages else wanted_fields))
             self.stages += clip_stages  # They come after the stage that finds the samples.
             clip_stages = []
             for steps in waiting:

@@ -23,7 +23,7 @@ from ...pipeline.jit.entry import ERROR_CODE, ERROR_VALUE, VALUE, view_of
 from ...pipeline.memory import PREPARED, PREPARED_SIZE
 from ...pipeline.planning.step import Step
 from ...pipeline.sizes import actual_shape
-from ..workers.job import DAMAGED, DONE, JOB, OUTCOME, REPORTED
+from ..workers.job import DAMAGED, DONE, JOB, OUTCOME, REPORTED, TIMED_EVERY
 from ..workers.locator import Locator
 from ..workers.step_table import PlacedStep, StepRun, StepTable
 from ..workers.workers import begin_step, raise_outcome, run_steps
@@ -167,7 +167,8 @@ class SampleStage:
         self._job["steps"] = array_address(self.step_table.table)
         self._job["num_steps"] = len(self.step_table.table) if self.is_compiled else 0
         self._job["num_buffers"], self._job["scratch"] = 2 * len(runs), array_address(self._scratch_addresses)
-        self.ticks = np.zeros(len(self.step_table.table), np.int64)
+        #: The clock ticks of each step, and then the number of samples that they were measured on.
+        self.ticks = np.zeros(len(self.step_table.table) + 1, np.int64)
         self._job["ticks"] = array_address(self.ticks)
 
     def run(self, batch: Batch) -> None:
@@ -186,6 +187,7 @@ class SampleStage:
         work = RunningJob(batch, array_address(job), outcomes)
         unfinished = batch.threads.workers.run(work.job_address, batch.ticket)
         batch.cancellation.check()
+        self.ticks[-1] += -(-len(batch) // TIMED_EVERY)
         if unfinished or not self.is_compiled:
             self._finish_in_python(work)
         for run, output in zip(self.runs, outputs, strict=True):

@@ -15,7 +15,6 @@ from ..engine.batch_stage import BatchStage
 from ..engine.clip_stage import ClipStage
 from ..engine.plan import Plan
 from ..engine.sample_stage import SampleStage
-from ..workers.job import TIMED_EVERY
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +74,6 @@ class Stopwatch:
                 steps = [stage.step]
             self._names.append(f"{number}. {_label(steps) or 'checking'}")
         self._seconds = [0.0] * len(self._names)
-        #: For each number of frames that a stage has in a sample, how many of its frames have been timed.
-        self._timed = {frames: 0 for *_, frames in self._ticks}
 
     def record(self, asked: float, samples: int, marks: list[float]) -> None:
         """Count a batch that was requested at the time `asked` and is delivered now. `marks` are its stages' times."""
@@ -87,16 +84,15 @@ class Stopwatch:
             self._first = self._latest
         self._batches += 1
         self._samples += samples
-        for frames in self._timed:
-            self._timed[frames] += -(-samples * frames // TIMED_EVERY)
         for number in range(len(self._seconds)):
             self._seconds[number] += marks[number + 1] - marks[number]
 
     def stats(self) -> LoaderStats:
         operations: dict[str, float] = {}
         for names, ticks, frames in self._ticks if self._batches and _ticks_per_second() else ():
-            scale = self._samples * frames / self._timed[frames] / _ticks_per_second()
-            for name, count in zip(names, ticks.tolist(), strict=True):
+            *counts, timed = ticks.tolist()
+            scale = self._samples * frames / timed / _ticks_per_second()
+            for name, count in zip(names, counts, strict=True):
                 if name:
                     operations[name] = operations.get(name, 0.0) + count * scale
         stages = dict(zip(self._names, self._seconds, strict=True))

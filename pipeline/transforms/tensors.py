@@ -128,7 +128,9 @@ class ToTorchImage(BuiltinOperation, builtin="ToTorchImage"):
         def reorder(images: Any, dst: None, context: Any) -> Any:
             if is_tensor(images):
                 return images.movedim(-1, place) if channels_last else images.movedim(-1, place).contiguous()
-            return np.moveaxis(images, -1, place) if channels_last else np.moveaxis(images, -1, place).copy()
+            axes = range(images.ndim)  # `np.moveaxis` takes ten times as long, which shows on tiny images.
+            moved = images.transpose(*axes[:place], -1, *axes[place:-1])
+            return moved if channels_last else moved.copy()
 
         return reorder
 
