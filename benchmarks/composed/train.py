@@ -2,7 +2,8 @@
 
     python -m benchmarks.composed.train [--images FOLDER] [--rounds 15] [--workers N]
 
-In each round every source runs one epoch, in an order that rotates. Shares are taken within a round.
+In each round every source runs one epoch, in an order that rotates. Shares are taken within a round. Those by CPU
+time vary less on a busy machine, but leave out any time that the workers wait.
 """
 
 from __future__ import annotations
@@ -79,17 +80,22 @@ def main(argv: list[str] | None = None) -> None:
         labels = np.sort(Dataset(whole).column("label"))
         for loader in loaders:  # The first epoch also verifies checksums.
             _rate(loader, labels)
-        rates = np.zeros((len(loaders), options.rounds))
+        rates = np.zeros((len(loaders), options.rounds, 2))
         for turn in range(options.rounds):
             for number in np.roll(range(len(loaders)), turn):
                 rates[number, turn] = _rate(loaders[number], labels)
         for loader in loaders:
             loader.close()
     rows = [
-        [name, Spread.of(own).text(",.0f"), Spread.of(own / rates[0]).text(".3f")]
+        [name, _quartiles(own[:, 0]).text(",.0f"), *(_quartiles(shares).text(".3f") for shares in (own / rates[0]).T)]
         for name, own in zip(SOURCES, rates, strict=True)
     ]
-    print(table(["Source", "Images/s", "Share of one file's rate"], rows))
+    print(f"Medians of {options.rounds} rounds, and their quartiles\n")
+    print(table(["Source", "Images/s", "Share of one file's rate", "By CPU time"], rows))
+
+
+def _quartiles(values: Any) -> Spread:
+    return Spread(*np.quantile(values, [0.5, 0.25, 0.75]).tolist())
 
 
 def _loader(source: Any, job: Job) -> Loader:
@@ -97,10 +103,11 @@ def _loader(source: Any, job: Job) -> Loader:
     return Loader(source, WORKLOAD.batch_size, job.workers, order="random", seed=0, pipelines=pipelines)
 
 
-def _rate(loader: Loader, labels: Any) -> float:
-    start = time.perf_counter()
+def _rate(loader: Loader, labels: Any) -> Any:
+    """Samples a second, by the clock and by the CPU time of all threads."""
+    start = time.perf_counter(), time.process_time()
     delivered = [batch[1].numpy().copy() for batch in loader]
-    seconds = time.perf_counter() - start
+    seconds = np.subtract((time.perf_counter(), time.process_time()), start)
     if not np.array_equal(np.sort(np.concatenate(delivered)), labels):
         raise SystemExit(f"{loader} did not deliver each sample once")
     return len(labels) / seconds
