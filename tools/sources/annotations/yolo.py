@@ -239,7 +239,7 @@ def _folder_of(path: Path, description: _Description, options: SourceOptions) ->
         return Path(options.root)
     # Ultralytics starts a relative `path` from its folder "datasets".
     roots = [path.parent / start / os.path.expanduser(description.root) for start in ("", "datasets", "../datasets")]
-    root = Path(os.path.abspath(next(filter(Path.is_dir, roots), path.parent)))
+    root = Path(os.path.abspath(next((root for root in roots if root.is_dir()), path.parent)))
     # An entry may lead out of that folder. Its labels are then beside its folder of images.
     entries = [os.path.abspath(root / entry) for entries in description.splits.values() for entry in entries]
     homes = [re.sub(r"(.*)[/\\]images([/\\].*)?$", r"\1", entry) for entry in entries if os.path.isdir(entry)]
