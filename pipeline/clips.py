@@ -169,7 +169,7 @@ def clip_axes(operation: Operation) -> tuple[int, ...]:
 def frame_state(operation: Operation, state: State) -> State:
     """If the operation is given whole clips, the state of one of their frames. Any other state is returned as it is."""
     axes = clip_axes(operation)
-    if not axes or len(state.shape) != len(axes) + 3:
+    if not axes or len(state.shape) <= 3:
         return state
     if state.layout is CHANNELS_BEFORE_TIME:
         return replace(state, shape=(state.shape[-4], *state.shape[-2:]), layout="chw")

@@ -6,6 +6,7 @@ field and the sample. `DatasetWriter` turns the account into warnings, and `writ
 
 from __future__ import annotations
 
+import contextlib
 import shlex
 import warnings
 from collections.abc import Iterator, Sequence
@@ -126,6 +127,16 @@ def report(remark: Remark, span: tuple[float, float] | None = None) -> None:
     """Note something about the sample that is being written. Outside a write, this does nothing."""
     if recorder := _recorder.get():
         recorder.add(remark, span)
+
+
+@contextlib.contextmanager
+def borrowing_remarks() -> Iterator[None]:
+    """For a field that uses the encoder of another, whose cures do not apply to it. Each remark counts once."""
+    pending = recorder._pending if (recorder := _recorder.get()) else []
+    start = len(pending)
+    yield
+    bare = {Remark(*entry.remark[:2]): entry for entry in pending[start:]}
+    pending[start:] = [entry._replace(remark=remark) for remark, entry in bare.items()]
 
 
 def sample_facts() -> dict[str, Any]:

@@ -20,6 +20,7 @@ from ...dataset_format.description import Range
 from ...dataset_format.layout import align
 from ...dataset_format.sample import StoredSample
 from ...pipeline.builtin import BuiltinOperation, Finish, is_unmodified
+from ...pipeline.clips import clip_of
 from ...pipeline.imaging.deep_resize import deep_scratch_size
 from ...pipeline.imaging.options import EITHER, Fill, fill_values, interpolation_code
 from ...pipeline.imaging.painting import fill_pixel, fill_row
@@ -214,6 +215,8 @@ class SimpleRGBImageDecoder(ImageDecoder, builtin="SimpleRGBImageDecoder"):
                 f"{widths.high}), so they cannot share a batch. Start the pipeline with "
                 "RandomResizedCropRGBImageDecoder or CenterCropRGBImageDecoder, with ResizeCenterCropRGBImageDecoder "
                 "for Resize and CenterCrop, or with ResizeRGBImageDecoder for the whole image"
+                + ". For clips, that decoder goes inside ClipDecoder"
+                * (clip_of(self._source) is not None)
             )
         return Move(WHOLE, heights.high, widths.high)
 

@@ -79,6 +79,8 @@ class ClipDecoder(BuiltinDecoder, ClipOperation, builtin="ClipDecoder"):
         self.num_frames = None if num_frames is None else whole_number("num_frames", num_frames, 1)
         self.stride = None if stride is None else whole_number("stride", stride, 1, 2**31 - 1)
         self.fps = None if fps is None else real_number("fps", fps, 1e-6, 1e6)
+        if not isinstance(evenly, bool | np.bool_):
+            raise UsageError(f"evenly is True or False, not {evenly!r}. The number of frames goes in num_frames")
         self.evenly, self.short = evenly, one_of("short", short, ("pad", "loop", "error"))
         self.num_clips = None if num_clips is None else whole_number("num_clips", num_clips, 1)
         self.start: int | str

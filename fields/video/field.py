@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from ...dataset_format.common.account import borrowing_remarks
 from ...dataset_format.common.arguments import one_of, real_number, whole_number
 from ...dataset_format.common.errors import StokerError, UsageError
 from ...dataset_format.common.memory import Array
@@ -121,7 +122,8 @@ class VideoField(BuiltinField):
         elif isinstance(value, Video):
             self._store_video_again(value, writer)
         else:
-            self._store_tiles(self._given_frames(value), writer)
+            with borrowing_remarks():
+                self._store_tiles(self._given_frames(value), writer)
 
     def _store_file(
         self,
@@ -130,6 +132,8 @@ class VideoField(BuiltinField):
         start: float = -math.inf,
         stop: float = math.inf,
     ) -> None:
+        if not isinstance(source, bytes) and os.path.isdir(source):
+            raise UsageError("it is a folder. If its files are the frames, give a list of their paths, in order")
         require_pyav("reading a video file")
         from .files import open_video
         from .keeping import keep_packets
@@ -164,21 +168,23 @@ class VideoField(BuiltinField):
 
     def _given_frames(self, frames: Any) -> Iterator[SourceFrame]:
         if isinstance(frames, np.ndarray) or is_tensor(frames):
-            is_one_image = frames.ndim == 3 and frames.shape[2 if self.layout == "hwc" else 0] in (1, 3, 4)
-            if frames.ndim not in (3, 4) or is_one_image:
-                axes = "(T, H, W, C)" if self.layout == "hwc" else "(T, C, H, W)"
-                advice = ". If these are a file's bytes, pass bytes(array)" * (frames.ndim == 1)
-                raise UsageError(f"a video's frames have the shape {axes}, not {tuple(frames.shape)}{advice}")
-            check_video_size(len(frames), 1, 1)
-        elif not isinstance(frames, Iterable):
-            raise UsageError(f"expected a path, a file's bytes or frames, but got {type(frames).__name__}")
+            self._check_shape(tuple(frames.shape))
+        elif not isinstance(frames, Iterable) or isinstance(frames, Mapping | set):
+            raise UsageError(f"expected a path, a file's bytes or frames in order, but got {type(frames).__name__}")
         rate = self.fps or DEFAULT_RATE
         for number, frame in enumerate(frames):
-            try:
-                pixels = read_input(frame, self.layout)
-            except UsageError as error:  # The advice on deep images is cut off, since videos have 8 bits.
-                raise type(error)(f"frame {number}: {str(error).partition(' ImageField(')[0]}") from None
-            yield number / rate, 1 / rate, lambda pixels=pixels: pixels  # type: ignore[misc]
+            yield number / rate, 1 / rate, partial(read_input, frame, self.layout)
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        channels = (1, 3, 4)
+        is_one_image = len(shape) == 3 and shape[2 if self.layout == "hwc" else 0] in channels
+        has_channels_first = len(shape) == 4 and shape[0] == 3 and not {shape[1], shape[3]} & {*channels}
+        if len(shape) not in (3, 4) or is_one_image or has_channels_first:
+            axes, axis = ("(T, H, W, C)", 3) if self.layout == "hwc" else ("(T, C, H, W)", 1)
+            advice = ". If these are a file's bytes, pass bytes(array)" * (len(shape) == 1)
+            advice += f". If they are (C, T, H, W), move axis 0 to place {axis}" * has_channels_first
+            raise UsageError(f"a video's frames have the shape {axes}, not {shape}{advice}")
+        check_video_size(shape[0], 1, 1)
 
     def _store_tiles(self, frames: Iterable[SourceFrame], writer: VideoWriter, most_fps: float | None = None) -> None:
         """With `most_fps`, only the first frame of each 1 / `most_fps` seconds is kept."""
@@ -192,7 +198,11 @@ class VideoField(BuiltinField):
             writer.duration = time - start + length
             turn = last_turn + 1 if most_fps is None else math.floor((time - start + TIME_TOLERANCE) * most_fps)
             if turn > last_turn:
-                stored, last_turn = encoder.store(pixels()), turn
+                try:
+                    stored, last_turn = encoder.store(pixels()), turn
+                except StokerError as error:  # The advice on deep images is cut off, since videos have 8 bits.
+                    cause = str(error).partition(" ImageField(")[0]
+                    raise type(error)(f"frame {len(writer)}: {cause}") from error.__cause__
                 number, size = writer.add_value(stored.data.data), (stored.height, stored.width)
                 writer.add_frame(time, number, number, size, stored.codec, stored.orientation)
         if most_fps is not None and len(writer) == last_turn + 1 and writer.duration is not None:

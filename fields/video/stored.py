@@ -52,7 +52,8 @@ def misfits(records: Array, sizes: Array) -> Array:
     """Whether each record contradicts itself, or reaches past the `sizes` bytes that its value can have."""
     frames, start = records["frames"].astype(np.int64), records["rows_offset"].astype(np.int64)
     fits = (frames > 0) & (start >= 0) & (start % ALIGNMENT == 0) & (start <= sizes - frames * FRAME_ROW.itemsize)
-    fits &= np.isin(records["codec"], list(STORAGE_KINDS)) & (records["seed"] < 1 << 31)
+    fits &= (records["codec"] >= min(STORAGE_KINDS)) & (records["codec"] <= max(STORAGE_KINDS))
+    fits &= records["seed"] < 1 << 31
     misfit: Array = ~(fits & (records["duration"] > 1e-9) & (records["duration"] < 1e12))
     return misfit
 

@@ -12,6 +12,7 @@ from ...dataset_format.common.arguments import positive_range, probability, real
 from ...dataset_format.common.errors import PipelineError
 from ...dataset_format.common.memory import Array, array_address
 from ..builtin import BuiltinOperation
+from ..clips import clip_axes
 from ..context import Context
 from ..imaging.filters import NEAREST
 from ..imaging.frames import Stretch, visible
@@ -120,6 +121,8 @@ class Mosaic(MosaicStep, builtin="Mosaic"):
         interpolation_code(interpolation)
 
     def _accept_moves(self, moves: Sequence[Move]) -> None:
+        if clip_axes(self):
+            raise PipelineError("it works on images, and not on clips. CutMix puts a part of one clip into another")
         if any(move.kind == MOSAIC for move in moves):
             raise PipelineError("a pipeline can have only one. For more and smaller images, lower its scale")
         self._first, self._image = moves[0] if moves else Move(GATE), self._source

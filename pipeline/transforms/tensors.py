@@ -161,7 +161,10 @@ class Squeeze(BuiltinOperation, builtin="Squeeze"):
         chosen = {dim % count for dim in self.dims} or set(range(1, count))
         self._shape = tuple(size for dim, size in enumerate(shape, 1) if size != 1 or dim not in chosen)
         self._removed = tuple(dim for dim in sorted(chosen) if shape[dim - 1] == 1)
-        return replace(previous_state, shape=self._shape), None
+        has_lost_time = previous_state.layout is CHANNELS_BEFORE_TIME and count - 3 in self._removed
+        return replace(
+            previous_state, shape=self._shape, layout="chw" if has_lost_time else previous_state.layout
+        ), None
 
     def generate_code(self) -> Callable[..., Any]:
         shape, removed = self._shape, self._removed

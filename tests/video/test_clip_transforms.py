@@ -146,6 +146,14 @@ def test_torchvision_gets_whole_clips_only_in_its_own_layout(files, wrapper):
     np.testing.assert_array_equal(whole, each)
 
 
+@pytest.mark.parametrize(("num_clips", "num_frames"), [(None, 1), (3, 1), (1, 2)])
+def test_squeezing_keeps_track_of_the_channels(files, num_clips, num_frames):
+    steps = [D.ClipDecoder(D.ResizeRGBImageDecoder(16), num_frames, num_clips=num_clips), T.ToTorchImage()]
+    expected = batch_of(files[0], [*steps, T.NormalizeImage(MEAN, STD)])["video"].squeeze()
+    found = batch_of(files[0], [*steps, T.Squeeze(), T.NormalizeImage(MEAN, STD)])["video"]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def test_a_step_that_drops_frames_keeps_the_layout(files):
     steps = [D.ClipDecoder(D.ResizeRGBImageDecoder(16), 6, short="loop"), T.ToTorchImage()]
     halving, normalizing = T.ModuleWrapper(lambda batch: batch[:, :, ::2]), T.NormalizeImage(MEAN, STD)

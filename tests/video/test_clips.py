@@ -87,6 +87,8 @@ def test_videos_of_several_sizes_are_padded_and_normalised(tmp_path):
     videos = [moving_frames(4, 24, 40), moving_frames(4, 32, 16)]
     path = write_videos(tmp_path / "v.stoker", videos)
     steps = [T.ToTensor(), T.ToTorchImage(), T.NormalizeImage(MEAN, STD, np.float64)]
+    with pytest.raises(PipelineError, match=r"sizes differ.*that decoder goes inside ClipDecoder"):
+        Loader(path)
     clips = load_clips(path, [D.ClipDecoder(D.PaddedRGBImageDecoder(), 4), *steps])["video"]
     expected = np.zeros((2, 4, 32, 40, 3))
     expected[0, :, :24], expected[1, :, :, :16] = ((video - MEAN) / STD for video in videos)
@@ -171,7 +173,7 @@ def test_the_default_pipeline_and_changes_between_epochs(videos):
             [D.ClipDecoder(), T.ModuleWrapper(torch.nn.Identity()), T.RandomHorizontalFlip()],
             "Put it before ModuleWrapper",
         ),
-        ([D.ClipDecoder(), T.Mosaic()], "Mosaic.*clips"),
+        ([D.ClipDecoder(), T.Mosaic()], "Mosaic: it works on images, and not on clips"),
         (None, "cannot follow a ClipDecoder: the outputs that it could follow are none"),
     ],
 )
@@ -195,6 +197,7 @@ def test_other_fields_and_clips(videos, tmp_path):
         ({"decoder": D.MaskDecoder()}, "must be an image decoder"),
         ({"stride": 2, "fps": 5}, "only one of them"),
         ({"start": "middle"}, "'random', 'center'"),
+        ({"evenly": 8}, "goes in num_frames"),
         ({"start": -1}, "start must be"),
         ({"short": "skip"}, "'pad', 'loop', 'error'"),
         ({"num_frames": 10**6}, "STOKER_MAX_CLIP_FRAMES"),

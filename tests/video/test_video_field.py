@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from support import write
 from support.video import TimedFrames, load_clips, moving_frames, write_videos
 
 from stoker import BadSampleError, Dataset, DatasetWriter, UsageError, merge_datasets
+from stoker.dataset_format.common.account import ConversionWarning
 from stoker.dataset_format.layout import TILES, VIDEOS
 from stoker.dataset_format.write import processes, spool
 from stoker.fields import VideoField
@@ -99,6 +101,10 @@ def test_videos_are_copied_converted_and_merged(tmp_path):
         (FRAMES / 255, r"frame 0: pixels must be uint8, not float64\. Convert them to 0\.\.255\.$"),
         (FRAMES.transpose(0, 3, 1, 2), "pass layout='chw'"),
         ([FRAMES[0], FRAMES[1, :9]], "size changes from 51x37 to 51x9 at frame 1"),
+        (FRAMES.transpose(3, 0, 1, 2), r"If they are \(C, T, H, W\), move axis 0 to place 3"),
+        ([FRAMES[0], b"text"], "frame 1: it is not an image"),
+        (Path(__file__).parent, "video: it is a folder.*give a list of their paths"),
+        ({"path": "a.mp4"}, "but got dict"),
         (7, "but got int"),
     ],
 )
@@ -116,6 +122,14 @@ def test_limits(tmp_path, monkeypatch, variable, limit):
     for value in (FRAMES, iter(FRAMES)):
         with pytest.raises(BadSampleError, match=variable):
             stored(tmp_path, value)
+
+
+def test_image_files_as_frames_and_what_is_lost_of_them(tmp_path):
+    paths = [tmp_path / f"{number}.png" for number in range(3)]
+    for path, frame in zip(paths, FRAMES, strict=False):
+        Image.fromarray(np.dstack([frame, frame[..., 0]])).save(path)
+    with pytest.warns(ConversionWarning, match="the transparency is dropped: 1, sample 0$"):
+        np.testing.assert_array_equal(stored(tmp_path, paths), FRAMES[:3])
 
 
 def test_kept_packets_cannot_be_shrunk():
