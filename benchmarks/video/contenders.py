@@ -32,7 +32,8 @@ def open_torchcodec(video: dict[str, Any], seek_mode: str = "approximate", threa
 
     options = {"dimension_order": "NHWC", "seek_mode": seek_mode, "num_ffmpeg_threads": threads}
     decoder = VideoDecoder(video["path"], **options)
-    return lambda numbers: decoder.get_frames_at(numbers).data.numpy()
+    last = len(decoder) - 1  # Without a scan of the file it may count a frame too few, which is forgiven.
+    return lambda numbers: decoder.get_frames_at([min(number, last) for number in numbers]).data.numpy()
 
 
 def open_decord(video: dict[str, Any], threads: int = 1) -> Reader:

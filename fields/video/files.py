@@ -57,7 +57,7 @@ class Shown(NamedTuple):
     is_wanted: bool
 
 
-class Step(NamedTuple):
+class DecodingStep(NamedTuple):
     """A packet, whose `pts` is its number, and the frames that were ready after it. The last step has no packet."""
 
     packet: Any
@@ -130,7 +130,7 @@ class VideoFile:
         if seek_to is not None:
             container.seek((stream.start_time or 0) + round(seek_to / stream.time_base), stream=stream)
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[DecodingStep]:
         packets = (packet for packet in self._container.demux(self._stream) if packet.size)
         has_started = False
         for number, packet in enumerate(packets):
@@ -144,11 +144,11 @@ class VideoFile:
                 if has_started:
                     raise self._damage("cannot be decoded") from error
                 frames = []  # A recording may begin in the middle of a group of pictures, which no player shows.
-            yield (step := Step(packet, [self._shown(frame) for frame in frames]))
+            yield (step := DecodingStep(packet, [self._shown(frame) for frame in frames]))
             if step.frames and step.frames[-1].time >= self._span[1]:
-                yield Step(None, [])
+                yield DecodingStep(None, [])
                 return
-        yield Step(None, [self._shown(frame) for frame in self.context.decode(None)])
+        yield DecodingStep(None, [self._shown(frame) for frame in self.context.decode(None)])
 
     def _shown(self, frame: av.VideoFrame) -> Shown:
         if frame.is_corrupt:

@@ -44,7 +44,7 @@ _FULL_RANGE = 2
 _MIRRORS_ACROSS, _MIRRORS_DOWN = (2, 3, 6, 7), (3, 4, 7, 8)
 
 
-class Picture(NamedTuple):
+class DescribedFrame(NamedTuple):
     #: A `PICTURE`, as its numbers. It is valid while `owner` lives.
     record: Array
     owner: Any
@@ -66,23 +66,23 @@ class Converter:
         pixels = pixels.swapaxes(0, 1) if orientation >= 5 else pixels
         return pixels[:: -1 if orientation in _MIRRORS_DOWN else 1, :: -1 if orientation in _MIRRORS_ACROSS else 1]
 
-    def picture(self, frame: av.VideoFrame, orientation: int) -> Picture:
+    def picture(self, frame: av.VideoFrame, orientation: int) -> DescribedFrame:
         """The frame's own planes if the plane decoder reads their format. The image kernel does any mirroring."""
         name, planes = frame.format.name, frame.planes
-        depth, *shifts = _PLANAR_FORMATS.get(name, (0, 0, 0))
+        depth, shift_x, shift_y = _PLANAR_FORMATS.get(name, (0, 0, 0))
         strides, step = [plane.line_size for plane in planes], LANES * (1 + (depth > 8))
         is_padded = all(plane.line_size >= -(-plane.width // LANES) * step for plane in planes)
-        if depth and is_padded and frame.colorspace in _LUMA_SHARES:
+        # FFmpeg stretches the chroma of an odd side, and gives each field of an interlaced frame its own rows of it.
+        is_aligned = not (frame.width & shift_x or (frame.height | frame.interlaced_frame) & shift_y)
+        if depth and is_padded and is_aligned and frame.colorspace in _LUMA_SHARES:
             matrix = _matrix(frame.colorspace, frame.color_range == _FULL_RANGE or "j" in name, depth)
             places = *(plane.buffer_ptr for plane in planes), *strides, *(plane.height for plane in planes)
-            # FFmpeg repeats chroma in its shortcut for 8 bits and even heights, and else along rows of even length.
-            has_shortcut = depth == 8 and frame.height % 2 == 0 and shifts[0]
-            repeats = has_shortcut or (frame.width % 2 == 0 and shifts[0]), has_shortcut
-            return Picture(np.array((*places, depth, *shifts, *repeats, *matrix), np.int64), frame)
+            repeats = 1, depth == 8 and shift_x  # As FFmpeg does.
+            return DescribedFrame(np.array((*places, depth, shift_x, shift_y, *repeats, *matrix), np.int64), frame)
         pixels = np.ascontiguousarray(self.pixels(frame, 5 if orientation >= 5 else 1))
         record = np.zeros(1, PICTURE)
         record["addresses"], record["strides"], record["heights"] = array_address(pixels), pixels[0].size, len(pixels)
-        return Picture(record, pixels)
+        return DescribedFrame(record, pixels)
 
     def checksum(self, frame: av.VideoFrame) -> int:
         """Of all that decides the frame's pixels."""

@@ -16,7 +16,7 @@ _QUICK = {
 
 
 def encoded_video(frames, codec="h264", container="mp4", *, gop=8, pix_fmt="yuv420p", stamps=None, rate=25, **settings):
-    """A file's bytes. `stamps` are in frames of `rate`.
+    """A file's bytes. `frames` are RGB arrays or PyAV's own, and `stamps` are in frames of `rate`.
 
     `settings` may have the encoder's `options`, its `params` for x264 or x265, the `muxer`'s options, `tags` for the
     codec context, a `turn` for `set_display_rotation`, and the seconds of `sound`.
@@ -27,17 +27,17 @@ def encoded_video(frames, codec="h264", container="mp4", *, gop=8, pix_fmt="yuv4
         options["x265-params"] = "log-level=none:pools=none:frame-threads=1:" + settings.get("params", "scenecut=0")
     elif encoder == "libx264":
         options["x264-params"] = settings.get("params", "scenecut=0:b-adapt=0")
+    frames = [_as_frame(frame) for frame in frames]
     with av.open(file, "w", format=container, container_options=settings.get("muxer")) as out:
         stream = out.add_stream(encoder, rate=rate, options=options)
-        (stream.height, stream.width), stream.pix_fmt = frames[0].shape[:2], pix_fmt
+        stream.height, stream.width, stream.pix_fmt = frames[0].height, frames[0].width, pix_fmt
         stream.codec_context.gop_size, stream.codec_context.thread_count = gop, 1
         for name, value in settings.get("tags", {}).items():
             setattr(stream.codec_context, name, value)
         if "turn" in settings:
             stream.set_display_rotation(*settings["turn"])
         sound = out.add_stream("aac", rate=8000, layout="mono") if "sound" in settings else None
-        for stamp, pixels in zip(stamps or range(len(frames)), frames, strict=True):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+        for stamp, frame in zip(stamps or range(len(frames)), frames, strict=True):
             frame.pts, frame.time_base = stamp, 1 / Fraction(rate)
             out.mux(stream.encode(frame))
         out.mux(stream.encode())
@@ -45,6 +45,23 @@ def encoded_video(frames, codec="h264", container="mp4", *, gop=8, pix_fmt="yuv4
             silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * settings["sound"]), np.float32), "fltp", "mono")
             silence.sample_rate, silence.pts = 8000, 0
             out.mux([*sound.encode(silence), *sound.encode()])
+    return file.getvalue()
+
+
+def _as_frame(frame):
+    return (
+        frame if isinstance(frame, av.VideoFrame) else av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")
+    )
+
+
+def remuxed(data, container, change):
+    """The same packets in a new file, after `change(number, packet)`."""
+    with av.open(io.BytesIO(data)) as given, av.open(file := io.BytesIO(), "w", format=container) as out:
+        stream = out.add_stream_from_template(given.streams.video[0])
+        for number, packet in enumerate(packet for packet in given.demux(video=0) if packet.size):
+            change(number, packet)
+            packet.stream = stream
+            out.mux(packet)
     return file.getvalue()
 
 
