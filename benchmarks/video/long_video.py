@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import ctypes
+import mmap
 import multiprocessing
 import os
 import resource
@@ -69,18 +71,33 @@ def needed_bytes(path: Path, clips: list[Any]) -> int:
         return sum(len(data) for run in runs for _, data in run.values)
 
 
-def process_counter(file: str, name: str) -> int:
-    lines = Path("/proc/self", file).read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(name))
+def own_megabytes() -> float:
+    """The process's memory, without the pages of files, which the system takes back when it needs them."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) / 1024
+
+
+def cached_bytes(path: Path) -> int:
+    """How much of a file the system has in memory."""
+    mapped = np.memmap(path, mode="r")
+    pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+    if ctypes.CDLL(None).mincore(mapped.ctypes, ctypes.c_size_t(len(mapped)), pages.ctypes):
+        raise SystemExit(f"mincore fails on {path}")
+    return int(np.count_nonzero(pages & 1)) * mmap.PAGESIZE
 
 
 @contextlib.contextmanager
 def on_disk(path: Path, os_cache: bool) -> Iterator[tuple[Loader, Callable[[], int]]]:
-    """The count is of what the disk delivers, with nothing of the file in memory at the start."""
-    with path.open("rb") as file:
+    """The count is of what the disk delivers, with all that the system reads ahead. It starts from a fresh copy."""
+    copy = Path(shutil.copy(path, path.with_suffix(".copy")))
+    with copy.open("rb") as file:
+        os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    with clip_loader(path, os_cache=os_cache) as loader:
-        yield loader, lambda: process_counter("io", "read_bytes")
+    if cached_bytes(copy):
+        raise SystemExit(f"{copy} stays in memory. Give --work a folder on a real disk")
+    with clip_loader(copy, os_cache=os_cache) as loader:
+        yield loader, lambda: cached_bytes(copy)
+    copy.unlink()
 
 
 @contextlib.contextmanager
@@ -107,11 +124,11 @@ def measure(name: str, path: Path, opened: Any) -> None:
         for _ in range(EPOCHS):
             for _ in loader:
                 pass
-            memory.append(process_counter("status", "RssAnon") / 1024)
+            memory.append(own_megabytes())
     needed = needed_bytes(path, clips)
     print(
         f"  {name}: {read / CLIPS / 1000:.0f} kB a clip, {read / needed:.2f} times what it must decode; "
-        f"memory after epochs 1, 10 and {EPOCHS}: {memory[0]:.0f}, {memory[9]:.0f} and {memory[-1]:.0f} MB"
+        f"MB after each of {EPOCHS} epochs: {' '.join(f'{each:.0f}' for each in memory)}"
     )
 
 
@@ -130,9 +147,6 @@ def main() -> None:
                 growth = process.submit(write, long, path, codec).result()
             with Dataset(path) as dataset:
                 print(f"{codec}: {dataset[0][0]}, {path.stat().st_size / 1e6:.1f} MB; writing took {growth:.0f} MB")
-            with clip_loader(path) as loader:  # Loading the code must not count as reading.
-                list(loader)
-            del loader
             measure("mapped", path, on_disk(path, os_cache=True))
             measure("os_cache=False", path, on_disk(path, os_cache=False))
             if weed := find_weed():
