@@ -15,7 +15,7 @@ import numpy as np
 from ...dataset_format.common.account import Remark, report
 from ...dataset_format.common.errors import UsageError
 from .cuts import missing_bytes
-from .pictures import upright_size
+from .pictures import Converter, upright_size
 from .record import TIME_TOLERANCE, check_video_size
 from .store import DEFAULT_RATE
 
@@ -166,6 +166,7 @@ class VideoFile:
 
     def _inspect(self, frame: av.VideoFrame) -> None:
         """Find the orientation, and what will not be kept."""
+        Converter().pixels(frame)  # Packets whose colours cannot be converted would otherwise fail only when loaded.
         components = frame.format.components
         if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
             corner = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(np.float64)

@@ -10,6 +10,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from ...dataset_format.common.errors import StokerError
 from ...dataset_format.common.memory import Array, array_address
 
 #: The plane decoder (`planes.py`) loads this many samples at once, so a plane's rows must be padded to a multiple.
@@ -62,7 +63,15 @@ class Converter:
 
     def pixels(self, frame: av.VideoFrame, orientation: int = 1) -> Array:
         """Upright RGB, with the levels that PyAV's `to_ndarray` gives. It need not be contiguous."""
-        pixels: Array = self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        try:
+            pixels: Array = self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        except av.FFmpegError as error:
+            if isinstance(error, MemoryError):
+                raise
+            raise StokerError(
+                f"PyAV cannot convert {frame.format.name} with the colour matrix {frame.colorspace} to RGB "
+                f"({error.strerror}). Encode the video again, with BT.601, BT.709 or BT.2020"
+            ) from None
         pixels = pixels.swapaxes(0, 1) if orientation >= 5 else pixels
         return pixels[:: -1 if orientation in _MIRRORS_DOWN else 1, :: -1 if orientation in _MIRRORS_ACROSS else 1]
 

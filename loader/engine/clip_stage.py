@@ -44,9 +44,14 @@ class BatchVideos:
         self.states = states = batch.states_of(source)
         offset = source.storage.description.record_offset(source.number)
         self.records = gathered_records(states, offset, source.entry.record_type)
-        keys = batch.keys ^ np.uint64(operation._stream)
-        windows = windows_of(source.storage, source.number, batch.indices)
-        self.request = ClipRequest(batch.indices, keys, self.records, states, windows, self.video, self.failure)
+        self._keys = batch.keys ^ np.uint64(operation._stream)
+
+    @property
+    def request(self) -> ClipRequest:
+        """It is not kept: it refers to this object, and such a cycle would keep the batch's buffers from their pool."""
+        indices = self._batch.indices
+        windows = windows_of(self._source.storage, self._source.number, indices)
+        return ClipRequest(indices, self._keys, self.records, self.states, windows, self.video, self.failure)
 
     def locate(self) -> None:
         """Check the records, and find where each video's value starts."""

@@ -1,18 +1,21 @@
 """A clip reads and checks only its own frames, wherever the video is stored."""
 
 import contextlib
+import gc
 
 import numpy as np
 import pytest
 from support import write
 from support.servers import R2, serving
 from support.video import clip_loader, load_clips
+from support.video_files import encoded_video
 
 from stoker import CorruptDatasetError, Dataset, Join, Mix
 from stoker.dataset_format.files.local_file import LocalFile
 from stoker.fields import IntField, NDArrayField, VideoField
 from stoker.fields import decoders as D
 from stoker.fields.video.record import FRAME_ROW
+from stoker.loader.engine.batch import Batch
 
 FRAMES = np.random.default_rng(0).integers(0, 256, (600, 32, 32, 3), np.uint8)
 CLIP = np.arange(300, 316, 4)
@@ -99,6 +102,20 @@ def test_neighbouring_frames_take_one_request(long_video, monkeypatch):
         monkeypatch.setattr(LocalFile, "read_into", lambda *a: (sizes.append(len(a[1])), read_into(*a))[1])
         np.testing.assert_array_equal(next(iter(loader))["video"][0], FRAMES[300:316])
     assert sizes[-2:] == [16 * FRAME_ROW.itemsize, first_video(long_video)[2]["size"][300:316].sum()]
+
+
+@pytest.mark.parametrize("codec", ["auto", "tiled"])
+def test_a_batch_is_freed_without_the_garbage_collector(opened, tmp_path, codec):
+    path = write(tmp_path / "a.stoker", {"video": VideoField(codec)}, [(encoded_video(FRAMES[:20]),)])
+    source, options, _ = opened(path.read_bytes())
+    gc.freeze()  # This hides the objects that there are already.
+    gc.disable()
+    try:
+        load_clips(source, [D.ClipDecoder(None, 2)], **options)
+        assert not [thing for thing in gc.get_objects() if type(thing) is Batch]
+    finally:
+        gc.enable()
+        gc.unfreeze()
 
 
 def test_a_short_video_is_read_with_its_sample(opened, tmp_path):

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from support import write
 from support.video import TimedFrames, load_clips, moving_frames, write_videos
+from support.video_files import encoded_video
 
 from stoker import BadSampleError, Dataset, DatasetWriter, UsageError, merge_datasets
 from stoker.dataset_format.common.account import ConversionWarning
@@ -130,6 +131,11 @@ def test_image_files_as_frames_and_what_is_lost_of_them(tmp_path):
         Image.fromarray(np.dstack([frame, frame[..., 0]])).save(path)
     with pytest.warns(ConversionWarning, match="the transparency is dropped: 1, sample 0$"):
         np.testing.assert_array_equal(stored(tmp_path, paths), FRAMES[:3])
+
+
+def test_colours_that_cannot_be_converted_are_refused_when_writing(tmp_path):
+    with pytest.raises(BadSampleError, match="cannot convert yuv420p with the colour matrix 14 to RGB"):
+        stored(tmp_path, encoded_video(FRAMES[:2, :32, :32], params="colormatrix=ICtCp"))
 
 
 def test_kept_packets_cannot_be_shrunk():
