@@ -196,7 +196,7 @@ class BucketSchedule:
 
     def _warn_of_small_buckets(self, rank_slice: RankSlice) -> None:
         """`drop_last` leaves out other samples in each epoch, except in a bucket that has no full step at all."""
-        small = np.flatnonzero((self._sizes > 0) & (self._sizes < fewest_taken(rank_slice)))
+        small = np.flatnonzero((self._sizes > 0) & (self._sizes < fewest_taken(rank_slice))).tolist()
         if rank_slice.drop_last and len(small):
             warnings.warn(
                 f"drop_last=True leaves the same {self._sizes[small].sum():,} samples out of every epoch, since their "
