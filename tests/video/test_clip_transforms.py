@@ -9,7 +9,7 @@ from support import MEAN, STD, write
 from support.video import moving_frames
 from torchvision.transforms import v2
 
-from stoker import AspectBucketOrder, Loader, PipelineError, UsageError
+from stoker import AspectBucketOrder, Loader, PipelineError, PipelineSpec, UsageError
 from stoker import transforms as T
 from stoker.fields import BoxField, ImageField, IntField, KeypointField, MaskField, VideoField
 from stoker.fields import decoders as D
@@ -170,6 +170,12 @@ def test_a_preview_has_a_row_of_frames_for_each_clip(files, layout):
     sheet, clip = np.asarray(loader.preview(indices=[1, 2])), batch_of(files[0], steps)["video"][1]
     assert sheet.shape[1] == 8 + 6 * 232 and 2 * 232 < sheet.shape[0] < 3 * 232
     np.testing.assert_array_equal([sheet[8:232, 8 + 232 * n :][:, :224] for n in range(6)], clip[[0, 1, 3, 4, 6, 7]])
+
+
+def test_a_second_view_has_the_same_frames_and_its_own_transforms(files):
+    second = PipelineSpec("video", D.ClipDecoder(D.ResizeRGBImageDecoder(16), follow="video"), [T.RandomInvert(1)])
+    batch = batch_of(files[0], [D.ClipDecoder(D.ResizeRGBImageDecoder(16), 1)], {"second": second})
+    np.testing.assert_array_equal(batch["second"], 255 - batch["video"])
 
 
 def test_explain_counts_the_frames(files):

@@ -40,7 +40,7 @@ def first_video(path):
     return 64 + 16, 64 + 16 + int(video._record["rows_offset"][0]), video._stored.rows(np.arange(len(video)))
 
 
-@pytest.fixture(params=["mapped", "read", "s3"])
+@pytest.fixture(params=["mapped", "read", pytest.param("s3", marks=pytest.mark.integration)])
 def opened(request, tmp_path, monkeypatch):
     """A function that turns a file's bytes into a source, its options, and a count of the bytes that have been read."""
     sizes, read_into = [], LocalFile.read_into

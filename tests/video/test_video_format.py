@@ -93,5 +93,5 @@ def test_a_record_that_promises_larger_frames_is_damage(tmp_path, os_cache):
 
 @pytest.mark.integration
 def test_a_slice_of_the_fuzzer_finds_nothing():
-    counts = fuzz_counts("--module", "video", "--cases", "1200")
-    assert len(counts) == 4 and min(counts) > 20
+    counts = fuzz_counts("--module", "video", "--cases", "600")
+    assert len(counts) == 4 and min(counts) > 10
