@@ -60,7 +60,7 @@ def _last_block_end(file: IO[bytes], size: int, flags: int) -> int:
     """After a GIF's header, each image (",") or extension ("!") is a chain of blocks that ends with an empty one."""
 
     def palette_size(flags: int) -> int:
-        return 3 * 2 ** ((flags & 7) + 1) * (flags >> 7)
+        return (6 << (flags & 7)) * (flags >> 7)
 
     at = 13 + palette_size(flags)
     while at < size and (head := _read(file, at, 10))[0] in b",!":

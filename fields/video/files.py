@@ -88,7 +88,7 @@ def _opened(source: str | bytes) -> Iterator[Any]:
     """FFmpeg gets a file without a name and may open no other, so it follows neither URLs nor playlists."""
     file: IO[bytes]
     with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
-        getattr(file, "raw", file).name = ""  # type: ignore[union-attr]
+        getattr(file, "raw", file).name = ""  # type: ignore[misc]
         if missing := missing_bytes(file):
             raise UsageError(f"the video is cut short, by at least {missing:,} bytes. {_CURE}")
         if not file.read(1):

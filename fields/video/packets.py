@@ -76,9 +76,8 @@ class PacketDecoder:
             ) from None
         if codec.type != "video":
             raise CorruptDatasetError(f"{setup.codec!r} is not a video codec")
-        self._context: Any = av.CodecContext.create(codec)
-        self._can_skip = setup.can_skip
-        context = self._context
+        context: Any = av.CodecContext.create(codec)
+        self._context, self._can_skip = context, setup.can_skip
         context.thread_count = 1  # The loader's threads each take a clip, which wastes less than sharing a frame.
         context.codec_tag, context.width, context.height = setup.tag, setup.width, setup.height
         context.bits_per_coded_sample, context.reorder_depth = setup.bits_per_sample, setup.reorder_depth

@@ -60,6 +60,10 @@ def stored(path, *videos, **options):
         return [dataset[index][0] for index in range(len(videos))]
 
 
+def rgba_frame(level):
+    return av.VideoFrame.from_ndarray(np.full((16, 16, 4), level, np.uint8), "rgba")
+
+
 def levels_apart(frames, expected):
     """The mean distance of each frame."""
     return np.abs(frames.astype(np.float32) - expected).mean((-3, -2, -1))
@@ -290,12 +294,23 @@ def test_packets_that_need_their_container_are_refused_with_a_cure(tmp_path):
         ({"sound": 1}, "sound, which is not stored"),
         ({"pix_fmt": "yuv420p10le"}, "more than 8 bits"),
         ({"turn": (20,)}, "at a slant"),
+        ({"frames": [rgba_frame(255)], "codec": "png", "container": "mov", "pix_fmt": "rgba"}, None),
+        ({"frames": [rgba_frame(9)], "codec": "png", "container": "mov", "pix_fmt": "rgba"}, "transparency"),
     ],
 )
 def test_what_is_not_kept_is_reported(settings, message, tmp_path):
     with warnings.catch_warnings(record=True, action="always", category=ConversionWarning) as caught:
-        stored(tmp_path / "out", encoded_video(FRAMES[:2], **settings))
+        stored(tmp_path / "out", encoded_video(**{"frames": FRAMES[:2], **settings}))
     assert [message in str(warning.message) for warning in caught] == [True] * bool(message)
+
+
+def test_of_two_video_streams_one_is_stored(tmp_path):
+    with av.open(file := io.BytesIO(), "w", format="matroska") as out:
+        streams = [out.add_stream("ffv1", rate=25, width=16, height=16) for _ in range(2)]
+        for stream in streams:
+            out.mux([*stream.encode(rgba_frame(255)), *stream.encode()])
+    with pytest.warns(ConversionWarning, match="several videos"):
+        assert len(stored(tmp_path / "out", file.getvalue())[0]) == 1
 
 
 def test_only_packets_need_pyav(tmp_path, monkeypatch):
