@@ -4,7 +4,8 @@
     python -m benchmarks.tokens
 
 Stoker reads documents, cuts the rows as it goes, and draws them in a fully random order. It gets a new loader for each
-epoch, so that it verifies every checksum, as in a run of one epoch. The contenders take turns, an epoch each.
+epoch, so that it verifies every checksum, as in a run of one epoch. One more contender keeps its loader, as the peers
+do. The contenders take turns, an epoch each.
 """
 
 from __future__ import annotations
@@ -50,9 +51,11 @@ def speed(options: argparse.Namespace) -> str:
         epochs = {name: partial(_stoker_epoch, path, batch_size, own) for name, own in _VARIANTS.items()}
         if _stoker_epoch(path, batch_size, _VARIANTS["Stoker"], checksum) != expected:
             raise SystemExit("Stoker delivered the wrong rows")
-        for epoch in epochs.values():
-            epoch()
         with contextlib.ExitStack() as stack:
+            kept = stack.enter_context(_stoker_loader(path, batch_size, _VARIANTS["Stoker"]))
+            epochs["Stoker, keeping its loader"] = partial(_epoch_of, kept)
+            for epoch in epochs.values():
+                epoch()
             peers: dict[str, Callable[[], float]] = {}
             for title, name in _PEERS.items():
                 settings, run = stack.enter_context(_peer(name, options, batch_size, expected))
@@ -123,9 +126,16 @@ def _written(path: Path, make: Callable[[], Any]) -> Path:
 def _stoker_epoch(
     path: Path, batch_size: int, variant: dict[str, Any], measure: Callable[[Any], float] = tokens_a_second
 ) -> float:
-    rows = TokenRows(path, "tokens", LENGTH, separator=SEPARATOR, **variant)
-    with Loader(rows, batch_size, order="random") as loader:
-        return measure(batch[0] for batch in loader)
+    with _stoker_loader(path, batch_size, variant) as loader:
+        return _epoch_of(loader, measure)
+
+
+def _stoker_loader(path: Path, batch_size: int, variant: dict[str, Any]) -> Loader:
+    return Loader(TokenRows(path, "tokens", LENGTH, separator=SEPARATOR, **variant), batch_size, order="random")
+
+
+def _epoch_of(loader: Loader, measure: Callable[[Any], float] = tokens_a_second) -> float:
+    return measure(batch[0] for batch in loader)
 
 
 @contextlib.contextmanager
