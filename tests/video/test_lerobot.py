@@ -127,7 +127,6 @@ def test_frames_and_actions_equal_those_that_the_package_gives(tmp_path, convert
             if codec == "auto" and name in (TOP, "observation.images.side"):
                 # The loader turns YUV into RGB with its own rounding. A neighbouring frame is many times further off.
                 errors = np.abs(found.astype(int) - values).mean(axis=(2, 3, 4))
-                print(f"{name}: the worst frame is {errors.max():.2f} levels off")
                 assert errors.max() <= 2
                 assert np.abs(found[1:, -1].astype(int) - values[:-1, -1]).mean() > 8
             else:

@@ -10,7 +10,7 @@ from support.servers import R2, serving
 from support.video import clip_loader, load_clips
 from support.video_files import encoded_video
 
-from stoker import CorruptDatasetError, Dataset, Join, Mix
+from stoker import CorruptDatasetError, Dataset, FrameWindows, Join, Mix
 from stoker.dataset_format.files.local_file import LocalFile
 from stoker.fields import IntField, NDArrayField, VideoField
 from stoker.fields import decoders as D
@@ -123,3 +123,15 @@ def test_a_short_video_is_read_with_its_sample(opened, tmp_path):
     source, options, _ = opened(path.read_bytes())
     clips = load_clips(source, [D.ClipDecoder(None, 3)], **options)
     np.testing.assert_array_equal(clips["video"].reshape(6, 32, 32, 3), FRAMES[:6])
+
+
+def test_a_window_reads_only_its_own_frames(long_video, opened):
+    source, options, count = opened(long_video.read_bytes())
+    windows = FrameWindows(source, 50)
+    with clip_loader(
+        windows, [D.ClipDecoder(None, 4, stride=4, start=0)], indices=[6, 18], batch_size=2, **options
+    ) as loader:
+        before = count()
+        (batch,) = loader
+    np.testing.assert_array_equal(batch["video"], [FRAMES[CLIP], FRAMES[::-1][CLIP]])
+    assert count() - before <= 2 * batch["video"].nbytes

@@ -51,6 +51,16 @@ def test_class_folders(tmp_path, convert, files, pack):
         assert text in outcome.out
 
 
+def test_files_that_are_named_one_by_one(tmp_path, convert, files):
+    paths = [put(tmp_path / "v", files) / name for name in NAMES]
+    outcome = convert(*paths)
+    assert (types_of(outcome), outcome.keys) == ({"video": "video"}, NAMES)
+    assert holds(outcome, files)
+    assert "get no labels" in outcome.err
+    assert convert(paths[0], "--overwrite", output=paths[1]).code == 2
+    assert paths[1].read_bytes() == files[NAMES[1]]
+
+
 def test_a_folder_with_images_stays_one_of_images_without_the_flag(tmp_path, convert, files):
     folder = put(tmp_path / "mixed", files | {"walk/cover.png": png(0), "run/a.png": png(1)})
     outcome = convert(folder)

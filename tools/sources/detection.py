@@ -24,7 +24,17 @@ from ...dataset_format.files.locations import natural_order
 from ...dataset_format.layout import MAGIC, is_beton
 from .base import OnlyVideosError, Source, SourceError, SourceOptions
 from .folders.tree import remark_on
-from .names import SPLITS, archive_stem, head_of, is_hidden_folder, is_image_file, is_system_file, is_video_file, some
+from .names import (
+    SPLITS,
+    archive_stem,
+    head_of,
+    is_hidden_folder,
+    is_image_file,
+    is_system_file,
+    is_video_file,
+    some,
+    starts_as_video,
+)
 from .tables.manifest_rows import is_coco, start_of
 
 _log = logging.getLogger(__name__)
@@ -115,6 +125,7 @@ _FILE_KINDS = (
     ZIP,
     Kind("FFCV file", "beton", _is_beton),
     TAR,
+    Kind("video file", "video_files", starts_as_video, ("videos",)),
     MANIFEST,
 )
 
