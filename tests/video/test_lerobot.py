@@ -23,7 +23,7 @@ FIELDS = [TOP, WRIST, "action", "grid", "next.done", "timestamp", "task_index", 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 def test_each_episode_is_a_sample(tmp_path, convert, version, flags):
     root = write_lerobot(tmp_path / "robot", version)
-    outcome = convert(root, *flags, *["--videos"] * (version == "v2.1"))
+    outcome = convert(root, *flags)
     dataset = outcome.dataset
     assert (list(dataset.fields), outcome.keys) == (FIELDS, ["episode_000000", "episode_000001", "episode_000002"])
     assert "warning" not in outcome.err
@@ -39,10 +39,23 @@ def test_each_episode_is_a_sample(tmp_path, convert, version, flags):
         assert (sample["episode_index"], sample["task"]) == (number, TASKS[number % 2])
 
 
-def test_version_2_stays_a_table_of_frames_without_the_flag(tmp_path, convert):
-    outcome = convert(write_lerobot(tmp_path / "robot", "v2.1"))
-    assert (len(outcome.dataset), next(iter(outcome.dataset.fields))) == (sum(LENGTHS), "image")
-    assert "is a LeRobot dataset, but is read as plain files. To store its episodes, pass --videos" in outcome.err
+def test_left_over_images_make_it_a_folder_of_images_without_the_flag(tmp_path, convert):
+    root = write_lerobot(tmp_path / "robot", "v3.0")
+    outcome = convert(source_support.put(root, {"images/top/0.png": source_support.png(0)}))
+    assert outcome.keys == ["images/top/0.png"]
+    assert "is read as a folder of images. To store its episodes, pass --videos" in outcome.err
+    assert list(convert(root, "--videos").dataset.fields) == FIELDS
+
+
+def test_depth_maps(tmp_path, convert):
+    root = write_lerobot(tmp_path / "robot", "v3.0")
+    info = json.loads((root / "meta/info.json").read_text())
+    for name in (TOP, WRIST):
+        info["features"][name]["info"] = {"is_depth_map": True}
+    (root / "meta/info.json").write_text(json.dumps(info))
+    assert f"not as distances: 1. --column {TOP}=drop" in convert(root).err
+    outcome = convert(root, "--column", f"{TOP}=drop")
+    np.testing.assert_array_equal(outcome.dataset[0][0], np.float32(episode(0)[WRIST]), strict=True)
 
 
 def test_flags(tmp_path, convert):
@@ -71,8 +84,8 @@ def changed(name, alter):
 )
 def test_a_bad_episode_is_named_and_can_be_skipped(tmp_path, convert, change, cause):
     root = write_lerobot(tmp_path / "robot", "v2.1", change)
-    assert convert(root, "--videos").failed(1, "episode_000001", cause, "--skip-bad")
-    assert convert(root, "--videos", "--skip-bad").keys == ["episode_000000", "episode_000002"]
+    assert convert(root).failed(1, "episode_000001", cause, "--skip-bad")
+    assert convert(root, "--skip-bad").keys == ["episode_000000", "episode_000002"]
 
 
 def test_what_is_not_kept_is_reported(tmp_path, convert):

@@ -153,12 +153,9 @@ def is_lerobot(folder: Path) -> bool:
     return b'"codebase_version"' in head_of(str(folder / "meta" / "info.json"), 1 << 20)
 
 
-def has_other_reading(lerobot: Path) -> bool:
-    """Whether a LeRobot dataset is also a folder of like Parquet files, as version 2 is, or one of left-over images.
-
-    That is what it is converted as without `--videos`.
-    """
-    return not (lerobot / "meta" / "tasks.parquet").exists() or any(lerobot.glob("images/**/*.png"))
+def has_loose_images(lerobot: Path) -> bool:
+    """An unfinished recording leaves some. Without `--videos`, the dataset then counts as a folder of images."""
+    return any(lerobot.glob("images/**/*.png"))
 
 
 def files_in_place_of(folder: Path, account: Account, progress: bool, videos: bool) -> list[Path]:

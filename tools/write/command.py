@@ -44,7 +44,7 @@ from ..sources.detection import (
     Kind,
     detect,
     files_in_place_of,
-    has_other_reading,
+    has_loose_images,
     is_lerobot,
     kind_of,
 )
@@ -391,9 +391,9 @@ def run(arguments: Namespace) -> None:
 def _folder_kind(names: list[str], arguments: Namespace) -> Kind:
     if not all(map(is_lerobot, folders := list(map(Path, names)))):
         return FOLDER
-    if arguments.videos or len(folders) > 1 or not has_other_reading(folders[0]):
+    if arguments.videos or not any(map(has_loose_images, folders)):
         return LEROBOT
-    warn(f"{names[0]} is a LeRobot dataset, but is read as plain files. To store its episodes, pass --videos")
+    warn(f"{names[0]} is a LeRobot dataset, but is read as a folder of images. To store its episodes, pass --videos")
     return FOLDER
 
 

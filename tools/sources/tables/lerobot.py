@@ -240,7 +240,9 @@ class LeRobotEpisodes(IndexedSource):
         if None in cells:
             raise UsageError(f"frame {cells.index(None)} has no image in '{name}'")
         files = [cell["bytes"] or read_file(str(self._root / cell["path"])) for cell in cells]
-        return files if kind == "image" else np.stack([read_array(file, False).squeeze() for file in files])
+        if kind == "image":
+            return files
+        return np.stack([read_array(file, False).squeeze() for file in files], dtype=np.float32, casting="same_kind")
 
     def _video(self, path: Path, start: float, times: Array) -> _EpisodeVideo:
         """LeRobot finds each row's frame by its timestamp, which gives consecutive frames only if those are regular."""
