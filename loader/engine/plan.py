@@ -62,7 +62,9 @@ class Plan:
             runs = [run for steps in waiting if (run := _take_run(steps)) is not None]
             own = allocator if self.stages else Allocator(pools, batch_size * group_size, 1, staged)
             self.stages.append(SampleStage(runs, storage, own, num_workers, None if self.stages else wanted_fields))
-            self.stages += clip_stages  # They come after the stage that finds the samples.
+            # These come after the stage that finds the samples, and each after any that it follows.
+            of_clips: list[ClipStage | ClipFollowingStage] = [*clip_stages, *_following_stages(waiting, allocator)]
+            self.stages += sorted(of_clips, key=lambda stage: stage.clip._depth)
             clip_stages = []
             for steps in waiting:
                 while steps and not steps[0][1].per_sample:
@@ -78,19 +80,22 @@ class Plan:
 
 def _clip_stages(
     waiting: Sequence[deque[tuple[Step | None, Step]]], allocator: Allocator, num_workers: int
-) -> list[ClipStage | ClipFollowingStage]:
-    """Take the steps that see or follow single frames. Each output gets a stage, after any that it follows."""
-    stages: list[ClipStage | ClipFollowingStage] = [
-        ClipFollowingStage(steps.popleft()[1], allocator)
-        for steps in waiting
-        if isinstance(steps[0][1].operation, ClipFollower)
-    ]
+) -> list[ClipStage]:
+    """Take the steps that see single frames. Each output has a stage of its own."""
+    stages = []
     for steps in (steps for steps in waiting if steps and clip_of(steps[0][1].source) is not None):
         run = _take_run(steps)
         if run is None or not isinstance(steps[0][1].operation, Stacking):
             raise steps[0][1].failure("it replaces a transform's code. To run it on each frame, set per_sample = True")
         stages.append(ClipStage(run, allocator, num_workers))
-    return sorted(stages, key=lambda stage: stage.clip._depth)
+    return stages
+
+
+def _following_stages(
+    waiting: Sequence[deque[tuple[Step | None, Step]]], allocator: Allocator
+) -> list[ClipFollowingStage]:
+    followers = (steps for steps in waiting if steps and isinstance(steps[0][1].operation, ClipFollower))
+    return [ClipFollowingStage(steps.popleft()[1], allocator) for steps in followers]
 
 
 class _ForkStage(BatchStage):

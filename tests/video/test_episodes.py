@@ -212,6 +212,11 @@ def test_arrays_alone_are_episodes_too(tmp_path):
     assert load(FrameWindows(file, field="fixed"), pipelines)["fixed"].tolist() == [[4, 4], [4, 5], [5, 6]] * 4
 
 
+def test_a_function_can_run_on_each_samples_rows(path):
+    pipelines = one_frame(action=[D.FrameArrayDecoder(), T.PythonTransform(np.negative, input="array")])
+    assert places(FrameWindows(path), pipelines) == [(-episode, -frame) for episode, frame in EVERY_FRAME]
+
+
 def test_windows_can_be_filtered_by_an_array(path):
     with (
         loader_of(FrameWindows(path), one_frame()) as loader,
