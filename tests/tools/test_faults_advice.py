@@ -202,7 +202,7 @@ CASES = [
     csv(
         "needs labels. Say which", "path,tags\na.png,x y\n", "--label-separator ' '", values={"--label-column": "tags"}
     ),
-    csv("hold the images' paths", "left,right\na.png,b.png\n", values={"--image-column": "left"}),
+    csv("' paths. Choose with", "left,right\na.png,b.png\n", values={"--image-column": "left"}),
     csv("or name the column with", "id,label\na,x\n", values={"--image-column": "id"}),
     csv("which holds the images", "path,x\na.png,b.png\n", "--column path=text", values={"--image-column": "x"}),
     csv("names the folder that paths start from", "path\ncat/1.png\n", values={"--root": "pets"}),
@@ -373,6 +373,13 @@ CASES = [
 NOT_FOLLOWED = ["git lfs pull", "import stoker.ffcv_compat"]
 #: This advice comes only without pycocotools, and test_source_coco.py follows it.
 NOT_FOLLOWED.append("Or pass --column instances=drop")
+#: These are about videos. test_video_commands.py and test_lerobot.py get each, and convert with what it advises.
+NOT_FOLLOWED += ["--fps drops frames", "shrinks only the videos", "can only make videos", "--fps is for videos"]
+NOT_FOLLOWED += ["To store its episodes", "For videos, add --codec", "would load clips", "videos are kept as they are"]
+NOT_FOLLOWED += ["For videos, choose one of", "=drop leaves them out", "--fps would leave", "--column can only drop"]
+NOT_FOLLOWED += ["To load clips of them", "--videos makes them the samples", "on their own, without --videos"]
+#: This is the command's wording of the advice that `VideoField` gives for packets that cannot be kept.
+NOT_FOLLOWED.append("Pass --codec tiled or --codec tiled-jpeg")
 
 
 def run(words, capsys):
