@@ -47,7 +47,7 @@ class Video:
     @property
     def fps(self) -> float:
         """The mean number of frames in a second."""
-        return len(self) / self.duration
+        return round(len(self) / self.duration, 9)  # Otherwise 40 frames at 30 a second would not give 30.
 
     @property
     def times(self) -> Array:
