@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -119,7 +120,7 @@ def _frame_counts(videos: Storage, name: str | None) -> Array:
 
 
 def _has_frames(entry: FieldEntry, name: str | None) -> bool:
-    shape = entry.parameters.get("shape") if entry.type in ("array", "tensor") else None
+    shape: Any = entry.parameters.get("shape") if entry.type in ("array", "tensor") else None
     if name is not None:
         return entry.name == name and (entry.type == "video" or bool(shape))
     return entry.type == "video" or (bool(shape) and shape[0] is None and "num_classes" not in entry.parameters)

@@ -59,7 +59,7 @@ class ClipSampling(NamedTuple):
         """Each clip's first frame. `last_starts` are the last from which a whole clip fits."""
         clips = np.arange(self.num_clips)[:, None]
         if self.start == "random":
-            return (draws * (last_starts + 1)).astype(np.int64)
+            return np.asarray(draws * (last_starts + 1), np.int64)
         if self.start == "center":
             return last_starts // 2 if self.num_clips == 1 else last_starts * clips // (self.num_clips - 1)
         return int(self.start) + _nearest(clips * self.num_frames * steps)
@@ -68,7 +68,8 @@ class ClipSampling(NamedTuple):
         """A frame from each of T equal segments of the video, or from a given frame to the last in equal steps."""
         frames = np.arange(self.num_frames)
         if isinstance(self.start, int):
-            return self.start + np.maximum(lengths - 1 - self.start, 0) * frames // max(self.num_frames - 1, 1)
+            spread: Array = np.maximum(lengths - 1 - self.start, 0) * frames // max(self.num_frames - 1, 1)
+            return self.start + spread
         places = draws if self.start == "random" else (np.arange(self.num_clips)[:, None] + 0.5) / self.num_clips
         numbers: Array = np.minimum(((frames + places) * lengths / self.num_frames).astype(np.int64), lengths - 1)
         return numbers
