@@ -138,7 +138,7 @@ class RandomStream(SequentialStream):
         return places
 
 
-class _Window(NamedTuple):
+class _DealtWindow(NamedTuple):
     number: int
     sources: Array
     #: The draw of a time is `slots[table[lane, row]]`.
@@ -164,7 +164,7 @@ class QuasiRandomStream(RandomStream):
         self._run_lengths = np.array([power_of_two_within(length) for length in longest], np.int64)
         self._lanes = _lanes_by_rank(sum(source.length for source in mixture.sources))
         self.window: int = len(self._lanes) * min(2 * int(self._run_lengths.max()), _LONGEST_RUN)
-        self._latest: _Window | None = None
+        self._latest: _DealtWindow | None = None
 
     def cursor(self, time: int, held_back: Array) -> Cursor:
         stop = time + -time % self.window
@@ -179,14 +179,14 @@ class QuasiRandomStream(RandomStream):
             sources[own], draws[own] = window.sources[within[own]], window.slots[window.table[lanes, rows]]
         return sources, draws
 
-    def _window(self, number: int) -> _Window:
+    def _window(self, number: int) -> _DealtWindow:
         latest = self._latest  # Another thread may replace it, when it saves a state.
         if latest is None or latest.number != number:
             sources, turns = self.mixture.turns.between(number * self.window, (number + 1) * self.window, self._key)
             draws, counts = self.start.draws(sources, turns), np.bincount(sources, minlength=len(self.mixture.sources))
             table = np.empty((len(self._lanes), self.window // len(self._lanes)), np.int32)
             slots = _deal_to_lanes(self._lanes, self.mixture.lengths, np.cumsum(counts) - counts, sources, draws, table)
-            self._latest = latest = _Window(number, sources, slots, table)
+            self._latest = latest = _DealtWindow(number, sources, slots, table)
         return latest
 
     def _samples(self, sources: Array, passes: Array, places: Array) -> Array:
