@@ -17,9 +17,10 @@ import pytest
 import torch
 from lock_records import as_text, recorded
 from support import encode, write
+from torchvision.transforms import v2
 
 import stoker.ffcv_compat as ffcv
-from stoker import Loader, PipelineSpec, fields
+from stoker import AspectBucketOrder, Loader, PipelineSpec, fields
 from stoker import transforms as T
 from stoker.fields import decoders as D
 from stoker.pipeline import Operation
@@ -36,6 +37,8 @@ NOT_RANDOM = """
     PackedDecoder PaddedDecoder ResizeCenterCropRGBImageDecoder ResizeRGBImageDecoder SimpleRGBImageDecoder TextDecoder
     CenterCrop Convert MixupToOneHot NormalizeImage Pad Poison ReplaceLabel Resize Squeeze ToDevice ToTensor
     ToTorchImage View
+    BoxAttributeDecoder FollowingImageDecoder FrameArrayDecoder FramePaddingDecoder FrameTimeDecoder GeometryDecoder
+    InstanceMaskDecoder KeypointDecoder MultiHotDecoder PaddedRGBImageDecoder PatchRGBImageDecoder PixelMaskDecoder
 """
 
 
@@ -63,6 +66,8 @@ def write_scenes(folder):
         (scene(n, SIDE), encode(scene(n, 96), quality=95), mask, boxes, np.arange(40 + n, dtype=np.int32), n)
         for n in range(COUNT)
     ]
+    videos = [([scene(n + frame, SIDE) for frame in range(12)], list("12345")) for n in range(COUNT)]
+    write(folder / "videos.stoker", {"video": fields.VideoField(), "captions": fields.JSONField()}, videos)
     return write(folder / "scenes.stoker", schema, samples)
 
 
@@ -272,6 +277,47 @@ def ffcv_cases():
     }
 
 
+def choose_box(height, width, index):
+    return np.random.randint(height - 8), random.randrange(width - 8), 8, 8
+
+
+def size_cases():
+    return {
+        "native crop": PipelineSpec("image", D.RandomCropRGBImageDecoder(12)),
+        "custom crop": PipelineSpec("image", D.CustomCropRGBImageDecoder(8, choose_box)),
+        "shortest side": PipelineSpec("image", D.ShortestSideRGBImageDecoder((12, 16, 20), multiple_of=20)),
+        "bucket": PipelineSpec("image", D.BucketRGBImageDecoder(random_crop=True)),
+        "scale jitter": on_image(T.ScaleJitter((SIDE, SIDE), (0.4, 2)), T.FixedSizeCrop(16)),
+        "zoom-out": on_image(T.RandomZoomOut(), T.Resize((16, 16))),
+    }
+
+
+def detection_cases():
+    moves = [T.RandomIoUCrop(), T.Resize((16, 16))]
+    return {
+        "IoU crop": on_image(*moves),
+        "boxes": PipelineSpec("boxes", D.BoxDecoder("IoU crop")),
+        "Mosaic": on_image(T.Mosaic()),
+    }
+
+
+def compose_cases():
+    compose = v2.Compose([v2.RandomResizedCrop(16), v2.RandomHorizontalFlip(), v2.AugMix(), v2.PILToTensor()])
+    decoder, *steps = T.from_torchvision(compose)
+    return {"from_torchvision": PipelineSpec("image", decoder, steps)}
+
+
+def video_cases():
+    crop = D.RandomResizedCropRGBImageDecoder(16)
+    return {
+        "clip": PipelineSpec("video", D.ClipDecoder(crop, 2, stride=3), [T.RandomHorizontalFlip()]),
+        "frames": PipelineSpec("video", D.FrameNumberDecoder("clip")),
+        "even clip": PipelineSpec("video", D.ClipDecoder(num_frames=3, evenly=True)),
+        "even frames": PipelineSpec("video", D.FrameNumberDecoder("even clip")),
+        "captions": PipelineSpec("captions", D.RandomCaptionDecoder()),
+    }
+
+
 #: Each group of cases is one loader.
 GROUPS = {
     "geometry": geometry_cases,
@@ -282,6 +328,10 @@ GROUPS = {
     "mixing": mixing_cases,
     "users": user_cases,
     "ffcv": ffcv_cases,
+    "sizes": size_cases,
+    "detection": detection_cases,
+    "compose": compose_cases,
+    "videos": video_cases,
 }
 CASES = [(group, name) for group, cases in GROUPS.items() for name in cases()]
 
@@ -291,6 +341,10 @@ def summarise(name, batch):
     values = np.asarray(batch).astype(np.float64)
     if name == "mask":
         values = values[..., None]
+    elif name == "from_torchvision":
+        values = np.moveaxis(values, 1, -1)
+    elif values.ndim == 5:  # The frames of a clip count as more channels.
+        values = np.concatenate(values.swapaxes(0, 1), axis=-1)
     if values.ndim < 4:
         # Boxes may be off by a third of a pixel, shares by 0.003, and whole numbers not at all.
         rows = values.reshape(len(values), -1)
@@ -306,7 +360,10 @@ def run(group, path):
     """For each case of the group and each epoch, the summaries of the samples."""
     cases, kind = GROUPS[group](), ffcv.Loader if group == "ffcv" else Loader
     unused = dict.fromkeys(["image", "jpeg", "mask", "boxes", "tokens", "label"])
-    loader = kind(path, 4, num_workers=2, seed=11, indices=INDICES, pipelines=unused | cases, as_dict=True)
+    if group == "videos":
+        path, unused = path.with_name("videos.stoker"), {"video": None}
+    options = {"order": AspectBucketOrder(sizes=[(8, 16)])} if group == "sizes" else {}
+    loader = kind(path, 4, num_workers=2, seed=11, indices=INDICES, pipelines=unused | cases, as_dict=True, **options)
     results = {name: {} for name in cases}
     for epoch in (*RECORDED_EPOCHS, OTHER_EPOCH):
         loader.set_epoch(epoch)

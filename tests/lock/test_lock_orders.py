@@ -12,17 +12,21 @@ from torch.utils import data
 
 import stoker.ffcv_compat as ffcv
 from stoker import (
+    AspectBucketOrder,
     BucketedOrder,
     ClassBalancedOrder,
     Dataset,
     DatasetWriter,
     Loader,
+    Mix,
     OrderOption,
     RepeatedOrder,
+    TokenRows,
     WeightedOrder,
     merge_datasets,
 )
-from stoker.fields import IntField
+from stoker.fields import ImageField, IntField
+from stoker.fields.decoders import BucketRGBImageDecoder
 
 SAMPLES = range(50)
 WEIGHTS = [index % 5 for index in SAMPLES]
@@ -152,7 +156,31 @@ def shuffled_files(folder):
     return {name: as_text(dataset[index][0] for index in SAMPLES) for name, dataset in datasets.items()}
 
 
+def aspect_buckets(folder):
+    samples = [(np.zeros((4 + n % 3 * 2, 4 + n % 4, 3), np.uint8),) for n in SAMPLES]
+    path = write(folder / "shapes.stoker", {"image": ImageField("raw")}, samples)
+
+    def arguments():
+        order = AspectBucketOrder(sizes=[(4, 4), (4, 8), (8, 4)])
+        return {"path": path, "order": order, "pipelines": {"image": [BucketRGBImageDecoder()]}}
+
+    return {"alone": epochs_of(index_loader(**arguments())), "padded ranks": ranks_of(arguments)}
+
+
+def mixtures(folder):
+    mix = Mix([(SEQUENCES, 1), (Dataset(SEQUENCES)[10:25], 2)], num_samples=60)
+    return {name: epochs_of(index_loader(mix, **ORDERS[name]())) for name in ("sequential", "random", "quasi-random")}
+
+
+def token_rows(folder):
+    """Which documents each row holds, by the thousands of its tokens."""
+    kinds = {"end to end": {}, "whole documents": {"whole_documents": True}}
+    rows = {name: Dataset(TokenRows(SEQUENCES, "tokens", 32, **options)) for name, options in kinds.items()}
+    return {name: [as_text(dict.fromkeys(row // 1000)) for (row,) in dataset] for name, dataset in rows.items()}
+
+
 SPECIAL_CASES = [distributed_sampler, long_sampler, ffcv_orders, large_dataset, stand_ins, shuffled_files]
+SPECIAL_CASES += [aspect_buckets, mixtures, token_rows]
 
 
 def observe(folder):
