@@ -65,7 +65,7 @@ class Video:
             frames[place] = frame
         if isinstance(first, slice):
             return (frames[::-1].copy() if (first.step or 1) < 0 else frames)[:, *within]
-        return frames[places.reshape(np.shape(chosen))[()], *within]  # type: ignore[no-any-return]
+        return frames[places.reshape(np.shape(chosen))[()], *within]
 
     def __iter__(self) -> Iterator[Array]:
         return self._frames(np.arange(len(self)))
