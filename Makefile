@@ -10,7 +10,7 @@ ARM_TESTS ?= $(addprefix tests/fields/test_, $(addsuffix .py, jpeg jpeg_index jp
 	$(addprefix tests/pipeline/test_, $(addsuffix .py, checksum resize transforms colour_transforms colour_kernels warp mixing)) \
 	$(addprefix tests/dataset_format/test_, $(addsuffix .py, writer frozen_file))
 
-.PHONY: demo test integration arm lint typecheck tree
+.PHONY: demo test integration other-cpus arm lint typecheck tree
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,9 @@ test: $(VENV)/.installed-test
 
 integration: $(VENV)/.installed-integration
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -m integration
+
+other-cpus: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -n $(JOBS) -m other_cpus
 
 # The tests of kernels and of the writer on an emulated aarch64 CPU. It needs Debian's apt and qemu-user-static.
 arm: $(VENV)/.installed-test build/arm/.installed tree

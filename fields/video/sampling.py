@@ -12,8 +12,7 @@ from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.limits import CLIP_FRAMES
 from ...dataset_format.common.memory import Array
 from ...pipeline.clips import ClipRequest, Clips
-from ...pipeline.jit.draws import uniform
-from ...pipeline.jit.kernels import brief_kernel
+from ...pipeline.jit.draws import fill_uniforms
 from .stored import StoredVideo
 
 
@@ -52,7 +51,7 @@ class ClipSampling(NamedTuple):
 
     def _draws(self, keys: Array) -> Array:
         draws = np.empty((len(keys), self.num_clips, self.num_frames if self.evenly else 1))
-        draw_uniforms(keys, draws.reshape(len(keys), -1))
+        fill_uniforms(keys, draws.reshape(len(keys), -1))
         return draws
 
     def _starts(self, last_starts: Array, steps: Array, draws: Array) -> Array:
@@ -133,10 +132,3 @@ def _covering(times_of: Callable[[int], Array], seconds: float, count: int) -> A
 
 def _nearest(values: Array) -> Array:
     return (values + 0.5).astype(np.int64)
-
-
-@brief_kernel
-def draw_uniforms(keys: Array, draws: Array) -> None:
-    for sample in range(len(keys)):
-        for draw in range(draws.shape[1]):
-            draws[sample, draw] = uniform(keys[sample], draw)

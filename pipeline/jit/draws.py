@@ -61,6 +61,13 @@ def fill_sample_keys(epoch_key: Key, indices: Array, occurrences: Array, keys: A
 
 
 @brief_kernel
+def fill_uniforms(keys: Array, draws: Array) -> None:
+    for sample in range(len(keys)):
+        for draw in range(draws.shape[1]):
+            draws[sample, draw] = uniform(keys[sample], draw)
+
+
+@brief_kernel
 def seed_generators(key: Key) -> None:
     """Seed the generators behind `np.random` and `random` in compiled code. numba keeps them for each thread."""
     bits = random_bits(key, 0)

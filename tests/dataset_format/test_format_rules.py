@@ -124,7 +124,7 @@ def test_a_broken_rule_is_refused(tmp_path, rule, reader):
     [
         (assemble(SAMPLE, ROW, DESCRIPTION, header(version=2)), "format version 2"),
         (assemble(SAMPLE, ROW, DESCRIPTION, header(features=4)), "feature flags 0x4"),
-        (with_field(type="video"), "'video'"),
+        (with_field(type="hologram"), "'hologram'"),
     ],
     ids=["version", "feature", "type"],
 )

@@ -14,7 +14,7 @@ from stoker.pipeline.simd.target import FEATURES, LANES
 TESTS = Path(__file__).parents[1]
 AVX2 = "+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe,+pclmul,+popcnt,+sse3,+sse4.1,+sse4.2,+ssse3"
 
-pytestmark = [pytest.mark.integration, pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")]
+pytestmark = [pytest.mark.other_cpus, pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")]
 
 
 @pytest.mark.parametrize(("name", "features"), [("haswell", AVX2), ("x86-64", "")])

@@ -37,7 +37,12 @@ def workshop(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page).strip()], ids=lambda page: page.name)
+def as_case(page):
+    """Each page takes a process and compiles kernels, so only the README is among the quick tests."""
+    return pytest.param(page, id=page.name, marks=[] if page == PAGES[0] else pytest.mark.integration)
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if code_of(page).strip()])
 def test_the_pages_code_runs(page, workshop, tmp_path):
     folder = shutil.copytree(workshop, tmp_path / "work")
     (folder / "page.py").write_text(code_of(page))

@@ -51,7 +51,7 @@ def test_a_cache_that_cannot_be_written_is_an_error(tmp_path, monkeypatch, capsy
     assert "Set STOKER_CACHE_DIR" in capsys.readouterr().err
 
 
-@pytest.mark.integration
+@pytest.mark.other_cpus
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 CPU")
 def test_afterwards_usual_pipelines_compile_nothing_here_or_on_the_described_cpu(tmp_path):
     def python(*arguments, **variables):
