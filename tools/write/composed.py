@@ -41,11 +41,13 @@ def _classes(storage_options: Mapping[str, Any] | None) -> dict[str, Callable[..
     from ...loader.dataset import Dataset
     from ...loader.frame_windows import FrameWindows
     from ...loader.mix import Mix
+    from ...loader.rows.token_rows import TokenRows
 
     return {
         "Join": Join,
         "Mix": Mix,
         "FrameWindows": FrameWindows,
+        "TokenRows": TokenRows,
         "Dataset": partial(Dataset, storage_options=storage_options),
     }
 
