@@ -149,11 +149,21 @@ def detect(paths: Sequence[Path], annotations: str | None = None) -> Kind:
     return kinds[0]
 
 
-def is_lerobot(folder: Path) -> bool:
+def kind_of_folders(names: Sequence[str], videos: bool, warn: Callable[[str], None]) -> Kind:
+    """Tell LeRobot datasets from folders of images. `videos` is that of `--videos`."""
+    if not all(map(_is_lerobot, folders := list(map(Path, names)))):
+        return FOLDER
+    if videos or not any(map(_has_loose_images, folders)):
+        return LEROBOT
+    warn(f"{names[0]} is a LeRobot dataset, but is read as a folder of images. To store its episodes, pass --videos")
+    return FOLDER
+
+
+def _is_lerobot(folder: Path) -> bool:
     return b'"codebase_version"' in head_of(str(folder / "meta" / "info.json"), 1 << 20)
 
 
-def has_loose_images(lerobot: Path) -> bool:
+def _has_loose_images(lerobot: Path) -> bool:
     """An unfinished recording leaves some. Without `--videos`, the dataset then counts as a folder of images."""
     return any(lerobot.glob("images/**/*.png"))
 

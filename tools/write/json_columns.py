@@ -14,7 +14,7 @@ from ..sources.base import Source, SourceOptions
 from ..sources.names import some
 from ..sources.tables import columns
 from ..sources.tables.classes import TableLabels
-from ..sources.tables.manifest import Column
+from ..sources.tables.column_types import Column
 
 _KINDS = ("int", "float", "text", "json", "drop")
 
