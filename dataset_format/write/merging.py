@@ -61,15 +61,8 @@ def merge_datasets(
     """
     output = location_text(output)
     size = None if shard_size is None else parse_size("shard_size", shard_size)
-    # For a URL, `cache_size` would limit the disk cache, and so evict the blocks of running jobs that share it.
-    memory = None if any(map(is_url, locations(sources))) else _READ_AHEAD_BYTES
-    storage = open_storage(sources, os_cache=False, cache_size=memory, storage_options=storage_options)
-    with contextlib.closing(storage):
+    with contextlib.closing(open_to_scan(sources, storage_options, output, size is not None)) as storage:
         store = store_for(output, storage_options)
-        for name in replaced_files(storage, public_name(output), True) if size is not None else ():
-            raise UsageError(
-                f"the shards of {public_name(output)} would replace {name} while it is read. Choose another name"
-            )
         if not len(storage):
             refuse_empty_replacement(store, output, size is not None, "Remove it first if it should become empty")
         order = np.random.RandomState(seed).permutation(len(storage)) if shuffle else None
@@ -77,6 +70,21 @@ def merge_datasets(
             return copy_samples(
                 _take_all(storage, order, bar), copied_description(storage, shuffle), store, output, size
             )
+
+
+def open_to_scan(
+    sources: DatasetSource, storage_options: Mapping[str, Any] | None, output: str, is_sharded: bool
+) -> Storage:
+    """Open the files that `output` is made from, for one pass that holds little of them in memory."""
+    # For a URL, `cache_size` would limit the disk cache, and so evict the blocks of running jobs that share it.
+    memory = None if any(map(is_url, locations(sources))) else _READ_AHEAD_BYTES
+    storage = open_storage(sources, os_cache=False, cache_size=memory, storage_options=storage_options)
+    if is_sharded and (name := replaced_file(storage, public_name(output), True)):
+        storage.close()
+        raise UsageError(
+            f"the shards of {public_name(output)} would replace {name} while it is read. Choose another name"
+        )
+    return storage
 
 
 def copy_samples(
@@ -146,8 +154,8 @@ def copied_description(storage: Storage, is_shuffled: bool) -> Description:
     return description
 
 
-def replaced_files(storage: Storage, output: str, is_sharded: bool) -> Iterator[str]:
-    """The files of a dataset that writing to `output` would replace."""
+def replaced_file(storage: Storage, output: str, is_sharded: bool) -> str | None:
+    """The first file of a dataset that writing to `output` would replace, if there is one."""
 
     def real(location: str) -> str:
         return location if is_url(location) else os.path.realpath(location)
@@ -156,4 +164,5 @@ def replaced_files(storage: Storage, output: str, is_sharded: bool) -> Iterator[
         is_beside = split_folder(real(name))[0] == split_folder(real(output))[0]
         is_shard = is_beside and shard_number(output, name) is not None
         if is_shard if is_sharded else real(name) == real(output):
-            yield name
+            return name
+    return None

@@ -38,7 +38,7 @@ from .cluster import (
     write_parts,
 )
 from .encoder import Keyed, SampleEncoder, WritableField
-from .merging import replaced_files
+from .merging import replaced_file
 from .output import refuse_empty_replacement, unless_empty, write_chunks
 from .tasks import Item, TaskEncoder, TaskSizer, encode_chunks
 
@@ -94,7 +94,7 @@ class DatasetWriter:
         if partner is not None:
             with contextlib.closing(open_storage(partner, storage_options=storage_options)) as storage:
                 self._metadata[PARTNER_KEY] = partner_entry(storage)
-                for name in replaced_files(storage, public_name(self._path), self._shard_size is not None):
+                if name := replaced_file(storage, public_name(self._path), self._shard_size is not None):
                     raise UsageError(
                         f"writing {public_name(self._path)} would replace its partner, {name}. A column is a file of "
                         "its own: choose another name, and read the two with Join"

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...dataset_format.access.opening import DatasetSource, locations, open_storage
+from ...dataset_format.access.opening import DatasetSource, open_storage
 from ...dataset_format.common.arguments import parse_size
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.files.locations import is_url, location_text, public_name
 from ...dataset_format.read.storage import Storage
-from ...dataset_format.write.merging import _READ_AHEAD_BYTES, merge_datasets, replaced_files
+from ...dataset_format.write.merging import merge_datasets, open_to_scan
 from ...dataset_format.write.output import output_exists
 from ...dataset_format.write.writer import DatasetWriter
 from ..sources.base import Source
@@ -42,6 +42,10 @@ class Destination:
     def scratch(self) -> str | None:
         return None if is_url(self.output) else os.path.dirname(os.path.realpath(self.output))
 
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self.shard_size or self.ray)
+
     def check_folder(self) -> None:
         if os.path.isdir(self.output) or self.output.endswith(("/", os.sep)):
             example = os.path.join(self.name, "train.stoker")
@@ -50,7 +54,7 @@ class Destination:
             raise UsageError(f"cannot write {self.name}: the folder {self.scratch} does not exist. Create it first")
 
     def exists(self) -> bool:
-        return output_exists(self.output, self.storage_options, sharded=bool(self.shard_size or self.ray))
+        return output_exists(self.output, self.storage_options, sharded=self.is_sharded)
 
     def names_dataset(self, name: str) -> bool:
         """Whether `name` stands for Stoker files: it is one, or a URL, or the name or pattern of a set of shards."""
@@ -64,14 +68,7 @@ class Destination:
         return open_storage(names, storage_options=self.storage_options)
 
     def open_to_scan(self, names: DatasetSource) -> Storage:
-        """Open the files that the output is made from, for one pass that holds little of them in memory."""
-        # For a URL, `cache_size` would limit the disk cache, which other jobs may share.
-        memory = None if any(map(is_url, locations(names))) else _READ_AHEAD_BYTES
-        storage = open_storage(names, os_cache=False, cache_size=memory, storage_options=self.storage_options)
-        for name in replaced_files(storage, self.name, True) if self.shard_size or self.ray else ():
-            storage.close()
-            raise UsageError(f"the shards of {self.name} would replace {name} while it is read. Choose another name")
-        return storage
+        return open_to_scan(names, self.storage_options, self.output, self.is_sharded)
 
     def writer(self, source: Source, workers: int, skip_bad: bool, progress: bool) -> DatasetWriter:
         return DatasetWriter(
