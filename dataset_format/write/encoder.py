@@ -35,7 +35,7 @@ from ..layout import (
 )
 from ..sample import StoredSample
 from .copying import EncodedValue, write_encoded
-from .spool import LargeBytes, blocks_of, joined
+from .spool import LargeBytes, blocks_of, joined, view_of
 
 Malloc: TypeAlias = Callable[[int], tuple[int, Array]]
 #: `zlib.crc32`, or a faster function with the same results.
@@ -99,7 +99,7 @@ class Chunk(NamedTuple):
         sizes = np.frombuffer(self.rows, description.row_type)["size"].astype(np.int64)
         count = max(int(np.searchsorted(np.cumsum(sizes + row_size), room, "right")), least)
         rows_end, data_end = count * row_size, int(sizes[:count].sum())
-        rows, data = memoryview(self.rows), self.data if isinstance(self.data, LargeBytes) else memoryview(self.data)
+        rows, data = memoryview(self.rows), view_of(self.data)
         return (
             Chunk(
                 rows[:rows_end], data[:data_end], self.field_sizes[:count], self.keyed[:count], self.features[:count]
@@ -158,10 +158,9 @@ class Arena:
 def _append_value(pieces: list[Any], field_number: int, data: Array | LargeBytes, crc32: Crc32) -> int:
     """Append three pieces: the header, the data and the padding. Returns the value's checksum."""
     checksum = zlib.crc32(_CHECKED_HEADER.pack(len(data), field_number))
-    for block in data.blocks() if isinstance(data, LargeBytes) else [data]:
+    for block in blocks_of(data):
         checksum = crc32(block, checksum)
-    piece = data if isinstance(data, LargeBytes) else data.data
-    pieces += [VALUE_HEADER.pack(len(data), field_number, checksum), piece, bytes(-len(data) % ALIGNMENT)]
+    pieces += [VALUE_HEADER.pack(len(data), field_number, checksum), view_of(data), bytes(-len(data) % ALIGNMENT)]
     return checksum
 
 
@@ -177,7 +176,7 @@ def store_spooled(malloc: Malloc, data: Array | LargeBytes) -> int:
     if isinstance(malloc, Arena):
         return malloc.adopt(data)
     pointer, buffer = malloc(len(data))
-    for block in blocks_of(data if isinstance(data, LargeBytes) else data.data):
+    for block in blocks_of(view_of(data)):
         buffer[: len(block)], buffer = np.frombuffer(block, np.uint8), buffer[len(block) :]
     return pointer
 

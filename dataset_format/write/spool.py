@@ -9,7 +9,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from ..layout import Buffer
 MOST_IN_MEMORY = 32 << 20
 _BLOCK_BYTES = 1 << 20
 
+_InMemory = TypeVar("_InMemory", bound=Array | Buffer)
 _folder: ContextVar[str | None] = ContextVar("spool_folder", default=None)
 
 
@@ -79,8 +80,14 @@ class LargeBytes:
                     yield memoryview(source)[at : min(at + _BLOCK_BYTES, stop)]
 
 
-def blocks_of(data: Buffer | LargeBytes) -> Iterable[Buffer]:
+def blocks_of(data: _InMemory | LargeBytes) -> Iterable[_InMemory | Buffer]:
+    """The data in pieces that fit in memory. Data that is there already is one piece, and keeps its type."""
     return data.blocks() if isinstance(data, LargeBytes) else [data]
+
+
+def view_of(data: Array | Buffer | LargeBytes) -> memoryview | LargeBytes:
+    """The data in a form that can be sliced and joined without copying it."""
+    return data if isinstance(data, LargeBytes) else memoryview(data)  # type: ignore[arg-type]
 
 
 def joined(pieces: list[Buffer | LargeBytes]) -> Buffer | LargeBytes:
@@ -152,7 +159,6 @@ def receive(connection: Any) -> Any:
             spool = ValueSpool()
             while len(spool) < size:
                 spool.write(connection.recv_bytes())
-            data = spool.finish()
-            return data if isinstance(data, LargeBytes) else data.data
+            return view_of(spool.finish())
 
     return Unpickler(io.BytesIO(connection.recv_bytes())).load()
