@@ -57,6 +57,11 @@ class FieldEntry:
         has_attributes = self.type == "boxes" and "attributes" in self.parameters
         return OBJECTS if has_attributes or self.type in ("keypoints", "instances") else 0
 
+    @property
+    def may_have_parts(self) -> bool:
+        """Whether part checksums may follow a value of this field. A video has its own checksums, inside its value."""
+        return self.type != "video"
+
     def range_of(self, member: str) -> Range:
         return self.ranges.get(member, Range(0, 0))
 

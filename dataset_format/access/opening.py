@@ -24,7 +24,8 @@ from ..files.locations import expand_braces, is_pattern, is_signed, is_url, loca
 from ..files.mapping import can_map
 from ..joining import Joiner
 from ..layout import TRAILER
-from ..read.storage import MappedStorage, Storage
+from ..read.mapped import MappedStorage
+from ..read.storage import Storage
 from ..read.streamed import DEFAULT_MEMORY, DiskStorage
 from ..remote.calls import RemoteError
 from ..remote.disk_cache import DiskCache

@@ -15,7 +15,8 @@ import numpy as np
 
 from ..common.errors import CorruptDatasetError
 from ..common.memory import Array
-from ..read.storage import SEGMENT, BatchT, Claim, MappedStorage, Resident, Routes, Storage
+from ..read.mapped import MappedStorage
+from ..read.storage import SEGMENT, BatchT, Claim, Resident, Routes, Storage
 from ..sample import renumbered_error
 from .lanes import Lane, bounds_of, groups_of
 

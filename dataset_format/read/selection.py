@@ -62,7 +62,7 @@ class Selection:
         #: Estimates, from the description, of the sizes of a mean sample's gaps.
         self.mean_gaps = [mean for mean in means if mean >= least]
         self._record_offsets = [description.record_offset(number) for number in range(len(description.fields))]
-        self._may_have_parts = [entry.type != "video" for entry in description.fields]
+        self._may_have_parts = [entry.may_have_parts for entry in description.fields]
         self._zeros = reserve(0)
 
     def gaps(self, row: Buffer, size: int) -> list[ByteRange]:

@@ -1,7 +1,4 @@
-"""`Storage`, the interface through which loaders and datasets get samples, and its version for mapped local files.
-
-The sizes of blocks and of the quasi-random order's runs are defined here too, because storages read in those units.
-"""
+"""`Storage`, the interface through which loaders and datasets get samples, and the segments that it hands out."""
 
 from __future__ import annotations
 
@@ -16,15 +13,13 @@ from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from ..common.errors import CorruptDatasetError, UsageError
-from ..common.memory import Array, reserve, zeros_keeping_gil
+from ..common.memory import Array, zeros_keeping_gil
 from ..common.threads import Memo
 from ..description import Description
-from ..files.local_file import LocalFile
-from ..layout import HEADER, KEY_FIELD, PART_SIZE, Buffer, record_name
+from ..layout import PART_SIZE, Buffer, record_name
 from ..sample import StoredSample
 from ..shard import Shard
-from .keys import find_keys
-from .selection import Selection, memory_saved, stores_values
+from .selection import Selection, memory_saved
 
 _log = logging.getLogger(__name__)
 
@@ -54,14 +49,6 @@ _INDEX_SLICE_BYTES = 16 << 20
 _KEYS_AT_ONCE = 1 << 14
 #: A scan brings this many samples into memory at a time.
 SCAN_LENGTH = 64
-
-# The quasi-random order follows from these numbers, so saved loader states depend on them. The number of streams is
-# three times a power of two, so that the usual numbers of ranks divide it.
-_FEWEST_STREAMS, _MOST_STREAMS = 384, 3072
-_SAMPLES_PER_STREAM = 256
-# With fewer runs, the mix of classes in a batch would hardly change during an epoch, and more of the runs would be
-# split between two streams, and so be read twice.
-_RUNS_PER_STREAM = 16
 
 
 class Routes(NamedTuple):
@@ -117,40 +104,6 @@ def attach_flags(segments: Array, zeros: Callable[[int], Array]) -> Array:
     addresses = flags.ctypes.data + np.cumsum(sizes) - sizes
     segments["verified"], segments["part_flags"] = addresses[: len(segments)], addresses[len(segments) :]
     return flags
-
-
-def block_length(description: Description, most_bytes: int = 4 << 20) -> int:
-    """The number of samples in a block: the largest power of two whose mean size is within `most_bytes`.
-
-    It is the same for a set of shards as for their merge. The quasi-random order uses it, so saved states depend on it.
-    """
-    total = sum(entry.total_size for entry in description.fields)
-    sample_size = max(total, 0) // max(description.num_samples, 1) + description.row_type.itemsize
-    return power_of_two_within(most_bytes // sample_size)
-
-
-def power_of_two_within(number: int) -> int:
-    return 1 << max(number.bit_length() - 1, 0)
-
-
-class Interleaving(NamedTuple):
-    """The shape of the quasi-random order, which takes one sample from each of its streams in turn.
-
-    A stream goes through runs of consecutive samples.
-    `run_length` is a power of two, and runs start at its multiples. A run is a whole block, unless the
-    dataset is too small to be mixed well from runs that long.
-    """
-
-    streams: int
-    run_length: int
-
-
-def interleaving(description: Description) -> Interleaving:
-    streams = _FEWEST_STREAMS
-    while streams < _MOST_STREAMS and 2 * streams * _SAMPLES_PER_STREAM <= description.num_samples:
-        streams *= 2
-    longest = max(description.num_samples // (streams * _RUNS_PER_STREAM), 1)
-    return Interleaving(streams, min(power_of_two_within(longest), block_length(description)))
 
 
 class Storage(ABC):
@@ -373,60 +326,3 @@ class Storage(ABC):
     def _selection_of(self, fields: Collection[int]) -> Selection | None:
         selection = None if self.smallest_skip is None else Selection(self.description, fields, self.smallest_skip)
         return selection if selection is not None and selection.skips else None
-
-
-class MappedStorage(Storage):
-    """Local files, each mapped whole as one segment. The system decides which of their pages stay in memory."""
-
-    def __init__(self, name: str, description: Description, shards: list[Shard], files: Sequence[LocalFile]) -> None:
-        super().__init__(name, description, shards)
-        self._bytes = [file.map() for file in files]
-        files[0].close()  # A mapping needs no descriptor.
-        self._segments = np.array([self._segment(number) for number in range(len(shards))], SEGMENT)
-        self._flags = attach_flags(self._segments, reserve)
-        self._is_index_checked = False
-
-    def select(self, fields: Collection[int]) -> None:
-        """Check no values if only index rows are used, as for labels. Checking would read pages from disk in vain."""
-        if not any(number == KEY_FIELD or stores_values(self.description.fields[number]) for number in fields):
-            self._segments["verified"] = 0
-
-    def acquire(self, indices: Array) -> Resident:
-        return Resident(self._segments, self.shard_numbers(indices), (self._mappings(), self._flags))
-
-    def read(self, shard_number: int, start: int, stop: int) -> Buffer:
-        return self._mappings()[shard_number].data[start:stop]
-
-    def close(self) -> None:
-        super().close()
-        self._bytes = []
-
-    def read_records(self, field_number: int) -> Array:
-        """The records of a single file are a view of its index, and take no memory."""
-        if len(self.shards) > 1:
-            return super().read_records(field_number)
-        rows, row_type = self.read_rows(0, 0, len(self)), self.description.row_type
-        if not self._is_index_checked:
-            self.shards[0].check_rows(rows, 0, row_type)
-            self._is_index_checked = True
-        return np.frombuffer(rows, row_type)[record_name(field_number)]
-
-    def _find_keys(self, indices: Array) -> Sequence[str | None]:
-        keys, numbers = np.full(len(indices), None, object), self.shard_numbers(indices)
-        for number in np.unique(numbers).tolist():
-            shard, own = self.shards[number], np.flatnonzero(numbers == number)
-            positions = indices[own] - shard.first_index
-            index = np.frombuffer(self.read_rows(number, shard.first_index, shard.num_samples), np.uint8)
-            rows = index.reshape(shard.num_samples, -1)[positions]
-            keys[own] = find_keys(self._mappings()[number][: shard.index_offset], rows, positions)
-        return list(keys)
-
-    def _mappings(self) -> list[Array]:
-        mappings = self._bytes  # Taken before the check, since another thread may close the storage at any moment.
-        self.check_open()
-        return mappings
-
-    def _segment(self, number: int) -> tuple[int, ...]:
-        shard, base = self.shards[number], self._bytes[number].ctypes.data
-        rows, data = base + shard.index_offset, base + HEADER.size
-        return shard.first_index, 0, shard.num_samples, rows, data, HEADER.size, shard.index_offset, 0, 0

@@ -22,21 +22,10 @@ from ..files.local_file import LocalFile
 from ..layout import KEY_FIELD, Buffer
 from ..sample import StoredSample
 from ..shard import Shard
+from .blocks import block_length, power_of_two_within
 from .piece import Piece, Runs
 from .read_ahead import HeldBatch, PendingRead, ReadAhead, ReadAheadLimits, RunLimits, plan_window, stop_reading
-from .storage import (
-    SCAN_LENGTH,
-    SEGMENT,
-    BatchT,
-    Claim,
-    IndexBatch,
-    Resident,
-    Storage,
-    block_length,
-    power_of_two_within,
-    scan_batches,
-    visit_batches,
-)
+from .storage import SCAN_LENGTH, SEGMENT, BatchT, Claim, IndexBatch, Resident, Storage, scan_batches, visit_batches
 
 DEFAULT_MEMORY = 1 << 30
 # At this size, the fixed cost of a read is small beside the time that its bytes take.

@@ -21,6 +21,7 @@ from ..common.memory import Array
 from ..common.threads import Memo, ranks_on_node
 from ..description import Description
 from ..layout import KEY_FIELD, Buffer
+from ..read.blocks import power_of_two_within
 from ..read.piece import Piece, Runs
 from ..read.read_ahead import (
     PendingRead,
@@ -32,7 +33,7 @@ from ..read.read_ahead import (
     whole_blocks,
 )
 from ..read.selection import Selection
-from ..read.storage import BatchT, Claim, Resident, Storage, power_of_two_within
+from ..read.storage import BatchT, Claim, Resident, Storage
 from ..read.streamed import DEFAULT_MEMORY, StreamedStorage
 from ..sample import StoredSample
 from ..shard import Shard

@@ -18,7 +18,8 @@ from ...dataset_format.compose.storage import (
     portable_name,
     subset_digest,
 )
-from ...dataset_format.read.storage import Storage, block_length
+from ...dataset_format.read.blocks import block_length
+from ...dataset_format.read.storage import Storage
 from ...dataset_format.shard import PARTNER_KEY
 from .mixture import Ingredient, SourceMixture
 from .orders import Population

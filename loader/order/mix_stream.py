@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ...dataset_format.common.memory import Array
-from ...dataset_format.read.storage import power_of_two_within
+from ...dataset_format.read.blocks import power_of_two_within
 from ...pipeline.jit.draws import derive_key, random_bits
 from ...pipeline.jit.kernels import brief_kernel, kernel
 from ...pipeline.simd.scalars import i64

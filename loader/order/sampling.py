@@ -12,7 +12,7 @@ import numpy as np
 from ...dataset_format.common.arguments import whole_number
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.memory import Array
-from ...dataset_format.read.storage import interleaving
+from ...dataset_format.read.blocks import interleaving
 from ...pipeline.jit.draws import derive_key
 from .orders import Arrangement, Draw, Order, Population, fingerprint, permute
 

@@ -9,7 +9,8 @@ from support.numbered import ORDERS, epoch, numbered_file, rank_epochs
 
 from stoker import Loader, UsageError
 from stoker.dataset_format.description import Description, FieldEntry
-from stoker.dataset_format.read.storage import Storage, interleaving
+from stoker.dataset_format.read.blocks import interleaving
+from stoker.dataset_format.read.storage import Storage
 from stoker.loader.order import ranks
 from stoker.loader.order.options import make_schedule
 from stoker.loader.order.orders import Population

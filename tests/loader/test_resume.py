@@ -10,7 +10,7 @@ import pytest
 from support.numbered import ORDERS, augmented, numbered_file, seen
 
 from stoker import ClassBalancedOrder, Loader, RepeatedOrder, StokerError, UsageError
-from stoker.dataset_format.read.storage import MappedStorage
+from stoker.dataset_format.read.mapped import MappedStorage
 
 
 @pytest.fixture(scope="module")
