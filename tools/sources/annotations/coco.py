@@ -27,19 +27,26 @@ from ..detection import COCO, kind_of
 from ..names import Names, extension_of, has_image_extension, is_system_file, native
 from ..tables import columns
 from ..tables.manifest_rows import decoded_start, is_coco
+from .coco_entries import (
+    IMAGE_KEYS,
+    NOTE_KEYS,
+    OBJECT_KEYS,
+    KeyTally,
+    are_alike,
+    box_of,
+    flattened,
+    is_object,
+    outline_of,
+    title_of,
+)
 from .coco_file import CocoFile, identifier, keypoint_layout, number_categories
 from .listing import choose_split, split_of
 from .mounts import Mounts
-from .objects import AnnotatedImages, Annotation, Pickles, box_around, finite_numbers, stated_size
-from .outlines import mask_of_runs, mask_tools, polygons_of
+from .objects import AnnotatedImages, Annotation, Pickles, finite_numbers, stated_size
+from .outlines import mask_tools
 
-#: The keys that the fields are made from. Any other is stored as an attribute or a column, or else is in the account.
-_IMAGE_KEYS = {"id", "file_name", "filename", "height", "width"}
-_OBJECT_KEYS = {"image_id", "category_id", "bbox", "segmentation", "keypoints", "iscrowd", "area"}
-_NOTE_KEYS = {"image_id", "category_id", "caption"}
 #: Keys that say where something came from. They are left out without a warning.
 _RECORD_KEEPING = {"id", "license", "coco_url", "flickr_url", "date_captured", "extra", "rights_holder"}
-_NOT_ATTRIBUTES = {"boxes", "labels", "canvas_size"}
 _COLUMN_KINDS = ("int", "float", "text", "json")
 
 _REPEATED = Remark("ignored", "repeated entries of an image")
@@ -47,7 +54,6 @@ _SHARED_FILE = Remark("warning", "images that are listed under several ids, and 
 _UNLISTED = Remark("ignored", "images in the same folders that the annotations do not list")
 _OTHER_LISTS = Remark("warning", "lists beside the images and annotations, which are not stored")
 _ROTATED = Remark("warning", "rotated boxes, which are stored upright with the angle in the attribute 'rotation'")
-_NO_BOX = Remark("warning", "objects without a box, which get the one around their outline or keypoints")
 _NO_AREA = Remark("warning", "objects without an area, which get that of their box")
 
 
@@ -77,29 +83,6 @@ def _files_by_split(path: Path, mounts: Mounts) -> dict[str, list[str]]:
     return splits
 
 
-class _KeyTally:
-    """Counts the values under each key of some dicts, and notes their types. Empty values do not count."""
-
-    def __init__(self, known: set[str]) -> None:
-        self._known, self.total = known, 0
-        self.counts: Counter[str] = Counter()
-        self._types: dict[str, set[type]] = defaultdict(set)
-
-    def observe(self, entry: dict[str, Any]) -> None:
-        self.total += 1
-        for key, value in entry.items():
-            if key not in self._known and (value or isinstance(value, int | float)):
-                self.counts[key] += 1
-                self._types[key].add(str if type(value) is int and abs(value) >= 2**63 else type(value))
-
-    def dtype_of(self, key: str) -> str | None:
-        """The dtype that holds all the values, with NaN for the missing ones, or None if they are not all numbers."""
-        types = self._types[key]
-        if not types <= {bool, int, float} or key in _NOT_ATTRIBUTES:
-            return None
-        return "float64" if float in types or self.counts[key] < self.total else "int64" if int in types else "bool"
-
-
 class CocoSource(AnnotatedImages):
     """The fields are `image`; `boxes`, `instances`, `keypoints`, `captions` and `label` if there are any; `image_id`.
 
@@ -111,8 +94,8 @@ class CocoSource(AnnotatedImages):
         super().__init__(options)
         self._mounts, self.is_shareable = mounts, all(tree.is_shareable for tree in mounts.trees)
         self._paths, self._images, self._records = Names(), Pickles(), Pickles()
-        self._tallies = {"image": _KeyTally(_IMAGE_KEYS), "object": _KeyTally(_OBJECT_KEYS)}
-        self._tallies["note"] = _KeyTally(_NOTE_KEYS)
+        self._tallies = {"image": KeyTally(IMAGE_KEYS), "object": KeyTally(OBJECT_KEYS)}
+        self._tallies["note"] = KeyTally(NOTE_KEYS)
         #: For each annotation: its sample, its file's number, and its index in `_records`.
         self._places = array("q")
         #: What the annotations have, such as "instances", and the most keypoints in one.
@@ -194,37 +177,37 @@ class CocoSource(AnnotatedImages):
                 sample = samples.get(identifier(entry.get("image_id")))
                 if sample is None:
                     cause = f"its image_id, {entry.get('image_id')!r}, is not among the images. Add that, or remove it"
-                    self.unreadable.append(Unreadable(f"{file.path}: {_title(entry)}", cause))
+                    self.unreadable.append(Unreadable(f"{file.path}: {title_of(entry)}", cause))
                     continue
                 self._places.extend((sample, number, record))
-                is_object = self._observe(_flattened(entry), sample)
-                if entry.get("category_id") is None and not (is_object and has_categories):
+                describes_object = self._observe(flattened(entry), sample)
+                if entry.get("category_id") is None and not (describes_object and has_categories):
                     continue
                 category = identifier(entry.get("category_id"))
                 if has_categories and category not in file.names:
                     self._problems.setdefault(
                         sample,
-                        f"{_title(entry)} in {file.path} has the category_id {category}, which is not among the "
+                        f"{title_of(entry)} in {file.path} has the category_id {category}, which is not among the "
                         "categories. Add it there, or remove the annotation",
                     )
                     continue
                 used.add(category)
-                classified += [] if is_object else [sample]
+                classified += [] if describes_object else [sample]
         return classified
 
     def _observe(self, entry: dict[str, Any], sample: int) -> bool:
         """Note what an annotation has, and return whether it is an object."""
-        is_object = _is_object(entry)
-        self._tallies["object" if is_object else "note"].observe(entry)
-        if _outline_of(entry):
+        describes_object = is_object(entry)
+        self._tallies["object" if describes_object else "note"].observe(entry)
+        if outline_of(entry):
             self._found.add("instances")
         if isinstance(points := entry.get("keypoints"), list) and points:
             self._most_keypoints = max(self._most_keypoints, len(points) // 3 if len(points) > 2 else 1)
-        if not is_object and entry.get("caption") is not None:
+        if not describes_object and entry.get("caption") is not None:
             self._found.add("captions")
-        if is_object and entry.get("rotation"):
+        if describes_object and entry.get("rotation"):
             self.account.add(_ROTATED, self._keys[sample])
-        return is_object
+        return describes_object
 
     def _add_fields(self, files: list[CocoFile], classified: list[int]) -> None:
         options, objects = self._options, self._tallies["object"]
@@ -296,8 +279,8 @@ class CocoSource(AnnotatedImages):
 
     def _annotation(self, index: int) -> Annotation:
         image, entries = self._images[index], self._entries(index)
-        objects = [(file, entry) for file, entry in entries if _is_object(entry)]
-        notes = [(file, entry) for file, entry in entries if not _is_object(entry)]
+        objects = [(file, entry) for file, entry in entries if is_object(entry)]
+        notes = [(file, entry) for file, entry in entries if not is_object(entry)]
         annotation = Annotation(stated_size(image.get("height"), image.get("width")))
         self._read_objects(annotation, objects)
         classes = self._labels_of((file, entry) for file, entry in notes if entry.get("category_id") is not None)
@@ -316,9 +299,9 @@ class CocoSource(AnnotatedImages):
         entries: list[tuple[int, dict[str, Any]]] = []
         seen: dict[str, int] = {}
         for _, file, record in self._rows[self._starts[index] : self._starts[index + 1]].tolist():
-            entry = _flattened(self._records[record])
-            place = seen.setdefault(identifier(entry.get("id")), len(entries)) if _is_object(entry) else len(entries)
-            if place < len(entries) and entries[place][0] != file and _are_alike(entries[place][1], entry):
+            entry = flattened(self._records[record])
+            place = seen.setdefault(identifier(entry.get("id")), len(entries)) if is_object(entry) else len(entries)
+            if place < len(entries) and entries[place][0] != file and are_alike(entries[place][1], entry):
                 # The file that has the keypoints is the one whose categories name them.
                 earlier_file, earlier = entries[place]
                 filled = {key: value for key, value in entry.items() if value or key not in earlier}
@@ -334,13 +317,13 @@ class CocoSource(AnnotatedImages):
             try:
                 if entry.get("keypoints"):
                     self._read_keypoints(points, file, entry)
-                boxes.append(box := _box_of(entry, points))
+                boxes.append(box := box_of(entry, points))
                 if (area := entry.get("area")) is None:
                     report(_NO_AREA)
                     area = abs((box[2] - box[0]) * (box[3] - box[1]))
                 area, is_crowd = finite_numbers([area, entry.get("iscrowd") or 0], "area and iscrowd").tolist()
             except UsageError as error:
-                raise UsageError(f"{_title(entry)}: {error}") from None
+                raise UsageError(f"{title_of(entry)}: {error}") from None
             areas.append(area)
             crowds.append(bool(is_crowd))
         annotation.boxes, annotation.labels = boxes, self._labels_of(objects)
@@ -348,7 +331,7 @@ class CocoSource(AnnotatedImages):
             key: [value if isinstance(value := entry.get(key), int | float) else math.nan for _, entry in objects]
             for key in self._attributes
         }
-        annotation.outlines = [_outline_of(entry) for _, entry in objects]
+        annotation.outlines = [outline_of(entry) for _, entry in objects]
         annotation.keypoints = keypoints if self._keypoints else None
 
     def _read_keypoints(self, points: Array, file: int, entry: dict[str, Any]) -> None:
@@ -366,53 +349,7 @@ class CocoSource(AnnotatedImages):
         return [self._labels[file].get(identifier(entry.get("category_id")), 0) for file, entry in entries]
 
 
-def _is_object(entry: dict[str, Any]) -> bool:
-    return bool(entry.get("bbox") or _outline_of(entry) or entry.get("keypoints"))
-
-
-def _outline_of(entry: dict[str, Any]) -> Any:
-    """Converters write "no outline" as null, [] or [[]]."""
-    outline = entry.get("segmentation")
-    return outline if outline and outline != [[]] else None
-
-
-def _are_alike(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    """Files that were exported apart can use one id for different objects."""
-    return all(first.get(key) == second.get(key) for key in ("category_id", "bbox"))
-
-
-def _flattened(entry: dict[str, Any]) -> dict[str, Any]:
-    """CVAT keeps further keys, such as "occluded", in a dict of their own."""
-    if not isinstance(inner := entry.get("attributes"), dict):
-        return entry
-    outer = {key: value for key, value in entry.items() if key != "attributes"}
-    return outer | {columns.free_name(key, outer.keys() | _OBJECT_KEYS): value for key, value in inner.items()}
-
-
-def _box_of(entry: dict[str, Any], keypoints: Array) -> list[float]:
-    if entry.get("bbox"):
-        box = finite_numbers(entry["bbox"], "bbox")
-        if box.shape != (4,):
-            raise UsageError(f"bbox must be left, top, width and height, not {entry['bbox']!r:.80}. Correct it")
-        return [*box[:2], *(box[:2] + box[2:])]
-    report(_NO_BOX)
-    points = keypoints[keypoints[:, 2] > 0, :2]
-    try:
-        if isinstance(outline := _outline_of(entry), list):
-            points = np.concatenate(polygons_of(outline))
-        elif outline is not None:
-            pixels = np.argwhere(mask_of_runs(outline))[:, ::-1]
-            points = np.concatenate([pixels, pixels + 1])
-    except UsageError as error:
-        raise UsageError(f"its outline {error}. Correct it") from None
-    return box_around(points) if len(points) else [0, 0, 0, 0]
-
-
 def _is_int64(text: str) -> bool:
     """Whether an id is a number. "007" is not, since its zeros would be lost."""
     digits = text.removeprefix("-")
     return digits.isascii() and digits.isdigit() and not columns.is_code(digits)
-
-
-def _title(entry: dict[str, Any]) -> str:
-    return f"annotation {entry['id']}" if "id" in entry else "an annotation"
