@@ -140,11 +140,6 @@ class Storage(ABC):
         return self.description.num_samples
 
     @property
-    def selected_fields(self) -> Collection[int] | None:
-        """The fields whose values are brought into memory, or None for all."""
-        return None if self.selection is None else self.selection.fields
-
-    @property
     def longest_window(self) -> int | None:
         """The most samples whose reads should be planned at once, or None if this storage does not read ahead."""
         return None
