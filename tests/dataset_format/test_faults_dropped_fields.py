@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import write
+from support.pair_field import PairField
 
 from stoker import CorruptDatasetError, Dataset, DatasetWriter, Loader
-from stoker.fields import BytesField, Field, IntField, TextField
+from stoker.fields import BytesField, IntField, TextField
 from stoker.pipeline import AllocationQuery, Operation
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts calls of preadv and looks into /proc")
@@ -133,17 +134,8 @@ class IndirectDecoder(Operation):
         return decode
 
 
-class IndirectField(Field):
+class IndirectField(PairField):
     """Its record points at a list of pointers, which is stored after the values that it points at."""
-
-    metadata_type = np.dtype("<u8")
-
-    @classmethod
-    def from_binary(cls, binary):
-        return cls()
-
-    def to_binary(self):
-        return b""
 
     def encode(self, destination, value, malloc):
         values = [malloc(5000) for _ in range(3)]

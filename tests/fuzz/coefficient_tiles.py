@@ -6,15 +6,13 @@ import numpy as np
 from support.coefficients import generated, write_tiles
 
 from stoker import CorruptDatasetError, LimitError, Loader
-from stoker.dataset_format.layout import POINTER_OFFSET_BITS, POINTER_TAG
 from stoker.fields.decoders import RandomResizedCropRGBImageDecoder
-from stoker.fields.image.record import COEFFICIENT_TILES, IMAGE_RECORD
+from stoker.fields.image.record import COEFFICIENT_TILES
 from stoker.fields.tiles.coefficient_packing import pack_coefficients, unpack_coefficients
 from stoker.fields.tiles.coefficients import HEADER_SIZE, QUANTISERS_SIZE
-from stoker.loader.engine.batch_stage import context_for
-from stoker.pipeline.memory import STATE_COLUMNS
 from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTorchImage
 
+from .decoding import decode_value
 from .mutations import mutate_bytes
 
 LARGEST_SIDE = 600
@@ -74,18 +72,9 @@ class CoefficientCropTarget:
     def run(self, rng):
         (step, dst), sound = rng.choice(self.decoders), rng.choice(self.values)
         value = changed(sound, rng)
-        sample = np.frombuffer(struct.pack("<Q8x", len(value)) + value + bytes(-len(value) % 16), np.uint8)
-        state = np.zeros((1, STATE_COLUMNS), np.int64)
-        state[0, :2] = sample.ctypes.data, len(sample)
         size = struct.unpack_from("<II", value + bytes(8) if rng.random() < 0.8 else sound)
-        pointer, channels = POINTER_TAG << POINTER_OFFSET_BITS, step.source.field.channels
-        record = (pointer, 0, *size, COEFFICIENT_TILES, channels, 8, rng.randint(1, 8))
-        context = context_for(step, np.array([rng.getrandbits(64)], np.uint64))
-        try:
-            step.function(np.zeros(1, np.int64), dst, np.array([record], IMAGE_RECORD), state, context)
-        except CorruptDatasetError:
-            return "refused"
-        return "decoded"
+        members = (*size, COEFFICIENT_TILES, step.source.field.channels, 8, rng.randint(1, 8))
+        return decode_value(step, dst, value, members, rng)
 
 
 class CoefficientUnpackerTarget:

@@ -7,16 +7,14 @@ from spec_sample_tiles import read_sample_tiles
 from support import picture, write_images
 
 from stoker import CorruptDatasetError, LimitError, Loader
-from stoker.dataset_format.layout import POINTER_OFFSET_BITS, POINTER_TAG
 from stoker.fields.decoders import RandomResizedCropRGBImageDecoder
-from stoker.fields.image.record import IMAGE_RECORD, SAMPLE_TILES
+from stoker.fields.image.record import SAMPLE_TILES
 from stoker.fields.tiles.sample_decoder import unpack_samples
 from stoker.fields.tiles.sample_layout import HEADER_SIZE, tiles_start
 from stoker.fields.tiles.sample_packer import pack_samples
-from stoker.loader.engine.batch_stage import context_for
-from stoker.pipeline.memory import STATE_COLUMNS
 from stoker.transforms import NormalizeImage, RandomHorizontalFlip, ToTorchImage
 
+from .decoding import decode_value
 from .mutations import mutate_bytes
 
 LARGEST_SIDE = 300
@@ -98,18 +96,9 @@ class SampleCropTarget:
     def run(self, rng):
         step, dst, values = rng.choice(self.decoders)
         value, header = changed(*rng.choice(values), rng)
-        sample = np.frombuffer(struct.pack("<Q8x", len(value)) + value + bytes(-len(value) % 16), np.uint8)
-        state = np.zeros((1, STATE_COLUMNS), np.int64)
-        state[0, :2] = sample.ctypes.data, len(sample)
         field, orientation = step.source.field, rng.randint(1, 8) if rng.random() < 0.1 else 1
-        depth = field.channels, 8 * field.dtype.itemsize
-        record = (POINTER_TAG << POINTER_OFFSET_BITS, 0, *header[:2], SAMPLE_TILES, *depth, orientation)
-        context = context_for(step, np.array([rng.getrandbits(64)], np.uint64))
-        try:
-            step.function(np.zeros(1, np.int64), dst, np.array([record], IMAGE_RECORD), state, context)
-        except CorruptDatasetError:
-            return "refused"
-        return "decoded"
+        members = (*header[:2], SAMPLE_TILES, field.channels, 8 * field.dtype.itemsize, orientation)
+        return decode_value(step, dst, value, members, rng)
 
 
 class DeepCropTarget(SampleCropTarget):
