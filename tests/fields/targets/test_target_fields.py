@@ -23,7 +23,7 @@ from stoker.fields import decoders as D
 from stoker.tools.dump_dataset import main
 from stoker.tools.write_dataset import main as write_dataset
 
-FROZEN = Path(__file__).parents[1] / "frozen" / "v1-targets.stoker"
+FROZEN = Path(__file__).parents[2] / "frozen" / "v1-targets.stoker"
 FROZEN_SHA256 = "cdadddcc194b7c3b5edf8576403b2e85d7be057ff2924e007cb88bd221a804c1"
 
 
