@@ -1,4 +1,8 @@
-"""Copying documents into rows. The rows are laid out as a file's samples are, so that any decoder can read them."""
+"""Copying documents into rows. The rows are laid out as a file's samples are, so that any decoder can read them.
+
+Most of the time goes into waiting for memory. So one kernel verifies a row's documents and then copies them, while they
+are still in the CPU's cache.
+"""
 
 from __future__ import annotations
 
@@ -23,12 +27,16 @@ from ...pipeline.jit.checksum import crc32
 from ...pipeline.jit.kernels import inline, kernel, routine
 from ...pipeline.memory import ROW, value_span
 from ...pipeline.simd.span import Span, address_of, cast, clear, copy, span_at, span_of
+from ..workers.job import Job, job_at
+from ..workers.verify import locate, prefetch_row, verify
 from .row_map import RESTS, RowContents
 
 #: The type of positions and offsets. Attention kernels take offsets as int32.
 COUNT = np.dtype(np.int32)
 FIRST_POINTER = POINTER_TAG << POINTER_OFFSET_BITS
 _COUNT_SIZE, _PREFIX_WORDS = COUNT.itemsize, ROW_PREFIX.itemsize // 8
+# Index rows are prefetched this many documents ahead, which is about two rows of web pages.
+_INDEX_ROWS_AHEAD = 8
 
 
 class RowForm(NamedTuple):
@@ -53,13 +61,25 @@ class GatheredRows(NamedTuple):
     data: Array
 
 
-def gather_rows(
-    form: RowForm, rows: Array, contents: RowContents, spans: Array, row_size: int, with_checksums: bool
-) -> GatheredRows:
-    """`spans` has the address and the number of bytes of each of the documents in `contents`.
+class Documents(NamedTuple):
+    """Where the documents of a `RowContents` are in memory, and where their tokens are within them."""
 
-    Without `with_checksums` the values get none, and the segments say that there is nothing to verify.
+    #: The storage state of each (`pipeline/memory.py`).
+    states: Array
+    #: The address of a job with which to fill in the states and verify the documents, or 0 if that has been done.
+    job_address: int
+    #: The field's offset in an index row, its `element_size`, and whether it has a free axis.
+    field: tuple[int, int, bool]
+
+
+def gather_rows(
+    form: RowForm, rows: Array, contents: RowContents, documents: Documents, row_size: int, with_checksums: bool
+) -> GatheredRows:
+    """Without `with_checksums` the values get none, and the segments say that there is nothing to verify.
+
+    The `sample` of a `CorruptDatasetError` is the document at fault.
     """
+    spans, in_hand = np.empty((len(contents.indices), 2), np.int64), np.empty(1, np.int64)
     # A row has an offset for each document, one for its start and one for its padding.
     offsets_size = _COUNT_SIZE * len(spans) + len(rows) * (VALUE_HEADER_SIZE + 2 * _COUNT_SIZE + ALIGNMENT)
     size = len(rows) * sum(VALUE_HEADER_SIZE + align(size) for size in form.fixed_sizes) + offsets_size
@@ -67,23 +87,12 @@ def gather_rows(
         np.empty(len(rows), SEGMENT), np.empty((len(rows), row_size), np.uint8), np.empty(size, np.uint8)
     )
     flags = form.has_positions, form.has_offsets, with_checksums
-    _gather(rows, contents.bounds, contents.starts, spans, form.length, form.separator, form.padding, flags, *made)
+    sources = rows, contents.bounds, contents.starts, *documents, spans, in_hand
+    try:
+        _gather(*sources, form.length, form.separator, form.padding, flags, *made)
+    except CorruptDatasetError as error:
+        raise CorruptDatasetError(error.cause, sample=int(contents.indices[in_hand[0]])) from None
     return made
-
-
-@kernel
-def find_spans(storage_state: Array, record_offset: int, step_size: int, is_ragged: bool, spans: Array) -> None:
-    """Fill in the `spans` of located documents. `step_size` is their field's `element_size`.
-
-    If a record is wrong, it raises an error, and that document is the first whose address is 0.
-    """
-    for document in range(len(spans)):
-        spans[document, 0] = 0
-        record = span_at(storage_state[document, ROW] + record_offset, 1 + is_ragged, np.int64)
-        value = value_span(record[0], storage_state[document : document + 1])
-        if len(value) % step_size or len(value) // step_size != (record[1] if is_ragged else 1):
-            raise CorruptDatasetError("the value's size does not fit the field's shape")
-        spans[document, 0], spans[document, 1] = address_of(value), len(value)
 
 
 @kernel
@@ -91,7 +100,11 @@ def _gather(
     rows: Array,
     bounds: Array,
     starts: Array,
+    states: Array,
+    job_address: int,
+    field: tuple[int, int, bool],
     spans: Array,
+    in_hand: Array,
     length: int,
     separator: Array,
     padding: Array,
@@ -100,9 +113,17 @@ def _gather(
     index_rows: Array,
     data: Array,
 ) -> None:
+    """`spans` gets the address and the size of each document's tokens, and `in_hand` the number of the latest."""
     has_positions, has_offsets, with_checksums = flags
     memory, row_size, at = span_of(data), index_rows.shape[1], 0
     for row in range(len(rows)):
+        for document in range(bounds[row], bounds[row + 1]):
+            in_hand[0] = document
+            if job_address:
+                _locate_and_verify(job_at(job_address), document)
+            value = _tokens_of(states[document : document + 1], field)
+            spans[document, 0], spans[document, 1] = address_of(value), len(value)
+
         sample, own_spans = memory[at:], span_of(spans)[2 * bounds[row] : 2 * bounds[row + 1]]
         tokens = sample[VALUE_HEADER_SIZE : VALUE_HEADER_SIZE + length * len(padding)]
         positions_at = _stored_size(len(tokens))
@@ -131,6 +152,24 @@ def _gather(
         segment.rows, segment.data, segment.start, segment.stop = address_of(index_row), address_of(sample), 0, size
         segment.verified = segment.part_flags = 0
         at += size
+
+
+@inline
+def _locate_and_verify(job: Job, document: int) -> None:
+    prefetch_row(job, min(document + _INDEX_ROWS_AHEAD, job.count - 1))
+    if not (locate(job, document) and verify(job, document)):
+        # Users see this cause only if checking the document again in Python, for a better one, finds nothing.
+        raise CorruptDatasetError("it changed while it was read")
+
+
+@inline
+def _tokens_of(state: Array, field: tuple[int, int, bool]) -> Span:
+    record_offset, step_size, is_ragged = field
+    record = span_at(state[0, ROW] + record_offset, 1 + is_ragged, np.int64)
+    value = value_span(record[0], state)
+    if len(value) % step_size or len(value) // step_size != (record[1] if is_ragged else 1):
+        raise CorruptDatasetError("the value's size does not fit the field's shape")
+    return value
 
 
 @routine

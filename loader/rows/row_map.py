@@ -20,7 +20,7 @@ import numpy as np
 
 from ...dataset_format.common.memory import Array
 from ...pipeline.jit.kernels import brief_kernel, inline
-from ...pipeline.simd.span import Span, span_of
+from ...pipeline.simd.span import Span, clear, span_of
 from .packing import pack_documents
 
 #: In place of a row's start: each of its documents gives only what is left after the rows that it fills by itself.
@@ -89,23 +89,25 @@ class RowMap:
 
 
 @inline
-def _entry_at(table: Span, width: int, position: int) -> int:
-    low, count = 0, len(table) // width
+def _find_entries(table: Span, width: int, length: int, rows: Span, found: Span) -> None:
+    """A binary search for each row. They all take each step together, so that their reads of memory overlap."""
+    clear(found)
+    count = len(table) // width
     while count > 1:
         half = count // 2
-        low += half if table[(low + half) * width + _POSITION] <= position else 0
+        for row in range(len(rows)):
+            found[row] += half * (table[(found[row] + half) * width + _POSITION] <= rows[row] * length)
         count -= half
-    return low
 
 
 @brief_kernel
 def _find_rows(entries: Array, length: int, rows: Array, bounds: Array, starts: Array, found: Array) -> None:
     """For each row, find its entry, the number of its documents, and where it starts in the first."""
     table, width = span_of(entries), entries.shape[1]
+    _find_entries(table, width, length, span_of(rows), span_of(found))
     bounds[0] = 0
     for row in range(len(rows)):
-        position = rows[row] * length
-        found[row] = number = _entry_at(table, width, position)
+        position, number = rows[row] * length, found[row]
         if position < 0 or number + 1 == len(entries):
             raise IndexError("there is no such row")
         entry, following = table[number * width :], table[(number + 1) * width :]

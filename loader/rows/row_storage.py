@@ -5,6 +5,7 @@ To a loader, a `Join` or a `Mix` it looks like the storage of a file. Documents 
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
@@ -18,8 +19,9 @@ from ...dataset_format.layout import VALUE_HEADER_SIZE, align
 from ...dataset_format.read.storage import BatchT, Claim, Resident, Storage
 from ...dataset_format.sample import StoredSample
 from ...fields.array.field import NDArrayField
+from ...pipeline.memory import DATA, DATA_SIZE, ROW, STATE_COLUMNS
 from ..workers.locator import Locator
-from .gather import FIRST_POINTER, RowForm, find_spans, gather_rows
+from .gather import FIRST_POINTER, Documents, GatheredRows, RowForm, gather_rows
 from .row_map import RowContents, RowMap
 
 _SLICE_LENGTH = 1 << 16
@@ -43,12 +45,13 @@ class RowStorage(Storage):
         self.size = self.selected_size = self.size + sum(entry.total_size for entry in description.fields)
         self.size += max(entry.size_range.high for entry in description.fields)  # Decoders refuse a larger value.
         self.sample_size = self.size // len(self)
-        self._documents, self._number, self._field, self._form = documents, number, field, form
+        self._documents, self._number, self._form = documents, number, form
         self._row_map: RowMap | None = row_map
         documents.select({number})
         checks = np.zeros(len(documents.description.fields), np.uint8)
         checks[number] = 1
-        self._locator, self._record_offset = Locator(documents, checks), documents.description.record_offset(number)
+        self._locator = Locator(documents, checks)
+        self._field_layout = documents.description.record_offset(number), field.element_size, field._is_ragged
 
     @property
     def longest_window(self) -> int | None:
@@ -86,15 +89,13 @@ class RowStorage(Storage):
 
     def sample(self, index: int) -> StoredSample:
         rows = np.array([index], np.int64)
-        contents, views = self._contents(rows), []
-        try:
-            for document in contents.indices.tolist():
-                stored = self._documents.verified_sample(document, [self._number])
-                views.append(stored.decode(self._number, self._field._view))
-        except CorruptDatasetError as error:
-            raise _row_error(error, rows, contents) from error.__cause__
-        spans = np.array([(array_address(view), view.nbytes) for view in views], np.int64)
-        made = gather_rows(self._form, rows, contents, spans, self.description.row_type.itemsize, with_checksums=True)
+        contents = self._contents(rows)
+        with _blaming_rows(rows, contents):
+            if self.longest_window is None:  # A mapped document is verified once, however many rows it fills.
+                made = self._from_resident(rows, contents, self._documents.acquire(contents.indices), True)
+            else:  # This finds documents that a batch holds, or that the last row's block brought.
+                stored = [self._documents.verified_sample(own, [self._number]) for own in contents.indices.tolist()]
+                made = self._made(rows, contents, _states_of(stored), 0, True)
         row = made.index_rows.reshape(-1).view(self.description.row_type)
         return StoredSample(self.description, self.name, index, row, made.data[: int(row["size"][0])].data)
 
@@ -119,30 +120,48 @@ class RowStorage(Storage):
         return row_map.contents(rows)
 
     def _gather(self, rows: Array, contents: RowContents, claim: Claim) -> Resident:
-        try:
+        with _blaming_rows(rows, contents):
             documents = claim()
-            spans = self._spans(contents.indices, documents)
-        except CorruptDatasetError as error:
-            raise _row_error(error, rows, contents) from error.__cause__
-        made = gather_rows(self._form, rows, contents, spans, self.description.row_type.itemsize, with_checksums=False)
+            made = self._from_resident(rows, contents, documents, False)
         # The documents stay in memory with the rows, so that `sample` need not read them again. `np.arange` is avoided
         # because it releases the GIL.
         return Resident(made.segments, np.array(range(len(rows)), np.int64), (made, documents))
 
-    def _spans(self, indices: Array, documents: Resident) -> Array:
-        states, spans = self._locator.locate_all(indices, documents), np.empty((len(indices), 2), np.int64)
+    def _from_resident(
+        self, rows: Array, contents: RowContents, documents: Resident, with_checksums: bool
+    ) -> GatheredRows:
+        job, states = self._locator.job_for(contents.indices, documents)
+        return self._made(rows, contents, states, array_address(job), with_checksums)
+
+    def _made(
+        self, rows: Array, contents: RowContents, states: Array, job_address: int, with_checksums: bool
+    ) -> GatheredRows:
+        documents, row_size = Documents(states, job_address, self._field_layout), self.description.row_type.itemsize
         try:
-            find_spans(states, self._record_offset, self._field.element_size, self._field._is_ragged, spans)
+            return gather_rows(self._form, rows, contents, documents, row_size, with_checksums)
         except CorruptDatasetError as error:
-            index = int(indices[np.argmax(spans[:, 0] == 0)])
-            raise CorruptDatasetError(error.cause, self._documents.path_of(index, self._number), index) from None
-        return spans
+            cause, document = error.cause, error.sample
+        assert document is not None
+        self._documents.checked_samples(document, [self._number])  # If a checksum fails, this says which.
+        raise CorruptDatasetError(cause, self._documents.path_of(document, self._number), document)
 
 
-def _row_error(error: CorruptDatasetError, rows: Array, contents: RowContents) -> CorruptDatasetError:
-    """The error about a document, as one about the first of these rows that holds it."""
-    for place in np.flatnonzero(contents.indices == error.sample)[:1]:
-        row = int(rows[np.searchsorted(contents.bounds, place, "right") - 1])
-        cause = f"this row holds the damaged document {error.sample}: {error.cause}"
-        return CorruptDatasetError(cause, error.path, row, error.field)
-    return CorruptDatasetError(error.cause, error.path, None, error.field)
+def _states_of(samples: list[StoredSample]) -> Array:
+    states = np.zeros((len(samples), STATE_COLUMNS), np.int64)
+    for state, sample in zip(states, samples, strict=True):
+        data = np.frombuffer(sample.data, np.uint8)
+        state[DATA], state[DATA_SIZE], state[ROW] = array_address(data), len(data), array_address(sample.row)
+    return states
+
+
+@contextlib.contextmanager
+def _blaming_rows(rows: Array, contents: RowContents) -> Iterator[None]:
+    """Turns an error about a document into one about the first of these rows that holds it."""
+    try:
+        yield
+    except CorruptDatasetError as error:
+        for place in np.flatnonzero(contents.indices == error.sample)[:1]:
+            row = int(rows[np.searchsorted(contents.bounds, place, "right") - 1])
+            cause = f"this row holds the damaged document {error.sample}: {error.cause}"
+            raise CorruptDatasetError(cause, error.path, row, error.field) from error.__cause__
+        raise CorruptDatasetError(error.cause, error.path, None, error.field) from error.__cause__

@@ -15,7 +15,7 @@ from ...dataset_format.layout import RECORD_ALIGNMENT, align
 from ...dataset_format.read.storage import Resident, Storage
 from ...pipeline.memory import STATE_COLUMNS
 from .job import COPY, JOB, LAYOUT
-from .verify import IN_RANGES, count_intact
+from .verify import IN_RANGES
 
 
 class Locator:
@@ -44,15 +44,13 @@ class Locator:
         else:
             job["origin_of"], job["stored_indices"], job["rows"] = map(array_address, routes)
 
-    def locate_all(self, indices: Array, resident: Resident) -> Array:
-        """Find and verify samples on this thread. Returns their storage states, which last as long as `resident`."""
+    def job_for(self, indices: Array, resident: Resident) -> tuple[Array, Array]:
+        """A job with which a kernel can `locate` and `verify` these samples, and the storage states that it fills."""
         job, states = self.job.view(np.int64).copy().view(JOB), storage_states(resident)
         record = job[0]
         record["count"], record["storage_state"] = len(indices), array_address(states)
         self.point_at(record, indices, resident)
-        if (intact := count_intact(array_address(job))) < len(indices):
-            self.raise_damage(int(indices[intact]))
-        return states
+        return job, states
 
     def raise_damage(self, index: int) -> NoReturn:
         """Check in Python a sample that compiled code refused, which gives an error that says what is wrong."""

@@ -135,3 +135,15 @@ def test_records_that_pass_their_checksums_are_not_trusted(tmp_path, member, val
     for read in (lambda rows: list(Loader(rows)), lambda rows: Dataset(rows).column("tokens")):
         with pytest.raises(CorruptDatasetError, match=f"d.stoker, .*(sample|document) 4.*{message}"):
             read(TokenRows(path, "tokens", 16))
+
+
+def test_a_long_document_is_verified_once_for_all_its_rows(tmp_path):
+    """Otherwise reading or writing all rows would take time in proportion to the square of its length."""
+    path = write_documents(tmp_path / "d.stoker", DOCUMENTS[1:2])
+    dataset = Dataset(TokenRows(path, "tokens", 4))
+    assert dataset[0][0].tolist() == DOCUMENTS[1][:4]
+    with open(path, "r+b") as file:
+        file.write(damaged_copy(path, values=[1]).read_bytes())
+    assert dataset[1][0].tolist() == DOCUMENTS[1][4:8]
+    with pytest.raises(CorruptDatasetError, match="damaged document 0"):
+        Dataset(TokenRows(path, "tokens", 4))[1]
