@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ..bench import Bench
-from ..process import ContenderError
 from ..ratios import Races, table
-from ..roster import STOKER
 from ..workloads.buckets import FORTY_BUCKETS
+from .memory import survey_epochs
 
 TITLE = "Private memory with 40 bucket sizes"
 
@@ -16,12 +15,7 @@ _EPOCHS = 20
 
 
 def measure(bench: Bench, races: Races) -> dict[str, Any]:
-    with bench.start(STOKER, FORTY_BUCKETS) as (process, _):
-        process.call("first_batch")  # Fills the compile cache. The compiler's own memory is paid only once.
-    with bench.start(STOKER, FORTY_BUCKETS) as (process, _):
-        surveys = [process.call("survey") for _ in range(_EPOCHS)]
-    if any(survey["megabytes"] is None for survey in surveys):
-        raise ContenderError("unsupported", "this system has no /proc/PID/smaps_rollup with Pss_Anon")
+    surveys = survey_epochs(bench, FORTY_BUCKETS, _EPOCHS)
     return {"megabytes": [survey["megabytes"] for survey in surveys], "sizes": surveys[-1]["sizes"]}
 
 

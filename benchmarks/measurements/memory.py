@@ -8,6 +8,7 @@ from ..bench import Bench
 from ..process import ContenderError
 from ..ratios import Races, finished_peers, table
 from ..roster import CONTENDERS, STOKER
+from ..workload import Workload
 from ..workloads.train import WORKLOAD
 
 TITLE = "Private memory"
@@ -15,13 +16,19 @@ TITLE = "Private memory"
 _EPOCHS = 20
 
 
-def measure(bench: Bench, races: Races) -> dict[str, Any]:
-    with bench.start(STOKER, WORKLOAD) as (process, _):
+def survey_epochs(bench: Bench, workload: Workload, epochs: int) -> list[dict[str, Any]]:
+    """What a fresh process of Stoker's reports of each epoch, with its private memory under "megabytes"."""
+    with bench.start(STOKER, workload) as (process, _):
         process.call("first_batch")  # Fills the compile cache. The compiler's own memory is paid only once.
-    with bench.start(STOKER, WORKLOAD) as (process, _):
-        megabytes = {STOKER: [process.call("survey")["megabytes"] for _ in range(_EPOCHS)]}
-    if None in megabytes[STOKER]:
+    with bench.start(STOKER, workload) as (process, _):
+        surveys = [process.call("survey") for _ in range(epochs)]
+    if any(survey["megabytes"] is None for survey in surveys):
         raise ContenderError("unsupported", "this system has no /proc/PID/smaps_rollup with Pss_Anon")
+    return surveys
+
+
+def measure(bench: Bench, races: Races) -> dict[str, Any]:
+    megabytes = {STOKER: [survey["megabytes"] for survey in survey_epochs(bench, WORKLOAD, _EPOCHS)]}
     return megabytes | {
         name: [peer["megabytes"]] for name, peer in finished_peers(races.get(WORKLOAD.name, {})).items()
     }
