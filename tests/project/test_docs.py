@@ -51,11 +51,19 @@ def test_the_pages_code_runs(page, workshop, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+def anchors_of(page):
+    """The anchors that GitHub makes of a page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
+def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
     targets = [target for target in re.findall(r"\]\(([^)#]+)", prose) if "://" not in target]
     assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\(([^):#]*)#([^)]+)", prose)
+    assert [(file, name) for file, name in links if name not in anchors_of(page.parent / (file or page.name))] == []
 
 
 def test_the_reference_is_that_of_the_docstrings():
