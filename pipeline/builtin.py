@@ -156,7 +156,7 @@ class BuiltinOperation(Operation):
         raise NotImplementedError
 
     def _extend_finish(self, finish: Finish) -> Finish | None:
-        """`finish` with this operation's work added, or None if an image decoder cannot do that work."""
+        """Fuse this operation into an image decoder: return `finish` with its work added, or None if it cannot be."""
         return None
 
     def _absorb(self, following: BuiltinOperation) -> bool:

@@ -40,7 +40,7 @@ class Limit(NamedTuple):
 IMAGE_PIXELS = Limit("STOKER_MAX_IMAGE_PIXELS", 1 << 28, "pixels")
 #: This is 38 hours at 30 frames a second.
 VIDEO_FRAMES = Limit("STOKER_MAX_VIDEO_FRAMES", 1 << 22, "frames")
-#: For all clips of one sample together.
+#: This counts the frames of all clips of one sample together.
 CLIP_FRAMES = Limit("STOKER_MAX_CLIP_FRAMES", 1 << 16, "frames")
 #: This is enough for the two million class names of a face recognition dataset.
 SCHEMA_BYTES = Limit("STOKER_MAX_SCHEMA_BYTES", 64 << 20, "bytes")

@@ -105,7 +105,8 @@ class MixSchedule:
 
     def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice, check: str = "") -> RemainingBatches:
         begun, before = self._begin(epoch, start, rank_slice), self._begun.get(epoch)
-        if before is None or _end_of(before) != _end_of(begun):  # Then later epochs move too.
+        # Each epoch starts where the one before it ends. If this one's end has changed, later ones must be forgotten.
+        if before is None or _end_of(before) != _end_of(begun):
             self._begun = {number: each for number, each in self._begun.items() if 0 < epoch - number < _EPOCHS_KEPT}
         self._begun[epoch] = begun
         return self._batches(seed, begun, start)._replace(spare=self._spare)

@@ -26,7 +26,8 @@ from .orders import Draw, permuted
 # The quasi-random order follows from these numbers, so saved states depend on them. A source is cut into at least this
 # many runs, so that a window takes a small part of it.
 _FEWEST_RUNS = 1024
-# The most samples in a run, and the most that a lane has in a window. Every rank computes whole windows.
+# The most samples in a run, and the most that a lane has in a window; the quasi-random stream below defines these
+# terms. Every rank computes whole windows, so a larger number would cost each of them time and memory.
 _LONGEST_RUN = 128
 # The number of lanes is three times a power of two, so that the usual numbers of ranks divide it.
 _FEWEST_LANES, _MOST_LANES, _SAMPLES_PER_LANE = 384, 3072, 256

@@ -46,7 +46,7 @@ class SourceOptions:
     mask_dtype: str | None = None
     #: The folders or archives of `--pair`, by the names of their fields.
     pairs: Mapping[str, Path] = field(default_factory=dict)
-    #: The format of a folder's annotations, "yolo" or "voc", and the split to take from it.
+    #: The format of a folder's annotations, "coco", "yolo" or "voc", and the split to take from it.
     annotations: str | None = None
     split: str | None = None
     #: The folder that a table's paths start from, or the folder to take from an archive.

@@ -270,7 +270,10 @@ class Delimited(Rows):
         return widest if separator != " " else None
 
     def _without_header(self, line: str, skip: int, separator: str) -> _Layout | None:
-        """Name the columns by their first values: "path", "label" for the first text, and else "column_3" and so on."""
+        """Name the columns of a table that has no header, from the cells of its first line.
+
+        The first path is "path", the first text is "label", and the others are "column_3" and so on.
+        """
         cells = line.strip().rsplit(None, 1) if separator == " " else list(filter(None, _split(line, separator)))
         names = ["path" if self._is_path(cell) else "label" for cell in cells]
         if names in _SHORT_LISTS:
