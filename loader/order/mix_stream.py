@@ -11,14 +11,14 @@ A stream starts at a cursor and has fixed weights. Its positions are called *tim
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from ...dataset_format.common.memory import Array
 from ...dataset_format.read.blocks import power_of_two_within
 from ...pipeline.jit.draws import derive_key, random_bits
-from ...pipeline.jit.kernels import brief_kernel, kernel
+from ...pipeline.jit.kernels import brief_kernel, inline, kernel
 from ...pipeline.simd.scalars import i64
 from .mixture import LISTING_KEY, SourceMixture
 from .orders import Draw, permuted
@@ -33,6 +33,9 @@ _LONGEST_RUN = 128
 _FEWEST_LANES, _MOST_LANES, _SAMPLES_PER_LANE = 384, 3072, 256
 # A window is transposed in strips of this many lanes, which stay in the CPU's cache.
 _LANES_AT_ONCE = 32
+
+#: A cursor as compiled code takes it: its members, and where each source's waiting draws start.
+_CursorArrays: TypeAlias = tuple[Array, Array, Array, Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,12 +61,12 @@ class Cursor:
         return cls(drawn, np.bincount(sources, minlength=len(drawn)), waiting[np.lexsort((waiting, sources))])
 
     def draws(self, sources: Array, turns: Array) -> Array:
-        """The draw that each turn of a source makes after this cursor. Waiting draws come first."""
-        draws: Array = (self.drawn - self.num_waiting)[sources] + turns
-        if len(self.waiting):
-            waits = turns < self.num_waiting[sources]
-            draws[waits] = self.waiting[self._firsts()[sources[waits]] + turns[waits]]
+        """The draw that each turn of a source makes after this cursor."""
+        _draw_each(self.arrays(), sources, draws := turns.copy())
         return draws
+
+    def arrays(self) -> _CursorArrays:
+        return self.drawn, self.num_waiting, self.waiting, self._firsts()
 
     def after(self, turns: Array, sources: Array, draws: Array) -> Cursor:
         """The cursor after each source has had a number of turns, of which the `draws` of `sources` were held back."""
@@ -74,9 +77,9 @@ class Cursor:
 
     def moved(self, places: Array, num_sources: int) -> Cursor:
         """This cursor in a mixture that has its sources at `places`. Any others are at their start."""
-        drawn = np.zeros(num_sources, np.int64)
-        drawn[places] = self.drawn
-        return Cursor.of(drawn, places[self._owners()], self.waiting)
+        drawn, num_waiting = np.zeros((2, num_sources), np.int64)
+        drawn[places], num_waiting[places] = self.drawn, self.num_waiting
+        return Cursor(drawn, num_waiting, self.waiting[np.argsort(places[self._owners()], kind="stable")])
 
     def _firsts(self) -> Array:
         return np.asarray(np.cumsum(self.num_waiting) - self.num_waiting)
@@ -142,8 +145,8 @@ class RandomStream(SequentialStream):
 class _DealtWindow(NamedTuple):
     number: int
     sources: Array
-    #: The draw of a time is `slots[table[lane, row]]`.
-    slots: Array
+    #: A time makes the draw of its source's turn `turn_offsets[source] + table[lane, row]`.
+    turn_offsets: Array
     table: Array
 
 
@@ -172,23 +175,29 @@ class QuasiRandomStream(RandomStream):
         return super().cursor(stop, np.append(held_back, np.arange(time, stop)))
 
     def _draws(self, times: Array) -> tuple[Array, Array]:
-        sources, draws = np.empty_like(times), np.empty_like(times)
+        sources, turns = np.empty_like(times), np.empty_like(times)
         windows, within = np.divmod(times, self.window)
         for number in np.unique(windows).tolist():
             own, window = windows == number, self._window(number)
             rows, lanes = np.divmod(within[own], len(self._lanes))
-            sources[own], draws[own] = window.sources[within[own]], window.slots[window.table[lanes, rows]]
-        return sources, draws
+            sources[own] = window.sources[within[own]]
+            turns[own] = window.turn_offsets[sources[own]] + window.table[lanes, rows]
+        return sources, self.start.draws(sources, turns)
 
     def _window(self, number: int) -> _DealtWindow:
         latest = self._latest  # Another thread may replace it, when it saves a state.
         if latest is None or latest.number != number:
-            sources, turns = self.mixture.turns.between(number * self.window, (number + 1) * self.window, self._key)
-            draws, counts = self.start.draws(sources, turns), np.bincount(sources, minlength=len(self.mixture.sources))
-            table = np.empty((len(self._lanes), self.window // len(self._lanes)), np.int32)
-            slots = _deal_to_lanes(self._lanes, self.mixture.lengths, np.cumsum(counts) - counts, sources, draws, table)
-            self._latest = latest = _DealtWindow(number, sources, slots, table)
+            self._latest = latest = self._deal_window(number)
         return latest
+
+    def _deal_window(self, number: int) -> _DealtWindow:
+        turns, ends = self.mixture.turns, (number * self.window, (number + 1) * self.window)
+        before, after = (turns.counts_before(time, self._key) for time in ends)
+        firsts = np.cumsum(after - before) - (after - before)
+        table = np.empty((len(self._lanes), self.window // len(self._lanes)), np.int32)
+        window = _DealtWindow(number, turns.between(*ends, self._key), before - firsts, table)
+        _deal_to_lanes(self._lanes, self.mixture.lengths, self.start.arrays(), firsts, *window[1:])
+        return window
 
     def _samples(self, sources: Array, passes: Array, places: Array) -> Array:
         samples = super()._samples(sources, passes, places)
@@ -224,31 +233,52 @@ def _shuffle(lengths: Array, run_lengths: Array, keys: Array, sources: Array, pa
         places[i] = place
 
 
+@inline
+def _draw(cursor: _CursorArrays, source: int, turn: int) -> int:
+    """The draw that a turn of a source makes after a cursor. Waiting draws come first."""
+    drawn, num_waiting, waiting, firsts = cursor
+    beyond = turn - num_waiting[source]
+    return int(drawn[source] + beyond if beyond >= 0 else waiting[firsts[source] + turn])
+
+
+@brief_kernel
+def _draw_each(cursor: _CursorArrays, sources: Array, turns: Array) -> None:
+    for i in range(len(turns)):
+        turns[i] = _draw(cursor, sources[i], turns[i])
+
+
 @kernel
-def _deal_to_lanes(lanes: Array, lengths: Array, firsts: Array, sources: Array, draws: Array, table: Array) -> Array:
-    """Exchange the draws of a window, so that those of each pass through a source rise lane by lane.
+def _deal_to_lanes(
+    lanes: Array,
+    lengths: Array,
+    cursor: _CursorArrays,
+    firsts: Array,
+    sources: Array,
+    turn_offsets: Array,
+    table: Array,
+) -> None:
+    """Fill a window's table, so that the draws of each pass through a source rise lane by lane.
 
     A draw stays within its pass, so that no sample is repeated before its source is used up. This is a counting sort:
-    the draws are put into slots by source, from the slots `firsts` on, and each pass then hands its slots out in turn.
-    Returns the slots. `table` gets the slot of each time, by lane and row: that way, a lane lies together in memory.
+    a source's turns take the slots from `firsts` on, and each pass then hands its slots out in turn. The table is by
+    lane and row, so that a lane lies together in memory.
     """
-    slots, next_slot, rows = np.empty_like(draws), np.empty(len(draws), np.int32), len(draws) // len(lanes)
+    pass_at, next_slot, rows = np.empty(len(sources), np.int32), np.empty(len(sources), np.int32), table.shape[1]
     filled, pass_start, pass_end = firsts.copy(), np.empty_like(firsts), np.zeros_like(firsts)
-    for time in range(len(draws)):
-        source, draw = sources[time], draws[time]
+    for time in range(len(sources)):
+        source = sources[time]
         slot = filled[source]
-        slots[slot], filled[source] = draw, slot + 1
+        filled[source], draw = slot + 1, _draw(cursor, source, slot + turn_offsets[source])
         if draw >= pass_end[source]:
             pass_start[source], pass_end[source] = slot, (draw // lengths[source] + 1) * lengths[source]
             next_slot[slot] = slot
-        draws[time] = pass_start[source]  # A pass is known by its first slot.
+        pass_at[time] = pass_start[source]  # A pass is known by its first slot.
     for first in range(0, len(lanes), _LANES_AT_ONCE):
         for row in range(rows):
             for lane in range(first, first + _LANES_AT_ONCE):
-                table[lane, row] = draws[row * len(lanes) + lane]
+                table[lane, row] = pass_at[row * len(lanes) + lane]
     for lane in lanes:
         for row in range(rows):
             own_pass = table[lane, row]
             table[lane, row] = next_slot[own_pass]
             next_slot[own_pass] += 1
-    return slots

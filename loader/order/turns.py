@@ -57,13 +57,11 @@ class Turns:
         _deal(self._tree, self._root, np.uint64(key), turns, sources)
         return sources, turns
 
-    def between(self, start: int, stop: int, key: int) -> tuple[Array, Array]:
-        """As `at`, for all positions of a stretch."""
-        sources, turns = np.empty((2, stop - start), np.int64)
-        scratch = np.empty((2, stop - start), np.int32), np.zeros(stop - start, np.uint8)
-        counts = self._counts(start, key), self._counts(stop, key)
-        _deal_stretch(self._tree, np.uint64(key), *counts, *scratch, sources, turns)
-        return sources, turns
+    def between(self, start: int, stop: int, key: int) -> Array:
+        """The source at each position of a stretch."""
+        layers, marks = np.empty((2, stop - start), np.int32), np.empty(stop - start, np.uint8)
+        _deal_stretch(self._tree, np.uint64(key), self._counts(start, key), self._counts(stop, key), layers, marks)
+        return np.asarray(layers[0])
 
     def position_of(self, sources: Array, turns: Array, key: int) -> Array:
         """The inverse of `at`. The sources must have a weight."""
@@ -157,36 +155,34 @@ def _mark_lighter_turns(tree: Array, node: int, key: Key, start: int, stop: int,
 
 
 @kernel
-def _deal_stretch(
-    tree: Array, key: Key, starts: Array, stops: Array, scratch: Array, marks: Array, sources: Array, turns: Array
-) -> None:
-    """Deal a stretch node by node, given each node's count of positions at the stretch's start and at its stop.
+def _deal_stretch(tree: Array, key: Key, starts: Array, stops: Array, layers: Array, marks: Array) -> None:
+    """Put a stretch's sources into `layers[0]`, given each node's count of positions at its start and at its stop.
 
-    The positions of each node are kept together in `places`, from `firsts[node]` on, and those of its heavier child
-    are moved to the front. No step depends on the one before it, so this is several times as fast as `_deal`.
+    Each node merges its children's sequences of sources, as in a merge sort. Its own lies from `firsts[node]` on, in
+    the layer that theirs are not in. No division is needed, so this is many times as fast as `_deal`.
     """
-    places, lighter_places, is_lighter = span_of(scratch[0]), span_of(scratch[1]), span_of(marks)
-    firsts = np.zeros(len(tree), np.int64)
-    for place in range(len(places)):
-        places[place] = place
+    sizes, firsts, layer_of = stops - starts, np.zeros(len(tree), np.int64), np.zeros(len(tree), np.int64)
     for node in range(len(tree) - 1, -1, -1):
-        first, size, lighter = firsts[node], stops[node] - starts[node], tree[node, _LIGHTER]
+        lighter, heavier = tree[node, _LIGHTER], tree[node, _HEAVIER]
+        if lighter != _NONE:
+            firsts[lighter], firsts[heavier] = firsts[node], firsts[node] + sizes[lighter]
+            layer_of[lighter] = layer_of[heavier] = 1 - layer_of[node]
+    is_lighter = span_of(marks)
+    for node in range(len(tree)):
+        merged, children = span_of(layers[layer_of[node]]), span_of(layers[1 - layer_of[node]])
+        first, size, lighter = firsts[node], sizes[node], tree[node, _LIGHTER]
         if lighter == _NONE:
             for i in range(size):
-                span_of(sources)[places[first + i]] = node
+                merged[first + i] = node
             continue
+        for i in range(size):
+            is_lighter[i] = 0
         _mark_lighter_turns(tree, node, key, starts[lighter], stops[lighter], is_lighter, starts[node])
-        taken = 0
-        for i in range(size):  # Writing each place to both lists avoids a branch that cannot be predicted.
-            place, is_taken = places[first + i], is_lighter[i]
-            lighter_places[taken], places[first + i - taken], is_lighter[i] = place, place, 0
-            taken += is_taken
-        firsts[tree[node, _HEAVIER]], firsts[lighter] = first, first + size - taken
-        for i in range(taken):
-            places[first + size - taken + i] = lighter_places[i]
-    for i in range(len(sources)):
-        turns[i] = starts[sources[i]]
-        starts[sources[i]] += 1
+        next_lighter, next_heavier = first, first + sizes[lighter]
+        for i in range(size):  # Choosing by arithmetic avoids a branch that cannot be predicted.
+            mark = is_lighter[i]
+            merged[first + i] = children[next_heavier ^ (next_heavier ^ next_lighter) & -mark]
+            next_lighter, next_heavier = next_lighter + mark, next_heavier + 1 - mark
 
 
 @brief_kernel

@@ -68,7 +68,7 @@ def test_turns_keep_to_the_weights_and_can_be_counted_and_inverted(seed):
     turns, start = Turns(tuple((weight, None) for weight in weights)), int(rng.choice([0, 10**6, 10**17]))
     sources, numbers = turns.at(positions := start + np.arange(3000), seed)
     assert worst_stretch(sources, weights) < 6.8
-    assert np.array_equal(turns.between(start, start + 3000, seed), (sources, numbers))
+    assert np.array_equal(turns.between(start, start + 3000, seed), sources)
     assert (turns.position_of(sources, numbers, seed) == positions).all()
     for source, before in enumerate(turns.counts_before(start, seed)):
         assert numbers[sources == source].tolist() == list(range(before, before + (sources == source).sum()))
