@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -139,7 +140,7 @@ class Description:
             description = cls(
                 fields=tuple(_parse_field(entry) for entry in document["fields"]),
                 num_samples=_expect(document["num_samples"], int),
-                classes=None if classes is None else [_expect(name, str) for name in _expect(classes, list)],
+                classes=None if classes is None else _parse_classes(classes),
                 metadata=_expect(document["metadata"], dict),
                 has_keys=_expect(document["has_keys"], bool),
                 digest=_expect(document["digest"], str),
@@ -155,6 +156,13 @@ class Description:
 def _check_limits(data: bytes, subject: str) -> None:
     limits.SCHEMA_BYTES.check(len(data), subject)
     limits.check_json_depth(data, subject)
+
+
+def _parse_classes(names: Any) -> list[str]:
+    """The files of a mixture often have the same classes. Interned, their names take memory only once."""
+    for kind in set(map(type, _expect(names, list))) - {str}:
+        raise TypeError(f"expected str, found {kind.__name__}")
+    return list(map(sys.intern, names))
 
 
 def _parse_field(entry: Any) -> FieldEntry:

@@ -10,6 +10,8 @@ from .description import Description, FieldEntry
 from .digest import Digest
 from .shard import Outline, Shard
 
+_NOTHING = Description(())
+
 
 class Joiner:
     """Checks that files fit together. It takes one at a time, since thousands of class lists would fill the memory."""
@@ -17,7 +19,7 @@ class Joiner:
     def __init__(self) -> None:
         self.shards: list[Shard] = []
         self._digest = Digest()
-        self._joined = Description(())
+        self._joined = _NOTHING
 
     def add(self, name: str, outline: Outline) -> None:
         added, joined = outline.description, self._joined

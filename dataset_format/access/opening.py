@@ -11,9 +11,9 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from ..common.arguments import parse_size
@@ -82,7 +82,7 @@ class _Opener:
             return leaf
         own = storage_options if source._storage_options is None else source._storage_options
         open_part = partial(self.open, storage_options=own)
-        if len(source._parts) > 1 and any(map(is_url, _names_within(source))):
+        if len(source._parts) > 1 and has_urls(source):
             with ThreadPoolExecutor(MOST_REQUESTS, "stoker-open") as pool:
                 parts = list(pool.map(open_part, source._parts))
         else:
@@ -112,30 +112,31 @@ class _Opener:
 
 def anchored(source: DatasetSource) -> list[str] | ComposedSource:
     """The source by absolute names, which keep their meaning when the working directory or a symbolic link changes."""
+    return _anchored(source, cache(os.path.realpath))
+
+
+def _anchored(source: DatasetSource, real_folder: Callable[[str], str]) -> list[str] | ComposedSource:
     if not isinstance(source := plain_source(source), ComposedSource):
-        return locations(source)
+        return [_anchor(name, real_folder) for name in _names(source)]
     copied = copy.copy(source)
-    copied._parts = tuple(map(anchored, source._parts))
+    copied._parts = tuple(_anchored(part, real_folder) for part in source._parts)
     return copied
 
 
-def locations(source: DatasetSource) -> list[str]:
-    """The absolute paths, URLs and patterns in a source."""
-
-    def anchor(name: str) -> str:
-        if is_url(name):
-            return name
-        if is_pattern(name) and not os.path.exists(name):
-            return name if os.path.isabs(name) else os.path.join(glob.escape(os.getcwd()), name)
-        return os.path.realpath(name)
-
-    return list(map(anchor, _names_within(source)))
+def _anchor(name: str, real_folder: Callable[[str], str]) -> str:
+    """Resolving a path asks the system about each of its folders. `real_folder` remembers, as many files share one."""
+    if is_url(name):
+        return name
+    if is_pattern(name) and not os.path.exists(name):
+        return name if os.path.isabs(name) else os.path.join(glob.escape(os.getcwd()), name)
+    folder, base = os.path.split(name)
+    return os.path.realpath(name) if os.path.islink(name) else os.path.join(real_folder(folder), base)
 
 
-def _names_within(source: DatasetSource) -> list[str]:
+def has_urls(source: DatasetSource) -> bool:
     if isinstance(source := plain_source(source), ComposedSource):
-        return [name for part in source._parts for name in _names_within(part)]
-    return _names(source)
+        return any(map(has_urls, source._parts))
+    return is_url(_names(source)[0])
 
 
 def open_file(store: Store, location: str) -> tuple[File, Outline]:
@@ -164,29 +165,36 @@ def _fetch_outline(file: RemoteFile) -> Outline:
 
 
 def _names(source: DatasetSource) -> list[str]:
+    """The paths, URLs or patterns of a source that is not composed."""
+    if isinstance(source, str | os.PathLike):
+        names = _expand_unless_file(location_text(source))
+    else:
+        names = [name for each in _listed_shards(source) for name in _expand_unless_file(location_text(each))]
+    if not names:
+        raise UsageError("the list of shards is empty. Name at least one file")
+    if len(set(map(is_url, names))) > 1:
+        raise UsageError("the shards of a dataset must be all local or all URLs. Copy them to one place")
+    return names
+
+
+def _listed_shards(source: object) -> Iterable[object]:
     if isinstance(source, set | frozenset | Iterator):  # The order of `Path.glob`, for one, differs between machines.
         kind = "an iterator" if isinstance(source, Iterator) else "a set"
         raise UsageError(f"shards need a lasting order, which {kind} does not have. Pass sorted(shards)")
-    is_list = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
-    items: Any = source if is_list else [source]
+    is_list = isinstance(source, Iterable) and not isinstance(source, bytes | Mapping)
+    items: Iterable[object] = source if is_list else [source]  # type: ignore[assignment]
     for item in items:
         if isinstance(plain_source(item), ComposedSource):
             raise UsageError(
                 f"a list names the shards of one dataset, so it cannot hold a {type(item).__name__}. Combine "
                 "datasets with Join or Mix"
             )
-    if not is_list and hasattr(source, "__getitem__") and not isinstance(source, str | bytes | Mapping):
+    if not is_list and hasattr(source, "__getitem__") and not isinstance(source, bytes | Mapping):
         raise UsageError(
             f"a dataset is named by a path, a URL or a list of them, not by a {type(source).__name__}. "
             "Give the path of a Stoker file, which DatasetWriter makes of any dataset. For a subset, pass indices="
         )
-    given = map(location_text, items)
-    names = [name for each in given for name in _expand_unless_file(each)]
-    if not names:
-        raise UsageError("the list of shards is empty. Name at least one file")
-    if len(set(map(is_url, names))) > 1:
-        raise UsageError("the shards of a dataset must be all local or all URLs. Copy them to one place")
-    return names
+    return items
 
 
 def _expand_unless_file(name: str) -> list[str]:

@@ -15,10 +15,10 @@ import numpy as np
 
 from ..common.errors import CorruptDatasetError
 from ..common.memory import Array
-from ..read.mapped import MappedStorage
+from ..read.mapped import MappedStorage, segment_table
 from ..read.storage import SEGMENT, BatchT, Claim, Resident, Routes, Storage
 from ..sample import renumbered_error
-from .lanes import Lane, bounds_of, groups_of
+from .lanes import Lane, Origin, bounds_of, groups_of
 
 # Each leaf's share of each batch is a few Python objects, and a mixture of many leaves has nearly one for each sample.
 _MOST_WINDOW_SHARES = 1 << 16
@@ -57,12 +57,7 @@ class LaneReader:
         self._streamed = list(dict.fromkeys(unmapped))
         numbers = {leaf: number for number, leaf in enumerate(self._streamed)}
         self._streamed_number = np.array([numbers.get(origin.leaf, -1) for origin in self.origins])
-        # A leaf that is not mapped gets one blank segment, which each batch replaces.
-        blank = Resident(np.zeros(1, SEGMENT), np.zeros(0, np.int64), None)
-        mapped = [blank if leaf in numbers else leaf.acquire(blank.segment_of) for leaf, _ in self.origins]
-        self._segments = np.concatenate([_words_of(each.segments) for each in mapped]).reshape(-1).view(SEGMENT)
-        self._mappings = [resident.owner for resident in mapped]
-        counts = [len(resident.segments) for resident in mapped]
+        self._segments, counts, self._mappings = _segments_by_origin(self.origins)
         self._segment_places = self._segments["first_index"] + np.repeat(self._bounds[:-1], counts)
         self._has_begun = False
 
@@ -145,6 +140,21 @@ class LaneReader:
         # This avoids `np.zeros`, which releases the GIL.
         rows = np.frombuffer(bytearray(len(traced.indices) * self._row_size), np.uint8)
         return Resident(segments, segment_of, owners, Routes(traced.origin_of, traced.stored_indices, rows))
+
+
+def _segments_by_origin(origins: Sequence[Origin]) -> tuple[Array, list[int], object]:
+    """The segments of one origin after another, how many each has, and what keeps their addresses valid.
+
+    A leaf that is not mapped gets one blank segment, which each batch replaces.
+    """
+    mapped = list(dict.fromkeys(leaf for leaf, _ in origins if isinstance(leaf, MappedStorage)))
+    mappings = [leaf.mappings() for leaf in mapped]
+    table, flags = segment_table(mapped)
+    bounds = itertools.pairwise(bounds_of([len(leaf.shards) for leaf in mapped]).tolist())
+    places: dict[Storage, range] = {leaf: range(*own) for leaf, own in zip(mapped, bounds, strict=True)}
+    taken = [places.get(leaf, [len(table)]) for leaf, _ in origins]
+    segments = np.append(table, np.zeros(1, SEGMENT))[[place for own in taken for place in own]]
+    return segments, list(map(len, taken)), (mappings, flags)
 
 
 def _claimed(claim: Claim, share: _Share, indices: Array) -> Resident:

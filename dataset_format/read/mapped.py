@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ..common.memory import Array, reserve
+from ..common.memory import Array, array_address, reserve
 from ..description import Description
 from ..files.local_file import LocalFile
 from ..layout import HEADER, KEY_FIELD, Buffer, record_name
@@ -23,20 +23,27 @@ class MappedStorage(Storage):
         super().__init__(name, description, shards)
         self._bytes = [file.map() for file in files]
         files[0].close()  # A mapping needs no descriptor.
-        self._segments = np.array([self._segment(number) for number in range(len(shards))], SEGMENT)
-        self._flags = attach_flags(self._segments, reserve)
-        self._is_index_checked = False
+        self._checks_values, self._is_index_checked = True, False
+        self._table: tuple[Array, Array] | None = None
 
     def select(self, fields: Collection[int]) -> None:
         """Check no values if only index rows are used, as for labels. Checking would read pages from disk in vain."""
-        if not any(number == KEY_FIELD or stores_values(self.description.fields[number]) for number in fields):
-            self._segments["verified"] = 0
+        self._checks_values = any(n == KEY_FIELD or stores_values(self.description.fields[n]) for n in fields)
 
     def acquire(self, indices: Array) -> Resident:
-        return Resident(self._segments, self.shard_numbers(indices), (self._mappings(), self._flags))
+        # Two threads may each make a table. That is harmless, since a batch keeps the one that it uses alive.
+        mappings = self.mappings()
+        self._table = segments, flags = self._table or segment_table([self])
+        return Resident(segments, self.shard_numbers(indices), (mappings, flags))
+
+    def mappings(self) -> list[Array]:
+        """The bytes of each file. They stay mapped as long as the list is kept."""
+        mappings = self._bytes  # Taken before the check, since another thread may close the storage at any moment.
+        self.check_open()
+        return mappings
 
     def read(self, shard_number: int, start: int, stop: int) -> Buffer:
-        return self._mappings()[shard_number].data[start:stop]
+        return self.mappings()[shard_number].data[start:stop]
 
     def close(self) -> None:
         super().close()
@@ -59,15 +66,23 @@ class MappedStorage(Storage):
             positions = indices[own] - shard.first_index
             index = np.frombuffer(self.read_rows(number, shard.first_index, shard.num_samples), np.uint8)
             rows = index.reshape(shard.num_samples, -1)[positions]
-            keys[own] = find_keys(self._mappings()[number][: shard.index_offset], rows, positions)
+            keys[own] = find_keys(self.mappings()[number][: shard.index_offset], rows, positions)
         return list(keys)
 
-    def _mappings(self) -> list[Array]:
-        mappings = self._bytes  # Taken before the check, since another thread may close the storage at any moment.
-        self.check_open()
-        return mappings
 
-    def _segment(self, number: int) -> tuple[int, ...]:
-        shard, base = self.shards[number], self._bytes[number].ctypes.data
-        rows, data = base + shard.index_offset, base + HEADER.size
-        return shard.first_index, 0, shard.num_samples, rows, data, HEADER.size, shard.index_offset, 0, 0
+def segment_table(storages: Sequence[MappedStorage]) -> tuple[Array, Array]:
+    """A segment for each file of these storages, and the memory of their flags. The caller must keep the mappings.
+
+    A mixture makes one table for all of its sources. Flags for each would double the number of the process's mappings,
+    which the system limits.
+    """
+    files = [pair for storage in storages for pair in zip(storage.shards, storage.mappings(), strict=True)]
+    segments = np.array([_segment(shard, array_address(mapping)) for shard, mapping in files], SEGMENT)
+    flags = attach_flags(segments, reserve)
+    segments["verified"] *= np.array([storage._checks_values for storage in storages for _ in storage.shards], bool)
+    return segments, flags
+
+
+def _segment(shard: Shard, base: int) -> tuple[int, ...]:
+    rows, data = base + shard.index_offset, base + HEADER.size
+    return shard.first_index, 0, shard.num_samples, rows, data, HEADER.size, shard.index_offset, 0, 0

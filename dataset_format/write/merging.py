@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..access.opening import DatasetSource, locations, open_storage
+from ..access.opening import DatasetSource, has_urls, open_storage
 from ..access.stores import Store, store_for
 from ..common.arguments import parse_size
 from ..common.errors import UsageError
@@ -77,7 +77,7 @@ def open_to_scan(
 ) -> Storage:
     """Open the files that `output` is made from, for one pass that holds little of them in memory."""
     # For a URL, `cache_size` would limit the disk cache, and so evict the blocks of running jobs that share it.
-    memory = None if any(map(is_url, locations(sources))) else _READ_AHEAD_BYTES
+    memory = None if has_urls(sources) else _READ_AHEAD_BYTES
     storage = open_storage(sources, os_cache=False, cache_size=memory, storage_options=storage_options)
     if is_sharded and (name := replaced_file(storage, public_name(output), True)):
         storage.close()
