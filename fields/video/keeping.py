@@ -16,7 +16,7 @@ import av
 
 from ...dataset_format.common.errors import UsageError
 from .files import Shown, VideoFile
-from .packets import PACKET, SETUP, PacketDecoder, Setup
+from .packets import PACKET, SETUP, PacketDecoder, Setup, stamped_packet
 from .pictures import Converter, upright_size
 from .store import VideoWriter
 
@@ -51,9 +51,10 @@ class _Starts:
     def send(self, data: memoryview, is_keyframe: bool) -> None:
         self.checksums.append(_NONE)
         self.starts.append(_NONE)
+        packet = stamped_packet(data, len(self.starts) - 1, is_keyframe)
         for trial in self._trials:
             with contextlib.suppress(av.FFmpegError):
-                self._add(trial, trial.decoder.send(data, len(self.starts) - 1, is_keyframe))
+                self._add(trial, trial.decoder.send(packet))
 
     def compare(self, frames: list[Shown]) -> None:
         """Take frames of the plain decode, and end the trials that a later one has replaced."""
@@ -69,7 +70,7 @@ class _Starts:
         while self._trials and self._trials[0].start < before:
             trial = self._trials.pop(0)
             with contextlib.suppress(av.FFmpegError):
-                self._add(trial, trial.decoder.finish())
+                self._add(trial, trial.decoder.send(None))
 
     def _add(self, trial: _Trial, frames: list[av.VideoFrame]) -> None:
         for frame in frames:

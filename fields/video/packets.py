@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import struct
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ PACKET, SETUP = 0, 1
 _SETUP = struct.Struct("<24s24s4s3I3Bx")
 # FFmpeg's own decoder of this name works only on a GPU.
 _DECODER_NAMES = {"av1": "libdav1d"}
+# Decoding a frame empties the CPU's caches, which slows the Python that follows it. So packets are made ahead.
+_PACKETS_AT_ONCE = 64
 
 
 class Setup(NamedTuple):
@@ -86,62 +89,66 @@ class PacketDecoder:
         if setup.pixel_format:
             context.pix_fmt = setup.pixel_format
 
-    def send(self, data: Buffer, stamp: int, is_keyframe: bool, is_wanted: bool = True) -> list[av.VideoFrame]:
-        """Returns the frames that are ready. Each has as its `pts` the stamp of the packet that began it."""
-        packet = av.Packet(len(data))  # Decoders read past a packet's end, so it is copied to padded memory.
-        packet.update(data)  # type: ignore[arg-type]
-        packet.pts, packet.is_keyframe = stamp, is_keyframe
+    def send(self, packet: Any, is_wanted: bool = True) -> list[av.VideoFrame]:
+        """The frames that are ready, or with None the rest. Each has as its `pts` that of the packet that began it."""
         if self._can_skip:
             self._context.skip_frame = "DEFAULT" if is_wanted else "NONREF"
-        return self._decode(packet)
-
-    def finish(self) -> list[av.VideoFrame]:
-        return self._decode(None)
-
-    def _decode(self, packet: Any) -> list[av.VideoFrame]:
         try:
             return self._context.decode(packet)  # type: ignore[no-any-return]
         except av.InvalidDataError:  # In an open group of pictures, some refer to frames before the keyframe.
             return []
 
 
+def stamped_packet(data: Buffer, stamp: int, is_keyframe: bool) -> Any:
+    packet = av.Packet(len(data))  # Decoders read past a packet's end, so it is copied to padded memory.
+    packet.update(data)  # type: ignore[arg-type]
+    packet.pts, packet.is_keyframe = stamp, is_keyframe
+    return packet
+
+
 def decode_runs(runs: Iterable[Run], check: Callable[[], None] = lambda: None) -> Iterator[tuple[av.VideoFrame, int]]:
     """The frame of each row, in their order, and its orientation. `check` is called before each packet."""
     for run in runs:
-        images = run.rows[IMAGE][["height", "width", "orientation"]].tolist()
-        for (*size, orientation), frame in zip(images, _wanted_frames(run, check), strict=True):
-            if not 1 <= orientation <= 8 or upright_size(frame, orientation) != tuple(size):
-                raise CorruptDatasetError(f"a frame's size is {frame.width}x{frame.height}, not that in its record")
-            yield frame, orientation
+        try:
+            yield from _decode_run(run, check)
+        except (av.FFmpegError, ValueError, OverflowError, struct.error) as error:
+            if isinstance(error, MemoryError):
+                raise
+            raise CorruptDatasetError(f"PyAV cannot decode the kept packets: {error}") from error
 
 
-def _wanted_frames(run: Run, check: Callable[[], None]) -> Iterator[av.VideoFrame]:
-    stamps = run.rows[TIMING]["stamp"].tolist()
-    frames, wanted, ready = _decoded(run, stamps, check), set(stamps), {}
-    try:
-        for stamp in stamps:
-            while stamp not in ready:
-                if (frame := next(frames, None)) is None:
-                    raise CorruptDatasetError("the kept packets do not give one of their frames")
-                if frame.pts in wanted:
-                    ready[frame.pts] = frame
-            yield ready.pop(stamp)
-    except (av.FFmpegError, ValueError, OverflowError, struct.error) as error:
-        if isinstance(error, MemoryError):
-            raise
-        raise CorruptDatasetError(f"PyAV cannot decode the kept packets: {error}") from error
-
-
-def _decoded(run: Run, stamps: list[int], check: Callable[[], None]) -> Iterator[av.VideoFrame]:
-    """The wanted frames, and those others that had to be decoded for them."""
-    if run.values[0][0] != SETUP:
+def _decode_run(run: Run, check: Callable[[], None]) -> Iterator[tuple[av.VideoFrame, int]]:
+    values, image = run.values, run.rows[IMAGE]
+    if values[0][0] != SETUP:
         raise CorruptDatasetError("the kept packets do not start with a decoder's setup")
-    decoder = PacketDecoder(Setup.from_bytes(run.values[0][1]))
+    decoder, stamps = PacketDecoder(Setup.from_bytes(values[0][1])), run.rows[TIMING]["stamp"].tolist()
+    awaited = deque(zip(stamps, *(image[name].tolist() for name in ("orientation", "height", "width")), strict=True))
     # A frame's last packet is not its first if its two fields were coded apart.
-    ends = list(itertools.accumulate(align(VALUE_HEADER_SIZE + len(data)) for _, data in run.values))
-    wanted = {*stamps, *(bisect_left(ends, size) for size in run.rows["size"].tolist())}
-    for stamp, (kind, data) in enumerate(run.values):
-        if kind == PACKET and len(data):
-            check()
-            yield from decoder.send(data, stamp, run.values[stamp - 1][0] == SETUP, stamp in wanted)
-    yield from decoder.finish()
+    ends = list(itertools.accumulate([align(VALUE_HEADER_SIZE + len(data)) for _, data in values]))
+    wanted, ready = {*stamps, *(bisect_left(ends, size) for size in run.rows["size"].tolist())}, {}
+    for packet, is_wanted in _packets(values, wanted):
+        check()
+        ready.update([(frame.pts, frame) for frame in decoder.send(packet, is_wanted) if frame.pts in wanted])
+        while awaited[0][0] in ready:
+            own, orientation, *size = awaited.popleft()
+            yield _checked(ready.pop(own), orientation, size), orientation
+            if not awaited:
+                return
+    raise CorruptDatasetError("the kept packets do not give one of their frames")
+
+
+def _packets(values: list[tuple[int, memoryview]], wanted: set[int]) -> Iterator[tuple[Any, bool]]:
+    """Each packet and whether it is wanted, and then the None that drains the decoder."""
+    for start in range(0, len(values), _PACKETS_AT_ONCE):
+        yield from [
+            (stamped_packet(data, stamp, values[stamp - 1][0] == SETUP), stamp in wanted)
+            for stamp, (kind, data) in enumerate(values[start : start + _PACKETS_AT_ONCE], start)
+            if kind == PACKET and len(data)
+        ]
+    yield None, True
+
+
+def _checked(frame: av.VideoFrame, orientation: int, size: list[int]) -> av.VideoFrame:
+    if not 1 <= orientation <= 8 or upright_size(frame, orientation) != tuple(size):
+        raise CorruptDatasetError(f"a frame's size is {frame.width}x{frame.height}, not that in its record")
+    return frame

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import struct
 import zlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import av
 import numpy as np
@@ -12,6 +13,7 @@ from av.video.reformatter import VideoReformatter
 
 from ...dataset_format.common.errors import StokerError
 from ...dataset_format.common.memory import Array, array_address
+from ...dataset_format.layout import align
 
 #: The plane decoder (`planes.py`) loads this many samples at once, so a plane's rows must be padded to a multiple.
 LANES = 16
@@ -27,9 +29,12 @@ PICTURE = np.dtype(
         ("shift_y", "i8"),
         ("repeats_x", "i8"),  # 1 if its samples are repeated along this axis, and 0 if they are interpolated.
         ("repeats_y", "i8"),
+        ("is_as_jpeg", "i8"),  # 1 if the samples have a JPEG's depth, range and matrix, and need no conversion.
         ("matrix", "i8", (3, 4)),  # See `_matrix`.
     ]
 )
+
+_ADDRESSES = struct.Struct("3q")
 
 _SHIFTS = {"420": (1, 1), "422": (1, 0), "440": (0, 1), "444": (0, 0)}
 _PLANAR_FORMATS = {
@@ -40,15 +45,9 @@ _PLANAR_FORMATS = {
 # The shares of red and blue in luma, by the numbers of ITU-T H.273. FFmpeg takes "unspecified" (2) to be BT.601.
 _BT601 = 0.299, 0.114
 _LUMA_SHARES = {1: (0.2126, 0.0722), 2: _BT601, 5: _BT601, 6: _BT601, 7: (0.212, 0.087), 9: (0.2627, 0.0593)}
-_FULL_RANGE = 2
+_JPEG_MATRIX, _FULL_RANGE = 5, 2
 # The EXIF orientations that mirror an axis, after any transposition.
 _MIRRORS_ACROSS, _MIRRORS_DOWN = (2, 3, 6, 7), (3, 4, 7, 8)
-
-
-class DescribedFrame(NamedTuple):
-    #: A `PICTURE`, as its numbers. It is valid while `owner` lives.
-    record: Array
-    owner: Any
 
 
 def upright_size(frame: av.VideoFrame, orientation: int) -> tuple[int, int]:
@@ -75,24 +74,6 @@ class Converter:
         pixels = pixels.swapaxes(0, 1) if orientation >= 5 else pixels
         return pixels[:: -1 if orientation in _MIRRORS_DOWN else 1, :: -1 if orientation in _MIRRORS_ACROSS else 1]
 
-    def picture(self, frame: av.VideoFrame, orientation: int) -> DescribedFrame:
-        """The frame's own planes if the plane decoder reads their format. The image kernel does any mirroring."""
-        name, planes = frame.format.name, frame.planes
-        depth, shift_x, shift_y = _PLANAR_FORMATS.get(name, (0, 0, 0))
-        strides, step = [plane.line_size for plane in planes], LANES * (1 + (depth > 8))
-        is_padded = all(plane.line_size >= -(-plane.width // LANES) * step for plane in planes)
-        # FFmpeg stretches the chroma of an odd side, and gives each field of an interlaced frame its own rows of it.
-        is_aligned = not (frame.width & shift_x or (frame.height | frame.interlaced_frame) & shift_y)
-        if depth and is_padded and is_aligned and frame.colorspace in _LUMA_SHARES:
-            matrix = _matrix(frame.colorspace, frame.color_range == _FULL_RANGE or "j" in name, depth)
-            places = *(plane.buffer_ptr for plane in planes), *strides, *(plane.height for plane in planes)
-            repeats = 1, depth == 8 and shift_x  # As FFmpeg does.
-            return DescribedFrame(np.array((*places, depth, shift_x, shift_y, *repeats, *matrix), np.int64), frame)
-        pixels = np.ascontiguousarray(self.pixels(frame, 5 if orientation >= 5 else 1))
-        record = np.zeros(1, PICTURE)
-        record["addresses"], record["strides"], record["heights"] = array_address(pixels), pixels[0].size, len(pixels)
-        return DescribedFrame(record, pixels)
-
     def checksum(self, frame: av.VideoFrame) -> int:
         """Of all that decides the frame's pixels."""
         name = frame.format.name
@@ -103,6 +84,51 @@ class Converter:
             rows = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)  # type: ignore[call-overload]
             checksum = zlib.crc32(rows[:, : plane.width * (1 + name.endswith("le"))].tobytes(), checksum)
         return checksum
+
+
+class Picture:
+    """Tells the plane decoder of one frame after another, in `record`. It keeps the latest frame's memory alive."""
+
+    def __init__(self) -> None:
+        self.record = np.zeros(1, PICTURE)
+        self._bytes, self._converter = self.record.view(np.uint8).data, Converter()
+        self._owner: Any = None
+
+    def show(self, frame: av.VideoFrame, orientation: int) -> None:
+        """Give the frame's own planes if the plane decoder reads their format. The image kernel does any mirroring."""
+        planes, colours = frame.planes, (frame.format.name, frame.colorspace, frame.color_range == _FULL_RANGE)
+        strides = [plane.line_size for plane in planes]
+        if layout := _layout(*colours, frame.height, frame.width, frame.interlaced_frame, *strides):
+            self._owner, self._bytes[:] = frame, _ADDRESSES.pack(*[plane.buffer_ptr for plane in planes]) + layout
+            return
+        self._owner = pixels = np.ascontiguousarray(self._converter.pixels(frame, 5 if orientation >= 5 else 1))
+        record = self.record
+        record["addresses"], record["strides"], record["heights"] = array_address(pixels), pixels[0].size, len(pixels)
+        record["depth"] = 0
+
+    def clear(self) -> None:
+        """Let go of the frame, so that the decoder reuses its memory while that is still in the CPU's cache."""
+        self._owner = None
+
+
+@functools.lru_cache(4096)
+def _layout(
+    name: str, colorspace: int, is_full_range: bool, height: int, width: int, is_interlaced: bool, *strides: int
+) -> bytes | None:
+    """The members of a `PICTURE` after its addresses, or None if the plane decoder cannot read such a frame."""
+    if name not in _PLANAR_FORMATS or colorspace not in _LUMA_SHARES:
+        return None
+    depth, shift_x, shift_y = _PLANAR_FORMATS[name]
+    # FFmpeg stretches the chroma of an odd side, and gives each field of an interlaced frame its own rows of it.
+    if width & shift_x or (height | is_interlaced) & shift_y:
+        return None
+    widths, heights = (width, *[width >> shift_x] * 2), (height, *[height >> shift_y] * 2)
+    if any(stride < align(own, LANES) * (1 + (depth > 8)) for stride, own in zip(strides, widths, strict=True)):
+        return None
+    repeats = 1, depth == 8 and shift_x  # As FFmpeg does.
+    matrix = _matrix(colorspace, is_full_range or "j" in name, depth)
+    is_as_jpeg = depth == 8 and matrix == _matrix(_JPEG_MATRIX, True, 8)
+    return np.array((*strides, *heights, depth, shift_x, shift_y, *repeats, is_as_jpeg, *matrix), np.int64).tobytes()
 
 
 @functools.cache

@@ -15,16 +15,18 @@ from ...pipeline.imaging.decoding import OPEN, Area, add_plane, decoding_at, str
 from ...pipeline.imaging.filters import ALL, sample_range, whole_axis
 from ...pipeline.jit.kernels import inline, routine
 from ...pipeline.jit.linking import linked
-from ...pipeline.simd.access import load, store
+from ...pipeline.simd.access import load, prefetch, store
 from ...pipeline.simd.lanewise import convert, maximum, minimum, reinterpret
 from ...pipeline.simd.loops import keep_rolled
 from ...pipeline.simd.packed import join, multiply_rounded, zip_lanes
 from ...pipeline.simd.pixels import transpose_bytes
-from ...pipeline.simd.span import Span, cast, span_at, stack_span
+from ...pipeline.simd.span import Span, address_of, cast, span_at, stack_span
 from ...pipeline.simd.vector import Vector, splat
 from .pictures import LANES, PICTURE
 
 _HALF, _TWICE, _TILE_SIZE, _STARTS_SIZE = LANES // 2, 2 * LANES, LANES * BAND_ROWS, 8 * BAND_ROWS
+# The bytes in a line of the CPU's cache.
+_LINE = 64
 
 
 @linked
@@ -36,7 +38,7 @@ def decode_picture(address: int, step: int) -> int:
         _open(job, picture)
     elif picture.depth:
         for channel in range(job.planes[step].channels):
-            _convert_band(job.planes[step], picture, step + channel, channel, job.transposed)
+            _fill_band(job.planes[step], picture, step + channel, channel, job.transposed)
     else:
         plane, stride = job.planes[0], picture.strides[0]
         pixels = span_at(picture.addresses[0], stride * picture.heights[0], np.uint8)
@@ -68,16 +70,24 @@ def _in_tiles(low: int, high: int, subsampling: int, extent: int) -> tuple[int, 
 
 
 @routine
-def _convert_band(plane: Any, picture: Any, component: int, channel: int, transposed: int) -> None:
+def _fill_band(plane: Any, picture: Any, component: int, channel: int, transposed: int) -> None:
     """Fill one channel of the plane's strip with Y, Cb or Cr, a square tile at a time."""
     tile, starts = stack_span(_TILE_SIZE), cast(stack_span(_STARTS_SIZE), np.int64)
+    samples, stride, last = _samples(picture, component), picture.strides[component], picture.heights[component] - 1
     for y in range(BAND_ROWS):
-        starts[y] = y * LANES
+        starts[y] = min(plane.row + y, last) * stride + plane.left if picture.is_as_jpeg else y * LANES
     step = plane.channels * BAND_ROWS
     for column in range(0, plane.columns, LANES):
         band = strip_of(plane)[column * step + channel * BAND_ROWS :]
         if transposed:  # A band holds columns, which are then the frame's rows.
             _convert_tile(picture, component, plane.left + column, plane.row, band, step)
+            continue
+        # The CPU does not foresee reads that go down the rows, so those of the next band are asked for, a few a tile.
+        ahead = address_of(samples) + (plane.row + BAND_ROWS + column % _LINE // 4) * stride + plane.left + column
+        for y in range(4):
+            prefetch(ahead + y * stride)
+        if picture.is_as_jpeg:
+            transpose_bytes(samples[column:], starts, band, step)
         else:
             _convert_tile(picture, component, plane.row, plane.left + column, tile, LANES)
             transpose_bytes(tile, starts, band, step)

@@ -7,6 +7,7 @@ locate and verify as they do any other. Only the chosen frames are read and chec
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -178,18 +179,24 @@ class ClipStage(SampleStage):
     def _decode(self, work: RunningJob, chosen: ChosenFrames, sample: int) -> None:
         """Take each frame through its steps as soon as it is decoded, so that a thread holds only one."""
         from ...fields.video.packets import decode_runs
-        from ...fields.video.pictures import Converter
+        from ...fields.video.pictures import Picture
 
-        numbers, converter = chosen.numbers[sample], Converter()
-        decoded = decode_runs(chosen.runs(sample), work.batch.cancellation.check)
-        for number in np.unique(numbers).tolist():
-            try:
-                picture = converter.picture(*next(decoded))
-            except Exception as error:
-                work.batch.cancellation.check()
-                raise chosen.videos.failure(error, sample) from error
-            frames = sample * self.num_frames + np.flatnonzero(numbers == number)
-            self._interpreter.run(work, frames.tolist(), picture.record)
+        frames, places = range(sample * self.num_frames, (sample + 1) * self.num_frames), defaultdict(list)
+        for frame, number in zip(frames, chosen.numbers[sample].tolist(), strict=True):
+            places[number].append(frame)
+        picture, decoded = Picture(), decode_runs(chosen.runs(sample), work.batch.cancellation.check)
+
+        def in_turn() -> Iterator[int]:
+            for number in sorted(places):
+                picture.clear()
+                try:
+                    picture.show(*next(decoded))
+                except Exception as error:
+                    work.batch.cancellation.check()
+                    raise chosen.videos.failure(error, sample) from error
+                yield from places[number]
+
+        self._interpreter.run_decoded(work, frames, picture.record, in_turn())
 
 
 class ClipFollowingStage(BatchStage):

@@ -6,8 +6,9 @@ are finished by the `Interpreter`, on Python threads.
 
 from __future__ import annotations
 
+import contextlib
 import queue
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, wait
 from functools import partial
 from typing import Any, NamedTuple
@@ -66,20 +67,37 @@ class Interpreter:
         self._step_table = step_table
         self._free_scratch: queue.SimpleQueue[Array] = queue.SimpleQueue()
 
-    def run(self, work: RunningJob, samples: Sequence[int], decoded: Array | None = None) -> None:
-        """Finish these samples, each from the step at which the workers left it.
+    def run(self, work: RunningJob, samples: Iterable[int]) -> None:
+        """Finish these samples, each from the step at which the workers left it."""
+        with self._registers() as registers:
+            for sample in samples:
+                work.batch.cancellation.check()
+                self._finish(work, sample, registers, None)
 
-        `decoded` is for a stage with one decoder: what Python has already prepared for all of these samples.
-        """
+    def run_decoded(self, work: RunningJob, samples: range, decoded: Array, order: Iterable[int]) -> None:
+        """The same for a stage with one decoder. As `order` gives each of the samples, it has put it in `decoded`."""
+        placed = self._step_table.placed
+        states, is_compiled = work.batch.states_of(placed[0].step.source), all(own.step.is_compiled for own in placed)
+        states[samples, PREPARED], states[samples, PREPARED_SIZE] = array_address(decoded), decoded.nbytes
+        with self._registers() as registers:
+            scratch = array_address(registers)
+            for sample in order:
+                work.batch.cancellation.check()
+                if not is_compiled:
+                    self._finish(work, sample, registers, decoded)
+                elif not run_steps(work.job_address, scratch, sample, 0, len(placed)):
+                    outcome = work.outcomes[sample]
+                    raise outcome_error(placed[outcome["step"]].step, outcome, int(work.batch.indices[sample]))
+
+    @contextlib.contextmanager
+    def _registers(self) -> Iterator[Array]:
+        """The start of scratch memory that no other thread is using."""
         try:
             scratch = self._free_scratch.get_nowait()
         except queue.Empty:
             scratch = reserve(self._step_table.scratch_size)
         try:
-            registers = scratch[: 8 * self._step_table.num_registers].view(np.int64)
-            for sample in samples:
-                work.batch.cancellation.check()
-                self._finish(work, sample, registers, decoded)
+            yield scratch[: 8 * self._step_table.num_registers].view(np.int64)
         finally:
             self._free_scratch.put(scratch)
 

@@ -44,6 +44,7 @@ KINDS = {
     "gray": {"codec": "ffv1", "container": "matroska", "pix_fmt": "gray"},
     "BT.709": {"tags": {"colorspace": 1}},
     "full range": {"tags": {"colorspace": 1, "color_range": 2}},
+    "full range BT.601": {"tags": {"color_range": 2}, "frames": FRAMES[:, :50, :70]},
     "xvid": {"codec": "mpeg4", "container": "avi", "options": {"bf": "2"}},
     "mjpeg": {"codec": "mjpeg", "container": "avi", "pix_fmt": "yuvj422p"},
     "uncompressed": {"codec": "rawvideo", "container": "avi", "pix_fmt": "bgr24"},
@@ -115,8 +116,8 @@ def test_false_keyframes_are_not_believed(tmp_path):
 
 
 def test_frames_that_nothing_needs_are_not_decoded(tmp_path, monkeypatch):
-    (video,), decoded, decode = stored(tmp_path / "kept", encoded_video(FRAMES, gop=30)), [], PacketDecoder._decode
-    monkeypatch.setattr(PacketDecoder, "_decode", lambda *call: decoded.extend(frames := decode(*call)) or frames)
+    (video,), decoded, decode = stored(tmp_path / "kept", encoded_video(FRAMES, gop=30)), [], PacketDecoder.send
+    monkeypatch.setattr(PacketDecoder, "send", lambda *call: decoded.extend(frames := decode(*call)) or frames)
     assert len(list(decode_runs(video._stored.runs(np.array([20]))))) == 1 and len(decoded) <= 12
 
 
@@ -138,7 +139,7 @@ def test_frames_are_turned_upright_and_cropped_as_tiles_are(degrees, mirrors, tm
     kinds = [
         {"pix_fmt": "yuv422p"},
         {"frames": ODD_FRAMES[:3], "codec": "vp9"},
-        {"frames": FRAMES[:3, :50, :70]},
+        {"frames": FRAMES[:3, :50, :70], "tags": {"color_range": 2}},
     ]
     files = [encoded_video(**{"frames": FRAMES[:3], **kind}, turn=(degrees, mirrors)) for kind in kinds]
     for codec in ("auto", "tiled"):
