@@ -357,3 +357,18 @@ def test_workers_write_the_same_file_and_the_same_account(read):
     document = coco([coco_object(bbox=[30, 2, 20, 6], segmentation=[TRIANGLE])])
     one, two = read(document, "--codec", "raw"), read(document, "--codec", "raw", "--workers", 2)
     assert one.path.read_bytes() == two.path.read_bytes() and "clips: 1" in two.err
+
+
+def test_objects_without_ids_are_matched_between_files_by_their_boxes(convert, tmp_path):
+    objects = [coco_object(None, bbox=[left, 2, 5, 5]) for left in (1, 2, 2)]
+    posed = [each | {"keypoints": [number + 2, 3, 2]} for number, each in enumerate(objects)]
+    result = convert(put_coco(tmp_path, coco(objects)), put_coco(tmp_path, coco(posed), "b.json"))
+    assert [box[0] for box in boxes_of(result)[0]] == [1, 2, 2]
+    assert values_of(result, "keypoints")[0]["keypoints"][:, 0, 0].tolist() == [2, 3, 4]
+
+
+def test_an_annotation_without_a_place_among_objects_gets_a_warning(convert, tmp_path):
+    nowhere = coco_object(2, image_id=2, bbox=[], segmentation=[])
+    result = convert(put_coco(tmp_path, coco([coco_object(), nowhere])))
+    assert "go into the field 'label': 1, 2.png" in result.err
+    assert "the field 'label'" not in convert(put_coco(tmp_path, coco([nowhere]))).err

@@ -266,3 +266,19 @@ def test_a_bad_voc_sample_is_named_and_can_be_skipped(convert, tmp_path, files, 
 @pytest.mark.parametrize("flags", [YOLO, VOC])
 def test_a_folder_without_annotations_is_refused(convert, tmp_path, flags):
     assert convert(put(tmp_path / "in", {"images/a.png": photo()}), *flags).failed(1, "the folder that holds both")
+
+
+def test_a_folder_around_all_splits_does_not_merge_them(convert, tmp_path):
+    source = make_zip(tmp_path / "a.zip", {f"train_data/{name}": data for name, data in ULTRALYTICS.items()})
+    assert convert(source, *YOLO).failed(2, "'train', 'val'")
+    assert convert(source, *YOLO, "--split", "train").keys == ["images/train/a.png", "images/train/b.png"]
+    alone = {f"train_data/{name}": data for name, data in ULTRALYTICS.items() if "/val/" in name}
+    assert len(convert(put(tmp_path / "in", alone), *YOLO, "--split", "val").keys) == 1
+
+
+@pytest.mark.parametrize("others", [{}, {"set/images/d.png": photo(3), "set/labels/d.txt": LINE}])
+def test_a_missing_split_does_not_get_other_images(convert, tmp_path, others):
+    files = {f"set/{name}": data for name, data in ROBOFLOW.items() if name.startswith("train")}
+    put(tmp_path, files | others | {"data.yaml": b"path: set\ntrain: train/images\nval: valid/images\nnames: [a, b]"})
+    assert convert(tmp_path / "data.yaml", "--split", "val").failed(2, "are 'train'")
+    assert "has 'valid/images' for 'val', but no images are there" in convert(tmp_path / "data.yaml").err

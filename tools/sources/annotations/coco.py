@@ -32,15 +32,15 @@ from .coco_entries import (
     NOTE_KEYS,
     OBJECT_KEYS,
     KeyTally,
-    are_alike,
     box_of,
     flattened,
+    identity_of,
     is_object,
     outline_of,
     title_of,
 )
 from .coco_file import CocoFile, identifier, keypoint_layout, number_categories
-from .listing import choose_split, split_of
+from .listing import choose_split, innermost_split
 from .mounts import Mounts
 from .objects import AnnotatedImages, Annotation, Pickles, finite_numbers, stated_size
 from .outlines import mask_tools
@@ -54,6 +54,7 @@ _SHARED_FILE = Remark("warning", "images that are listed under several ids, and 
 _UNLISTED = Remark("ignored", "images in the same folders that the annotations do not list")
 _OTHER_LISTS = Remark("warning", "lists beside the images and annotations, which are not stored")
 _ROTATED = Remark("warning", "rotated boxes, which are stored upright with the angle in the attribute 'rotation'")
+_NO_PLACE = Remark("warning", "annotations without a box, an outline or keypoints, which go into the field 'label'")
 _NO_AREA = Remark("warning", "objects without an area, which get that of their box")
 
 
@@ -77,7 +78,7 @@ def _files_by_split(path: Path, mounts: Mounts) -> dict[str, list[str]]:
     splits: dict[str, list[str]] = defaultdict(list)
     for name in mounts.mount(path, reads_others=True):
         if extension_of(name) == "json" and is_coco(decoded_start(mounts.read(path / native(name)))):
-            splits[next(filter(None, map(split_of, reversed(name.split("/")))), "other")].append(name)
+            splits[innermost_split(name) or "other"].append(name)
     if not splits:
         raise SourceError(f"{path} has no JSON file in COCO's format, which lists 'images' and 'annotations'")
     return splits
@@ -233,6 +234,7 @@ class CocoSource(AnnotatedImages):
             self.fields["captions"] = columns.make_field("json", options)
         self._has_one_class_each = sorted(classified) == list(range(len(self)))
         if classified and self.classes:
+            self.account.add(_NO_PLACE, self._keys[classified[0]], len(classified) if objects.total else 0)
             is_single = self._has_one_class_each
             self.fields["label"] = (
                 columns.make_field("int", options) if is_single else MultiLabelField(len(self.classes))
@@ -297,17 +299,25 @@ class CocoSource(AnnotatedImages):
     def _entries(self, index: int) -> list[tuple[int, dict[str, Any]]]:
         """A sample's annotations, each with its file's number. One that a later file repeats is merged with that."""
         entries: list[tuple[int, dict[str, Any]]] = []
-        seen: dict[str, int] = {}
+        #: The positions of the objects that are alike, and how many of those each file has listed so far.
+        alike: dict[str, list[int]] = defaultdict(list)
+        listed: Counter[tuple[int, str]] = Counter()
         for _, file, record in self._rows[self._starts[index] : self._starts[index + 1]].tolist():
             entry = flattened(self._records[record])
-            place = seen.setdefault(identifier(entry.get("id")), len(entries)) if is_object(entry) else len(entries)
-            if place < len(entries) and entries[place][0] != file and are_alike(entries[place][1], entry):
-                # The file that has the keypoints is the one whose categories name them.
-                earlier_file, earlier = entries[place]
-                filled = {key: value for key, value in entry.items() if value or key not in earlier}
-                entries[place] = file if entry.get("keypoints") else earlier_file, earlier | filled
-            else:
+            if len(self._labels) == 1 or not is_object(entry):
                 entries.append((file, entry))
+                continue
+            identity = identity_of(entry)
+            places, number = alike[identity], listed[file, identity]
+            listed[file, identity] += 1
+            if number == len(places):
+                places.append(len(entries))
+                entries.append((file, entry))
+            else:
+                # The file that has the keypoints is the one whose categories name them.
+                earlier_file, earlier = entries[places[number]]
+                filled = {key: value for key, value in entry.items() if value or key not in earlier}
+                entries[places[number]] = file if entry.get("keypoints") else earlier_file, earlier | filled
         return entries
 
     def _read_objects(self, annotation: Annotation, objects: list[tuple[int, dict[str, Any]]]) -> None:

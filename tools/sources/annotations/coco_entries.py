@@ -11,6 +11,7 @@ from ....dataset_format.common.account import Remark, report
 from ....dataset_format.common.errors import UsageError
 from ....dataset_format.common.memory import Array
 from ..tables import columns
+from .coco_file import identifier
 from .objects import box_around, finite_numbers
 from .outlines import mask_of_runs, polygons_of
 
@@ -55,9 +56,11 @@ def outline_of(entry: dict[str, Any]) -> Any:
     return outline if outline and outline != [[]] else None
 
 
-def are_alike(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    """Files that were exported apart can use one id for different objects."""
-    return all(first.get(key) == second.get(key) for key in ("category_id", "bbox"))
+def identity_of(entry: dict[str, Any]) -> str:
+    """What an object has in every file. Files that were exported apart can use one id for different objects."""
+    place = entry.get("bbox") or outline_of(entry)
+    parts = entry.get("id"), entry.get("category_id"), *(place if isinstance(place, list) else [place])
+    return repr(list(map(identifier, parts)))
 
 
 def flattened(entry: dict[str, Any]) -> dict[str, Any]:

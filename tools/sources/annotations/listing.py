@@ -42,6 +42,11 @@ def split_of(name: str) -> str | None:
     return word and _SPLIT_SYNONYMS.get(word, word)
 
 
+def innermost_split(path: str) -> str | None:
+    """The split that the last part of a path to name one names, such as "val" for train_data/val/images."""
+    return next(filter(None, map(split_of, reversed(path.split("/")))), None)
+
+
 class Listing:
     """The files of a tree by name. `top` is the folder that holds them all, such as an archive's outer one."""
 
@@ -145,9 +150,14 @@ class ListedImages(AnnotatedImages):
         return dict.fromkeys(usual or images)
 
     def _splits_by_folder(self, images: Iterable[str]) -> dict[str, list[str]]:
+        """A folder around all the images, such as train_data, names their split only if none inside it does."""
+        folders = _by_folder(images)
+        outer = posixpath.commonpath(folders) if folders else ""
+        named = {folder: split_of(folder.removeprefix(outer)) for folder in folders}
+        rest = None if any(named.values()) else innermost_split(outer)
         splits: dict[str, list[str]] = defaultdict(list)
-        for folder, names in _by_folder(images).items():
-            splits[split_of(folder) or "other"] += names
+        for folder, names in folders.items():
+            splits[named[folder] or rest or "other"] += names
         return splits
 
     def _add_samples(

@@ -131,7 +131,7 @@ class AnnotatedImages(IndexedSource):
         bad = [Unreadable(self._keys[index], cause) for index, cause in sorted(self._problems.items())]
         bad += self.unreadable
         if bad and not options.skip_bad:
-            rest = f" ({len(bad) - 1:,} more are bad)" if len(bad) > 1 else ""
+            rest = f" (one of {len(bad):,} bad samples)" if len(bad) > 1 else ""
             raise bad[0]._replace(cause=bad[0].cause + rest).as_error(len(self._problems) < len(self))
 
     def _size_of(self, image: bytes, annotation: Annotation) -> tuple[int, int]:

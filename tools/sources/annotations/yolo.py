@@ -26,7 +26,7 @@ from ..detection import YOLO, is_yolo_description, kind_of
 from ..folders.opening import open_tree
 from ..folders.sidecars import text_of
 from ..folders.tree import Tree, joined
-from ..names import composed, some
+from ..names import SPLITS, composed, some
 from ..tables.classes import is_label_number, label_names
 from .listing import ListedImages, Listing, choose_split, split_of, stem_of
 from .objects import Annotation, box_around, finite_numbers
@@ -120,12 +120,12 @@ class YoloSource(ListedImages):
         splits: dict[str, list[str]] = {}
         for split, entries in description.splits.items():
             for entry in entries:
-                images = []
-                if file := next((name for name in _places(entry, listing.top) if name in listing.others), None):
+                images, starts = [], _split_places(entry, listing.top)
+                if file := next((name for name in starts if name in listing.others), None):
                     for line in listing.lines(file):
                         places = _places(line, posixpath.dirname(file), listing.top)
                         images.append(next((name for name in places if name in listing.images), line))
-                elif folder := next((name for name in _places(entry, listing.top) if name in folders), None):
+                elif folder := next((name for name in starts if name in folders), None):
                     images = [name for name in listing.images if name.startswith(f"{folder}/")]
                 if images:
                     splits.setdefault(split, []).extend(images)
@@ -231,6 +231,13 @@ def _places(written: str, *folders: str) -> list[str]:
     return [joined(folder, "/".join(parts[start:])) for start in range(len(parts)) for folder in (*folders, "")]
 
 
+def _split_places(entry: str, *folders: str) -> list[str]:
+    """Where a split's entry may lead. Cut down to "images", a missing valid/images would find another split's."""
+    parts = entry.replace("\\", "/").lower().rstrip("/").split("/")
+    places = _places(entry, *folders)
+    return places[: -len(folders) - 1] if SPLITS.intersection(parts[-2:-1]) else places
+
+
 def _folder_of(path: Path, description: _Description, options: SourceOptions) -> Path:
     """The folder that holds what a data.yaml names: `--root`, or its `path` if that exists, or else its own."""
     if options.root is not None:
@@ -244,7 +251,7 @@ def _folder_of(path: Path, description: _Description, options: SourceOptions) ->
     entries = [os.path.abspath(root / entry) for entries in description.splits.values() for entry in entries]
     homes = [re.sub(r"(.*)[/\\]images([/\\].*)?$", r"\1", entry) for entry in entries if os.path.isdir(entry)]
     written = [entry for entries in description.splits.values() for entry in entries]
-    if written and not any((root / place).exists() for entry in written for place in _places(entry)):
+    if written and not any((root / place).exists() for entry in written for place in _split_places(entry)):
         cure = "--root names the folder that those start from"
         # Looking through all that lies around the file could find another dataset's images.
         raise UsageError(f"{path} has its images in {some(written)}, but {root} has none of those. {cure}")
