@@ -8,12 +8,13 @@ from __future__ import annotations
 import contextlib
 import io
 import math
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageSequence
+from PIL import Image, ImageSequence, TiffImagePlugin
 
 from ...dataset_format.common.account import Remark, report
 from ...dataset_format.common.errors import StokerError, UsageError, describe_exception
@@ -25,6 +26,13 @@ from . import formats, losses, pillow
 from .inputs import is_array, read_input
 
 _OTHER_PAGES = Remark("warning", "images whose further pages have another size or type, and are left out")
+_BANDS_LAST = Remark(
+    "warning",
+    "TIFFs that were saved from an array with unnamed axes, whose last axis is taken for the bands",
+    "If their pages are the bands, save them with tifffile's metadata={'axes': 'CYX'}",
+    "If their pages are the bands, pass layout='chw'",
+)
+_ARRAY_SHAPE = re.compile(r'"shape": \[(\d+), (\d+), (\d+)\]')
 #: For each EXIF orientation: whether to swap rows and columns, and then the steps along the two.
 _TURNS = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
 #: Pillow keeps only the high bytes of a 16-bit colour PNG. Told the other byte order, it keeps the low ones.
@@ -39,13 +47,24 @@ def read_values(value: Any, layout: str, apply_orientation: bool) -> Array:
         return _from_array(value, layout)
     source: Any = read_input(value, layout)
     if isinstance(source, bytes):
-        return read_array(source, apply_orientation)
+        return read_array(source, apply_orientation, layout)
     return _upright(*_from_pil_image(source), apply_orientation)
 
 
-def read_array(data: bytes, apply_orientation: bool) -> Array:
-    """Return (height, width, bands) in the file's own dtype. Several frames or pages follow each other as bands."""
-    return _upright(*(_read_tiff(data) if formats.is_tiff(data) else _read_with_pillow(data)), apply_orientation)
+def read_array(data: bytes, apply_orientation: bool, layout: str = "chw") -> Array:
+    """Return (height, width, bands) in the file's own dtype. Several frames or pages follow each other as bands.
+
+    With the `layout` "hwc", a TIFF's pages may instead be the rows of an array; see `_size_of_rows`.
+    """
+    if not formats.is_tiff(data):
+        return _upright(*_read_with_pillow(data), apply_orientation)
+    with _opened_tiff(data) as file:
+        values, orientation = _read_tiff(file, data)
+        page = file.pages.first
+        if layout == "hwc" and _size_of_rows(page.description, _page_size(page), page.samplesperpixel):
+            report(_BANDS_LAST)
+            values = values.transpose(2, 0, 1)
+    return _upright(values, orientation, apply_orientation)
 
 
 def upright_size_of(data: bytes, apply_orientation: bool) -> tuple[int, int]:
@@ -63,8 +82,10 @@ def size_and_orientation(data: bytes) -> tuple[tuple[int, int], int]:
             raise
         with _opened_tiff(data) as file:
             page = file.pages.first
-            return (page.imagewidth, page.imagelength), _orientation_of(page)
-    return image.size, pillow.orientation_of(image)
+            size = _page_size(page)
+            return _size_of_rows(page.description, size, page.samplesperpixel) or size, _orientation_of(page)
+    description = str(getattr(image, "tag_v2", {}).get(TiffImagePlugin.IMAGEDESCRIPTION))
+    return _size_of_rows(description, image.size, len(image.getbands())) or image.size, pillow.orientation_of(image)
 
 
 def tiff_of(values: Array) -> bytes:
@@ -164,21 +185,37 @@ def _opened_tiff(data: bytes) -> Iterator[Any]:
         raise UsageError(f"the TIFF cannot be read ({describe_exception(error)}). Replace or remove it") from error
 
 
-def _read_tiff(data: bytes) -> tuple[Array, int]:
-    with _opened_tiff(data) as file:
-        page, known = file.pages.first, sys.modules["tifffile"].TIFF
-        check_image_size(page.imagelength, page.imagewidth)
-        # Pages that were written one by one are a series each. A GeoTIFF's overviews are levels of the first series.
-        alike = [series for series in file.series if _size_and_type(series.keyframe) == _size_and_type(page)]
-        check_value_count(sum(math.prod(series.shape) for series in alike), "the TIFF's")
-        if page.photometric == _PALETTE:  # tifffile would give the indices without the colours.
-            return _read_with_pillow(data)
-        if len(alike) < len(file.series):
-            report(_OTHER_PAGES)
-        if page.compression not in known.DECOMPRESSORS or page.predictor not in known.UNPREDICTORS:
-            return _read_compressed_tiff(data, page)
-        parts = list(map(_bands_of, alike))
-        return np.concatenate(parts, axis=2) if len(parts) > 1 else parts[0], _orientation_of(page)
+def _read_tiff(file: Any, data: bytes) -> tuple[Array, int]:
+    page, known = file.pages.first, sys.modules["tifffile"].TIFF
+    check_image_size(page.imagelength, page.imagewidth)
+    # Pages that were written one by one are a series each. A GeoTIFF's overviews are levels of the first series.
+    alike = [series for series in file.series if _size_and_type(series.keyframe) == _size_and_type(page)]
+    check_value_count(sum(math.prod(series.shape) for series in alike), "the TIFF's")
+    if page.photometric == _PALETTE:  # tifffile would give the indices without the colours.
+        return _read_with_pillow(data)
+    if len(alike) < len(file.series):
+        report(_OTHER_PAGES)
+    if page.compression not in known.DECOMPRESSORS or page.predictor not in known.UNPREDICTORS:
+        return _read_compressed_tiff(data, page)
+    parts = list(map(_bands_of, alike))
+    return np.concatenate(parts, axis=2) if len(parts) > 1 else parts[0], _orientation_of(page)
+
+
+def _size_of_rows(description: str, page_size: tuple[int, int], page_bands: int) -> tuple[int, int] | None:
+    """The (width, height) of an image whose TIFF has each row as a page. It is None for any other TIFF.
+
+    tifffile and scikit-image save (H, W, C) that way unless C is 3 or 4, and note only the array's shape. It is told
+    from (C, H, W) by a last axis that is the shortest, or by two equal sides before it.
+    """
+    if page_bands > 1 or '"axes"' in description or not (found := _ARRAY_SHAPE.search(description)):
+        return None
+    height, width, bands = map(int, found.groups())
+    has_bands_last = bands < min(height, width) or height == width != bands
+    return (width, height) if has_bands_last and page_size == (bands, width) else None
+
+
+def _page_size(page: Any) -> tuple[int, int]:
+    return page.imagewidth, page.imagelength
 
 
 def _size_and_type(page: Any) -> tuple[Any, ...]:

@@ -165,3 +165,15 @@ def test_real_satellite_tiles_are_converted(convert, real_data):
         "Pasture",
         "SeaLake",
     ]
+
+
+@pytest.mark.parametrize("scene", [bands(20, 16), bands(8, 8), bands(6, 8, channels=2).astype(np.float64)])
+def test_a_tiff_that_was_saved_from_an_array_with_its_bands_last(convert, tmp_path, scene):
+    put(tmp_path, {"in/a.tif": tiff(scene), "masks/a.png": encode(np.zeros(scene.shape[:2], np.uint8), "PNG")})
+    result = convert(tmp_path / "in", "--masks", tmp_path / "masks", "--column", "image=deep")
+    assert np.array_equal(result.column(0)[0], scene) and "metadata={'axes': 'CYX'}" in result.err
+    stack = np.moveaxis(scene, 0, 2)  # Both cures give the pages as the bands.
+    put(tmp_path, {"named/a.tif": tiff(scene, metadata={"axes": "CYX"})})
+    assert np.array_equal(convert(tmp_path / "named", "--column", "image=deep").column(0)[0], stack)
+    field = ImageField(dtype="float32", channels=len(scene), layout="chw")
+    assert np.array_equal(Dataset(write(tmp_path / "a.stoker", {"image": field}, [(tiff(scene),)]))[0][0], stack)

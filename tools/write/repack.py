@@ -132,7 +132,7 @@ class RepackedSource(StreamSource):
         if data is None or pillow.is_own_encoding(pillow.open_image(data)):
             raise UsageError("its image was stored with 8 bits, so any more are gone. Convert the source files again")
         # Pillow turns a TIFF as it loads it, so its record does not say so.
-        return read_array(data, record["orientation"] != 1 or formats.is_tiff(data))
+        return read_array(data, record["orientation"] != 1 or formats.is_tiff(data), "hwc")
 
 
 def _video_numbers(description: Description, options: SourceOptions, place: str) -> list[int]:
