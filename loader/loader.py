@@ -272,11 +272,11 @@ class Loader:
             count: How many samples to pick at random.
             indices: The samples to draw instead.
         """
-        from .report.preview import draw_preview, pick_samples, with_box_labels
+        from .report.preview import draw_preview, pick_samples, pipelines_to_draw
 
         chosen = pick_samples(self._population, indices, count, [abs(self.seed), self.next_epoch])
         chains = resolve_outputs(self._storage, self._arguments["pipelines"], self._arguments["custom_fields"])
-        pipelines = with_box_labels(self._arguments["pipelines"], chains)
+        pipelines = pipelines_to_draw(self._arguments["pipelines"], chains)
         # A second loader makes the batch, so that this one's epoch, position and statistics stay as they are.
         batching = {"batch_size": len(chosen), "batches_ahead": 0, "as_dict": True, "with_indices": False}
         with self._scan(chosen, pipelines, **batching) as scan:

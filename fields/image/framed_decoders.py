@@ -274,6 +274,8 @@ class PatchRGBImageDecoder(FramedDecoder, builtin="PatchRGBImageDecoder"):
     """
 
     _rule = framing.fit_patches
+    #: False in a preview, which shows the images as they are before they are cut.
+    _cuts = True
 
     def __init__(self, patch_size: int = 16, max_patches: int = 256, *, interpolation: Any = "bilinear") -> None:
         self.patch_size = whole_number("patch_size", patch_size, 1, _LONGEST_SIDE)
@@ -285,7 +287,10 @@ class PatchRGBImageDecoder(FramedDecoder, builtin="PatchRGBImageDecoder"):
         # A side of n patches is over n - 1 patches long before rounding, which bounds the other side from below.
         ratios = heights.high / widths.low, widths.high / heights.low
         counts = (min(math.ceil(math.sqrt(self.max_patches * ratio)) + 1, self.max_patches) for ratio in ratios)
-        sides = self._varying(*(count * self.patch_size for count in counts))
+        tallest, widest = (count * self.patch_size for count in counts)
+        if not self._cuts:
+            return self._padded(tallest, widest)
+        sides = self._varying(tallest, widest)
         for side in sides:
             side.patching = Patching(self.patch_size, self.max_patches)
         return sides

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from ...fields.box.decoders import BoxDecoder, BoxLabelDecoder
 from ...fields.image.contact_sheet import Tile, draw_sheet, save_sheet, shown_levels
 from ...fields.image.field import ImageField
 from ...fields.image.following_decoder import FollowingImageDecoder
+from ...fields.image.framed_decoders import PatchRGBImageDecoder
+from ...fields.image.geometry_decoders import GeometryDecoder
 from ...fields.keypoint.decoder import KeypointDecoder
 from ...fields.mask.decoder import MaskDecoder
 from ...fields.mask.instance_decoder import InstanceMaskDecoder
@@ -47,9 +51,18 @@ def pick_samples(population: Population, indices: Sequence[int] | None, count: i
     return chosen
 
 
-def with_box_labels(pipelines: Pipelines, chains: Sequence[Chain]) -> Pipelines:
-    """The pipelines, with an extra output for the labels of each output of boxes."""
-    return dict(pipelines) | {
+def pipelines_to_draw(pipelines: Pipelines, chains: Sequence[Chain]) -> Pipelines:
+    """The pipelines, with images left uncut, and with an extra output for the labels of each output of boxes."""
+    uncut = {id(chain.operations[0]): _without_patches(chain.operations[0]) for chain in chains}
+
+    def swapped(given: Any) -> Any:
+        if isinstance(given, PipelineSpec):
+            return replace(
+                given, **{name: swapped(getattr(given, name)) for name in ("source", "decoder", "transforms")}
+            )
+        return list(map(swapped, given)) if isinstance(given, list | tuple) else uncut.get(id(given), given)
+
+    return {name: swapped(given) for name, given in pipelines.items()} | {
         _labels_of(chain): PipelineSpec(chain.source.entry.name, BoxLabelDecoder(chain.leader.name))
         for chain in chains
         if isinstance(chain.operations[0], BoxDecoder) and chain.leader is not None
@@ -86,6 +99,15 @@ def draw_preview(
     if path is not None:
         save_sheet(sheet, path)
     return sheet
+
+
+def _without_patches(decoder: Any) -> Any:
+    if isinstance(decoder, PatchRGBImageDecoder):
+        decoder = copy.copy(decoder)
+        decoder._cuts = False
+    elif isinstance(decoder, GeometryDecoder) and "grid" in decoder.values:
+        decoder = GeometryDecoder(decoder.follow)
+    return decoder
 
 
 def _labels_of(boxes: Chain) -> str:

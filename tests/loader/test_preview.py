@@ -13,8 +13,10 @@ from support.geometry import scene, write_scenes
 from stoker import Loader, PipelineSpec, StokerError
 from stoker.fields import ImageField, IntField, JSONField, NDArrayField, TextField
 from stoker.fields.decoders import (
+    GeometryDecoder,
     OffsetsDecoder,
     PackedDecoder,
+    PatchRGBImageDecoder,
     RandomResizedCropRGBImageDecoder,
     ResizeRGBImageDecoder,
 )
@@ -115,3 +117,16 @@ def test_the_example_learns(name, annotated_folder, tmp_path):
     losses = example["main"](annotated_folder, tmp_path)
     assert np.mean(losses[-2:]) < 0.9 * losses[0]
     assert np.asarray(Image.open(tmp_path / f"{name}.png")).std() > 10
+
+
+def test_patches_are_shown_as_the_image_that_they_are_cut_from(tmp_path, tiles):
+    path = write_scenes(tmp_path / "a.stoker", [scene(32, 48, seed, count=1) for seed in range(2)])
+    pipelines = {"image": PipelineSpec("image", PatchRGBImageDecoder(8, 24)), "grid": [GeometryDecoder(values="grid")]}
+    loader = Loader(path, pipelines=pipelines)
+    loader.preview()
+    patches, _, boxes, grid = next(iter(loader))
+    assert grid.tolist() == [[4, 6]] * 2
+    assert np.array_equal(
+        [tile.pixels for tile in tiles], patches.reshape(2, 4, 6, 8, 8, 3).swapaxes(2, 3).reshape(2, 32, 48, 3)
+    )
+    assert np.array_equal([tile.boxes for tile in tiles], boxes) and tiles[0].mask.shape == (32, 48)
