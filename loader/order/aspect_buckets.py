@@ -89,8 +89,11 @@ class AspectBucketOrder:
 
     def _bucket_numbers(self, population: Population) -> Array:
         storage = population.storage
-        records = storage.read_records(storage.description.field_number(self.field))
-        if not {"height", "width"} <= set(records.dtype.names or ()):
+        number = storage.description.field_number(self.field)
+        records = storage.read_records(number)
+        # The records of objects have a height and a width too, but those may be 0 or 1 for any image.
+        has_objects = storage.description.fields[number].type in ("boxes", "keypoints", "instances")
+        if has_objects or not {"height", "width"} <= set(records.dtype.names or ()):
             raise UsageError(f"{storage.name}, field {self.field!r}: AspectBucketOrder needs an ImageField")
         heights, widths = (population.select(records[side]) for side in ("height", "width"))
         return _nearest_buckets(heights, widths, self.buckets)

@@ -7,9 +7,10 @@ import pickle
 import numpy as np
 import pytest
 from numba.core import event
-from support import write_images
+from support import write, write_images
 
 from stoker import AspectBucketOrder, Loader, UsageError
+from stoker.fields import BoxField
 from stoker.fields.decoders import BucketRGBImageDecoder
 
 BUCKETS = [(12, 4), (8, 4), (4, 4), (4, 8), (4, 12)]
@@ -175,3 +176,9 @@ def test_bad_arguments_are_refused(arguments, message):
 def test_a_field_without_sizes_is_refused(path):
     with pytest.raises(UsageError, match="field 'label': AspectBucketOrder needs an ImageField"):
         loaders(path, 4, order=AspectBucketOrder("label", sizes=BUCKETS))
+
+
+def test_the_canvas_of_boxes_is_not_taken_for_a_size(tmp_path):
+    file = write(tmp_path / "a.stoker", {"boxes": BoxField(normalized=True)}, [([[0, 0, 1, 1]],)])
+    with pytest.raises(UsageError, match="field 'boxes': AspectBucketOrder needs an ImageField"):
+        Loader(file, order=AspectBucketOrder("boxes", sizes=BUCKETS))
