@@ -24,7 +24,7 @@ def make_loader(path, min_size, max_size, batch_size=2, flip=0.5, order="random"
         "image": [*augment, T.NormalizeImage(MEAN, STD), T.ToTensor(), T.ToTorchImage()],
         "boxes": [D.BoxDecoder(), T.ToTensor()],
         "labels": PipelineSpec("boxes", D.BoxLabelDecoder(min_size=0), [T.ToTensor()]),
-        "is_crowd": PipelineSpec("boxes", D.BoxAttributeDecoder("iscrowd"), [T.ToTensor()]),
+        "is_crowd": PipelineSpec("boxes", D.BoxAttributeDecoder("iscrowd", min_size=0), [T.ToTensor()]),
         "pixel_mask": [D.PixelMaskDecoder(), T.ToTensor()],
     }
     unused = dict.fromkeys(Dataset(path).fields)  # A pipeline of None leaves out a field, such as the instance masks.
