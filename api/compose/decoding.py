@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dataset_format.common.errors import UsageError
+from ..dataset_format.common.errors import PipelineError, UsageError
 from ..fields.image import decoders, framing
 from ..fields.image.field import ImageField
 from ..fields.image.framed_decoders import (
@@ -27,14 +27,16 @@ from ..pipeline.transforms.python_transform import PythonTransform
 from ..pipeline.transforms.resize import Resize
 from .policies import is_either
 from .python_steps import Form, FullSizeTransform, Size, fixed_size, python_transform
-from .steps import CONVERSIONS, FLIPS, MODE_CHANGES, RANDOM_RESIZED_CROPS, AsTensor, kind_of
+from .steps import CONVERSIONS, FLIPS, MODE_CHANGES, RANDOM_RESIZED_CROPS, AsTensor, kind_of, name_of
 from .translator import Translator, may_resize, size_of
 
 _CENTRAL_CROPS = ("CenterCrop", "timm.CenterCropOrPad")
 _DECODER_STEPS = (*RANDOM_RESIZED_CROPS, *_CENTRAL_CROPS, "Resize", "RandomCrop", "timm.ResizeKeepRatio")
+#: Steps that run as Python, and give each image a size of its own.
+_OWN_SIZES = ("RandomShortestSize", "RandomResize", "ScaleJitter")
 _CANNOT_STACK = (
-    "The transform does not give all images one size. Add a crop, or a Resize to a height and a width, or use "
-    "batch_size=1. For padded batches, start a pipeline with PaddedRGBImageDecoder or ShortestSideRGBImageDecoder"
+    "The transform does not give all images one size. Add a crop, or a Resize to a height and a width{}. For padded "
+    "batches, start a pipeline with PaddedRGBImageDecoder or ShortestSideRGBImageDecoder(min_size, max_size)"
 )
 
 
@@ -67,11 +69,12 @@ class KeptRatioDecoder(FramedDecoder, builtin="KeptRatioDecoder"):
 class WholeImageDecoder(decoders.SimpleRGBImageDecoder, builtin="SimpleRGBImageDecoder"):
     """Decodes whole images, for the operations `uniform`, which follow it and may need images of one size.
 
-    If the file's images differ in size, the operations `mixed` run in place of this decoder and of those.
+    If the file's images differ in size, the operations `mixed` run in place of this decoder and of those. `obstacle`
+    names a step that rules this out.
     """
 
-    def __init__(self, uniform: Sequence[Operation], mixed: Sequence[Operation]) -> None:
-        self.uniform, self.mixed = list(uniform), list(mixed)
+    def __init__(self, uniform: Sequence[Operation], mixed: Sequence[Operation], obstacle: str | None = None) -> None:
+        self.uniform, self.mixed, self.obstacle = list(uniform), list(mixed), obstacle
 
     def __repr__(self) -> str:
         return "WholeImageDecoder()"
@@ -80,8 +83,14 @@ class WholeImageDecoder(decoders.SimpleRGBImageDecoder, builtin="SimpleRGBImageD
         if not isinstance(source.field, ImageField) or source.field.dtype != np.uint8:
             return operations  # This decoder then refuses the field.
         sides, end = [source.entry.range_of(side) for side in ("height", "width")], 1 + len(self.uniform)
-        is_mixed = any(side.low != side.high for side in sides)
-        return [*self.mixed, *operations[end:]] if is_mixed and operations[1:end] == self.uniform else operations
+        if all(side.low == side.high for side in sides) or operations[1:end] != self.uniform:
+            return operations
+        if self.obstacle is not None:
+            raise PipelineError(
+                f"{source.storage.name}, field {source.entry.name!r}: the images differ in size, also after "
+                f"{self.obstacle}. {_CANNOT_STACK.format('')}"
+            )
+        return [*self.mixed, *operations[end:]]
 
 
 def with_resizing_decoder(steps: list[Any], form: Form) -> Translator | None:
@@ -235,13 +244,17 @@ def with_whole_images(steps: list[Any], form: Form) -> Translator:
         done += translator.add_next(steps[done:])
     translator.settle()
     decoder, taken_over = _any_size_decoder(unsized)
-    mixed = [decoder, *translator.operations[taken_over:]]
+    mixed, obstacles = [decoder, *translator.operations[taken_over:]], []
     if translator.size is None and translator.form is not None:
-        decoder._padding_refusal = _CANNOT_STACK
+        decoder._padding_refusal = _CANNOT_STACK.format(", or use batch_size=1")
+        obstacles = [step for step in steps if kind_of(step) in _OWN_SIZES]
+        obstacles += [each for each in mixed[1:] if not (isinstance(each, PythonTransform) or _takes_any_size(each))]
     elif translator.form is None or not all(map(_takes_any_size, unsized[taken_over:])):
         in_python = python_transform(steps[:done], form, translator.form is not None, FullSizeTransform)
         mixed = [PaddedRGBImageDecoder(), in_python]
-    translator.operations.insert(0, WholeImageDecoder(translator.operations, mixed))
+    translator.operations.insert(
+        0, WholeImageDecoder(translator.operations, mixed, next(map(name_of, obstacles), None))
+    )
     translator.add_all(steps[done:])
     translator.settle()
     return translator

@@ -214,7 +214,8 @@ class SimpleRGBImageDecoder(ImageDecoder, builtin="SimpleRGBImageDecoder"):
                 f"the images' sizes differ (heights {heights.low} to {heights.high}, widths {widths.low} to "
                 f"{widths.high}), so they cannot share a batch. Start the pipeline with "
                 "RandomResizedCropRGBImageDecoder or CenterCropRGBImageDecoder, with ResizeCenterCropRGBImageDecoder "
-                "for Resize and CenterCrop, or with ResizeRGBImageDecoder for the whole image"
+                "for Resize and CenterCrop, or with ResizeRGBImageDecoder for the whole image. "
+                "PaddedRGBImageDecoder and ShortestSideRGBImageDecoder pad each batch to its largest image"
                 + ". For clips, that decoder goes inside ClipDecoder"
                 * (clip_of(self._source) is not None)
             )
