@@ -280,6 +280,13 @@ def test_a_transform_that_keeps_sizes_apart_works_where_torchs_loader_would(file
         translated(path, recipe)
 
 
+@pytest.mark.parametrize("step", [v1.Resize(30, max_size=36), v2.RandomShortestSize([20, 30]), v1.Pad(2)])
+def test_other_steps_that_keep_sizes_apart_are_refused_with_a_cure(files, step):
+    message = f"differ in size, also after {type(step).__name__}.*ShortestSideRGBImageDecoder"
+    with pytest.raises(PipelineError, match=message):
+        Loader(files["mixed"][0], 1, pipelines={"image": from_torchvision(v1.Compose([step, TENSOR]))})
+
+
 def test_a_step_may_draw_from_rng_as_the_warning_about_global_generators_advises(files):
     def shade(image, rng):
         return Image.new("RGB", image.size, int(rng.integers(256)))
