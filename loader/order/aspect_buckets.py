@@ -40,7 +40,8 @@ class AspectBucketOrder:
     Args:
         field: The `ImageField` whose sizes decide.
         sizes: The (height, width) of each bucket. Of two with one ratio, an image gets the one nearer in area.
-        area: In place of `sizes`: the most pixels in an image. The buckets are the largest sizes within it.
+        area: In place of `sizes`: the most pixels in an image. The buckets are the largest sizes within it,
+            and the largest square.
         multiple_of: With `area`, what the buckets' sides are multiples of.
         max_ratio: With `area`, the most that a bucket's longer side may be, as a multiple of its shorter side.
     """
@@ -82,7 +83,7 @@ class AspectBucketOrder:
             long = area // short // step * step
             if long <= short * max_ratio:
                 sizes += [(short, long), (long, short)]
-        return sizes or [(short, short)]
+        return [*sizes, (short, short)]  # A square image would otherwise lose a strip where no size is square.
 
     def _schedule(self, population: Population) -> BucketSchedule:
         return BucketSchedule(population, self.field, self.buckets, self._bucket_numbers(population))

@@ -149,6 +149,7 @@ def test_a_damaged_samples_stand_in_gets_the_batchs_bucket(path, tmp_path):
 def test_an_area_gives_the_largest_sizes_within_it():
     assert AspectBucketOrder(area=256 * 256).buckets == [(512, 128), (320, 192), (256, 256), (192, 320), (128, 512)]
     assert AspectBucketOrder(area=256 * 256, max_ratio=2).buckets == [(320, 192), (256, 256), (192, 320)]
+    assert AspectBucketOrder(area=224 * 224, max_ratio=2).buckets == [(256, 192), (192, 192), (192, 256)]
 
 
 def test_of_two_buckets_with_one_ratio_an_image_gets_the_nearer_in_area(tmp_path):
