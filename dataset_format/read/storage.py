@@ -206,6 +206,10 @@ class Storage(ABC):
         """Bytes of one file, unchecked. A storage without files overrides the methods that call this."""
         raise NotImplementedError
 
+    def read_range(self, shard_number: int, start: int, stop: int, is_retry: bool) -> Buffer:
+        """As `read`, for a part of a value that was left in its file. A retry follows a failed checksum."""
+        return self.read(shard_number, start, stop)
+
     def read_ahead(self, batches: Iterator[BatchT], own_share: bool = False) -> Iterator[tuple[BatchT, Claim]]:
         """Pair each batch with the call that acquires it. A storage that reads ahead draws from `batches` early.
 

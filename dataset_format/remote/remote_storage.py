@@ -41,6 +41,7 @@ from .calls import RemoteError
 from .disk_cache import DiskCache
 from .fetcher import Fetcher, SegmentCheck
 from .objects import RemoteFile
+from .range_cache import RangeCache
 from .rules import MOST_REQUESTS
 
 _log = logging.getLogger(__name__)
@@ -87,6 +88,7 @@ class RemoteStorage(StreamedStorage):
         super().__init__(name, description, shards, min(self._share, DEFAULT_MEMORY), scale * _BLOCK_BYTES)
         self._bytes_in_flight = scale * _BYTES_IN_FLIGHT
         self._files, self._cache, self._fetcher = files, cache, Fetcher(files, cache, check)
+        self._ranges = RangeCache(files, cache, description.digest)
         self._fits = self.size <= cache.size
         # An evicted block takes disk space for as long as it is mapped, so blocks stay mapped only if all of them fit.
         self._blocks: Memo[Piece] = Memo(_MOST_BLOCKS if self._fits else 1)
@@ -128,6 +130,14 @@ class RemoteStorage(StreamedStorage):
 
     def read(self, shard_number: int, start: int, stop: int) -> Buffer:
         return self._files[shard_number].read(start, stop)
+
+    def read_range(self, shard_number: int, start: int, stop: int, is_retry: bool) -> Buffer:
+        if is_retry:
+            self._ranges.forget(shard_number, start, stop)
+            self._files[shard_number].check_unchanged()
+        elif self._fits and not self._cache.is_failing:  # Otherwise a page would be evicted before it is used again.
+            return self._ranges.read(shard_number, start, stop)
+        return self.read(shard_number, start, stop)
 
     def read_rows(self, shard_number: int, index: int, count: int) -> Buffer:
         return self._fetcher.rows(self, shard_number, index, count)

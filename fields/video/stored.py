@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,12 +17,15 @@ from .record import FRAME_ROW, FRAME_SCHEMA, IMAGE, PACKETS, STORAGE_KINDS, TIMI
 
 T = TypeVar("T")
 
+#: Gives the bytes from a start to a stop. The third argument says that they have just failed a checksum.
+ReadRange: TypeAlias = Callable[[int, int, bool], Buffer]
+
 MISFIT = "the video's record does not fit its value"
 # Wanted rows that are at most this many frames apart are read together, with those between them.
 _ROW_GAP = 32
 # Runs that lie back to back are read together, up to this many bytes, since a store charges for each request.
 _MOST_AT_ONCE = 4 << 20
-# Bytes that fail a checksum are read again, since a network may have damaged them.
+# Bytes that fail a checksum are read again, since a network or a cache may have damaged them.
 _ATTEMPTS = 3
 
 
@@ -59,7 +62,7 @@ def misfits(records: Array, sizes: Array) -> Array:
 
 
 class StoredVideo:
-    """`read(start, stop)` gives bytes of the video's value, unchecked. `record` must have passed `misfits`.
+    """`read` gives bytes of the video's value, unchecked. `record` must have passed `misfits`.
 
     `blame` turns damage into the error to raise, which should name the file and the sample.
     """
@@ -67,7 +70,7 @@ class StoredVideo:
     def __init__(
         self,
         record: Any,
-        read: Callable[[int, int], Buffer],
+        read: ReadRange,
         blame: Callable[[CorruptDatasetError], Exception] = lambda error: error,
     ) -> None:
         self.record, self._read, self._blame = record, read, blame
@@ -103,9 +106,9 @@ class StoredVideo:
         if together:
             yield from self._retried(self._adjacent_runs, together)
 
-    def _nearby_rows(self, numbers: list[int]) -> bytes:
+    def _nearby_rows(self, numbers: list[int], is_retry: bool) -> bytes:
         width, start, seed = FRAME_ROW.itemsize, int(self.record["rows_offset"]), int(self.record["seed"])
-        data = self._read(start + numbers[0] * width, start + (numbers[-1] + 1) * width)
+        data = self._read(start + numbers[0] * width, start + (numbers[-1] + 1) * width, is_retry)
         wanted = [data[(number - numbers[0]) * width : (number - numbers[0] + 1) * width] for number in numbers]
         for number, row in zip(numbers, wanted, strict=True):
             if row_checksum(row, seed + number) != int.from_bytes(row[:4], "little"):
@@ -120,9 +123,9 @@ class StoredVideo:
             raise CorruptDatasetError(f"the row of frame {numbers[fits.argmin()]} does not fit the video's record")
         return joined
 
-    def _adjacent_runs(self, extents: list[_Extent]) -> list[Run]:
+    def _adjacent_runs(self, extents: list[_Extent], is_retry: bool) -> list[Run]:
         runs, origin = [], extents[0].start
-        data = memoryview(self._read(origin, extents[-1].stop))
+        data = memoryview(self._read(origin, extents[-1].stop, is_retry))
         for start, stop, rows, last, number in extents:
             own = data[start - origin : stop - origin]
             sample = StoredSample(FRAME_SCHEMA, "", number, rows[last : last + 1], own)
@@ -133,11 +136,11 @@ class StoredVideo:
             runs.append(Run([(value.field_number, value.data) for value in sample.values()], rows, own))
         return runs
 
-    def _retried(self, read: Callable[..., T], *arguments: Any) -> T:
-        for _ in range(_ATTEMPTS - 1):
+    def _retried(self, read: Callable[[Any, bool], T], wanted: Any) -> T:
+        for attempt in range(_ATTEMPTS - 1):
             with contextlib.suppress(CorruptDatasetError):
-                return read(*arguments)
+                return read(wanted, attempt > 0)
         try:
-            return read(*arguments)
+            return read(wanted, True)
         except CorruptDatasetError as error:
             raise self._blame(error) from None

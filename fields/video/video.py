@@ -80,7 +80,7 @@ class Video:
     def _stored(self) -> StoredVideo:
         return StoredVideo(self._record[0], self._read)
 
-    def _read(self, start: int, stop: int) -> Buffer:
+    def _read(self, start: int, stop: int, is_retry: bool) -> Buffer:
         return self._data.data[start:stop]
 
     def _copy_to(self, writer: VideoWriter) -> None:

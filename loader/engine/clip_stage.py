@@ -20,7 +20,7 @@ from ...dataset_format.compose.storage import ComposedStorage, windows_of
 from ...dataset_format.layout import ALIGNMENT, POINTER_OFFSET_MASK, VALUE_HEADER_SIZE, Buffer
 from ...dataset_format.read.storage import SEGMENT, Resident, Storage
 from ...fields.video.record import FRAME_ROW, PACKETS
-from ...fields.video.stored import MISFIT, Run, StoredVideo, misfits
+from ...fields.video.stored import MISFIT, ReadRange, Run, StoredVideo, misfits
 from ...pipeline.clips import ClipFollower, ClipOperation, ClipRequest, clip_of
 from ...pipeline.memory import DATA, DATA_SIZE, FRAMES
 from ...pipeline.planning.step import Step
@@ -88,15 +88,15 @@ class BatchVideos:
             if leaf.skips_values_of(picks[number].number or 0):
                 yield sample, (leaf, first + sample)
 
-    def _file_reader(self, sample: int, storage: Storage, entry: int) -> Callable[[int, int], Buffer]:
+    def _file_reader(self, sample: int, storage: Storage, entry: int) -> ReadRange:
         resident = self._batch.resident
         segment = resident.segments[resident.segment_of[entry]]
         shard = storage.shard_number(int(segment["first_index"]))
         offset = int(self.addresses[sample] - segment["data"] + segment["start"])
-        return lambda start, stop: storage.read(shard, offset + start, offset + stop)
+        return lambda start, stop, is_retry: storage.read_range(shard, offset + start, offset + stop, is_retry)
 
 
-def _read_memory(address: int, start: int, stop: int) -> Buffer:
+def _read_memory(address: int, start: int, stop: int, is_retry: bool) -> Buffer:
     return bytes_at(address + start, stop - start).data
 
 

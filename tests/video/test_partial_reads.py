@@ -2,11 +2,14 @@
 
 import contextlib
 import gc
+import os
 
+import fsspec
 import numpy as np
 import pytest
 from support import write
 from support.servers import R2, serving
+from support.storage import FaultyFileSystem
 from support.video import clip_loader, load_clips
 from support.video_files import encoded_video
 
@@ -19,6 +22,7 @@ from stoker.loader.engine.batch import Batch
 
 FRAMES = np.random.default_rng(0).integers(0, 256, (600, 32, 32, 3), np.uint8)
 CLIP = np.arange(300, 316, 4)
+URL = "faulty://bucket/v.stoker"
 
 
 def decoder():
@@ -135,3 +139,49 @@ def test_a_window_reads_only_its_own_frames(long_video, opened):
         (batch,) = loader
     np.testing.assert_array_equal(batch["video"], [FRAMES[CLIP], FRAMES[::-1][CLIP]])
     assert count() - before <= 2 * batch["video"].nbytes
+
+
+@pytest.fixture
+def remote(long_video):
+    fsspec.register_implementation("faulty", FaultyFileSystem, clobber=True)
+    FaultyFileSystem.reset()
+    FaultyFileSystem().pipe_file(URL, long_video.read_bytes())
+    yield FaultyFileSystem
+    FaultyFileSystem.reset()
+
+
+def fetched_for_an_epoch(loader, remote):
+    """The bytes of the requests. The clips must be right."""
+    remote.requests.clear()
+    for batch in loader:
+        for clip, label, numbers in zip(batch["video"], batch["label"].ravel(), batch["numbers"], strict=True):
+            np.testing.assert_array_equal(clip, FRAMES[:: 1 - 2 * int(label)][numbers])
+    return sum(remote.requests)
+
+
+def test_later_epochs_and_later_runs_read_from_the_disk_cache(long_video, remote, tmp_path):
+    size, clips = long_video.stat().st_size, [D.ClipDecoder(None, 600)]
+    with clip_loader(URL, [D.ClipDecoder(None, 100)], cache_dir=tmp_path) as loader:
+        assert fetched_for_an_epoch(loader, remote) < size / 5
+    with clip_loader(URL, clips, cache_dir=tmp_path) as loader:
+        fetched = [fetched_for_an_epoch(loader, remote) for _ in range(3)]
+    assert sum(fetched) < 2 * size and fetched[-1] < 100
+    with clip_loader(URL, clips, cache_dir=tmp_path) as loader:
+        assert fetched_for_an_epoch(loader, remote) < 5000  # The index, and what the samples hold besides videos.
+
+
+def test_damaged_pages_are_fetched_again(remote, tmp_path):
+    with clip_loader(URL, [D.ClipDecoder(None, 600)], cache_dir=tmp_path) as loader:
+        for _ in range(2):
+            fetched_for_an_epoch(loader, remote)
+        flipped, cut, *_ = (path for path in tmp_path.glob("*.block") if path.stat().st_size == 1 << 20)
+        flipped.write_bytes(bytes(np.frombuffer(flipped.read_bytes(), np.uint8) ^ 1))
+        os.truncate(cut, 100)
+        fetched = [fetched_for_an_epoch(loader, remote) for _ in range(4)]
+    assert fetched[0] > 1 << 20 and fetched[-1] < 100
+
+
+def test_videos_that_do_not_fit_the_disk_cache_stay_out_of_it(remote, tmp_path):
+    with clip_loader(URL, [D.ClipDecoder(None, 600)], cache_dir=tmp_path, cache_size="2MB") as loader:
+        assert fetched_for_an_epoch(loader, remote) > 3 << 20
+    assert sum(path.stat().st_size for path in tmp_path.glob("*.block")) < 10_000
