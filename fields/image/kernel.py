@@ -88,15 +88,15 @@ def decode_images(indices: Array, dst: Any, metadata: Array, storage_state: Arra
             paint_borders(canvas, geometry, context.settings)
         own, settings = span_of(scratch[sample]), context.settings
         arena = open_arena(own[PLANES_START + settings.planes_size :])
-        if not settings.decoders[record.codec]:
-            pixels = prepared if record.codec == ENCODED else _checked_value(record.data_ptr, storage_state)
-            _resize_pixels(pixels, settings, geometry, canvas, arena)
-        else:
+        if settings.decoders[record.codec]:
             geometry, decoder = _unmirrored(geometry, i64(record.orientation)), settings.decoders[record.codec]
             job = decoding_at(address_of(own))
             job.index, job.index_size = address_of(prepared), len(prepared)
             _open_planes(own, indices[sample], record, storage_state, settings, geometry)
             _resize_planes(address_of(own), decoder, geometry, canvas, arena)
+        else:
+            pixels = prepared if record.codec == ENCODED else _checked_value(record.data_ptr, storage_state)
+            _resize_pixels(pixels, settings, geometry, canvas, arena)
     return out  # type: ignore[no-any-return]
 
 

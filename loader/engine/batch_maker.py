@@ -21,7 +21,7 @@ from ...pipeline.jit.kernels import compile_for, compile_together
 from ...pipeline.planning.clip_plan import fields_read_in_ranges
 from ...pipeline.planning.mixing_plan import plan_with_mixing
 from ...pipeline.planning.planner import Chain, Planner
-from ..order.orders import Draw
+from ..order.orders import Draw, load_permutation
 from ..order.schedule import RankBatch
 from ..workers.locator import storage_states
 from ..workers.workers import load_kernels
@@ -132,6 +132,7 @@ class BatchMaker:
         """A plan that is never run. It makes a faulty pipeline fail now, and asks for the kernels that epochs need."""
         plan, numbers = self.plan(batch_size), np.zeros(1, np.int64)
         load_kernels()
+        load_permutation()
         compile_for(fill_sample_keys, np.uint64(0), numbers, numbers, numbers.view(np.uint64))
         return plan
 

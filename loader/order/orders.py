@@ -17,7 +17,7 @@ import numpy as np
 from ...dataset_format.common.memory import Array
 from ...dataset_format.read.storage import Storage
 from ...pipeline.jit.draws import Key, random_bits
-from ...pipeline.jit.kernels import brief_kernel, inline
+from ...pipeline.jit.kernels import brief_kernel, compile_for, inline
 from ...pipeline.simd.scalars import i64
 from ...pipeline.simd.span import cast, span_of, stack_span
 
@@ -32,6 +32,11 @@ def permute(positions: Array, length: int, key: int) -> Array:
     result = np.array(positions, np.int64)
     _permute_in_place(result, length, np.uint64(key))
     return result
+
+
+def load_permutation() -> None:
+    """Ask for the kernel of `permute` ahead of its first call, so that it can be compiled beside others."""
+    compile_for(_permute_in_place, np.zeros(1, np.int64), 1, np.uint64(0))
 
 
 @inline

@@ -6,7 +6,7 @@ that rounding, a fused pipeline gives exactly what its operations would give one
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
@@ -42,8 +42,8 @@ class Canvas(NamedTuple):
     planar: bool
     number_format: int
     streaming: bool
-    gain: Span
-    bias: Span
+    gain: Annotated[Span, np.float32]
+    bias: Annotated[Span, np.float32]
 
 
 class Target(NamedTuple):

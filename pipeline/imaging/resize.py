@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..jit.kernels import inline, routine
+from ..jit.kernels import early_routine, inline, routine
 from ..simd.access import end_streaming, load, prefetch, store
 from ..simd.loops import keep_rolled
 from ..simd.pixels import TILE, transpose_bytes
@@ -119,7 +119,7 @@ def resize(main: Layer, chroma: Layer, has_chroma: bool, geometry: Geometry, can
         _add_columns(resizer, number, band)
 
 
-@routine
+@early_routine
 def start_resize(
     main: Layer, chroma: Layer, has_chroma: bool, geometry: Geometry, canvas: Canvas, arena: Span
 ) -> Resizer:

@@ -32,7 +32,7 @@ from . import internals
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "numba", "llvmlite"}
 _PLAIN_TYPES = {type(None), type(...), bool, int, float, complex, str, bytes, range}
 _LARGEST_ARRAY = 10**6  # numba refers to a larger array by its address, which holds for one process only.
-_IRRELEVANT_MEMBERS = {"__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+_IRRELEVANT_MEMBERS = {"__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "_abc_impl", "pass_id"}
 #: Finds the argument of each LOAD_GLOBAL, which is twice the number of its name, plus a flag.
 _GLOBAL_LOADS = re.compile(re.escape(bytes([dis.opmap["LOAD_GLOBAL"]])) + b"(?=(.))", re.DOTALL)
 
@@ -76,13 +76,13 @@ def confirm(function: Any, confirmed: set[Any] | None = None) -> bool:
     return True
 
 
-def code_size(function: Any) -> int:
-    """The bytes of bytecode in a compiled function and those that it calls, as a measure of the time to compile it."""
+def reached_functions(function: Any) -> list[Any]:
+    """A compiled function, and all compiled functions that it calls, directly or not."""
     found = [function]
     for caller in found:
         parts = dict.fromkeys(_remembered_summary(caller).parts)
         found += [part for part in parts if internals.is_compiled(part) and part not in found]
-    return sum(len(part.py_func.__code__.co_code) for part in found)
+    return found
 
 
 def _digest(values: tuple[Any, ...], summarise: Any) -> str:

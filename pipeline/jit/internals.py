@@ -23,10 +23,13 @@ from numba.core.caching import NullCache as NullCache
 from numba.core.codegen import JITCodeLibrary, RuntimeLinker
 from numba.core.compiler import Compiler, CompileResult, compile_result
 from numba.core.compiler_lock import global_compiler_lock as global_compiler_lock
+from numba.core.compiler_machinery import register_pass
 from numba.core.datamodel import default_manager
 from numba.core.extending import _Intrinsic
+from numba.core.lowering import Lower
 from numba.core.registry import CPUDispatcher, cpu_target
 from numba.core.runtime import rtsys
+from numba.core.typed_passes import NativeLowering
 from numba.core.typing import templates
 
 #: What this module calls or overrides. An override of a method that was renamed would be ignored without an error.
@@ -34,6 +37,8 @@ _HOOKS = (
     (JITCodeLibrary, "add_ir_module finalize _ensure_finalized _finalize_dynamic_globals _get_module_for_linking"),
     (cpu_target.target_context.codegen().create_library(""), "_final_module _linking_libraries _dynamic_globals"),
     (Compiler, "compile_extra define_pipelines"),
+    (NativeLowering, "lowering_class"),
+    (Lower, "incref decref delvar"),
     (cpu_target.typing_context, "resolve_value_type _lookup_global"),
     (CompileResult, "_reduce _rebuild"),
     (FunctionIdentity, "_unique_ids"),
@@ -146,13 +151,47 @@ class _HelperTyping:
 _helper_typing = functools.cache(_HelperTyping)  # numba compiles an overload anew for each context that it sees.
 
 
+@functools.cache
+def _is_counted(models: Any, value_type: Any) -> bool:
+    return bool(models[value_type].contains_nrt_meminfo())
+
+
+class _HelperLower(Lower):  # type: ignore[misc]
+    """Writes no reference counting for values that have no count, such as spans and tuples of them.
+
+    numba takes every tuple apart in search of counts, each time that it is named. LLVM then has to remove all that.
+    """
+
+    def incref(self, value_type: Any, value: Any) -> None:
+        if _is_counted(self.context.data_model_manager, value_type):
+            super().incref(value_type, value)
+
+    def decref(self, value_type: Any, value: Any) -> None:
+        if _is_counted(self.context.data_model_manager, value_type):
+            super().decref(value_type, value)
+
+    def delvar(self, name: str) -> None:
+        if _is_counted(self.context.data_model_manager, self.typeof(name)):
+            super().delvar(name)
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _HelperLowering(NativeLowering):  # type: ignore[misc]
+    _name = "stoker_helper_lowering"
+    lowering_class = _HelperLower
+
+
 class _LinkOnlyCompiler(Compiler):  # type: ignore[misc]
     def define_pipelines(self) -> Any:
         """Leave out two slow passes: one fuses expressions of arrays, and the other inlines inner functions."""
         has_inner_functions = any(map(inspect.iscode, self.state.func_id.code.co_consts))
         unneeded = ["NopythonRewrites"] if has_inner_functions else ["NopythonRewrites", "InlineClosureLikes"]
         (pipeline,) = super().define_pipelines()
-        pipeline.passes = [step for step in pipeline.passes if step[0].__name__ not in unneeded]
+        pipeline.passes = [
+            (_HelperLowering if step is NativeLowering else step, description)
+            for step, description in pipeline.passes
+            if step.__name__ not in unneeded
+        ]
         return [pipeline]
 
     def compile_extra(self, function: Callable[..., Any]) -> Any:

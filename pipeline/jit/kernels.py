@@ -14,12 +14,15 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import llvmlite.binding as llvm
 import numba
+import numpy as np
 from numba.core import errors
 from numba.extending import is_jitted
+
+from ..simd.span import Span, SpanType
 
 try:
     from . import parallel
@@ -64,6 +67,27 @@ def inline(function: Function) -> Function:
 def routine(function: Function) -> Function:
     """A larger helper that only compiled code can call. It stays a function of its own."""
     return _helper(function, OPTIONS)
+
+
+def early_routine(function: Function) -> Function:
+    """A routine that another process can compile while its caller is being compiled. See `parallel`.
+
+    Its annotations must give the types that it is called with: numbers, spans, and named tuples of those. A span holds
+    bytes, unless it is `Annotated` with a dtype. Wrong annotations only waste the other process's work.
+    """
+    helper: Any = routine(function)
+    hints = get_type_hints(function, include_extras=True)
+    helper.stoker_types = tuple(_type_of_hint(hint) for name, hint in hints.items() if name != "return")
+    return cast(Function, helper)
+
+
+def _type_of_hint(hint: Any) -> Any:
+    if hint is Span or get_origin(hint) is Annotated:
+        return SpanType(numba.from_dtype(np.dtype(np.uint8 if hint is Span else get_args(hint)[1])))
+    if issubclass(hint, tuple):
+        members = get_type_hints(hint, include_extras=True).values()
+        return numba.types.BaseTuple.from_types([_type_of_hint(member) for member in members], hint)
+    return numba.typeof(hint())
 
 
 def linked_kernel(function: Function) -> Function:

@@ -3,6 +3,9 @@
 All processes go through the same list of jobs, and pass over those that another one has locked in the cache.
 Nothing but the cache connects them. Whatever an assistant process fails to do, its parent does afterwards,
 and the ranks of a node share the work in the same way.
+
+The image kernel takes longer than all others together. Its helpers are cached one by one, so a large one can be a job
+too, if its types are known before its caller is compiled (`kernels.early_routine`).
 """
 
 from __future__ import annotations
@@ -22,7 +25,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...dataset_format.common.errors import StokerError, UsageError
 from ...dataset_format.common.threads import available_cores
-from .fingerprint import code_size
+from .fingerprint import reached_functions
 from .internals import is_compiled
 from .kernel_cache import try_lock
 
@@ -78,9 +81,10 @@ def compile_together(prepare: Callable[[], T]) -> T:
 def _compile_all(jobs: list[CompileJob]) -> None:
     if not jobs:
         return
-    sizes = {job: code_size(job.function) for job in jobs}
-    jobs.sort(key=lambda job: -sizes[job])
-    wanted = sum(size >= _SIZE_WORTH_A_PROCESS for size in sizes.values()) - 1
+    helpers = dict.fromkeys(helper for job in jobs for helper in reached_functions(job.function))
+    early = [CompileJob(helper, helper.stoker_types) for helper in helpers if hasattr(helper, "stoker_types")]
+    jobs = [job for job in early if job.cache.is_missing(job.signature)] + sorted(jobs, key=_size, reverse=True)
+    wanted = sum(_size(job) >= _SIZE_WORTH_A_PROCESS for job in jobs) - 1
     with contextlib.ExitStack() as cleanup:
         # Only one of a node's ranks starts assistants. Without locks they would repeat each other's work.
         if wanted > 0 and cleanup.enter_context(try_lock("assistants")):
@@ -89,6 +93,11 @@ def _compile_all(jobs: list[CompileJob]) -> None:
         _compile_unclaimed(jobs)
         for job in jobs:
             job.function.compile(job.signature)
+
+
+def _size(job: CompileJob) -> int:
+    """The bytes of bytecode that the job covers, as a measure of the time to compile it."""
+    return sum(len(function.py_func.__code__.co_code) for function in reached_functions(job.function))
 
 
 def _compile_unclaimed(jobs: Sequence[CompileJob]) -> None:
@@ -102,8 +111,9 @@ def finished_jobs() -> list[CompileJob]:
     modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == _PACKAGE]
     kernels = dict.fromkeys(value for module in modules for value in vars(module).values() if is_compiled(value))
     entries = [entry for kernel in kernels for entry in getattr(kernel, "stoker_entries", {}).values()]
-    functions = sorted(filter(_recipe, [*kernels, *entries]), key=code_size, reverse=True)
-    return [CompileJob(function, signature) for function in functions for signature in function.signatures]
+    functions = filter(_recipe, [*kernels, *entries])
+    jobs = [CompileJob(function, signature) for function in functions for signature in function.signatures]
+    return sorted(jobs, key=_size, reverse=True)
 
 
 def compile_for_cpu(jobs: list[CompileJob], name: str, features: str) -> None:
@@ -166,7 +176,7 @@ class _JobPickler(pickle.Pickler):
 
 def _recipe(function: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
     """A call that gives another process the same kernel. Users' functions have none."""
-    if not getattr(function, "is_stoker_kernel", False):
+    if not (hasattr(function, "is_stoker_kernel") or hasattr(function, "stoker_types")):
         return None
     if hasattr(function, "stoker_recipe"):
         return function.stoker_recipe if _recipe(function.stoker_recipe[1][0]) else None
