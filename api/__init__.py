@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from .loader.rows.token_rows import TokenRows
     from .pipeline.operation import PipelineSpec
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AspectBucketOrder",

@@ -59,12 +59,6 @@ def _blended(builder: Any, three: Any) -> list[Any]:
 
 
 @primitive
-def deinterleave(vectors: Any) -> Any:
-    """The inverse of `interleave`."""
-    return _rearrange(vectors, lambda n: n % vectors.dtype.lanes * len(vectors) + n // vectors.dtype.lanes)
-
-
-@primitive
 def reverse_pixels(vectors: Any) -> Any:
     """Reverse interleaved pixels that have as many channels as there are vectors."""
     channels, last = len(vectors), vectors.dtype.lanes - 1

@@ -70,3 +70,5 @@ def test_afterwards_usual_pipelines_compile_nothing_here_or_on_the_described_cpu
     python(*command, "--cpu", python(*command, "--print-cpu", **AVX2).stdout)
     for name, variables in (("here", {}), ("there", AVX2)):
         assert re.findall(r"Compiling (\w+)", python("-c", USER, name, **variables).stderr) == []
+    # A third entry would mean that this early routine is annotated with other types than it is called with.
+    assert len(list((tmp_path / "cache").glob("start_resize-*.kernel"))) == 2

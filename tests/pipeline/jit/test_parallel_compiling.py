@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs file locks")
 KERNELS = """
 import os, pathlib, time
 from numba.extending import overload
-from stoker.pipeline.jit.kernels import kernel
+from stoker.pipeline.jit.kernels import early_routine, kernel
 
 def wait_for(pattern):
     while not list(pathlib.Path().glob(pattern)):
@@ -33,11 +33,17 @@ def first(): return step("first")
 
 @kernel
 def second(): return step("second") + 1
+
+@early_routine
+def helper(number: int) -> int: return step("helper") + number
+
+@kernel
+def caller(): return step("caller") + helper(1)
 """
 MAIN = """
 import os
 os.environ["MAIN"] = str(os.getpid())
-from kernels import first, second
+from kernels import {second} as second, first
 from stoker.pipeline.jit import kernel_cache, parallel
 from stoker.pipeline.jit.kernels import compile_for, compile_together
 parallel._SIZE_WORTH_A_PROCESS, parallel.available_cores = 0, lambda: {cores}
@@ -54,9 +60,9 @@ def start(tmp_path):
     (tmp_path / "kernels.py").write_text(KERNELS)
     processes = []
 
-    def start(role, cores=1, patience=600, **actions):
+    def start(role, cores=1, patience=600, second="second", **actions):
         environment = {**os.environ, "STOKER_CACHE_DIR": str(tmp_path / "cache"), "ROLE": role, **actions}
-        command = [sys.executable, "-B", "-c", MAIN.format(cores=cores, patience=patience)]
+        command = [sys.executable, "-B", "-c", MAIN.format(cores=cores, patience=patience, second=second)]
         processes.append(subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True))
         return processes[-1]
 
@@ -79,6 +85,12 @@ def wait_for(folder, pattern):
 def test_an_assistant_compiles_one_kernel_while_its_parent_compiles_the_other(start, tmp_path):
     assert start("main", cores=2, main="wait_for('* by assistant *')", assistant="").communicate()[0] == "1 2\n"
     assert compilers(tmp_path) == ["assistant", "main"]
+
+
+def test_an_early_routine_is_compiled_once_and_beside_its_caller(start, tmp_path):
+    actions = {"main": "wait_for('caller by assistant *')", "assistant": "wait_for('helper by main *')"}
+    assert start("main", cores=2, second="caller", **actions).communicate()[0] == "1 3\n"
+    assert len(list(tmp_path.glob("helper by *"))) == 1
 
 
 def test_the_parent_compiles_what_a_dead_assistant_left(start, tmp_path):
