@@ -46,8 +46,8 @@ class Join(ComposedSource):
         on: "position" pairs samples by index, and refuses parts whose lengths or keys differ. "key" looks up the
             first part's keys in the others, which may be in any order and hold further samples.
         replace: The name, or the names, of fields that a later part replaces. True allows it for any field.
-        check_partner: Whether a file that was written with `partner=` must be joined with that very dataset, and
-            rows of tokens only with rows that are cut in the same places.
+        check_partner: Whether a file that was written with `partner=` must be joined with that very dataset, rows
+            of tokens only with rows that are cut in the same places, and a mixture only with one of the same weights.
     """
 
     def __init__(
@@ -81,8 +81,7 @@ class Join(ComposedSource):
         if not by_key:
             _check_lengths(parts)
         if self._check_partner:
-            _check_partners(parts, by_key)
-            _check_cuts(parts)
+            _check_pairing(parts, by_key)
         if by_key:
             keys = _all_keys(parts[0])
             return JoinedStorage(parts, holders, [None, *(_matches(keys, parts[0], part) for part in parts[1:])])
@@ -156,6 +155,25 @@ def _check_lengths(parts: list[Storage]) -> None:
             )
 
 
+def _check_pairing(parts: list[Storage], by_key: bool) -> None:
+    """Two mixtures pair their sources one by one, so those are checked too."""
+    _check_partners(parts, by_key)
+    _check_cuts(parts)
+    firsts = [] if by_key else map(first_of_joins, parts)
+    blends = [(each.name, each.blend) for each in firsts if isinstance(each, ComposedStorage) and each.blend]
+    if len(blends) < 2:
+        return
+    for (name, blend), (other_name, other) in itertools.pairwise(blends):
+        if blend.listing != other.listing:
+            raise UsageError(
+                f"{name} and {other_name} differ in their weights or in their sources' lengths, so their samples would "
+                "not line up. Join each source with its column, and mix the joins. If the samples are unrelated, pass "
+                "check_partner=False to Join"
+            )
+    for sources in zip(*(blend.sources for _, blend in blends), strict=True):
+        _check_pairing(list(sources), by_key)
+
+
 def _check_cuts(parts: list[Storage]) -> None:
     """One token too many in a document would shift all later labels, and seldom change the number of rows."""
     firsts: dict[int, Storage] = {}
@@ -169,15 +187,31 @@ def _check_cuts(parts: list[Storage]) -> None:
 
 
 def partner_entry(partner: Storage) -> dict[str, str]:
-    """What a file that is computed from `partner` stores of it. A join is known by its first part."""
-    while isinstance(partner, JoinedStorage):
-        partner = partner.parts[0]
-    return {"name": portable_name(partner), "digest": partner.description.digest}
+    """What a file that is computed from `partner` stores of it. It still fits when that gains or loses columns."""
+    return {"name": portable_name(first_of_joins(partner)), "digest": without_columns(partner)[0]}
+
+
+def first_of_joins(storage: Storage) -> Storage:
+    """A join has the samples of its first part, in their order."""
+    while isinstance(storage, JoinedStorage):
+        storage = storage.parts[0]
+    return storage
+
+
+def without_columns(storage: Storage) -> tuple[str, Storage]:
+    """The digest that a source would have if each join were only its first part, and the dataset it is taken from."""
+    first = first_of_joins(storage)
+    if not isinstance(first, SubsetStorage):
+        return first.description.digest, first
+    digest, whole = without_columns(first.parts[0])
+    if digest == first.parts[0].description.digest:  # This saves going through a long list of indices again.
+        return first.description.digest, whole
+    return subset_digest(digest, first.indices), whole
 
 
 def _check_partners(parts: list[Storage], by_key: bool) -> None:
     """A recorded partner must be among the parts, unless they are all linked without it, as two columns of it are."""
-    known = {each.description.digest for part in parts for each in all_within(part)}
+    known = {without_columns(each)[0] for part in parts for each in all_within(part)}
     found = [list(_identities(part, by_key, known)) for part in parts]
     digests = [{digest for digest, _ in own} for own in found]
     present = {digest for own in found for digest, partner in own if partner is None}

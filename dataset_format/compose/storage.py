@@ -6,7 +6,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,11 +68,21 @@ def composed_digest(*terms: Any) -> str:
     return digest.hexdigest()
 
 
+class Blend(NamedTuple):
+    """A mixture's sources, and a digest of all that decides which of their samples each index stands for."""
+
+    sources: Sequence[Storage]
+    listing: str
+
+
 class ComposedStorage(Storage):
     """A dataset that is made of `parts`. Its `lanes` say where each field of each sample is stored.
 
     Field numbers and indices are those of its own description, in what it is asked and in the errors that it raises.
     """
+
+    #: Only a mixture has one.
+    blend: Blend | None = None
 
     def __init__(self, name: str, description: Description, parts: Sequence[Storage], lanes: Sequence[Lane]) -> None:
         super().__init__(name, description, [])
@@ -179,18 +189,17 @@ class ComposedStorage(Storage):
     def record_slices(self, field_number: int) -> Iterator[tuple[Array, Array]]:
         self.check_open()
         lane = self._lane_with[field_number]
-        slices = (each for leaf, picks in lane.origins for each in _picked_slices(leaf, picks[field_number]))
         if lane.route is None:
-            yield from slices
+            yield from (each for leaf, picks in lane.origins for each in _picked_slices(leaf, picks[field_number]))
             return
-        count, done = int(lane.bounds[-1]), 0
-        records, intact = np.empty(count, self.description.fields[field_number].record_type), np.empty(count, bool)
-        for own_records, own_intact in slices:
-            own = slice(done, done + len(own_records))
-            records[own], intact[own], done = own_records, own_intact, own.stop
+        record_type, reader = self.description.fields[field_number].record_type, _RecordReader()
         for start in range(0, len(self), _SLICE_LENGTH):
             places = lane.route(np.arange(start, min(start + _SLICE_LENGTH, len(self))))
-            yield records[places], intact[places]
+            records, intact = np.empty(len(places), record_type), np.empty(len(places), bool)
+            for number, own in groups_of(np.searchsorted(lane.bounds[1:-1], places, "right")).items():
+                leaf, picks = lane.origins[number]
+                records[own], intact[own] = reader.read(leaf, picks[field_number], places[own] - lane.bounds[number])
+            yield records, intact
 
     def path_of(self, index: int, field_number: int | None = None) -> str:
         origin, own = self._lane_with[field_number or 0].find(index)
@@ -251,6 +260,27 @@ def _picked_slices(leaf: Storage, pick: Pick) -> Iterator[tuple[Array, Array]]:
             yield np.full(count, pick.constant, np.int64), np.ones(count, bool)
     else:
         yield from ((relabel(records, pick.labels), intact) for records, intact in leaf.record_slices(pick.number))
+
+
+class _RecordReader:
+    """Reads records in any order. It reads a leaf's whole index, but only once for all subsets of the same files."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, str, int], tuple[Array, Array]] = {}
+
+    def read(self, leaf: Storage, pick: Pick, indices: Array) -> tuple[Array | int, Array | bool]:
+        """The records, and whether the row of each passes its checksum."""
+        if pick.number is None:
+            return pick.constant, True
+        if (key := (leaf.name, leaf.description.digest, pick.number)) not in self._known:
+            records = np.empty(len(leaf), leaf.description.fields[pick.number].record_type)
+            intact, done = np.empty(len(leaf), bool), 0
+            for own_records, own_intact in leaf.record_slices(pick.number):
+                own = slice(done, done + len(own_records))
+                records[own], intact[own], done = own_records, own_intact, own.stop
+            self._known[key] = records, intact
+        records, intact = self._known[key]
+        return relabel(records[indices], pick.labels), intact[indices]
 
 
 class SubsetStorage(ComposedStorage):

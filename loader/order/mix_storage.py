@@ -10,13 +10,13 @@ import numpy as np
 
 from ...dataset_format.common.memory import Array
 from ...dataset_format.compose.concatenation import Concatenation
-from ...dataset_format.compose.join import JoinedStorage
+from ...dataset_format.compose.join import first_of_joins, without_columns
 from ...dataset_format.compose.storage import (
+    Blend,
     ComposedStorage,
     SubsetStorage,
     composed_digest,
     portable_name,
-    subset_digest,
 )
 from ...dataset_format.read.blocks import block_length
 from ...dataset_format.read.storage import Storage
@@ -42,6 +42,8 @@ class MixedStorage(ComposedStorage):
         )
         self.listing = _Listing(mixture, samples.bounds)
         super().__init__(samples.name, description, [samples], [lane.taking(self.listing) for lane in samples.lanes])
+        part_lengths = [len(part) for part in samples.parts]
+        self.blend = Blend(samples.parts, composed_digest(mixture.turns.tree, mixture.lengths, part_lengths))
 
 
 class _Listing:
@@ -68,7 +70,7 @@ def unabridged(storage: Storage) -> Storage:
 
 def mixed_storage_of(storage: Storage) -> MixedStorage | None:
     """The mixture whose whole listing this dataset's samples are, if there is one."""
-    first = _first_of_joins(storage)
+    first = first_of_joins(storage)
     return first if isinstance(first, MixedStorage) and len(first) == first.mixture.length else None
 
 
@@ -94,31 +96,11 @@ def mixture_of(parts: Sequence[Storage], weights: Sequence[float], least_length:
 def _as_part(storage: Storage) -> Ingredient | SourceMixture:
     if (mixed := mixed_storage_of(storage)) is not None:
         return mixed.mixture
-    first = _first_of_joins(storage)
+    first = first_of_joins(storage)
     places = first.indices if isinstance(first, SubsetStorage) and isinstance(first.indices, np.ndarray) else None
-    digest, whole = _without_columns(storage)
+    # A source's order depends on none of its columns, so a saved state still fits when it gains one.
+    digest, whole = without_columns(storage)
     return Ingredient(portable_name(first), len(storage), digest, block_length(whole.description), places)
-
-
-def _without_columns(storage: Storage) -> tuple[str, Storage]:
-    """The digest that a source would have if each join were only its first part, and the dataset that it is taken from.
-
-    A source's order depends on nothing else, so a saved state still fits when the source gains a column.
-    """
-    first = _first_of_joins(storage)
-    if not isinstance(first, SubsetStorage):
-        return first.description.digest, first
-    digest, whole = _without_columns(first.parts[0])
-    if digest == first.parts[0].description.digest:  # This saves going through a long list of indices again.
-        return first.description.digest, whole
-    return subset_digest(digest, first.indices), whole
-
-
-def _first_of_joins(storage: Storage) -> Storage:
-    """A join has the samples of its first part, in their order."""
-    while isinstance(storage, JoinedStorage):
-        storage = storage.parts[0]
-    return storage
 
 
 def by_index(storage: Storage, values_of: Callable[[Population], Array]) -> Callable[[Array], Array]:

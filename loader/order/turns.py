@@ -48,25 +48,25 @@ class Turns:
         self.shares = np.array(list(_shares(weights, 1.0)))
         rows = [[0, 0, _NONE, _NONE, _NONE] for _ in self.shares]
         self._root = _grow(weights, rows, count())
-        self._tree = np.array(rows, np.int64)
+        self.tree = np.array(rows, np.int64)
 
     def at(self, positions: Array, key: int) -> tuple[Array, Array]:
         """The source at each position, and the number of turns that it has had before."""
         turns = np.array(positions, np.int64)
         sources = np.empty_like(turns)
-        _deal(self._tree, self._root, np.uint64(key), turns, sources)
+        _deal(self.tree, self._root, np.uint64(key), turns, sources)
         return sources, turns
 
     def between(self, start: int, stop: int, key: int) -> Array:
         """The source at each position of a stretch."""
         layers, marks = np.empty((2, stop - start), np.int32), np.empty(stop - start, np.uint8)
-        _deal_stretch(self._tree, np.uint64(key), self._counts(start, key), self._counts(stop, key), layers, marks)
+        _deal_stretch(self.tree, np.uint64(key), self._counts(start, key), self._counts(stop, key), layers, marks)
         return np.asarray(layers[0])
 
     def position_of(self, sources: Array, turns: Array, key: int) -> Array:
         """The inverse of `at`. The sources must have a weight."""
         positions = np.array(turns, np.int64)
-        _climb(self._tree, np.uint64(key), np.array(sources, np.int64), positions)
+        _climb(self.tree, np.uint64(key), np.array(sources, np.int64), positions)
         return positions
 
     def counts_before(self, position: int, key: int) -> Array:
@@ -74,9 +74,9 @@ class Turns:
         return self._counts(position, key)[: len(self.shares)]
 
     def _counts(self, position: int, key: int) -> Array:
-        counts = np.zeros(len(self._tree), np.int64)
+        counts = np.zeros(len(self.tree), np.int64)
         counts[self._root] = position
-        _count(self._tree, np.uint64(key), counts)
+        _count(self.tree, np.uint64(key), counts)
         return counts
 
 

@@ -131,7 +131,8 @@ def test_a_replacing_field_brings_its_type_and_classes(columns, tmp_path):
 
 def test_the_classes_of_later_parts_are_compared_in_a_mixture(columns):
     def styled(name, classes, styles):
-        return Join(columns(name, "number", classes=classes), columns(f"{name}-style", "square", classes=styles))
+        labels = columns(name, "number", [0] * COUNT, classes=classes)
+        return Join(labels, columns(f"{name}-style", "square", classes=styles))
 
     first, same, other = styled("a", ["a"], ["x", "y"]), styled("b", ["b"], ["x", "y"]), styled("c", ["a"], ["y", "x"])
     assert list(Dataset(Mix({first: 1, same: 1})).fields) == ["number", "square"]
@@ -207,6 +208,29 @@ def test_partners_are_followed_through_subsets(columns):
     keyed = columns("keyed", "text", SHUFFLED, keyed=True, partner=right)
     assert loaded(Join(whole[chosen], keyed, on="key")) == expected(["data", "text"], chosen)
     refused(Join(columns("like", "number", keyed=True), keyed, on="key"), "was written for right.stoker")
+
+
+def test_a_column_of_a_filtered_join_fits_that_subset_with_any_other_columns(columns):
+    right, chosen = columns("right", "data"), SHUFFLED[:9]
+    numbers, texts = columns("numbers", "number", partner=right), columns("texts", "text", partner=right)
+    good = Dataset(Join(right, numbers))[chosen]
+    whole = columns("whole", "square", chosen, partner=good)
+    shards = [columns(f"shard{n}", "square", chosen[n : n + 5], partner=good[n : n + 5]) for n in (0, 5)]
+    for source in (right, Join(right, numbers), Join(right, numbers, texts)):
+        for squares in (whole, shards):
+            assert Dataset(Join(Dataset(source)[chosen], squares)).column("square").tolist() == list(chosen**2)
+            refused(Join(Dataset(source)[chosen[::-1]], squares), "was written for a subset of")
+
+
+def test_two_mixtures_join_only_if_their_sources_line_up(columns):
+    web, art = columns("web", "number"), columns("art", "number", range(40, 80))
+    of_web, of_art = columns("of-web", "square", partner=web), columns("of-art", "square", range(40, 80), partner=art)
+    joined = Dataset(Join(Mix({web: 0.7, art: 0.3}), Mix({of_web: 7, of_art: 3})))
+    assert (joined.column("number") ** 2 == joined.column("square")).all()
+    refused(Join(Mix({web: 1, art: 1}), Mix({of_art: 1, of_web: 1})), "of-art.stoker was written for art.stoker")
+    unrelated = Mix({web: 3, art: 1}), Mix({of_web: 1, of_art: 3})
+    refused(Join(*unrelated), r"Mix\(.*web.* and Mix\(.*of-web.* differ in their weights")
+    assert len(Dataset(Join(*unrelated, check_partner=False))) == 160
 
 
 def test_a_state_fits_only_the_join_that_saved_it(columns):
