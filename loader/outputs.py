@@ -38,9 +38,10 @@ def resolve_outputs(
     names = storage.description.field_names
     if not isinstance(pipelines, Mapping):
         raise PipelineError(f"pipelines must be a dict from field names ({_listed(names)}) to lists of operations")
-    for name, reason in storage.left_out.items():
-        if pipelines.get(name, reason) is not None:
-            raise PipelineError(f"{storage.name}: {reason}. Leave the field out, with pipelines={{{name!r}: None}}")
+    if kept := {name: reason for name, reason in storage.left_out.items() if pipelines.get(name, reason) is not None}:
+        first, *others = kept.values()
+        which = "it out, and the other fields that differ" if others else "the field out"
+        raise PipelineError(f"{storage.name}: {first}. Leave {which}, with pipelines={dict.fromkeys(kept)}")
     pipelines = {name: given for name, given in pipelines.items() if name not in storage.left_out}
     order = [*names, *(name for name in pipelines if name not in names)]
     chains: dict[str, Chain] = {}

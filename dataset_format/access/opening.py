@@ -177,24 +177,29 @@ def _names(source: DatasetSource) -> list[str]:
     return names
 
 
-def _listed_shards(source: object) -> Iterable[object]:
+def _listed_shards(source: Any) -> Iterator[object]:
+    """The items of a list of shards, one at a time, so that a long iterable of other things is refused at once."""
     if isinstance(source, set | frozenset | Iterator):  # The order of `Path.glob`, for one, differs between machines.
         kind = "an iterator" if isinstance(source, Iterator) else "a set"
         raise UsageError(f"shards need a lasting order, which {kind} does not have. Pass sorted(shards)")
-    is_list = isinstance(source, Iterable) and not isinstance(source, bytes | Mapping)
-    items: Iterable[object] = source if is_list else [source]  # type: ignore[assignment]
-    for item in items:
+    if isinstance(source, Mapping):
+        raise UsageError(
+            f"a dataset is named by a path, a URL or a list of them, not by a {type(source).__name__}. To draw from "
+            "several datasets by weight, pass Mix({source: weight, ...})"
+        )
+    is_list = isinstance(source, Iterable) and not isinstance(source, bytes)
+    if not is_list and hasattr(source, "__getitem__") and not isinstance(source, bytes):
+        raise UsageError(
+            f"a dataset is named by a path, a URL or a list of them, not by a {type(source).__name__}. "
+            "Give the path of a Stoker file, which DatasetWriter makes of any dataset. For a subset, pass indices="
+        )
+    for item in source if is_list else [source]:
         if isinstance(plain_source(item), ComposedSource):
             raise UsageError(
                 f"a list names the shards of one dataset, so it cannot hold a {type(item).__name__}. Combine "
                 "datasets with Join or Mix"
             )
-    if not is_list and hasattr(source, "__getitem__") and not isinstance(source, bytes | Mapping):
-        raise UsageError(
-            f"a dataset is named by a path, a URL or a list of them, not by a {type(source).__name__}. "
-            "Give the path of a Stoker file, which DatasetWriter makes of any dataset. For a subset, pass indices="
-        )
-    return items
+        yield item
 
 
 def _expand_unless_file(name: str) -> list[str]:

@@ -15,6 +15,9 @@ from ..read.storage import Storage
 
 # These types keep class numbers among their stored values, which are handed over as they are.
 _TYPES_WITH_LABELS = ("boxes", "mask", "instances")
+_INTEGER_LABEL_NAMES = ("label", "labels", "cls", "target")
+# Under one of these names, these types hold class numbers or a value for each class.
+_OTHER_LABEL_NAMES, _OTHER_LABEL_TYPES = ("label", "labels"), ("array", "tensor", "float")
 #: The entry of a file's metadata that lists, by field, the names of categories other than its classes.
 CLASS_NAMES_KEY = "class_names"
 _ONE_LIST = "To keep it, write the sources with one list of class names: `--classes-from`, or `classes=`"
@@ -52,7 +55,7 @@ def match_classes(parts: Sequence[Storage]) -> MatchedClasses:
         for entry in fields:
             if ambiguity:
                 unmatched[entry.name] = f"the labels in {entry.name!r} cannot be matched, since {ambiguity}"
-            elif is_renumbered and (obstacle := _obstacle(entry, fields)):
+            elif is_renumbered and (obstacle := _obstacle(entry, fields, part.description)):
                 unmatched.setdefault(
                     entry.name, f"{named[0].name} and {part.name} number their classes differently, and {obstacle}"
                 )
@@ -67,12 +70,20 @@ def label_fields(description: Description) -> list[FieldEntry]:
     fields = [entry for entry in description.fields if entry.name not in others]
     integers = [entry for entry in fields if entry.type == "int"]
     lists = [entry for entry in fields if "num_classes" in entry.parameters]
-    if named := [entry for entry in integers if entry.name.lower() in ("label", "cls", "target")]:
+    if named := [entry for entry in integers if entry.name.lower() in _INTEGER_LABEL_NAMES]:
         return named + [entry for entry in lists if entry.parameters["num_classes"] == len(description.classes or ())]
-    # A field whose values reach beyond the classes, such as an id or a width, holds something else.
-    in_range = [entry for entry in integers if entry.range_of("").high < len(description.classes or ())]
-    within_values = lists + [entry for entry in fields if entry.type in _TYPES_WITH_LABELS]
-    return within_values or in_range or integers
+    within_values = [entry for entry in fields if entry in lists or _has_labels_within(entry)]
+    return within_values or [entry for entry in integers if _fits_classes(entry, description)] or integers
+
+
+def _has_labels_within(entry: FieldEntry) -> bool:
+    is_named = entry.name.lower() in _OTHER_LABEL_NAMES and entry.type in _OTHER_LABEL_TYPES
+    return is_named or entry.type in _TYPES_WITH_LABELS
+
+
+def _fits_classes(entry: FieldEntry, description: Description) -> bool:
+    """Values beyond the classes suggest something else, such as an id or a width, unless the field's name is clear."""
+    return entry.name.lower() in _INTEGER_LABEL_NAMES or entry.range_of("").high < len(description.classes or ())
 
 
 def names_by_field(description: Description) -> dict[str, Any]:
@@ -105,13 +116,15 @@ def _keys_of(names: Sequence[str]) -> Iterator[tuple[str, int]]:
         seen[name] += 1
 
 
-def _obstacle(entry: FieldEntry, fields: Sequence[FieldEntry]) -> str | None:
+def _obstacle(entry: FieldEntry, fields: Sequence[FieldEntry], description: Description) -> str | None:
     """Why a field cannot be renumbered, given all that may hold its dataset's labels."""
     if entry.type != "int":
         return f"the labels within the field {entry.name!r} cannot be renumbered. {_ONE_LIST}"
     integers = [each.name for each in fields if each.type == "int"]
     if len(integers) > 1:
         return f"it is not clear which of the fields {integers} holds the labels. {_ONE_LIST}"
+    if not _fits_classes(entry, description):
+        return f"it is not clear whether {entry.name!r} holds the labels, as it has values beyond them. {_ONE_LIST}"
     return None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 from ..files.locations import public_name
 from ..read.storage import Storage
@@ -28,6 +28,18 @@ class ComposedSource(ABC):
 
     def __init__(self, parts: Iterable[DatasetSource]) -> None:
         self._parts = tuple(map(plain_source, parts))
+
+    def __len__(self) -> NoReturn:
+        raise TypeError(
+            f"a {type(self).__name__} holds only the names of its parts. To count, index or iterate over its samples, "
+            "open it: Dataset(source)"
+        )
+
+    def __getitem__(self, index: object) -> NoReturn:
+        self.__len__()
+
+    def __bool__(self) -> bool:
+        return True
 
     @abstractmethod
     def _compose(self, parts: list[Storage], options: ReadOptions) -> Storage:

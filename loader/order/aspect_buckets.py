@@ -182,7 +182,7 @@ class BucketSchedule:
 
     def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice, check: str = "") -> RemainingBatches:
         """`check` lists the cuts that the epoch has had so far."""
-        self._warn_of_small_buckets(rank_slice)
+        warn_of_small_buckets(self.buckets, self._sizes, rank_slice, "the same {:,} samples out of every epoch")
         key, cut = derive_key("order", seed, epoch), _Cut.of(start, rank_slice)
         found = re.findall(r"(\d{1,18}):([1-9]\d{0,17}):(\d{1,18});", check if start else "")
         cuts = [_Cut(*map(int, numbers)) for numbers in found] or [cut._replace(start=0)]
@@ -197,17 +197,6 @@ class BucketSchedule:
             spare=lambda number: int(self._population.draw(np.array([number % len(self._population)])).indices[0]),
             check="".join(map(str, cuts)),
         )
-
-    def _warn_of_small_buckets(self, rank_slice: RankSlice) -> None:
-        """`drop_last` leaves out other samples in each epoch, except in a bucket that has no full step at all."""
-        small = np.flatnonzero((self._sizes > 0) & (self._sizes < fewest_taken(rank_slice))).tolist()
-        if rank_slice.drop_last and len(small):
-            warnings.warn(
-                f"drop_last=True leaves the same {self._sizes[small].sum():,} samples out of every epoch, since their "
-                f"buckets do not fill one step of {rank_slice.step_size}: {[self.buckets[n] for n in small]!s:.200}. "
-                "Pass drop_last=False, or give AspectBucketOrder sizes= without those",
-                stacklevel=1,
-            )
 
     def _steps_after(self, key: int, position: int, cuts: Sequence[_Cut]) -> _Steps:
         used = np.zeros_like(self._sizes)
@@ -244,6 +233,21 @@ class BucketSchedule:
             indices, occurrences = self._population.draw(self._members[self._starts[bucket] + shuffled])
             reached = FINISHED if end == last_end else end
             yield RankBatch(indices, occurrences + (laps << LAP_BITS), reached, self.buckets[bucket])
+
+
+def warn_of_small_buckets(buckets: Sequence[tuple[int, int]], sizes: Array, rank_slice: RankSlice, loss: str) -> None:
+    """`drop_last` leaves out other samples in each epoch, except in a bucket that has no full step at all.
+
+    `loss` says which are left out, and is formatted with their number.
+    """
+    small = np.flatnonzero((sizes > 0) & (sizes < fewest_taken(rank_slice))).tolist()
+    if rank_slice.drop_last and len(small):
+        warnings.warn(
+            f"drop_last=True leaves {loss.format(sizes[small].sum())}, since their buckets do not fill one step of "
+            f"{rank_slice.step_size}: {[buckets[n] for n in small]!s:.200}. Pass drop_last=False, or give "
+            "AspectBucketOrder sizes= without those",
+            stacklevel=1,
+        )
 
 
 def fewest_taken(rank_slice: RankSlice) -> int:

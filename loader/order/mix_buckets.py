@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...dataset_format.common.arguments import format_size
+from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.memory import Array
 from ...pipeline.jit.draws import derive_key
-from .aspect_buckets import fewest_taken
+from .aspect_buckets import fewest_taken, warn_of_small_buckets
 from .mix_schedule import BegunEpoch, MixSchedule, no_times
 from .mix_stream import RandomStream
 from .mixture import SourceMixture
@@ -23,6 +25,9 @@ from .schedule import FINISHED, LAP_BITS, RankBatch, RankSlice, RemainingBatches
 
 # An epoch's samples are sorted into aspect buckets this many at a time, to bound the memory that it takes.
 _POSITIONS_AT_ONCE = 1 << 18
+# Planning an epoch of aspect buckets takes about this much memory for each sample. A small weight can make the default
+# epoch far longer than anyone meant, so past some length the user must ask for it.
+_BYTES_TO_PLAN, _LONGEST_DEFAULT_EPOCH = 40, 1 << 30
 
 
 class LengthMixSchedule(MixSchedule):
@@ -112,6 +117,12 @@ class AspectMixSchedule(MixSchedule):
         buckets: Sequence[tuple[int, int]],
     ) -> None:
         super().__init__(mixture, num_samples, RandomStream)
+        if num_samples is None and mixture.length > _LONGEST_DEFAULT_EPOCH:
+            raise UsageError(
+                f"an epoch that uses up every source of this mixture has {mixture.length:,} samples, and sorting them "
+                f"into aspect buckets would take {format_size(_BYTES_TO_PLAN * mixture.length)} on each rank. Give Mix "
+                "num_samples= for shorter epochs; each source goes on from one epoch to the next"
+            )
         self._buckets_of, self.buckets = buckets_of, buckets
         self._buckets_digest = fingerprint(np.array(buckets, "<i8"))
         self.name = f"aspect buckets by {field!r}, of a mixture"
@@ -146,6 +157,9 @@ class AspectMixSchedule(MixSchedule):
     def _batches(self, seed: int, begun: BegunEpoch, start: int) -> RemainingBatches:
         placement, rank_slice = begun.placement, begun.rank_slice
         steps, stream = self._steps(seed, begun), self._stream(seed, placement)
+        if not placement.base:  # Otherwise the steps are only those of the rest of the epoch.
+            sizes = np.bincount(steps.buckets, steps.counts).astype(np.int64)
+            warn_of_small_buckets(self.buckets, sizes, rank_slice, "all samples of some shapes out of an epoch")
         own = np.flatnonzero((steps.ends > start) & (steps.counts >= fewest_taken(rank_slice)))
         last_end = steps.ends[steps.counts >= fewest_taken(rank_slice._replace(rank=0))].max(initial=0)
 

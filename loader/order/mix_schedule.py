@@ -81,7 +81,7 @@ class MixSchedule:
     """Gives each rank its batches of a mixture. Its subclasses rearrange them into buckets."""
 
     buckets: Sequence[tuple[int, int]] = ()
-    #: Where the run was last restored to, or else its start, and the epochs that have begun since then.
+    #: Where the run was last restored or set back to, or else its start, and the epochs that have begun since then.
     _bookmark: Bookmark
     _begun: dict[int, BegunEpoch]
 
@@ -104,6 +104,9 @@ class MixSchedule:
         return rank_slice.num_steps(0, self._length)
 
     def remaining(self, seed: int, epoch: int, start: int, rank_slice: RankSlice, check: str = "") -> RemainingBatches:
+        if epoch < self._bookmark.epoch:
+            # This epoch may start at a change of weights, as the bookmark's does. That one must then come after it.
+            self._bookmark = self.bookmark(seed, epoch, 0, rank_slice)
         begun, before = self._begin(epoch, start, rank_slice), self._begun.get(epoch)
         # Each epoch starts where the one before it ends. If this one's end has changed, later ones must be forgotten.
         if before is None or _end_of(before) != _end_of(begun):

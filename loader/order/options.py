@@ -66,6 +66,8 @@ def _mix_schedule(storage: Storage, mixed: MixedStorage, order: OrderOption | Sa
     mixture, num_samples = mixed.mixture, mixed.num_samples
     if isinstance(order, OrderOption):
         return MixSchedule(mixture, num_samples, _STREAMS[order])
+    if isinstance(order, AspectBucketOrder | BucketedOrder) and order.field in storage.left_out:
+        raise UsageError(f"{storage.name}: {storage.left_out[order.field]}. Bucket by a field that all sources share")
     if isinstance(order, AspectBucketOrder):
         return AspectMixSchedule(
             mixture, num_samples, order.field, by_index(storage, order._bucket_numbers), order.buckets

@@ -27,6 +27,7 @@ from stoker import (
     UsageError,
     WeightedOrder,
 )
+from stoker.dataset_format.read.storage import Storage
 from stoker.fields import BoxField, FloatField, IntField, MultiLabelField, NDArrayField, TextField
 from stoker.fields.decoders import CenterCropRGBImageDecoder
 
@@ -176,10 +177,14 @@ def test_sources_may_differ_in_codec_and_size(tmp_path):
 def test_fields_that_differ_must_be_dropped(tmp_path):
     web = write(tmp_path / "web", {"id": IntField(), "score": FloatField(), "url": TextField()}, [(1, 0.5, "u")])
     art = write(tmp_path / "art", {"score": IntField(), "id": IntField()}, [(7, 2)])
-    with pytest.raises(PipelineError, match=r"'score' is float.* in .*web, but int in .*art.*'score': None"):
+    with pytest.raises(
+        PipelineError, match=r"'score' is float.* in .*web, but int in .*art.*{'score': None, 'url': None}"
+    ):
         Loader(Mix({web: 1, art: 1}))
     with pytest.raises(PipelineError, match=r"web has the field 'url', but .*art does not"):
         Loader(Mix({web: 1, art: 1}), pipelines={"score": None})
+    with pytest.raises(UsageError, match=r"web has the field 'url', but .*art does not. Bucket by"):
+        Loader(Mix({web: 1, art: 1}), order=BucketedOrder("url"))
     assert sorted(Job(Mix({web: 1, art: 1}), pipelines={"score": None, "url": None}).samples(1)) == [1, 2]
 
 
@@ -204,8 +209,8 @@ def test_a_list_with_a_name_twice_mixes_with_itself(tmp_path):
     assert sorted(Dataset(Mix({first: 1, second: 1})).column("label")) == [0, 1]
 
 
-def with_field(field, value):
-    return lambda path, classes: write(path, {"label": field, "n": FloatField()}, [(value, 0.5)], classes=classes)
+def with_field(field, value, name="label"):
+    return lambda path, classes: write(path, {name: field, "n": FloatField()}, [(value, 0.5)], classes=classes)
 
 
 @pytest.mark.parametrize(
@@ -215,6 +220,7 @@ def with_field(field, value):
         (labelled, ["x", "x"], "has . classes named 'x' and .* has ."),
         (lambda path, classes: labelled(path, classes, target=0), ["y", "x"], "not clear which of the fields"),
         (with_field(MultiLabelField(2), [0]), ["y", "x"], "a and .*b number their classes differently"),
+        (with_field(NDArrayField(np.float32, (2,)), np.ones(2, np.float32)), ["y", "x"], "cannot be renumbered"),
         (with_field(BoxField(), [[0, 0, 1, 1]]), ["y", "x"], "a and .*b number their classes differently"),
     ],
 )
@@ -223,6 +229,13 @@ def test_labels_that_cannot_be_matched_are_refused(tmp_path, make, other_classes
     with pytest.raises(PipelineError, match=f"{cause}.*one list of class names"):
         Loader(Mix({first: 1, make(tmp_path / "b", other_classes): 1}))
     assert "label" in Dataset(Mix({first: 1, make(tmp_path / "b", ["x", "y"]): 1})).fields
+
+
+def test_an_id_is_not_renumbered_for_being_the_only_integer(tmp_path):
+    fields = {"id": IntField(), "kind": TextField()}
+    first, second = (write(tmp_path / n, fields, [(0, n), (1, n), (2, n)], classes=[n]) for n in "ab")
+    with pytest.raises(PipelineError, match="not clear whether 'id' holds the labels"):
+        Loader(Mix({first: 1, second: 1}))
 
 
 def test_other_categories_whose_names_differ_are_refused(tmp_path):
@@ -328,6 +341,25 @@ def test_a_mixture_is_filtered_source_by_source(files):
         Loader(Mix({files[0]: 1})).filter("id", lambda id: id < 3)
     kept = Loader(files[0]).filter("id", lambda id: id < 3).indices
     assert Job(Mix({Dataset(files[0])[kept]: 1})).samples(until_epoch=1) == [0, 1, 2]
+
+
+def test_a_mixture_is_not_taken_for_a_dataset_nor_a_dict_for_a_mixture(files, tmp_path):
+    writer = DatasetWriter(tmp_path / "copy", {"id": IntField()}, num_workers=1, progress=False)
+    mix = Mix({files[2]: 1})
+    assert mix
+    for use in (len, list, lambda mix: mix[0], writer.from_indexed_dataset, writer.from_iterable):
+        with pytest.raises(TypeError, match=r"a Mix holds only the names.*Dataset\(source\)"):
+            use(mix)
+    with pytest.raises(UsageError, match=r"not by a dict.*pass Mix\("):
+        Loader({files[0]: 1})
+
+
+def test_a_column_reads_a_file_once_for_all_subsets_of_it(files, monkeypatch):
+    whole, scans, scan = Dataset(files[1]), [], Storage.record_slices
+    monkeypatch.setattr(Storage, "record_slices", lambda *arguments: scans.append(1) or scan(*arguments))
+    mix = Mix([*((whole[n::4], 1) for n in range(4)), (files[0], 0)], source_field="source")
+    ids, sources = (Dataset(mix).column(name) for name in ("id", "source"))
+    assert sorted(ids - STRIDE) == list(range(64)) and (ids % 4 == sources).all() and len(scans) == 1
 
 
 def test_a_repr_is_short_and_has_no_credentials():

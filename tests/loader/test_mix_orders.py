@@ -155,6 +155,18 @@ def test_an_interrupted_epoch_keeps_its_length_unless_num_samples_gives_another(
         assert [len(resumed.samples(until_epoch=epoch)) for epoch in (1, 2)] == [left, num_samples]
 
 
+@pytest.mark.parametrize("steps", [6, 7])
+def test_a_stage_with_new_weights_may_count_its_epochs_from_zero(files, steps):
+    job = Job(mix(files, [1, 1], num_samples=8), order="random")
+    ids = job.samples(steps)
+    (loader,) = Job(mix(files, [3, 0, 4], num_samples=8), state=job.state(), order="random").loaders
+    for epoch in range(5):
+        loader.set_epoch(epoch)
+        ids += [id for (batch,) in loader for id in batch.tolist()]
+    assert len(ids) == 4 * steps + 40
+    assert_no_repeats_or_skips(ids, LENGTHS)
+
+
 def test_a_rare_source_gets_its_share_when_the_weights_change_at_every_step(files):
     jobs, ids = [Job(mix(files, [19 + n / 100, 1], num_samples=10**6), 2) for n in range(2)], []
     for job, other in itertools.islice(itertools.cycle([jobs, jobs[::-1]]), 120):
@@ -218,6 +230,14 @@ def test_a_short_step_of_an_aspect_bucket_is_padded_or_dropped(shaped):
     source, options = mix(shaped, [2, 1, 3], num_samples=50), {"order": BY_ASPECT, **ONLY_IDS}
     assert {len(step) % 3 for step in Job(source, 2, 3, **options).steps(2)} == {0}
     assert {len(step) for step in Job(source, 2, 3, drop_last=True, **options).steps(2)} == {6}
+    with pytest.warns(UserWarning, match=r"all samples of some shapes .* step of 20: \[\(16, 8\), \(8, 16\)\]"):
+        assert {shape_of(id) for id in Job(source, 20, drop_last=True, **options).samples(1)} == {(2, 2)}
+
+
+def test_an_epoch_too_long_for_aspect_buckets_is_refused(shaped):
+    with pytest.raises(UsageError, match=r"3,500,000,0.. samples.*140.0 GB.*num_samples="):
+        Loader(mix(shaped, [1, 2e-9]), order=BY_ASPECT)
+    assert len(Job(mix(shaped, [1, 2e-9], num_samples=9), order=BY_ASPECT, **ONLY_IDS).samples(until_epoch=1)) == 9
 
 
 @pytest.mark.parametrize("order", ["random", BY_LENGTH, BY_ASPECT])
