@@ -21,6 +21,7 @@ _SCALED = "images of more than 8 bits, which load with 0..65535 scaled to 0..255
 _CUT = "images of floats, which load cut to whole numbers from 0 to 255"
 _BANDS = "images with further bands, which do not load"
 _FRAMES = "images with several frames or pages, of which only the first loads"
+_ANIMATED = Remark("warning", _FRAMES, "For a folder of GIFs, --videos keeps all", "A VideoField keeps all")
 _NO_DEEP_READER = Remark(
     "warning",
     "images of more than 8 bits, which load with 8",
@@ -88,7 +89,9 @@ def report_depth(image: Image.Image, data: bytes | None) -> None:
         report(_NO_DEEP_READER)
     if bands > len(image.mode.removesuffix("X") if image.mode.startswith("RGB") else image.getbands()):
         warn(_BANDS)
-    if frames > 1:
+    if frames > 1 and image.format == "GIF":
+        report(_ANIMATED)
+    elif frames > 1:
         warn(_FRAMES)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -169,7 +170,7 @@ class VideoField(BuiltinField):
     def _given_frames(self, frames: Any) -> Iterator[SourceFrame]:
         if isinstance(frames, np.ndarray) or is_tensor(frames):
             self._check_shape(tuple(frames.shape))
-        elif not isinstance(frames, Iterable) or isinstance(frames, Mapping | set):
+        elif not isinstance(frames, Iterable) or isinstance(frames, Mapping | set | io.IOBase):
             raise UsageError(f"expected a path, a file's bytes or frames in order, but got {type(frames).__name__}")
         rate = self.fps or DEFAULT_RATE
         for number, frame in enumerate(frames):

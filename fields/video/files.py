@@ -157,6 +157,8 @@ class VideoFile:
         if is_wanted := self._span[0] <= time < self._span[1]:
             if not self._count:
                 self._inspect(frame)
+            if _TRANSPARENT not in self._remarks and _is_transparent(frame):
+                self._remarks.append(_TRANSPARENT)
             self._count += 1
             check_video_size(self._count, *upright_size(frame, self.orientation))
         return Shown(frame, time, duration, is_wanted)
@@ -167,16 +169,17 @@ class VideoFile:
     def _inspect(self, frame: av.VideoFrame) -> None:
         """Find the orientation, and what will not be kept."""
         Converter().pixels(frame)  # Packets whose colours cannot be converted would otherwise fail only when loaded.
-        components = frame.format.components
         if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
             corner = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(np.float64)
             along = np.array([1, 0, 0, 1]) if abs(corner[0]) >= abs(corner[1]) else np.array([0, 1, 1, 0])
             self.orientation = _ORIENTATIONS.get(tuple(np.sign(corner * along).astype(int).tolist()), 1)
             self._remarks += [_ASKEW] * bool(np.abs(corner * (1 - along)).max() > np.abs(corner).max() / 100)
-        has_alpha = frame.format.has_palette or any(component.is_alpha for component in components)
-        if has_alpha and frame.to_ndarray(format="rgba", threads=1)[..., 3].min() < 255:
-            self._remarks.append(_TRANSPARENT)
-        self._remarks += [_DEEP] * (components[0].bits > 8) + [_SOUND] * bool(self._container.streams.audio)
+        # WebM keeps transparency beside the packets, where FFmpeg's own decoders do not look.
+        tags = {name.lower(): value for name, value in self._stream.metadata.items()}
+        self._remarks += [_TRANSPARENT] * (tags.get("alpha_mode") == "1")
+        self._remarks += [_DEEP] * (frame.format.components[0].bits > 8) + [_SOUND] * bool(
+            self._container.streams.audio
+        )
         self._remarks += [_MORE_STREAMS] * (len(self._videos) > 1)
 
     def report_losses(self) -> None:
@@ -187,6 +190,11 @@ class VideoFile:
             raise UsageError(f"the video has no frames{span} that can be decoded")
         for remark in self._remarks:
             report(remark)
+
+
+def _is_transparent(frame: av.VideoFrame) -> bool:
+    has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+    return has_alpha and bool(frame.to_ndarray(format="rgba", threads=1)[..., 3].min() < 255)
 
 
 class _Clock:

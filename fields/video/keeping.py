@@ -7,7 +7,6 @@ loader's is started at each flagged packet, and a frame gets the latest start th
 
 from __future__ import annotations
 
-import contextlib
 import struct
 from array import array
 from typing import Any, NamedTuple
@@ -53,8 +52,7 @@ class _Starts:
         self.starts.append(_NONE)
         packet = stamped_packet(data, len(self.starts) - 1, is_keyframe)
         for trial in self._trials:
-            with contextlib.suppress(av.FFmpegError):
-                self._add(trial, trial.decoder.send(packet))
+            self._add(trial, trial.decoder.send(packet))
 
     def compare(self, frames: list[Shown]) -> None:
         """Take frames of the plain decode, and end the trials that a later one has replaced."""
@@ -69,8 +67,7 @@ class _Starts:
     def end_trials(self, before: float) -> None:
         while self._trials and self._trials[0].start < before:
             trial = self._trials.pop(0)
-            with contextlib.suppress(av.FFmpegError):
-                self._add(trial, trial.decoder.send(None))
+            self._add(trial, trial.decoder.send(None))
 
     def _add(self, trial: _Trial, frames: list[av.VideoFrame]) -> None:
         for frame in frames:

@@ -95,7 +95,9 @@ class PacketDecoder:
             self._context.skip_frame = "DEFAULT" if is_wanted else "NONREF"
         try:
             return self._context.decode(packet)  # type: ignore[no-any-return]
-        except av.InvalidDataError:  # In an open group of pictures, some refer to frames before the keyframe.
+        except MemoryError:
+            raise
+        except av.FFmpegError:  # In an open group of pictures, some refer to frames before the keyframe.
             return []
 
 

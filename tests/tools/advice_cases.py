@@ -366,6 +366,7 @@ NOT_FOLLOWED += ["--fps drops frames", "shrinks only the videos", "can only make
 NOT_FOLLOWED += ["To store its episodes", "For videos, add --codec", "would load clips", "videos are kept as they are"]
 NOT_FOLLOWED += ["For videos, choose one of", "=drop leaves them out", "--fps would leave", "--column can only drop"]
 NOT_FOLLOWED += ["To load clips of them", "--videos makes them the samples", "on their own, without --videos"]
+NOT_FOLLOWED += ["For a folder of GIFs"]
 #: This is the command's wording of the advice that `VideoField` gives for packets that cannot be kept.
 NOT_FOLLOWED.append("Pass --codec tiled or --codec tiled-jpeg")
 

@@ -61,6 +61,24 @@ def test_files_that_are_named_one_by_one(tmp_path, convert, files):
     assert paths[1].read_bytes() == files[NAMES[1]]
 
 
+@pytest.mark.parametrize(("name", "kinds"), [("a.wmv", ("wmv2", "asf")), ("a.MTS", ("h264", "mpegts"))])
+def test_a_single_file_is_known_by_its_extension(tmp_path, convert, name, kinds):
+    files = {name: encoded_video(moving_frames(3, 32, 48), *kinds)}
+    assert holds(convert(put(tmp_path / "v", files) / name), files)
+
+
+def test_animated_gifs_are_pointed_to_the_flag(tmp_path, convert):
+    files = {f"a/{n}.gif": encoded_video(moving_frames(n, 16, 16), "gif", "gif", pix_fmt="rgb8") for n in (2, 3)}
+    folder = put(tmp_path / "gifs", files)
+    assert "only the first loads: 2, such as a/2.gif. For a folder of GIFs, --videos keeps all" in convert(folder).err
+    assert holds(convert(folder, "--videos"), files)
+
+
+def test_a_table_that_names_no_videos_says_so(tmp_path, convert):
+    table = put(tmp_path / "k", {"train.csv": b"label,youtube_id,time_start\nyoga,-3B32lodo2M,59\n"}) / "train.csv"
+    assert "a column of videos' paths is not in it" in convert(table, "--videos").err
+
+
 def test_a_folder_with_images_stays_one_of_images_without_the_flag(tmp_path, convert, files):
     folder = put(tmp_path / "mixed", files | {"walk/cover.png": png(0), "run/a.png": png(1)})
     outcome = convert(folder)

@@ -115,6 +115,27 @@ def test_false_keyframes_are_not_believed(tmp_path):
     assert all(np.array_equal(video[number], frame) for number, frame in enumerate(plain_frames(data)[0]))
 
 
+def test_loading_passes_over_the_same_refused_packets_as_writing(tmp_path, monkeypatch):
+    """Decoders refuse the frames that lead an open group with various errors."""
+
+    class Refusing:
+        def __init__(self, context):
+            self.context = context
+
+        def decode(self, packet):
+            if not (frames := self.context.decode(packet)):
+                raise av.PermissionError(1, "Operation not permitted")
+            return frames
+
+    def start(decoder, setup, start=PacketDecoder.__init__):
+        start(decoder, setup)
+        decoder._context = Refusing(decoder._context)
+
+    monkeypatch.setattr(PacketDecoder, "__init__", start)
+    data = encoded_video(FRAMES, **KINDS["open mpeg2"])
+    assert np.array_equal(stored(tmp_path / "kept", data)[0], plain_frames(data)[0])
+
+
 def test_frames_that_nothing_needs_are_not_decoded(tmp_path, monkeypatch):
     (video,), decoded, decode = stored(tmp_path / "kept", encoded_video(FRAMES, gop=30)), [], PacketDecoder.send
     monkeypatch.setattr(PacketDecoder, "send", lambda *call: decoded.extend(frames := decode(*call)) or frames)
@@ -263,6 +284,7 @@ def test_what_is_no_video_is_refused(tmp_path):
         (f"ffconcat version 1.0\nfile {tmp_path / 'a.mp4'}\n".encode(), "not a video file"),
         (sound, "no video stream"),
         (tmp_path / "missing.mp4", "No such file.*missing.mp4"),
+        (io.BytesIO(resized), "expected a path, a file's bytes or frames in order, but got BytesIO"),
         (resized, "size changes from 80x64 to 80x32 at frame 23"),
     ]:
         with pytest.raises(BadSampleError, match=message):
@@ -296,7 +318,8 @@ def test_packets_that_need_their_container_are_refused_with_a_cure(tmp_path):
         ({"pix_fmt": "yuv420p10le"}, "more than 8 bits"),
         ({"turn": (20,)}, "at a slant"),
         ({"frames": [rgba_frame(255)], "codec": "png", "container": "mov", "pix_fmt": "rgba"}, None),
-        ({"frames": [rgba_frame(9)], "codec": "png", "container": "mov", "pix_fmt": "rgba"}, "transparency"),
+        ({"frames": [rgba_frame(255), rgba_frame(9)], "codec": "png", "container": "mov", "pix_fmt": "rgba"}, "transp"),
+        ({"frames": [rgba_frame(9)], "codec": "vp9", "container": "webm", "pix_fmt": "yuva420p"}, "transparency"),
     ],
 )
 def test_what_is_not_kept_is_reported(settings, message, tmp_path):

@@ -1,4 +1,4 @@
-"""Finding out what kind of source a file is from its first bytes. Its name and extension are not used."""
+"""Finding out what kind of source a file is from its first bytes. Only a video is also known by its extension."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from .folders.tree import remark_on
 from .names import (
     SPLITS,
     archive_stem,
+    has_video_extension,
     head_of,
     is_hidden_folder,
     is_image_file,
@@ -118,6 +119,7 @@ COCO_TREE = COCO._replace(name="COCO dataset", options=YOLO.options)
 VOC = Kind("Pascal VOC dataset", "annotations.voc", lambda head: False, YOLO.options)
 #: The choices of `--annotations`. Without that flag, a folder or an archive is read as class folders.
 ANNOTATED_KINDS = {"coco": COCO_TREE, "yolo": YOLO, "voc": VOC}
+_VIDEO_FILE = Kind("video file", "video_files", starts_as_video, ("videos",))
 _FILE_KINDS = (
     STOKER,
     Kind("Parquet file", "tables.parquet", lambda head: head.startswith(b"PAR1"), _TABLE_OPTIONS),
@@ -125,7 +127,7 @@ _FILE_KINDS = (
     ZIP,
     Kind("FFCV file", "beton", _is_beton),
     TAR,
-    Kind("video file", "video_files", starts_as_video, ("videos",)),
+    _VIDEO_FILE,
     MANIFEST,
 )
 
@@ -237,7 +239,8 @@ def kind_of(path: Path) -> Kind:
         raise SourceError(f"{path} is {problem}")
     advice = next((text for magic, text in _ADVICE.items() if head.startswith(magic)), None)
     for kind in _FILE_KINDS:
-        if kind.recognises(head) and not (kind == MANIFEST and advice):
+        is_named = kind == _VIDEO_FILE and has_video_extension(path.name)  # Many containers have no fixed first bytes.
+        if is_named or (kind.recognises(head) and not (kind == MANIFEST and advice)):
             return _kind_of_text(start_of(path)) if kind == MANIFEST else kind
     known = ", ".join(kind.name for kind in (FOLDER, *_FILE_KINDS))
     advice = advice or f"For images or videos, give their folder. For another format, {_USE_PYTHON}"

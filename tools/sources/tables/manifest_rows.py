@@ -183,11 +183,12 @@ class Delimited(Rows):
         if layout is None and self._doubt:
             raise SourceError(f"{path} has no header, {self._doubt}")
         if layout is None:
-            wanted = f"the column '{options.image_column}'" if options.image_column else "a column of images' paths"
+            name, medium = options.image_column, options.medium
+            wanted = f"the column '{name}'" if name else f"a column of {medium}s' paths"
             raise SourceError(
                 f"{path} was read as a manifest, but {wanted} is not in it. It starts '{''.join(head).strip():.80}'. "
                 "Give the table a header such as 'path,label', or name the column with --image-column. "
-                "A table that names no image files needs DatasetWriter"
+                f"A table that names no {medium} files needs DatasetWriter"
             )
         self.separator, self._layout = layout.separator, layout
         FIELDS.check(_width(layout), f"{path} has")
