@@ -78,6 +78,8 @@ class Join(ComposedSource):
     def _compose(self, parts: list[Storage], options: ReadOptions) -> Storage:
         holders = self._holders(parts)
         by_key = self._on == "key"
+        if self._check_partner:
+            _check_cuts(parts)  # First, since it explains why rows of tokens differ in number.
         if not by_key:
             _check_lengths(parts)
         if self._check_partner:
@@ -158,7 +160,6 @@ def _check_lengths(parts: list[Storage]) -> None:
 def _check_pairing(parts: list[Storage], by_key: bool) -> None:
     """Two mixtures pair their sources one by one, so those are checked too."""
     _check_partners(parts, by_key)
-    _check_cuts(parts)
     firsts = [] if by_key else map(first_of_joins, parts)
     blends = [(each.name, each.blend) for each in firsts if isinstance(each, ComposedStorage) and each.blend]
     if len(blends) < 2:
@@ -171,6 +172,7 @@ def _check_pairing(parts: list[Storage], by_key: bool) -> None:
                 "check_partner=False to Join"
             )
     for sources in zip(*(blend.sources for _, blend in blends), strict=True):
+        _check_cuts(list(sources))
         _check_pairing(list(sources), by_key)
 
 
@@ -181,8 +183,8 @@ def _check_cuts(parts: list[Storage]) -> None:
         if part.cuts is not None and (first := firsts.setdefault(part.cuts[0], part)).cuts != part.cuts:
             raise UsageError(
                 f"{first.name} and {part.name} are cut in different places, so their tokens would not line up. Their "
-                "documents must have the same lengths, and both or neither need a separator and whole_documents. If "
-                "the rows are unrelated, pass check_partner=False to Join"
+                "documents must have the same lengths, and both or neither need a separator, whole_documents and "
+                "drop_last. If the rows are unrelated, pass check_partner=False to Join"
             )
 
 

@@ -17,6 +17,7 @@ from ...dataset_format.compose.source import ReadOptions
 from ...dataset_format.read.storage import Storage
 from ...dataset_format.remote.disk_cache import DiskCache
 from ...dataset_format.remote.remote_storage import RemoteStorage
+from ...fields.array.field import NDArrayField
 from .gather import RowForm
 from .row_map import RowMap, is_intact, map_parts
 
@@ -24,14 +25,16 @@ from .row_map import RowMap, is_intact, map_parts
 _FEWEST_CACHED = 1 << 18
 
 
-def find_row_map(documents: Storage, number: int, form: RowForm, whole_documents: bool, options: ReadOptions) -> RowMap:
-    sizes = _DocumentSizes(documents, number, form)
+def find_row_map(
+    documents: Storage, number: int, field: NDArrayField, form: RowForm, whole_documents: bool, options: ReadOptions
+) -> RowMap:
+    sizes = _DocumentSizes(documents, number, field.shape[0], form)
     if len(documents) < _FEWEST_CACHED:
         return RowMap(np.concatenate(sizes.map_parts(whole_documents)), form.length, whole_documents)
     # For local files `cache_size` is memory, and taking it for the disk's limit would evict other jobs' blocks.
     cache = DiskCache(options.cache_dir, options.cache_size if _is_remote(documents) else None)
     terms = form.length, len(form.separator) > 0, whole_documents
-    key = f"row map 1 of {documents.description.digest}, field {number}: {terms}"
+    key = f"row map 2 of {documents.description.digest}, field {number}: {terms}"
     with cache.fetching(key):
         data = cache.get(key)
         if data is None or not is_intact(data):
@@ -49,11 +52,13 @@ def _is_remote(storage: Storage) -> bool:
 class _DocumentSizes:
     """The number of tokens that each document adds to the rows, with its separator."""
 
-    def __init__(self, documents: Storage, number: int, form: RowForm) -> None:
-        self._documents, self._number, self._form = documents, number, form
+    def __init__(self, documents: Storage, number: int, fixed_length: int | None, form: RowForm) -> None:
+        self._documents, self._number, self._fixed_length, self._form = documents, number, fixed_length, form
         self._entry = entry = documents.description.fields[number]
         width = len(form.padding)
-        self._shortest, self._longest = max(entry.size_range.low, 0) // width, entry.size_range.high // width
+        # The description is not trusted. Within these bounds, the sum of all lengths cannot overflow.
+        self._longest = max(min(entry.size_range.high, documents.size), 0) // width
+        self._shortest = min(max(entry.size_range.low, 0) // width, self._longest)
         #: The number of documents whose index rows are damaged.
         self.damaged = 0
         self._first_damaged = self._intact_tokens = 0
@@ -80,8 +85,8 @@ class _DocumentSizes:
     def _slices(self, guess: int) -> Iterator[Array]:
         self.damaged = self._intact_tokens = done = 0
         for records, intact in self._documents.record_slices(self._number):
-            is_fixed = records.dtype.names is None
-            lengths = np.full(len(records), self._longest) if is_fixed else records["length"].astype(np.int64)
+            fixed = self._fixed_length
+            lengths = records["length"].astype(np.int64) if fixed is None else np.full(len(records), fixed, np.int64)
             damaged = np.flatnonzero(~intact)
             if len(damaged) and not self.damaged:
                 self._first_damaged = done + int(damaged[0])
@@ -93,8 +98,7 @@ class _DocumentSizes:
 
     def _check(self, lengths: Array, first: int) -> None:
         """The kernels rely on lengths that are not negative, and whose sum does not overflow."""
-        most = min(self._longest, self._documents.size)
-        for place in np.flatnonzero((lengths < 0) | (lengths > most))[:1].tolist():
+        for place in np.flatnonzero((lengths < 0) | (lengths > self._longest))[:1].tolist():
             path = self._documents.path_of(first + place, self._number)
             cause = "its length does not fit the file's description"
             raise CorruptDatasetError(cause, path, first + place, self._entry.name)

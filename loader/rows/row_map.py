@@ -26,8 +26,9 @@ from .packing import pack_documents
 #: In place of a row's start: each of its documents gives only what is left after the rows that it fills by itself.
 RESTS = -1
 _POSITION, _DOCUMENT, _MEMBER = range(3)
-# As bytes, a map is its entries, its members, and this.
-_FOOTER = np.dtype([("num_entries", "<i8"), ("checksum", "<i8")])
+# As bytes, a map is its entries, its members, and this. Its last member, the seal, is a checksum of all before it.
+_FOOTER = np.dtype([(name, "<i8") for name in ("num_entries", "checksum", "sizes_checksum", "seal")])
+_SEAL_SIZE = 8
 
 
 class RowContents(NamedTuple):
@@ -40,14 +41,23 @@ class RowContents(NamedTuple):
 
 def map_parts(slices: Iterable[Array], length: int, whole_documents: bool) -> list[Array]:
     """The bytes of a map, in parts. `slices` gives the documents' sizes in tokens, with any separator counted."""
+    checksum = sizes_checksum = 0
+
+    def summed(sizes: Array) -> Array:
+        nonlocal sizes_checksum
+        sizes_checksum = zlib.crc32(sizes.data, sizes_checksum)
+        return sizes
+
     if whole_documents:
-        entries, members = zip(*pack_documents(slices, length), strict=True)
+        entries, members = zip(*pack_documents(map(summed, slices), length), strict=True)
     else:
-        entries, members = tuple(_row_starts(slices, length)), ()
-    parts, checksum = [part.reshape(-1).view(np.uint8) for part in (*entries, *members)], 0
+        entries, members = tuple(_row_starts(map(summed, slices), length)), ()
+    parts = [part.reshape(-1).view(np.uint8) for part in (*entries, *members)]
     for part in parts:
         checksum = zlib.crc32(part.data, checksum)
-    return [*parts, np.array([(sum(map(len, entries)), checksum)], _FOOTER).view(np.uint8)]
+    footer = np.array([(sum(map(len, entries)), checksum, sizes_checksum, 0)], _FOOTER)
+    footer["seal"] = zlib.crc32(footer.tobytes()[:-_SEAL_SIZE], checksum)
+    return [*parts, footer.view(np.uint8)]
 
 
 def _row_starts(slices: Iterable[Array], length: int) -> Iterator[Array]:
@@ -61,8 +71,8 @@ def _row_starts(slices: Iterable[Array], length: int) -> Iterator[Array]:
 
 
 def is_intact(data: Array) -> bool:
-    body, footer = data[: -_FOOTER.itemsize], data[-_FOOTER.itemsize :]
-    return len(body) > 0 and zlib.crc32(body.data) == int(footer.view(_FOOTER)["checksum"][0])
+    seal = int.from_bytes(data[-_SEAL_SIZE:].data, "little")
+    return len(data) > _FOOTER.itemsize and zlib.crc32(data[:-_SEAL_SIZE].data) == seal
 
 
 class RowMap:
@@ -72,7 +82,9 @@ class RowMap:
         data = data.view()
         data.flags.writeable = False  # A mapped file is read-only, and the kernels are compiled for one kind of array.
         #: The checksum tells apart two maps of the same documents.
-        count, self.checksum = data[-_FOOTER.itemsize :].view(_FOOTER)[0].tolist()
+        count, self.checksum, sizes_checksum, _ = data[-_FOOTER.itemsize :].view(_FOOTER)[0].tolist()
+        #: This also differs if documents meet at other places within a row, which the entries do not show.
+        self.cuts_checksum: int = self.checksum << 32 | sizes_checksum
         width = 3 if whole_documents else 2
         self._entries = data[: 8 * width * count].view(np.int64).reshape(count, width)
         self._members = data[8 * width * count : -_FOOTER.itemsize].view(np.uint16)

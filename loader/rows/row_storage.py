@@ -14,6 +14,7 @@ import numpy as np
 
 from ...dataset_format.common.errors import CorruptDatasetError
 from ...dataset_format.common.memory import Array, array_address
+from ...dataset_format.common.threads import Memo
 from ...dataset_format.description import Description
 from ...dataset_format.layout import VALUE_HEADER_SIZE, align
 from ...dataset_format.read.storage import BatchT, Claim, Resident, Storage
@@ -41,12 +42,14 @@ class RowStorage(Storage):
         row_map: RowMap,
     ) -> None:
         super().__init__(name, description, [])
-        self.parts, self.cuts = (documents,), (form.length, row_map.checksum)
+        # The number of rows counts too, because `drop_last` changes nothing else.
+        self.parts, self.cuts = (documents,), (form.length, row_map.cuts_checksum + len(self))
         self.size = self.selected_size = self.size + sum(entry.total_size for entry in description.fields)
         self.size += max(entry.size_range.high for entry in description.fields)  # Decoders refuse a larger value.
         self.sample_size = self.size // len(self)
         self._documents, self._number, self._form = documents, number, form
         self._row_map: RowMap | None = row_map
+        self._last_document: Memo[StoredSample] = Memo(1)
         documents.select({number})
         checks = np.zeros(len(documents.description.fields), np.uint8)
         checks[number] = 1
@@ -68,6 +71,7 @@ class RowStorage(Storage):
     def close(self) -> None:
         super().close()
         self._row_map = None
+        self._last_document.clear()
         self._documents.close()
 
     def acquire(self, indices: Array) -> Resident:
@@ -93,8 +97,8 @@ class RowStorage(Storage):
         with _blaming_rows(rows, contents):
             if self.longest_window is None:  # A mapped document is verified once, however many rows it fills.
                 made = self._from_resident(rows, contents, self._documents.acquire(contents.indices), True)
-            else:  # This finds documents that a batch holds, or that the last row's block brought.
-                stored = [self._documents.verified_sample(own, [self._number]) for own in contents.indices.tolist()]
+            else:
+                stored = list(map(self._read_document, contents.indices.tolist()))
                 made = self._made(rows, contents, _states_of(stored), 0, True)
         row = made.index_rows.reshape(-1).view(self.description.row_type)
         return StoredSample(self.description, self.name, index, row, made.data[: int(row["size"][0])].data)
@@ -118,6 +122,10 @@ class RowStorage(Storage):
         self.check_open()
         assert row_map is not None
         return row_map.contents(rows)
+
+    def _read_document(self, index: int) -> StoredSample:
+        """The last one is kept, since the next row usually goes on in it."""
+        return self._last_document.get(index, partial(self._documents.verified_sample, index, [self._number]))
 
     def _gather(self, rows: Array, contents: RowContents, claim: Claim) -> Resident:
         with _blaming_rows(rows, contents):

@@ -18,7 +18,7 @@ from ...dataset_format.shard import PARTNER_KEY
 from ...fields.array.elements import as_elements
 from ...fields.array.field import NDArrayField, RowOffsetsField, TorchTensorField
 from ...fields.registry import load_field
-from ...pipeline.interop.dtypes import describe_type
+from ...pipeline.interop.dtypes import describe_type, to_tensor
 from .gather import COUNT, RowForm
 from .lengths import find_row_map
 from .row_storage import RowStorage
@@ -93,7 +93,7 @@ class TokenRows(ComposedSource):
         else:
             padding = separator if len(separator) else np.zeros(field.element_size // _steps(field), np.uint8)
         form = RowForm(self._length, separator, padding, self._positions, self._offsets)
-        row_map = find_row_map(documents, number, form, self._whole_documents, options)
+        row_map = find_row_map(documents, number, field, form, self._whole_documents, options)
         count = row_map.end // self._length if self._drop_last else -(-row_map.end // self._length)
         if not count:
             cure = "Leave out drop_last, or choose a shorter length" if row_map.end else "Give documents with tokens"
@@ -153,7 +153,11 @@ def _steps(field: NDArrayField) -> int:
 def _token(place: str, field: NDArrayField, name: str, value: Any) -> Array:
     """The bytes of one token that has this value. A token may be an array, as with several codebooks."""
     try:
-        element = as_elements(value.item() if hasattr(value, "item") else value, field.dtype).reshape(1)
+        number = value.item() if hasattr(value, "item") else value
+        element = as_elements(number, field.dtype).reshape(1)
+        held = to_tensor(element, field.dtype) if isinstance(field.dtype, str) else element
+        if isinstance(number, int) and not element.dtype.names and held.item() != number:
+            raise ValueError("a type of floats has rounded it to another token")
     except (UsageError, ValueError, RuntimeError):
         cure = "To keep padding out of a loss, use positions=True. " if name == "pad_value" else ""
         raise UsageError(

@@ -1,18 +1,20 @@
 """The map from rows to documents: its packing, its cache, and what damage does to it."""
 
+import json
 import struct
 import warnings
 import zlib
 
 import numpy as np
 import pytest
-from support import forging
+from support import forging, write
 from support.documents import make_documents, model_tokens, tokens_by_index, write_documents
 
 from stoker import CorruptDatasetError, Dataset, Loader, TokenRows, UsageError
 from stoker.dataset_format.read.storage import Storage
+from stoker.fields import NDArrayField
 from stoker.loader.rows import lengths
-from stoker.loader.rows.row_map import RESTS, RowMap, map_parts
+from stoker.loader.rows.row_map import RESTS, RowMap, is_intact, map_parts
 
 DOCUMENTS = make_documents([5, 40, 0, 3, 9, 21, 2, 30, 11, 6] * 3)
 MODES = pytest.mark.parametrize("whole", [False, True], ids=["end to end", "whole documents"])
@@ -137,13 +139,31 @@ def test_records_that_pass_their_checksums_are_not_trusted(tmp_path, member, val
             read(TokenRows(path, "tokens", 16))
 
 
-def test_a_long_document_is_verified_once_for_all_its_rows(tmp_path):
+@pytest.mark.parametrize("os_cache", [True, False])
+def test_a_long_document_is_verified_once_for_all_its_rows(tmp_path, os_cache):
     """Otherwise reading or writing all rows would take time in proportion to the square of its length."""
     path = write_documents(tmp_path / "d.stoker", DOCUMENTS[1:2])
-    dataset = Dataset(TokenRows(path, "tokens", 4))
+    dataset = Dataset(TokenRows(path, "tokens", 4), os_cache=os_cache)
     assert dataset[0][0].tolist() == DOCUMENTS[1][:4]
     with open(path, "r+b") as file:
         file.write(damaged_copy(path, values=[1]).read_bytes())
     assert dataset[1][0].tolist() == DOCUMENTS[1][4:8]
     with pytest.raises(CorruptDatasetError, match="damaged document 0"):
-        Dataset(TokenRows(path, "tokens", 4))[1]
+        Dataset(TokenRows(path, "tokens", 4), os_cache=os_cache)[1]
+
+
+@MODES
+def test_damage_to_any_byte_of_a_cached_map_is_noticed(whole):
+    data = np.concatenate(map_parts([np.array([5, 40, 0, 3])], 16, whole))
+    assert is_intact(data)
+    assert not any(is_intact(data ^ flip) for flip in np.eye(len(data), dtype=np.uint8))
+
+
+def test_a_description_that_understates_a_fixed_shape_drops_no_tokens(tmp_path):
+    path = write(tmp_path / "d.stoker", {"tokens": NDArrayField(np.int32, (4,))}, [([1, 2, 3, 4],)] * 3)
+    samples, index, description = forging.take_apart(path.read_bytes())
+    text = json.dumps(description, separators=(",", ":"))
+    assert text.count("[16,16]") == 1
+    path.write_bytes(forging.assemble(samples, index, text.replace("[16,16]", "[8,8]").encode()))
+    with pytest.raises(CorruptDatasetError, match="its length does not fit the file's description"):
+        Dataset(TokenRows(path, "tokens", 4))

@@ -128,6 +128,28 @@ def test_rows_that_do_not_line_up_are_not_joined(path, tmp_path):
     assert len(Dataset(Join(*parts, check_partner=False))) == len(model_tokens(DOCUMENTS, 50))
 
 
+@MODES
+def test_rows_are_not_joined_if_documents_meet_elsewhere_within_a_row(tmp_path, whole):
+    fields = {"tokens": NDArrayField(np.int32, (None,)), "labels": NDArrayField(np.int32, (None,))}
+    path = write(tmp_path / "d.stoker", fields, [([1, 2, 3, 4], [1, 2, 3]), ([5], [4, 5])])
+    with pytest.raises(UsageError, match="different places"):
+        Dataset(Join(*(TokenRows(path, name, 8, whole_documents=whole) for name in fields)))
+
+
+@pytest.mark.parametrize("option", ["separator", "drop_last"])
+def test_an_option_that_one_part_of_a_join_lacks_is_named(path, option):
+    with pytest.raises(UsageError, match=f"both or neither need .*{option}"):
+        Dataset(Join(TokenRows(path, "tokens", 50), TokenRows(path, "tokens", 50, **{option: 1}), replace="tokens"))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, torch.bfloat16])
+def test_a_separator_is_not_rounded(tmp_path, dtype):
+    path = write(tmp_path / "d.stoker", {"tokens": TorchTensorField(dtype, (None,))}, [([1],)])
+    assert Dataset(TokenRows(path, "tokens", 3, separator=2048, pad_value=0.5))[0][0].tolist() == [1, 2048, 0.5]
+    with pytest.raises(UsageError, match="separator=2049 is not a number of that type"):
+        Dataset(TokenRows(path, "tokens", 3, separator=2049))
+
+
 def test_rows_can_be_written_to_a_file(tmp_path):
     path = write_documents(tmp_path / "d.stoker", DOCUMENTS, metadata={"tokeniser": "gpt2"})
     rows = TokenRows(path, "tokens", 20, separator=1, positions=True, offsets=True)
