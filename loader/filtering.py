@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -24,9 +25,7 @@ def find_matches(
     """For each sample, whether its value meets the condition. `batches` yields values and their samples' indices."""
     is_match = np.zeros(len(storage), bool)
     for values, indices in batches:
-        samples = list(zip(*values, strict=True)) if isinstance(values, tuple) else values
-        if len(samples) != len(indices):
-            raise UsageError("filter needs an output with one entry for each sample, and this one is packed. Pad it")
+        samples = _samples_of(values, len(indices))
         for index, sample in zip(indices.tolist(), samples, strict=True):
             try:
                 is_match[index] = bool(condition(sample))
@@ -36,6 +35,17 @@ def find_matches(
                     f"{describe_exception(error)}. {_advice(sample, storage, output)}"
                 ) from error
     return is_match
+
+
+def _samples_of(batch: Any, count: int) -> Any:
+    """A batch that is a tuple or a dict gives one of those for each sample."""
+    if isinstance(batch, Mapping):
+        members = {name: _samples_of(member, count) for name, member in batch.items()}
+        return [{name: member[sample] for name, member in members.items()} for sample in range(count)]
+    samples = list(zip(*batch, strict=True)) if isinstance(batch, tuple) else batch
+    if operator.length_hint(samples, -1) != count:
+        raise UsageError("filter needs an output with one entry for each sample, and this one is packed. Pad it")
+    return samples
 
 
 def _advice(sample: Any, storage: Storage, output: str) -> str:

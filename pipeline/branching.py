@@ -119,6 +119,7 @@ class Fork(BuiltinOperation, builtin="Fork"):
 
     keeps_geometry = True
     takes_any_size = True
+    _takes_text_or_dict = True
 
     def __init__(self, owner: str, branch: str) -> None:
         self.owner, self.branch = owner, branch

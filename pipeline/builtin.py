@@ -80,6 +80,8 @@ class BuiltinOperation(Operation):
     #: The number of its output, and the sizes that the loader's order gives to batches, if it has buckets.
     _slot = 0
     _buckets: Sequence[tuple[int, int]] = ()
+    #: Whether it can be given a batch that is a list of strings or a dict.
+    _takes_text_or_dict = False
     #: Whether it is a decoder with `_choose_frames`.
     _chooses_frames = False
     #: What a decoder's output is padded with, if its size differs within a batch.

@@ -18,6 +18,7 @@ from .keyed_torch import KeyedFunction
 #: The made-up batch on which a function is tried. The lengths differ, so that a lack of padding shows at once.
 TRIAL_TEXTS = ("A cat.", "Two brown dogs run along the beach.")
 _PAD_EACH = 'Pad to a fixed length, as with padding="max_length", or pass batched=True and pad the whole batch'
+_SAME_KIND = "Make it return the same type, and in a dict the same keys, for every text"
 
 
 class _Turns:
@@ -49,7 +50,7 @@ class TextCall:
         results = []
         with _TURNS.lock:
             if self._batched:
-                return _checked_batch(self._function(texts, keys[0]), len(texts))
+                return _checked_batch(self._function(texts, keys[0]), len(keys))
             for text, key in zip(texts, keys, strict=True):
                 try:
                     results.append(self._function(text, key))
@@ -70,16 +71,25 @@ class TextCall:
 
 def _collated(results: list[Any]) -> Any:
     first = results[0]
-    if all(isinstance(result, str) for result in results):
+    for result in results:
+        if _kind_of(result) != _kind_of(first):
+            raise PipelineError(f"it returned {first!r:.80} for one text and {result!r:.80} for another. {_SAME_KIND}")
+    if isinstance(first, str):
         return results
-    if all(isinstance(result, Mapping) and result.keys() == first.keys() for result in results):
+    if isinstance(first, Mapping):
         return {name: _collated([result[name] for result in results]) for name in first}
     values = list(map(_as_numbers, results))
     for value in values:
         if value.shape != values[0].shape or dtype_name(value.dtype) != dtype_name(values[0].dtype):
+            cure = _SAME_KIND if value.shape == values[0].shape else _PAD_EACH
             found = (f"{dtype_name(each.dtype)} {tuple(each.shape)}" for each in (values[0], value))
-            raise PipelineError(f"it returned {' for one text and '.join(found)} for another. {_PAD_EACH}")
+            raise PipelineError(f"it returned {' for one text and '.join(found)} for another. {cure}")
     return torch.stack(list(map(torch.as_tensor, values))) if is_tensor(first) else np.stack(values)
+
+
+def _kind_of(result: Any) -> Any:
+    """Results can be stacked only if this is equal for all."""
+    return set(result) if isinstance(result, Mapping) else isinstance(result, str)
 
 
 def _checked_batch(result: Any, count: int) -> Any:

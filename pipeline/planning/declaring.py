@@ -19,6 +19,7 @@ from ...dataset_format.common.errors import CorruptDatasetError, PipelineError, 
 from ..branching import Branching
 from ..builtin import BuiltinOperation, Role, is_unmodified
 from ..clips import ClipOperation, Stacking, clip_of, field_of_samples
+from ..interop.dtypes import DICT
 from ..jit.draws import derive_key
 from ..memory import memory_read
 from ..moves import GATE, Move
@@ -175,6 +176,11 @@ def _takes_frames(operation: Operation, stream: int, state: State) -> bool:
 
 def _declare_one(operation: Operation, stream: int, state: State) -> Declared:
     check_takes_size(operation, state)
+    if (state._is_text or state.dtype is DICT) and is_unmodified(operation) and not operation._takes_text_or_dict:
+        raise PipelineError(
+            f"it needs an array or a tensor, but is given {state}. Before it, put a PythonTransform that turns the "
+            "text into one, such as a tokeniser's input_ids alone"
+        )
     if operation._makes_trial and sides_in(state.shape):
         after, allocation = after_trial(state, *_declared(operation, trial_state(state)))
     else:

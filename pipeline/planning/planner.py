@@ -101,6 +101,11 @@ class Planner:
 
 def _check_branch(children: Sequence[Declared], before: State) -> None:
     """Refuse a branch that some samples could not skip."""
+    if before._is_text:
+        raise PipelineError(
+            "it cannot choose among steps for text. Draw inside the function: "
+            "PythonTransform(lambda text, rng: change(text) if rng.random() < p else text)"
+        )
     for child in children:
         if not child.per_sample or child.operation.is_decoder:
             raise PipelineError(

@@ -69,7 +69,7 @@ class PythonTransform(BuiltinOperation, builtin="PythonTransform"):
     takes_any_size = True
     layout: str | None = None
     batched = False
-    _makes_trial = True
+    _makes_trial = _takes_text_or_dict = True
     _trial_advice = "Choose another `input`, or give it an `example`"
     _mismatch_advice = (
         "A batch has one shape and dtype, so make it return the same for every sample: resize or pad last"

@@ -31,6 +31,7 @@ class ToTensor(BuiltinOperation, builtin="ToTensor"):
     keeps_geometry = True
     takes_any_size = True
     _role = Role.WRAPPER
+    _takes_text_or_dict = True
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, Allocation]:
         self._target, self._dtype = previous_state.device, _tensor_dtype(previous_state)
@@ -54,6 +55,7 @@ class ToDevice(BuiltinOperation, builtin="ToDevice"):
 
     keeps_geometry = True
     takes_any_size = True
+    _takes_text_or_dict = True
 
     def __init__(self, device: torch.device | str | int, non_blocking: bool = True) -> None:
         self.device = parse_device(device)

@@ -9,10 +9,10 @@ import pytest
 import torch
 from support import write
 
-from stoker import Loader, PipelineError, PipelineSpec
+from stoker import Loader, PipelineError, PipelineSpec, UsageError
 from stoker.fields import IntField, JSONField, TextField
 from stoker.fields.decoders import RandomCaptionDecoder, TextDecoder
-from stoker.transforms import Convert, PythonTransform, ToDevice, ToTensor
+from stoker.transforms import Convert, PythonTransform, RandomApply, ToDevice, ToTensor
 
 TEXTS = ["", "a", "naïve café 猫", " two  spaces\n", "007", "a much longer line of text"] * 2
 
@@ -116,12 +116,40 @@ def test_an_example_stands_in_for_made_up_text(texts):
         ([PythonTransform(sorted, batched=True, example=["a"])], "one string"),
         ([PythonTransform(tokenise, batched=True), PythonTransform(len)], "gives a dict"),
         ([PythonTransform(len), PythonTransform(abs, batched=True)], "batched=True is for text.*ModuleWrapper"),
+        ([PythonTransform(lambda texts: texts.pop() and texts, batched=True)], "each of 2 texts, not 1"),
+        ([PythonTransform(lambda text: text if "cat" in text else None)], "'A cat.' for one text and None.*same type"),
+        ([PythonTransform(lambda text: {text[0]: 1})], r"{'A': 1} for one text and {'T': 1}.*same keys"),
+        ([PythonTransform(lambda text: 0 if "cat" in text else 0.5)], "float64 .. for another. Make it return"),
+        ([Convert(np.int32)], "Convert: it needs an array or a tensor, but is given text"),
+        ([PythonTransform(tokenise, batched=True), torch.nn.Identity()], "is given a dict.*input_ids alone"),
+        ([RandomApply([PythonTransform(str.upper)], 0.5)], "Draw inside the function"),
         ([ToTensor()], "text cannot be a tensor"),
     ],
 )
 def test_mistakes_are_refused_when_the_loader_is_built(texts, steps, message):
     with pytest.raises(PipelineError, match=f"texts.stoker, field 'text'.*{message}"):
         Loader(texts, pipelines={"text": steps})
+
+
+def test_a_function_can_change_only_some_texts(texts):
+    (found,) = batches(
+        texts, PythonTransform(lambda text, rng: text + "!" if rng.random() < 0.5 else text), batch_size=12
+    )
+    assert found != TEXTS == [text.removesuffix("!") for text in found] and not all("!" in text for text in found)
+
+
+def test_a_filter_gets_each_sample_of_a_dict(texts):
+    """The batch has as many samples as the dict has keys, which must not pass for the samples."""
+    loader = Loader(texts, 3, pipelines={"text": [PythonTransform(tokenise, batched=True)]})
+    assert loader.filter("text", lambda sample: sample["lengths"] == 3 or sample["raw"] == "a").indices.tolist() == [
+        1,
+        4,
+        7,
+        10,
+    ]
+    packed = PythonTransform(lambda texts: {"count": len(texts)}, batched=True)
+    with pytest.raises(UsageError, match="one entry for each sample"):
+        Loader(texts, 3, pipelines={"text": [packed]}).filter("text", bool)
 
 
 def test_failures_on_real_text_say_where(texts):
