@@ -31,7 +31,9 @@ def composed_source(arguments: list[str], storage_options: Mapping[str, Any] | N
         source = plain_source(_value_of(ast.parse(arguments[0].strip(), mode="eval").body, _classes(storage_options)))
         if not isinstance(source, ComposedSource):
             raise TypeError("it is not a dataset")
-    except (SyntaxError, TypeError, IndexError) as error:
+    except UsageError:
+        raise
+    except (SyntaxError, TypeError, IndexError, ValueError) as error:
         cause = f"cannot read the source {arguments[0]}: {error.args[0]}"
         raise UsageError(f"{without_credentials(cause)}. {_EXAMPLE}") from None
     return source
@@ -62,8 +64,10 @@ def _value_of(node: ast.expr, classes: Mapping[str, Callable[..., Any]]) -> Any:
             return value_of(node.value)[value_of(node.slice)]
         case ast.Slice():
             return slice(*(None if bound is None else value_of(bound) for bound in (node.lower, node.upper, node.step)))
-        case ast.List() | ast.Tuple():
+        case ast.List():
             return [value_of(element) for element in node.elts]
+        case ast.Tuple():
+            return tuple(map(value_of, node.elts))
         case ast.Dict():
             return {key and value_of(key): value_of(value) for key, value in zip(node.keys, node.values, strict=True)}
     try:

@@ -26,7 +26,7 @@ def test_sources_nest_and_take_their_options(convert):
 
 def test_a_mixture_is_written_with_its_weights(convert):
     write_columns("c.stoker", ["data", "number"], range(100, 106))
-    numbers = convert('Mix({Dataset("a.stoker")[:3]: 1, "c.stoker": 2}, num_samples=9)').dataset.column("number")
+    numbers = convert('Mix({Dataset("a.stoker")[:3]: 1, ("c.stoker",): 2}, num_samples=9)').dataset.column("number")
     assert sorted(numbers) == [0, 1, 2, *range(100, 106)]
 
 
@@ -47,6 +47,7 @@ def test_the_images_of_a_join_can_be_repacked(convert, tmp_path):
         (["Join('a.stoker', 'b.stoker', by='key')"], "unexpected keyword argument 'by'"),
         (["Join('a.stoker',", "'b.stoker')"], "must be the only SOURCE"),
         (["Dataset('a.stoker')[0]"], "it is not a dataset"),
+        (["Dataset('a.stoker')[::0]"], "slice step cannot be zero"),
         (["Join('a.stoker', 'b.stoker')"], "both have a field 'number'"),
         (["Join('a.stoker', 'b.stoker')", "--max-resolution", "9"], "--max-resolution does not apply"),
     ],
