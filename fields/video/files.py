@@ -132,16 +132,15 @@ class VideoFile:
 
     def steps(self) -> Iterator[DecodingStep]:
         packets = (packet for packet in self._container.demux(self._stream) if packet.size)
-        has_started = False
-        for number, packet in enumerate(packets):
+        for number, (packet, is_leading) in enumerate(_with_leading(packets)):
             if packet.is_corrupt:
                 raise self._damage("is cut short or damaged")
             self._clock.add(number, packet)
-            packet.pts, has_started = number, has_started or packet.is_keyframe
+            packet.pts = number
             try:
                 frames = self.context.decode(packet)
             except av.InvalidDataError as error:
-                if has_started:
+                if not is_leading:
                     raise self._damage("cannot be decoded") from error
                 frames = []  # A recording may begin in the middle of a group of pictures, which no player shows.
             yield (step := DecodingStep(packet, [self._shown(frame) for frame in frames]))
@@ -190,6 +189,19 @@ class VideoFile:
             raise UsageError(f"the video has no frames{span} that can be decoded")
         for remark in self._remarks:
             report(remark)
+
+
+def _with_leading(packets: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
+    """Each packet, and whether its frame is shown before the first keyframe, and so may need what the file lacks."""
+    for packet in packets:
+        start, is_keyframe = packet.pts, packet.is_keyframe
+        yield packet, not is_keyframe
+        if is_keyframe:
+            break
+    is_leading = True
+    for packet in packets:
+        is_leading = is_leading and None not in (packet.pts, start) and packet.pts < start
+        yield packet, is_leading
 
 
 def _is_transparent(frame: av.VideoFrame) -> bool:

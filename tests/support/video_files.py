@@ -54,11 +54,11 @@ def _as_frame(frame):
     )
 
 
-def remuxed(data, container, change):
-    """The same packets in a new file, after `change(number, packet)`."""
+def remuxed(data, container, change=lambda number, packet: None, first=0):
+    """The same packets in a new file, from number `first` on, after `change(number, packet)`."""
     with av.open(io.BytesIO(data)) as given, av.open(file := io.BytesIO(), "w", format=container) as out:
         stream = out.add_stream_from_template(given.streams.video[0])
-        for number, packet in enumerate(packet for packet in given.demux(video=0) if packet.size):
+        for number, packet in enumerate([packet for packet in given.demux(video=0) if packet.size][first:]):
             change(number, packet)
             packet.stream = stream
             out.mux(packet)

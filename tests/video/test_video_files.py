@@ -106,6 +106,13 @@ def test_a_frame_starts_at_the_nearest_keyframe_that_gives_it(kind, tmp_path):
     assert (packets[second + 1][0] < packets[second][0]) == kind.startswith("open")
 
 
+@pytest.mark.parametrize("kind", ["h264", "open h264", "open hevc"])
+def test_a_recording_may_begin_between_keyframes(kind, tmp_path):
+    data = encoded_video(FRAMES, **KINDS[kind])
+    (video,) = stored(tmp_path / "kept", remuxed(data, "matroska", first=3))
+    assert np.array_equal(video, plain_frames(data)[0][8:])
+
+
 def test_false_keyframes_are_not_believed(tmp_path):
     def flag(number, packet):
         packet.is_keyframe = True
