@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...dataset_format.common.errors import CorruptDatasetError
-from ...dataset_format.common.memory import Array
+from ...dataset_format.common.memory import CACHE_LINE, Array
 from ...dataset_format.layout import (
     ALIGNMENT,
     POINTER_OFFSET_BITS,
@@ -25,10 +25,11 @@ from ...dataset_format.read.storage import SEGMENT
 from ...fields.array.sequence_decoders import fill
 from ...pipeline.jit.checksum import crc32
 from ...pipeline.jit.kernels import inline, kernel, routine
-from ...pipeline.memory import ROW, value_span
+from ...pipeline.memory import DATA, DATA_SIZE, ROW, value_span
+from ...pipeline.simd.access import prefetch
 from ...pipeline.simd.span import Span, address_of, cast, clear, copy, span_at, span_of
 from ..workers.job import Job, job_at
-from ..workers.verify import locate, prefetch_row, verify
+from ..workers.verify import locate, prefetch_row, state_of, verify
 from .row_map import RESTS, RowContents
 
 #: The type of positions and offsets. Attention kernels take offsets as int32.
@@ -37,6 +38,10 @@ FIRST_POINTER = POINTER_TAG << POINTER_OFFSET_BITS
 _COUNT_SIZE, _PREFIX_WORDS = COUNT.itemsize, ROW_PREFIX.itemsize // 8
 # Index rows are prefetched this many documents ahead, which is about two rows of web pages.
 _INDEX_ROWS_AHEAD = 8
+# After this many bytes of a document, the CPU's own prefetcher does as well.
+_PREFETCHED_BYTES = 512
+# Users see this cause only if checking the document again in Python, for a better one, finds nothing.
+_CHANGED = "it changed while it was read"
 
 
 class RowForm(NamedTuple):
@@ -116,11 +121,14 @@ def _gather(
     """`spans` gets the address and the size of each document's tokens, and `in_hand` the number of the latest."""
     has_positions, has_offsets, with_checksums = flags
     memory, row_size, at = span_of(data), index_rows.shape[1], 0
+    located = 0
     for row in range(len(rows)):
+        if job_address:
+            located = _locate(job_at(job_address), located, bounds[min(row + 2, len(rows))], span_of(in_hand))
         for document in range(bounds[row], bounds[row + 1]):
             in_hand[0] = document
-            if job_address:
-                _locate_and_verify(job_at(job_address), document)
+            if job_address and not verify(job_at(job_address), document):
+                raise CorruptDatasetError(_CHANGED)
             value = _tokens_of(states[document : document + 1], field)
             spans[document, 0], spans[document, 1] = address_of(value), len(value)
 
@@ -155,11 +163,17 @@ def _gather(
 
 
 @inline
-def _locate_and_verify(job: Job, document: int) -> None:
-    prefetch_row(job, min(document + _INDEX_ROWS_AHEAD, job.count - 1))
-    if not (locate(job, document) and verify(job, document)):
-        # Users see this cause only if checking the document again in Python, for a better one, finds nothing.
-        raise CorruptDatasetError("it changed while it was read")
+def _locate(job: Job, first: int, stop: int, in_hand: Span) -> int:
+    """Fill in the states of these documents, and return `stop`. They are of the next row, so they are prefetched."""
+    for document in range(first, stop):
+        in_hand[0] = document
+        prefetch_row(job, min(document + _INDEX_ROWS_AHEAD, job.count - 1))
+        if not locate(job, document):
+            raise CorruptDatasetError(_CHANGED)
+        state = state_of(job, document)
+        for offset in range(0, min(state[DATA_SIZE], _PREFETCHED_BYTES), CACHE_LINE):
+            prefetch(state[DATA] + offset)
+    return stop
 
 
 @inline
