@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from ...dataset_format.common.memory import CACHE_LINE, Array, array_address, reserve
+from ...dataset_format.layout import align
 from ...pipeline.interop.dtypes import is_torch_dtype, to_tensor, torch_dtype
 from ...pipeline.planning.step import Step
 from ...pipeline.sizes import sides_in
 from .batch import Batch
 
 _BYTE = np.dtype(np.uint8)
+_HUGE_PAGE = 2 << 20
 # A batch of varying shape gets a buffer of the next power of two, from a pool for that size. Above the largest size
 # nothing is pooled, so that one rare, huge batch does not hold its memory for the rest of the run.
 _SMALLEST_CLASS, _LARGEST_CLASS = 1 << 12, 1 << 26
@@ -48,6 +50,8 @@ class BufferPool:
         return np.ndarray(shape, dtype, np.asarray(lease).data)
 
     def _allocate(self) -> Array:
+        if self.nbytes > _HUGE_PAGE:  # A part of a huge page would be mapped as small pages, each with its own fault.
+            return reserve(align(self.nbytes, _HUGE_PAGE), dense=True)
         if self.nbytes >= mmap.PAGESIZE * 16:
             return reserve(self.nbytes, dense=True)
         # Small buffers come from the heap. Users keep labels by the thousand, and a process has a limit on mappings.
