@@ -3,7 +3,8 @@
     python -m benchmarks.composed.resume [--sources 1000] [--samples 1000000000] [--ranks 1024]
 
 The loader is the real one, and the time includes opening every file. The sources are sparse files of labels, as in
-`resume_at_scale`. Each case runs in a process of its own, whose peak memory is read from Linux's `/proc`.
+`resume_at_scale`. Each case runs in a process of its own, whose peak memory is read from Linux's `/proc`. That
+counts the pages of the files that have been mapped, which belong to the system's cache, so those are also shown apart.
 """
 
 from __future__ import annotations
@@ -53,10 +54,11 @@ def main(argv: list[str] | None = None) -> None:
                 ("Others", new, options.ranks * 3 // 4 or 1),
             ):
                 expected = _prepare_rows(loader := _loader(paths, weights, order, ranks), state, paths)
-                opening, seconds, megabytes, labels = pool.submit(_resume, paths, weights, order, ranks, state).result()
+                times, memory, labels = pool.submit(_resume, paths, weights, order, ranks, state).result()
                 if labels != expected[: len(labels)]:
                     raise SystemExit(f"{order} delivered the wrong samples")
-                figures = f"{seconds:.2f}", f"{opening:.2f}", f"{megabytes:.0f}", f"{len(json.dumps(state)) // 1000}"
+                sizes_shown = *memory, len(json.dumps(state)) // 1000
+                figures = *(f"{seconds:.2f}" for seconds in times), *(f"{size:.0f}" for size in sizes_shown)
                 rows.append([order.name, name, *figures, f"{_seconds_a_sample(loader) * 1e6:.1f}"])
     print(f"The last of {options.ranks:,} ranks, on {options.samples:,} samples in {options.sources:,} files\n")
     header = [
@@ -65,6 +67,7 @@ def main(argv: list[str] | None = None) -> None:
         "To the first batch, s",
         "Of which opening",
         "Peak memory added, MB",
+        "Mapped files, MB",
         "State, kB",
     ]
     print(table([*header, "Computing the order, µs a sample"], rows))
@@ -84,7 +87,9 @@ def _state_far_into_a_run(loader: Loader) -> dict[str, Any]:
 def _prepare_rows(loader: Any, state: dict[str, Any], paths: list[Path]) -> list[int]:
     """Write the rows that the resumed loader will read, and return their labels."""
     loader.load_state_dict(state)
-    batches = itertools.islice(loader._progress.prepare(loader._rank_slice())[1].batches, _STEPS + loader.batches_ahead)
+    # Small batches are made ahead in groups, which grow by one with each step.
+    count = _STEPS * (loader.batches_ahead + 3)
+    batches = itertools.islice(loader._progress.prepare(loader._rank_slice())[1].batches, count)
     sources, samples = loader._schedule.mixture.in_parts(np.concatenate([batch.indices for batch in batches]))
     for source in np.unique(sources):
         write_rows(paths[source], samples[sources == source].tolist())
@@ -101,13 +106,13 @@ def _seconds_a_sample(loader: Any) -> float:
 
 def _resume(
     paths: list[Path], weights: Any, order: OrderOption, ranks: int, state: dict[str, Any]
-) -> tuple[float, float, float, list[int]]:
+) -> tuple[tuple[float, float], tuple[float, float], list[int]]:
     small = paths[0].with_name("small.stoker")
     with Loader(Mix([(small, 1), (small, 2)]), order=order) as warm:  # Loading the kernels is start-up.
         warm.load_state_dict(warm.state_dict())
         list(warm)
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
-    before, started = _megabytes("VmRSS"), time.perf_counter()
+    before, mapped, started = _megabytes("VmRSS"), _megabytes("RssFile"), time.perf_counter()
     loader = _loader(paths, weights, order, ranks)
     opening = time.perf_counter() - started
     loader.load_state_dict(state)
@@ -117,7 +122,7 @@ def _resume(
     delivered += itertools.islice(batches, _STEPS - 1)
     loader.state_dict()
     labels = [label for (batch,) in delivered for label in batch.tolist()]
-    return opening, seconds, _megabytes("VmHWM") - before, labels
+    return (seconds, opening), (_megabytes("VmHWM") - before, _megabytes("RssFile") - mapped), labels
 
 
 def _megabytes(entry: str) -> float:

@@ -27,6 +27,7 @@ from stoker import (
     UsageError,
     WeightedOrder,
 )
+from stoker.dataset_format.read import mapped
 from stoker.dataset_format.read.storage import Storage
 from stoker.fields import BoxField, FloatField, IntField, MultiLabelField, NDArrayField, TextField
 from stoker.fields.decoders import CenterCropRGBImageDecoder
@@ -360,6 +361,24 @@ def test_a_column_reads_a_file_once_for_all_subsets_of_it(files, monkeypatch):
     mix = Mix([*((whole[n::4], 1) for n in range(4)), (files[0], 0)], source_field="source")
     ids, sources = (Dataset(mix).column(name) for name in ("id", "source"))
     assert sorted(ids - STRIDE) == list(range(64)) and (ids % 4 == sources).all() and len(scans) == 1
+
+
+def test_the_sources_of_a_mixture_share_one_mapping_for_their_flags(files, monkeypatch):
+    """One for each would use up the mappings that the system allows a process."""
+    sizes, reserve = [], mapped.reserve
+    monkeypatch.setattr(mapped, "reserve", lambda size: sizes.append(size) or reserve(size))
+    assert len(Job(Mix(dict.fromkeys(files, 1), num_samples=8)).samples(2)) == 8 and len(sizes) == 1
+
+
+def test_a_copy_finds_its_sources_after_their_links_have_gone(files, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    links = {tmp_path / "folder": files[0].parent, tmp_path / "file": files[2]}
+    for link, target in links.items():
+        link.symlink_to(target)
+    dataset = Dataset(Mix({"folder/0.stoker": 1, "folder/1.stoker": 1, "file": 1}, num_samples=6))
+    for link in links:
+        link.unlink()
+    assert list(pickle.loads(pickle.dumps(dataset))) == list(dataset)
 
 
 def test_a_repr_is_short_and_has_no_credentials():
