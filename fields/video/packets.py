@@ -127,7 +127,8 @@ def _decode_run(run: Run, check: Callable[[], None]) -> Iterator[tuple[av.VideoF
     awaited = deque(zip(stamps, *(image[name].tolist() for name in ("orientation", "height", "width")), strict=True))
     # A frame's last packet is not its first if its two fields were coded apart.
     ends = list(itertools.accumulate([align(VALUE_HEADER_SIZE + len(data)) for _, data in values]))
-    wanted, ready = {*stamps, *(bisect_left(ends, size) for size in run.rows["size"].tolist())}, {}
+    wanted = {*stamps, *(bisect_left(ends, size) for size in run.rows["size"].tolist())}
+    ready: dict[int | None, av.VideoFrame] = {}
     for packet, is_wanted in _packets(values, wanted):
         check()
         ready.update([(frame.pts, frame) for frame in decoder.send(packet, is_wanted) if frame.pts in wanted])
