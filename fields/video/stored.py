@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import zlib
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -12,7 +13,7 @@ import numpy as np
 from ...dataset_format.common.errors import CorruptDatasetError
 from ...dataset_format.common.memory import Array
 from ...dataset_format.layout import ALIGNMENT, Buffer, row_checksum
-from ...dataset_format.sample import StoredSample
+from ...dataset_format.sample import StoredSample, StoredValue
 from .record import FRAME_ROW, FRAME_SCHEMA, IMAGE, PACKETS, STORAGE_KINDS, TIMING
 
 T = TypeVar("T")
@@ -130,10 +131,9 @@ class StoredVideo:
             own = data[start - origin : stop - origin]
             sample = StoredSample(FRAME_SCHEMA, "", number, rows[last : last + 1], own)
             try:
-                sample.verify()
+                runs.append(Run(_checked_values(sample), rows, own))
             except CorruptDatasetError as error:
                 raise CorruptDatasetError(f"in frame {number}, {error.cause}") from None
-            runs.append(Run([(value.field_number, value.data) for value in sample.values()], rows, own))
         return runs
 
     def _retried(self, read: Callable[[Any, bool], T], wanted: Any) -> T:
@@ -144,3 +144,12 @@ class StoredVideo:
             return read(wanted, True)
         except CorruptDatasetError as error:
             raise self._blame(error) from None
+
+
+def _checked_values(sample: StoredSample) -> list[tuple[int, memoryview]]:
+    """A run may have hundreds of values, so they are found only once. `verify` says what is wrong with them."""
+    values = list(sample.values())
+    has_own_headers = zlib.crc32(b"".join([value.header for value in values])) == sample.row["headers_checksum"][0]
+    if not (has_own_headers and all(map(StoredValue.is_intact, values))):
+        sample.verify()
+    return [(value.field_number, value.data) for value in values]
