@@ -176,10 +176,14 @@ def frame_state(operation: Operation, state: State) -> State:
     return replace(state, shape=state.shape[-3:])
 
 
+def is_given_clips(operation: Operation, state: State) -> bool:
+    """Whether the operation gets whole clips, whose layout is known."""
+    return frame_state(operation, state) is not state and not isinstance(state.layout, AssumedLayout)
+
+
 def check_for_torchvision(operation: Operation, state: State) -> None:
     """Refuse whole clips whose channels are not where torchvision looks for them. It would mix up their axes."""
-    are_clips = frame_state(operation, state) is not state and not isinstance(state.layout, AssumedLayout)
-    if are_clips and state._channel_axis != -3:
+    if is_given_clips(operation, state) and state._channel_axis != -3:
         raise PipelineError(
             f"torchvision takes clips as (T, C, H, W), but would be given {state}. Put ToTorchImage(time_first=True) "
             "before it, or run it on each frame, in a PythonTransform that comes before ToTensor and ToTorchImage"

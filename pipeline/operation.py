@@ -101,6 +101,8 @@ class Operation(ABC):
     )
     #: Whether it learns its result's shape by trying a user's function on made-up data.
     _makes_trial = False
+    #: The user's function, transform or module that it calls, if any.
+    _wrapped: Any = None
     #: False for a decoder that ignores its `metadata` argument, which takes time to build for a whole batch.
     _reads_metadata = True
     #: Whether this decoder checks the parts that it reads of large values, so that the loader need not check them all.

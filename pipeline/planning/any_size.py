@@ -7,6 +7,7 @@ from typing import Any
 
 from ...dataset_format.common.errors import PipelineError
 from ..builtin import BuiltinOperation, Role, is_unmodified
+from ..interop.libraries import image_transforms_in
 from ..operation import Operation
 from ..sizes import is_padded, sides_in
 from ..state import Allocation, AllocationQuery, State
@@ -34,9 +35,23 @@ def check_takes_size(operation: Operation, state: State) -> None:
             f"it needs images of one size, but is given {state}. Start with a decoder that gives one size, such as "
             "RandomCropRGBImageDecoder, or run torchvision's transform inside PythonTransform"
         )
+    elif operation._makes_trial and operation.per_sample and is_padded(state.shape):
+        raise PipelineError(
+            f"it would take the padding for a part of the image, since it is given {state}. Put it before ToTensor, "
+            "ToTorchImage and any step that takes whole batches"
+        )
     elif operation._role == Role.PIXELS and not isinstance(operation, Scaling):
         rule = "it would take the padding for a part of the image, so it needs each image at its own size"
         require(state, lambda state: not is_padded(state.shape), rule, "Put it right after the decoder")
+
+
+def check_takes_patches(operation: Operation, state: State) -> None:
+    """Refuse another library's transform of images, after the image has been cut into patches."""
+    if operation._wrapped is not None and (names := image_transforms_in(operation._wrapped)):
+        raise PipelineError(
+            f"{names[0]} works on images, but would be given flattened patches, {state}. Put it right after the "
+            "decoder, in a PythonTransform"
+        )
 
 
 def trial_state(state: State) -> State:

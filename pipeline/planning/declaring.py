@@ -18,17 +18,17 @@ from ...dataset_format.common.arguments import one_of
 from ...dataset_format.common.errors import CorruptDatasetError, PipelineError, describe_exception
 from ..branching import Branching
 from ..builtin import BuiltinOperation, Role, is_unmodified
-from ..clips import ClipOperation, Stacking, clip_of, field_of_samples
+from ..clips import ClipOperation, Stacking, clip_axes, clip_of, field_of_samples
 from ..interop.dtypes import DICT
 from ..jit.draws import derive_key
 from ..memory import memory_read
 from ..moves import GATE, Move
 from ..operation import Operation
-from ..sizes import Side, is_uneven, sides_in
+from ..sizes import Side, is_uneven, patching_of, sides_in
 from ..state import Allocation, AllocationQuery, AssumedLayout, State
 from ..transforms.base import UnsuitableInputError, image_shape
 from ..transforms.padding import evening_step
-from .any_size import after_trial, check_takes_size, trial_state
+from .any_size import after_trial, check_takes_patches, check_takes_size, trial_state
 from .chains import Chain, Instances, OperationUse, uses_of
 from .clip_plan import decodes_clips
 from .follower import FollowedImage, Follower
@@ -112,6 +112,7 @@ def _declare_all(
     starts_chain = not history
     sees_frames = starts_chain and clip_of(chain.source) is not None
     fusing: BuiltinOperation | None = None  # The previous step, if it may take over the work of the next.
+    sees_patches = False
 
     def add(declared: Declared) -> None:
         nonlocal state, fusing
@@ -124,6 +125,8 @@ def _declare_all(
 
     def even_out() -> None:
         """Give the samples one shape. Until now, the steps have seen each at its own size."""
+        nonlocal sees_patches
+        sees_patches = patching_of(state.shape) is not None
         step = evening_step(state, getattr(done[0].operation, "_padding_value", 0))
         add(_declare_one(_bound(step, _EVENING_STREAM, chain, None), _EVENING_STREAM, state))
 
@@ -153,6 +156,8 @@ def _declare_all(
             if starts_chain and is_uneven(state.shape) and not declared.per_sample:
                 even_out()
                 declared = _declare_one(operation, use.stream, state)
+            if sees_patches and len(state.shape) == 2 + len(clip_axes(operation)):
+                check_takes_patches(operation, state)
             add(declared)
             if sees_frames and _is_layout(operation):  # Later steps see whole clips, in whichever layout it gives.
                 stack()

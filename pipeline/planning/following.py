@@ -11,6 +11,7 @@ from ..branching import Branching, RandomApply
 from ..builtin import BuiltinOperation, is_unmodified
 from ..clips import ClipOperation
 from ..imaging.options import Fill
+from ..interop.libraries import random_moves_in
 from ..moves import GATE, Move
 from ..operation import Operation
 from ..sizes import scaled_side, sides_in
@@ -36,6 +37,7 @@ def warn_of_unfollowed(chains: Sequence[Chain]) -> None:
         decoder = chain.operations[0]
         if isinstance(decoder, Follower):
             _check_own_moves(chain, decoder)
+            _check_others_moves(chain, decoder, chains)
             if decoder.follow is True and chain.leader is None:
                 for other in (other for other in chains if len(_stored_shape(other)) == 3 and _may_move(other)):
                     _warn(
@@ -47,19 +49,20 @@ def warn_of_unfollowed(chains: Sequence[Chain]) -> None:
         for other in chains:
             if isinstance(other.operations[0], Follower):
                 continue
-            if other.source.number != chain.source.number and _is_left_behind(chain, other) and _moves(other):
+            is_moved = _moves(other) or _others_moves(other)
+            if other.source.number != chain.source.number and _is_left_behind(chain, other) and is_moved:
                 _warn(
                     chain,
                     f"it has the height and width of {other.name!r}, but is not cropped or flipped with it. "
                     "If it holds a label for each pixel, store it in a MaskField, which follows its image. Otherwise "
-                    f"start its pipeline with FollowingImageDecoder({other.name!r})",
+                    f"start its pipeline with FollowingImageDecoder({other.name!r}){_replacing(other)}",
                 )
             elif (scale := _scale_of_pair(chain, other)) and (_moves_at_random(chain) or _moves_at_random(other)):
                 _warn(
                     chain,
                     f"it seems to be one of a pair with {other.name!r}, but each draws its own crops and flips. To "
                     f"line them up, start its pipeline with FollowingImageDecoder({other.name!r}, scale={scale}), and "
-                    "leave out its own geometric steps",
+                    f"leave out its own geometric steps{_replacing(other)}",
                 )
 
 
@@ -136,6 +139,29 @@ def _check_own_moves(chain: Chain, decoder: Follower) -> None:
             )
 
 
+def _check_others_moves(chain: Chain, decoder: Follower, chains: Sequence[Chain]) -> None:
+    """Catch a target that another library's transform moves, which never draws as its image's does."""
+    has_image = any(other.is_image and other.source.number != chain.source.number for other in chains)
+    if (names := _others_moves(chain)) and (chain.leader is not None or has_image):
+        _warn(
+            chain,
+            f"its {names[0]} draws for this output alone, so it will not line up with its image. Leave that step out, "
+            f"put Stoker's own transform in the image's pipeline, and let {type(decoder).__name__} follow the image",
+        )
+
+
+def _others_moves(chain: Chain) -> list[str]:
+    """The names of torchvision's and albumentations' random crops, flips and warps in the chain."""
+    wrapped = (step._wrapped for step in _all_operations(uses_of(chain)) if step._wrapped is not None)
+    return [name for each in wrapped for name in random_moves_in(each)]
+
+
+def _replacing(image: Chain) -> str:
+    """The rest of the advice to follow an image, if one of its steps cannot be followed."""
+    names = _others_moves(image)
+    return f". In the pipeline of {image.name!r}, use Stoker's own transform in place of {names[0]}" if names else ""
+
+
 def _warn(chain: Chain, message: str) -> None:
     warnings.warn(f"{chain.source.storage.name}, field {chain.name!r}: {message}", stacklevel=1)
 
@@ -187,7 +213,8 @@ def _stored_shape(chain: Chain) -> tuple[Any, ...]:
 
 def _is_left_behind(chain: Chain, image: Chain) -> bool:
     """Whether `chain` has the size of `image`. A second image with moves of its own is taken for an unrelated one."""
-    return bool(_stored_sizes(chain) & _stored_sizes(image)) and not (chain.is_image and _moves(chain))
+    is_moved = _moves(chain) or _others_moves(chain)
+    return bool(_stored_sizes(chain) & _stored_sizes(image)) and not (chain.is_image and is_moved)
 
 
 def _scale_of_pair(chain: Chain, other: Chain) -> int | None:
@@ -207,7 +234,8 @@ def _scale_of_pair(chain: Chain, other: Chain) -> int | None:
 
 
 def _moves_at_random(chain: Chain) -> bool:
-    return any(_has_move(step) and type(step).__name__.startswith("Random") for step in _all_operations(uses_of(chain)))
+    own = (type(step).__name__ for step in _all_operations(uses_of(chain)) if _has_move(step))
+    return any(name.startswith("Random") for name in own) or bool(_others_moves(chain))
 
 
 def _stored_sizes(chain: Chain) -> set[tuple[Any, ...]]:

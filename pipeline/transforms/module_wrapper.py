@@ -2,14 +2,12 @@
 
 Pipelines hold images with their channels last until `ToTorchImage`, while torchvision's transforms and torch's image
 layers take the last two axes for rows and columns. Given such a batch they raise no error and mix up the axes, so this
-file also works out what a module expects.
+step also works out what a module expects.
 """
 
 from __future__ import annotations
 
 import contextlib
-import copy
-import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,19 +16,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...dataset_format.common.errors import PipelineError, UsageError
+from ...dataset_format.common.errors import UsageError
 from ..builtin import BuiltinOperation
-from ..clips import check_for_torchvision
+from ..clips import check_for_torchvision, is_given_clips
 from ..context import Context
 from ..interop.dtypes import to_tensor, torch_dtype
 from ..interop.keyed_torch import KeyedTorch
+from ..interop.libraries import is_all_torchvision, is_torchvision, name_of, parts_of, trial_copy, watching_channels
 from ..state import Allocation, State, checked_layout
 from .base import leaving_no_draws, likely_layout, trial_batch, warn_of_frames, warn_of_layout
-
-#: torchvision's transforms that treat all values alike, or that only call the user's function.
-_ANY_LAYOUT = {"ConvertImageDtype", "Identity", "Lambda", "RandomInvert", "ToDtype", "ToImage", "ToPureTensor"}
-#: torch's layers for images, besides those whose names end in "2d".
-_IMAGE_LAYERS = {"ChannelShuffle", "GroupNorm", "PixelShuffle", "PixelUnshuffle", "Unfold", "Upsample"}
 
 
 class ModuleWrapper(BuiltinOperation, builtin="ModuleWrapper"):
@@ -66,14 +60,15 @@ class ModuleWrapper(BuiltinOperation, builtin="ModuleWrapper"):
         self._dtype = torch_dtype(previous_state.dtype)
         state = replace(previous_state, jit_mode=False, dtype=self._dtype, is_tensor=True)
         layout = likely_layout(state) if len(state.shape) == 3 and not state.is_ragged else ""
-        is_torchvision = all(_is_torchvision(part) and _name(part) != "Lambda" for part in _parts(self.module))
-        if is_torchvision and layout is None:
+        is_all_theirs = is_all_torchvision(self.module)
+        if is_all_theirs and layout is None:
             warn_of_layout(state, "chw")
-        if is_torchvision:
+        if is_all_theirs:
             check_for_torchvision(self, state)
             warn_of_frames(state)
-        self._reorders = is_torchvision and layout == "hwc"
-        result = self._try(state, is_channels_last=layout == "hwc" and not self._reorders)
+        self._reorders = is_all_theirs and layout == "hwc"
+        known = state.layout if is_given_clips(self, state) else layout
+        result = self._try(state, is_channels_last=known == "hwc" and not self._reorders)
         if isinstance(result, torch.Tensor) and result.ndim:
             shape = tuple(result.shape[1:])
             layout = state.layout if self._reorders else state._layout_for(shape)
@@ -88,6 +83,10 @@ class ModuleWrapper(BuiltinOperation, builtin="ModuleWrapper"):
 
         return call_module
 
+    @property
+    def _wrapped(self) -> Any:
+        return self.module
+
     def _describe(self) -> str:
         return f"ModuleWrapper({type(self.module).__name__})"
 
@@ -100,73 +99,22 @@ class ModuleWrapper(BuiltinOperation, builtin="ModuleWrapper"):
 
         Returns None if the call fails. That is not an error, since a valid module may need real data.
         """
-        weights = self.module.parameters() if isinstance(self.module, torch.nn.Module) else ()
-        result, draws, misled = None, KeyedTorch(0), list[str]()
-
-        def check_input(part: Any, arguments: tuple[Any, ...]) -> None:
-            shape = tuple(getattr(arguments[0], "shape", ()))[-3:] if arguments else ()
-            if shape == state.shape and shape[0] != shape[2]:
-                misled.append(_name(part))
-
-        with leaving_no_draws() as generators, contextlib.suppress(Exception):
-            # The copy keeps made-up data out of running statistics. It shares the weights, which may be large.
-            module = copy.deepcopy(self.module, {id(weight): weight for weight in weights})
-            for part in _parts(module) if is_channels_last else ():
-                if _needs_channels_first(part) and not isinstance(part, torch.jit.ScriptModule):
-                    part.register_forward_pre_hook(check_input)
+        result, draws, watching = None, KeyedTorch(0), watching_channels(state, is_given_clips(self, state))
+        with watching as watched, leaving_no_draws() as generators, contextlib.suppress(Exception):
+            module = watched(self.module) if is_channels_last else trial_copy(self.module)
             batch = to_tensor(trial_batch(state, 2), state.dtype).to(state.device)
             with draws:
                 result = self._call(module, batch)
-        if misled:
-            raise PipelineError(
-                f"{misled[0]} takes images with their channels first, but would be given {state}, with the channels "
-                "last. Put ToTorchImage() before the module"
-            )
         # torchvision's transforms make one random choice for a whole batch, except for `GaussianNoise`.
-        shares_draws = any(_is_torchvision(part) and _name(part) != "GaussianNoise" for part in _parts(self.module))
+        shares_draws = any(is_torchvision(part) and name_of(part) != "GaussianNoise" for part in parts_of(self.module))
         if (draws.has_drawn or generators) and shares_draws:
             warnings.warn(
-                f"{_name(self.module)} is called once for each batch, so all images of a batch get the same random "
+                f"{name_of(self.module)} is called once for each batch, so all images of a batch get the same random "
                 "choices. For a draw for each sample, use Stoker's transform of that name, or wrap this one in "
                 "PythonTransform and put it before any ToDevice",
                 stacklevel=1,
             )
         return result
-
-
-def _parts(module: Any) -> list[Any]:
-    """The transforms and layers that do a module's work, without the containers that only call them."""
-    children = getattr(module, "transforms", None) if _is_torchvision(module) else None
-    if children is None and isinstance(module, torch.nn.Module):
-        children = list(module.children())
-    inner = [part for child in children or () for part in _parts(child)]
-    is_container = _name(module) in ("Sequential", "ModuleList") or _is_torchvision(module)
-    return inner if inner and is_container else [module, *inner]
-
-
-def _name(part: Any) -> str:
-    """The name of a function or of a module's class. TorchScript keeps the latter in `original_name`."""
-    return str(getattr(part, "original_name", None) or getattr(part, "__name__", type(part).__name__))
-
-
-def _is_from(part: Any, package: str) -> bool:
-    function = getattr(part, "func", part)  # Unwrap a `functools.partial`.
-    return any(str(getattr(kind, "__module__", "")).startswith(package) for kind in (function, *type(part).__mro__))
-
-
-def _is_torchvision(part: Any) -> bool:
-    if isinstance(part, torch.jit.ScriptModule):
-        return hasattr(sys.modules.get("torchvision.transforms"), _name(part))
-    return _is_from(part, "torchvision.transforms")
-
-
-def _needs_channels_first(part: Any) -> bool:
-    if not isinstance(part, torch.nn.Module):
-        return False
-    if _is_torchvision(part):
-        return _name(part) not in _ANY_LAYOUT
-    is_image_layer = _name(part).endswith("2d") or _name(part) in _IMAGE_LAYERS
-    return (is_image_layer and type(part) is getattr(torch.nn, _name(part), None)) or _is_from(part, "kornia.")
 
 
 def _channels_last(result: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import threading
 import warnings
@@ -17,10 +18,11 @@ from ...dataset_format.common.arguments import one_of
 from ...dataset_format.common.errors import PipelineError, UsageError, describe_exception
 from ...dataset_format.common.memory import Array
 from ..builtin import BuiltinOperation
-from ..clips import check_for_torchvision
+from ..clips import check_for_torchvision, is_given_clips
 from ..context import Context
 from ..interop.dtypes import DICT, array_dtype, dtype_name, to_array, to_tensor, torch_dtype
 from ..interop.keyed_torch import KeyedFunction
+from ..interop.libraries import is_all_torchvision, watching_channels
 from ..interop.text_calls import TRIAL_TEXTS, TextCall
 from ..jit.draws import derive_key
 from ..state import Allocation, State, checked_layout
@@ -106,8 +108,8 @@ class PythonTransform(BuiltinOperation, builtin="PythonTransform"):
         require_fixed_shape(previous_state)
         if self._source.entry.type == "json":
             self._trial_advice = "JSON arrives as bytes. For captions, start with RandomCaptionDecoder()"
-        if "torchvision" in _libraries_of(self.function):
-            check_for_torchvision(self, previous_state)
+        if is_given_clips(self, previous_state):
+            self._check_for_clips(previous_state)
         self._call = call = _Call(self.function, self.input, previous_state, self.layout)
         sample = trial_batch(previous_state, 1)[0] if self.example is None else to_array(self.example).copy()
         given = f"{previous_state}, given as {call.form!r}"
@@ -128,6 +130,25 @@ class PythonTransform(BuiltinOperation, builtin="PythonTransform"):
             return results[0][None] if len(results) == 1 else np.stack(results)
 
         return transform
+
+    @property
+    def _wrapped(self) -> Any:
+        return self.function
+
+    def _check_for_clips(self, state: State) -> None:
+        """A whole clip is given as the pipeline holds it, so refuse what would mix up its axes."""
+        libraries = _libraries_of(self.function)
+        if "albumentations" in libraries:
+            raise PipelineError(
+                f"albumentations takes one frame at a time, but would be given a whole clip, {state}. "
+                "Put it before ToTensor and ToTorchImage"
+            )
+        if "torchvision" in libraries or is_all_torchvision(self.function):
+            check_for_torchvision(self, state)
+        elif state.layout == "hwc" and isinstance(self.function, torch.nn.Module):
+            # If this call fails, so does the trial that follows, which says why.
+            with watching_channels(state, True) as watched, leaving_no_draws(), contextlib.suppress(Exception):
+                watched(self.function)(to_tensor(trial_batch(state, 1)[0], state.dtype))
 
     def _declare_for_text(self, previous_state: State) -> State:
         if self.input != "auto":
