@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -76,6 +77,9 @@ class _Batches(Dataset[Any]):
 
     To resume, the trainer builds a new `DataLoader` from the old one's dataset and sampler, and drops the first steps.
     That `DataLoader` does not pass `set_epoch` on, so `trainer_epoch` gives the epoch in which the trainer resumes.
+
+    All of the trainer's epochs have the length of the loader's first. A mixture in aspect buckets has epochs of other
+    lengths too, so the trainer's steps are counted through the loader's epochs end to end.
     """
 
     def __init__(self, loader: Loader, trainer_epoch: Callable[[], int]) -> None:
@@ -83,6 +87,11 @@ class _Batches(Dataset[Any]):
         self.epoch: int | None = None
         self._batches: Iterator[Any] = iter(())
         self._next_step: int | None = None
+        # The steps that the trainer has taken in all its epochs.
+        self._count = 0
+        self.num_steps = loader._progress.num_steps(loader._rank_slice(), 0)
+        # The number of steps before each of the loader's epochs, as far as they have been counted.
+        self._starts = [0, self.num_steps]
 
     def __len__(self) -> int:
         """The trainer reports this as the number of examples."""
@@ -90,15 +99,27 @@ class _Batches(Dataset[Any]):
 
     def __getitem__(self, step: int) -> Any:
         if step != self._next_step:
-            self.loader.set_epoch(self._trainer_epoch() if self.epoch is None else self.epoch)
-            self._batches = self.loader._start_epoch(skip=step)
-        self._next_step = step + 1
+            self._count = (self._trainer_epoch() if self.epoch is None else self.epoch) * self.num_steps + step
+        epoch, own_step = self._locate(self._count)
+        if step != self._next_step or own_step == 0:
+            self.loader.set_epoch(epoch)
+            self._batches = self.loader._start_epoch(skip=own_step)
+        self._next_step, self._count = step + 1, self._count + 1
         return next(self._batches)
+
+    def _locate(self, count: int) -> tuple[int, int]:
+        """The loader's epoch, and the step within it, that come after `count` steps."""
+        starts, loader = self._starts, self.loader
+        while starts[-1] <= count:
+            steps = loader._progress.num_steps(loader._rank_slice(), len(starts) - 1)
+            starts.append(starts[-1] + max(steps, 1))  # A sampler that has become empty must not keep this looping.
+        epoch = bisect.bisect_right(starts, count) - 1
+        return epoch, count - starts[epoch]
 
 
 class _StepLoader(DataLoader[Any]):
     def __init__(self, batches: _Batches) -> None:
-        steps = [[step] for step in range(len(batches.loader))]
+        steps = [[step] for step in range(batches.num_steps)]
         super().__init__(batches, batch_sampler=steps, collate_fn=_only_item)
         self._batches = batches
 

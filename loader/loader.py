@@ -26,6 +26,7 @@ from .engine.plan import Plan
 from .epoch import EpochIterator
 from .filtering import find_matches, pipelines_for
 from .order.aspect_buckets import AspectBucketOrder
+from .order.mix_buckets import AspectMixSchedule
 from .order.mix_schedule import MixSchedule
 from .order.mix_storage import unabridged, warn_of_abridged_mixtures
 from .order.options import make_progress, make_schedule
@@ -36,7 +37,14 @@ from .order.sampling import Sampling
 from .order.schedule import RankSlice
 from .outputs import Pipelines, resolve_outputs
 from .report.stats import LoaderStats, PrintedText, Stopwatch, explain_plan
-from .torch_habits import NOT_A_DATASET, UNSEEDED_RESUME, Substitute, explaining_data_loader_arguments, missing
+from .torch_habits import (
+    NOT_A_DATASET,
+    UNEVEN_EPOCHS,
+    UNSEEDED_RESUME,
+    Substitute,
+    explaining_data_loader_arguments,
+    missing,
+)
 from .workers.verify import check_segments
 
 if TYPE_CHECKING:
@@ -360,6 +368,8 @@ class Loader:
         When it resumes at an epoch's end, it restores no state, makes its iterator, and only then says which epoch
         it is in. An unused iterator of an earlier epoch is therefore redirected to the right one.
         """
+        if trainer_epoch and isinstance(self._schedule, AspectMixSchedule):
+            warnings.warn(UNEVEN_EPOCHS, RuntimeWarning, stacklevel=1)
         epoch = self._progress.epoch_for_trainer(trainer_epoch)
         for iterator in self._unused_iterators():
             if iterator.origin is self._progress.reached and iterator.origin.epoch < epoch:

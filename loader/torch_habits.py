@@ -47,6 +47,11 @@ UNSEEDED_RESUME = (
     "Lightning resumes at an epoch's end without the loader's state, so this loader has drawn a new seed, and its "
     "order and augmentation differ from those of an unbroken run. Give the Loader a seed"
 )
+UNEVEN_EPOCHS = (
+    "Lightning plans the same number of steps for every epoch, but those of a mixture in aspect buckets differ by a "
+    "few. It leaves out the last steps of the longer ones, and may not resume exactly. Train for one epoch, with "
+    "max_epochs=1 and the whole run's length as the Mix's num_samples"
+)
 
 
 class UnknownArgumentError(UsageError, TypeError):

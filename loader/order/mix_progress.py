@@ -31,9 +31,9 @@ class MixProgress(Progress):
         super().__init__(storage, schedule, seed)
         self._classes, self._rank_slice = storage.description.classes or [], rank_slice
 
-    def num_steps(self, rank_slice: RankSlice) -> int:
-        epoch, position, _ = self.reached
-        return self._schedule.num_steps(rank_slice, self.seed, epoch + (position == FINISHED))
+    def num_steps(self, rank_slice: RankSlice, epoch: int | None = None) -> int:
+        reached = self.reached.epoch + (self.reached.position == FINISHED)
+        return self._schedule.num_steps(rank_slice, self.seed, reached if epoch is None else epoch)
 
     def prepare(self, rank_slice: RankSlice, skip: int = 0) -> tuple[EpochPosition, RemainingBatches]:
         self._rank_slice = rank_slice

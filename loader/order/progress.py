@@ -63,8 +63,8 @@ class Progress:
     def next_epoch(self) -> int:
         return self._start().epoch
 
-    def num_steps(self, rank_slice: RankSlice) -> int:
-        """The number of batches that a rank gets in a whole epoch."""
+    def num_steps(self, rank_slice: RankSlice, epoch: int | None = None) -> int:
+        """The number of batches that a rank gets in a whole epoch: by default, in the one that it has reached."""
         return self._schedule.num_steps(rank_slice)
 
     def choose(self, epoch: int) -> None:

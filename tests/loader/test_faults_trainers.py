@@ -8,9 +8,9 @@ import pytest
 import torch
 from support import write
 
-from stoker import Loader, UsageError
+from stoker import AspectBucketOrder, Loader, Mix, UsageError
 from stoker.fields import ImageField, IntField
-from stoker.fields.decoders import RandomResizedCropRGBImageDecoder
+from stoker.fields.decoders import BucketRGBImageDecoder, RandomResizedCropRGBImageDecoder
 
 pytestmark = pytest.mark.integration
 
@@ -28,7 +28,7 @@ def checksum(images):
     return zlib.crc32(np.ascontiguousarray(images))
 
 
-def fit_lightning(path, folder, *callbacks, checkpoint=None, seed=0, validates=False, **settings):
+def fit_lightning(path, folder, *callbacks, checkpoint=None, seed=0, validates=False, make=None, **settings):
     """The epoch and a checksum of each batch that the model is trained on."""
     import lightning
 
@@ -43,7 +43,7 @@ def fit_lightning(path, folder, *callbacks, checkpoint=None, seed=0, validates=F
             self.weight = torch.nn.Parameter(torch.ones(()))
 
         def train_dataloader(self):
-            return loader(order="random", seed=seed)
+            return make() if make else loader(order="random", seed=seed)
 
         def training_step(self, batch):
             stream.append((self.current_epoch, checksum(batch[0])))
@@ -127,3 +127,55 @@ def test_the_hugging_face_trainer_evaluates_and_predicts_from_loaders(path, tmp_
     assert np.bincount(trainer.predict(loader).label_ids).tolist() == [9] * 4
     with pytest.raises(UsageError, match="as_dict=True"):
         trainer.evaluate(Loader(path))
+
+
+@pytest.fixture(scope="module")
+def bucketed_mix(tmp_path_factory):
+    """Makes loaders whose epochs differ in their number of steps."""
+    rng = np.random.default_rng(0)
+    images = [(rng.integers(0, 256, (20 + 2 * number, 66 - 2 * number, 3), np.uint8),) for number in range(24)]
+    path = write(tmp_path_factory.mktemp("mix") / "shapes.stoker", {"image": ImageField()}, images)
+    order = AspectBucketOrder("image", sizes=[(16, 16), (16, 32), (32, 16), (16, 24)])
+
+    def make(num_samples=14, **options):
+        pipelines = {"image": [BucketRGBImageDecoder()]}
+        return Loader(Mix({path: 1}, num_samples=num_samples), 4, order=order, seed=0, pipelines=pipelines, **options)
+
+    return make
+
+
+def test_the_hugging_face_trainer_takes_every_step_of_epochs_that_differ(bucketed_mix, tmp_path):
+    from transformers import TrainingArguments
+
+    from stoker.trainers import HuggingFaceTrainer
+
+    class Model(torch.nn.Linear):
+        def forward(self, image):
+            stream.append(checksum(image))
+            return {"loss": self.weight.sum()}
+
+    def train(checkpoint=None):
+        stream.clear()
+        arguments = TrainingArguments(tmp_path, num_train_epochs=5, save_steps=3, use_cpu=True, disable_tqdm=True)
+        HuggingFaceTrainer(Model(1, 1), arguments, train_dataset=bucketed_mix(as_dict=True)).train(checkpoint)
+        return list(stream)
+
+    stream, loader = [], bucketed_mix()
+    epochs = [[checksum(images) for (images,) in loader] for _ in range(7)]
+    assert len({len(epoch) for epoch in epochs[:4]}) > 1
+    unbroken = train()
+    assert unbroken == [batch for epoch in epochs for batch in epoch][: 5 * len(epochs[0])]
+    for done in 6, 12, 15:
+        assert train(str(tmp_path / f"checkpoint-{done}")) == unbroken[done:]
+
+
+def test_lightning_is_warned_of_epochs_that_differ_and_resumes_one_long_one(bucketed_mix, tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    with pytest.warns(RuntimeWarning, match="max_epochs=1"):
+        fit_lightning(None, tmp_path, make=bucketed_mix)
+    advised = {"make": lambda: bucketed_mix(42), "max_epochs": 1}
+    by_step = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=5, save_top_k=-1)
+    unbroken = fit_lightning(None, tmp_path, by_step, **advised)
+    assert unbroken == [(0, checksum(images)) for (images,) in bucketed_mix(42)]
+    assert fit_lightning(None, tmp_path, checkpoint=tmp_path / "step=5.ckpt", **advised) == unbroken[5:]
