@@ -230,6 +230,8 @@ def classes_of(dataset: Any) -> list[str] | None:
 
 
 def checked_classes(classes: Sequence[str] | None) -> list[str] | None:
+    if isinstance(classes, Mapping) and set(classes.values()) == set(range(len(classes))):
+        classes = sorted(classes, key=classes.__getitem__)  # As in torchvision's `class_to_idx`.
     if classes is not None and (isinstance(classes, str) or not all(isinstance(name, str) for name in classes)):
         raise UsageError(f"classes must be a list of names, not {classes!r}")
     return None if classes is None else [str(name) for name in classes]

@@ -59,6 +59,11 @@ def json_object(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError('must be a JSON object, such as \'{"endpoint_url": "http://localhost:9000"}\'')
 
 
+def home_path(text: str) -> str:
+    """A flag's path. A shell leaves a "~" after "=" alone, as in --export=~/out."""
+    return os.path.expanduser(text)
+
+
 def run_command(name: str, module: str, argv: Sequence[str] | None) -> int:
     """Call `build_parser` and `run` of `module`, and turn whatever bad input raises into one line and an exit code.
 

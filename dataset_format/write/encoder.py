@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from ..common.account import Remark, report
 from ..common.errors import BadSampleError, UsageError, describe_exception
 from ..common.memory import Array
 from ..description import Description, FieldEntry, type_to_json
@@ -37,6 +38,11 @@ from ..sample import StoredSample
 from .copying import EncodedValue, write_encoded
 from .spool import LargeBytes, blocks_of, joined, view_of
 
+_OTHER_ORDER = Remark(
+    "warning",
+    "named tuples whose names are in another order than the fields, and that are stored by position",
+    python_cure="To store them by name, give sample._asdict()",
+)
 Malloc: TypeAlias = Callable[[int], tuple[int, Array]]
 #: `zlib.crc32`, or a faster function with the same results.
 Crc32: TypeAlias = Callable[[Any, int], int]
@@ -277,6 +283,9 @@ class SampleEncoder:
         if len(sample) != len(names):
             advice = f"field {names[len(sample)]!r} has none" if len(sample) < len(names) else "the rest have no field"
             raise UsageError(f"it has {len(sample)} values for the {len(names)} fields {names}: {advice}")
+        own_names = getattr(sample, "_fields", names)  # A named tuple's, such as a row of pandas' `itertuples`.
+        if any(own != name and own in self.fields for own, name in zip(own_names, names, strict=False)):
+            report(_OTHER_ORDER)
         return list(sample)
 
 

@@ -29,6 +29,7 @@ _REDUCING_GAP = 3
 #: Written into the images that Stoker encodes. An export then knows to correct their extension, and leaves the names of
 #: unchanged source files alone.
 SIGNATURE = "Stoker"
+_LONGEST_JPEG_SIDE = 65_500
 
 _ORIENTATION_TAG = 0x0112
 _TURNS = {
@@ -204,6 +205,11 @@ def shrunk(image: Image.Image, mode: str, size: tuple[int, int], may_draft: bool
 
 def encoded(image: Image.Image, file_format: str, **options: Any) -> bytes:
     """Encode the pixels without the source's metadata, since its profile and orientation no longer apply to them."""
+    if file_format == "JPEG" and max(image.size) > _LONGEST_JPEG_SIDE:
+        raise UsageError(
+            f"it has a side of {max(image.size):,} pixels, and a JPEG has at most {_LONGEST_JPEG_SIDE:,}. "
+            "The codec 'tiled' has no such limit"
+        )
     image, file = image.copy(), io.BytesIO()
     image.info = {}
     if file_format == "PNG":

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 from support import encode, picture, write
 from support.annotated import coco, coco_image, coco_object, photo, turned_photo, voc_xml
-from support.sources import make_tar, pixels, png
+from support.sources import make_tar, make_zip, pixels, png
 
 from stoker.fields import IntField
 from stoker.tools import dump_dataset, write_dataset
@@ -58,6 +58,12 @@ def parquet(names=None, **columns):
         )
 
     return make
+
+
+def japanese_zip(path):
+    """As Windows packs it. Python would write the names as UTF-8."""
+    data = make_zip(path, {"QQ/1.png": png(0), "ZZ/1.png": png(1)}).read_bytes()
+    path.write_bytes(data.replace(b"QQ/", "猫/".encode("cp932")).replace(b"ZZ/", "表/".encode("cp932")))
 
 
 def numbers(damaged=False, **options):
@@ -124,6 +130,10 @@ EXPORTED = {"_annotations.coco.json": json.dumps(coco()).encode(), "1.png": phot
 SIZED_UPRIGHT = coco(images=[coco_image(1, height=40, width=20)])
 
 CASES = [
+    Case("keeps it as it is written", "t.csv", {"t.csv": "path,label\na.png,1.1\nb.png,1.10\n"}),
+    Case("no int64 holds", "t.parquet", {"t.parquet": parquet(n=np.array([2**63], np.uint64))}),
+    Case("name their code page", "t.zip", {"t.zip": japanese_zip}),
+    Case("Or name its encoding", "t.tar", {"t.tar": tar({"1.png": png(0), "1.txt": b"caf\xe9"})}),
     # Images and masks.
     Case("keeps every value, in an image field", "d", {"d/1.png": DEEP}),
     Case("keeps every value, in an image field", "d", {"d/1.tif": bands}),

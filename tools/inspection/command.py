@@ -14,7 +14,7 @@ from ...dataset_format.common.arguments import whole_number
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.files.locations import is_url, public_name
 from ...dataset_format.write.output import output_exists
-from ..console import BAD_DATA, OK, Parser, counted, json_object, say, warn
+from ..console import BAD_DATA, OK, Parser, counted, home_path, json_object, say, warn
 from .contents import Contents
 from .damage import damage_lines, salvage, verify
 from .export import export
@@ -37,13 +37,24 @@ def build_parser() -> Parser:
     add("--stats", action="store_true", help="show channel mean and deviation, class balance and the spread of sizes")
     add(
         "--preview",
+        type=home_path,
         metavar="OUT.png",
         help="draw a sheet of labelled images or film strips, or the one that --sample names",
     )
     add("--count", type=int, metavar="N", help="the number of samples that --preview draws and --stats reads")
     add("--verify", action="store_true", help="check every sample, and name the damaged ones")
-    add("--salvage", metavar="OUT", help="write the intact samples to a new file, and list the lost ones")
-    add("--export", metavar="DIR", help="restore the files to a new folder, or write tensors to OUT.safetensors")
+    add(
+        "--salvage",
+        type=home_path,
+        metavar="OUT",
+        help="write the intact samples to a new file, and list the lost ones",
+    )
+    add(
+        "--export",
+        type=home_path,
+        metavar="DIR",
+        help="restore the files to a new folder, or write tensors to OUT.safetensors",
+    )
     add("--overwrite", action="store_true", help="let --salvage or --export OUT.safetensors replace a file")
     add("--storage-options", type=json_object, metavar="JSON", help="options for a URL's fsspec filesystem")
     return parser

@@ -27,6 +27,7 @@ from PIL import Image
 from ...dataset_format.common.errors import UsageError
 from ...dataset_format.common.progress import progress_bar
 from ...dataset_format.sample import StoredSample
+from ...fields import MultiLabelField
 from ...fields.image import pillow
 from ...fields.image.record import RAW
 from ..sources.names import has_video_extension
@@ -211,7 +212,8 @@ class _Files:
 
     def __init__(self, contents: Contents, folder: ExportFolder) -> None:
         self._contents, self._folder = contents, folder
-        self.numbers = contents.of_type(*_FILE_TYPES)
+        files = contents.of_type(*_FILE_TYPES)
+        self.numbers = [number for number in files if not isinstance(contents.fields[number], MultiLabelField)]
 
     def write(self, sample: StoredSample, number: int, key: str | None) -> str:
         """Write one value, and return the file's path within the folder."""

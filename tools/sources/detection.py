@@ -100,6 +100,7 @@ def _is_text(head: bytes) -> bool:
 
 _TABLE_OPTIONS = ("root", "image_column", "label_column", "label_separator", "column_types", "videos")
 _FOLDER_OPTIONS = ("masks", "pairs", "sidecars", "numeric_labels", "class_per_source", "videos")
+_ARCHIVE_OPTIONS = (*_FOLDER_OPTIONS, "root", "encoding")
 #: With `--sidecars`, these apply to the tables and the text files in a folder or an archive.
 SIDECAR_OPTIONS = ("image_column", "label_column", "label_separator", "column_types", "decimal", "encoding")
 
@@ -109,8 +110,8 @@ STOKER = Kind("Stoker file", "", lambda head: head.startswith(MAGIC))
 LEROBOT = Kind("LeRobot dataset", "tables.lerobot", lambda head: False, ("column_types", "videos"))
 TENSORS = Kind("file of tensors", "tensors", _is_tensors)
 MANIFEST = Kind("manifest", "tables.manifest", _is_text, (*_TABLE_OPTIONS, "decimal", "encoding"))
-ZIP = Kind("zip archive", "folders.zip_archive", lambda head: head.startswith(_ZIP_STARTS), (*_FOLDER_OPTIONS, "root"))
-TAR = Kind("tar archive", "folders.tar_archive", _is_tar, (*_FOLDER_OPTIONS, "root", "webdataset", "column_types"))
+ZIP = Kind("zip archive", "folders.zip_archive", lambda head: head.startswith(_ZIP_STARTS), _ARCHIVE_OPTIONS)
+TAR = Kind("tar archive", "folders.tar_archive", _is_tar, (*_ARCHIVE_OPTIONS, "webdataset", "column_types"))
 # These are texts, as a manifest is. `kind_of` tells them apart by more than their first bytes.
 _ANNOTATION_OPTIONS = ("root", "column_types", "encoding", "annotations")
 COCO = Kind("COCO file", "annotations.coco", lambda head: False, _ANNOTATION_OPTIONS)

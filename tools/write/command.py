@@ -22,10 +22,12 @@ from ...dataset_format.files.locations import (
     natural_order,
     public_name,
 )
+from ...dataset_format.layout import MAGIC
 from ..console import warn
 from ..sources.base import IndexedSource, Source, SourceError, SourceOptions
 from ..sources.detection import FOLDER, MANIFEST, STOKER, Kind, detect, files_in_place_of, kind_of, kind_of_folders
 from ..sources.folders.pairs import PairedImages
+from ..sources.names import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, extension_of, head_of
 from ..sources.tables.classes import read_class_list
 from .composed import composed_source
 from .destination import Destination
@@ -36,6 +38,9 @@ from .summary import print_summary
 from .videos import check_video_flags
 
 __all__ = ["build_parser", "run"]  # What `run_command` calls.
+
+#: A file with such an extension is never replaced: it is an input, and the output's name was forgotten.
+_INPUT_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS | {"csv", "tsv", "json", "jsonl", "parquet", "zip", "tar", "gz"}
 
 
 def expand_sources(names: list[str]) -> list[str]:
@@ -56,6 +61,8 @@ def expand_sources(names: list[str]) -> list[str]:
 def run(arguments: Namespace) -> None:
     started = time.monotonic()
     sort_flags(arguments)
+    if "" in (*arguments.sources, arguments.output):  # As a path, it would be the current folder.
+        raise UsageError("a source's or the output's name is empty. If it is a shell's variable, set that")
     composed = composed_source(arguments.sources, arguments.storage_options)
     names = expand_sources(arguments.sources) if composed is None else []
     destination = Destination(arguments.output, arguments.shard_size, arguments.storage_options, arguments.ray)
@@ -150,6 +157,10 @@ def _check_output(destination: Destination, names: list[str], kind: Kind, overwr
             raise UsageError(
                 f"the last argument is the output, but {output} is a {kind.name}. Add a name, such as out.stoker"
             )
+    if os.path.isfile(output) and extension_of(output) in _INPUT_EXTENSIONS and head_of(output, len(MAGIC)) != MAGIC:
+        raise UsageError(
+            f"the last argument is the output, but {output} holds other data. Add a name, such as out.stoker"
+        )
     if not overwrite and destination.exists():
         raise UsageError(f"{destination.name} exists already. Pass --overwrite to replace it")
 

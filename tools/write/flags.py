@@ -15,7 +15,7 @@ from ...dataset_format.common import limits
 from ...dataset_format.common.errors import UsageError
 from ...fields.image.field import CODECS
 from ...fields.image.record import DTYPES
-from ..console import Parser, json_object
+from ..console import Parser, home_path, json_object
 from ..sources.base import SourceOptions
 from ..sources.detection import ANNOTATED_KINDS, COCO_TREE, FOLDER, SIDECAR_OPTIONS, STOKER, TAR, TENSORS, ZIP, Kind
 from ..sources.tables.columns import field_name
@@ -94,7 +94,12 @@ def build_parser() -> Parser:
     add("--workers", type=_whole(1), default=-1, metavar="N", help="processes that encode (default: one a core)")
     add("--shuffle", action="store_true", help="store the samples in a random order")
     add("--seed", type=_whole(0, 2**32 - 1), default=0, metavar="S", help="of that order (default: 0)")
-    add("--classes-from", metavar="FILE", help="take the labels of this Stoker file, folder or list of names")
+    add(
+        "--classes-from",
+        type=home_path,
+        metavar="FILE",
+        help="take the labels of this Stoker file, folder or list of names",
+    )
     add("--skip-bad", action="store_true", help="leave out samples that cannot be read, and list them")
     add("--overwrite", action="store_true", help="replace OUTPUT if it exists")
     add("--quiet", action="store_true", help="print only warnings, skipped samples and errors")
@@ -111,7 +116,12 @@ def build_parser() -> Parser:
     add("--mode", type=str.upper, choices=("RGB", "L", "RGBA"), help="the channels to deliver (default: RGB)")
     add("--no-orientation", dest="apply_orientation", action="store_const", const=False, help="ignore EXIF orientation")
     add("--background", metavar="COLOUR", help="put behind transparent pixels, such as white or '#808080'")
-    add("--masks", type=Path, metavar="FOLDER", help="pair each image with the mask of the same stem")
+    add(
+        "--masks",
+        type=lambda text: Path(home_path(text)),
+        metavar="FOLDER",
+        help="pair each image with the mask of the same stem",
+    )
     add("--mask-dtype", choices=("uint8", "uint16"), help="default: the depth of some of the masks")
     add("--deep-dtype", choices=DTYPES, help="for --column NAME=deep (default: the depth of some of the images)")
 
@@ -141,6 +151,7 @@ def build_parser() -> Parser:
     add = parser.add_argument_group("archives and tables").add_argument
     add(
         "--root",
+        type=home_path,
         metavar="FOLDER",
         help="the folder to take from an archive, or where the paths in a table or in annotations start",
     )
@@ -162,7 +173,7 @@ def build_parser() -> Parser:
         "--encoding",
         type=_encoding,
         metavar="NAME",
-        help="of a manifest, sidecars or annotations whose text is not Unicode, such as cp1251",
+        help="of a manifest, sidecars, annotations, a shard's text or a zip's names, if not Unicode, such as cp1251",
     )
 
     add = parser.add_argument_group("shards, object storage and clusters").add_argument
@@ -284,7 +295,7 @@ def _pair(text: str) -> tuple[str, Path]:
     name, _, folder = text.partition("=")
     if not name or not folder:
         raise ArgumentTypeError(f"must be NAME=FOLDER, such as high=HR, not {text!r}")
-    return field_name(name), Path(os.path.expanduser(folder))  # A shell leaves a "~" after "=" alone.
+    return field_name(name), Path(home_path(folder))
 
 
 def _sort_columns(arguments: Namespace) -> None:

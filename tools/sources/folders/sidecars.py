@@ -229,7 +229,8 @@ def _table_remark(tree: Tree, name: str) -> Remark | None:
                     if [finder.find(path) for path in paths]:
                         command = shlex.join(["write_dataset", str(table), "OUT.stoker", "--root", str(root)])
                         return Remark("warning", _TABLES.what, f"To store this one's columns, run: {command}")
-    return _TABLES if is_surely_a_table else None
+    remark = _TABLES._replace(flag_cure=f"{_TABLES.flag_cure}, once it is unpacked") if tree.is_archive else _TABLES
+    return remark if is_surely_a_table else None
 
 
 @dataclass

@@ -13,6 +13,7 @@ from ....dataset_format.common.errors import UsageError
 from ..base import SourceOptions, Unreadable
 from ..names import (
     Names,
+    extension_of,
     has_image_extension,
     has_video_extension,
     is_hidden_folder,
@@ -32,6 +33,13 @@ _SYSTEM_FILES = Remark("ignored", "system files")
 _OLDER_COPIES = Remark("ignored", "older copies in the archive")
 _LINKS = Remark("ignored", "links")
 _OUTSIDE_ROOT = Remark("ignored", "files outside the chosen root")
+_UNREAD_FORMATS = ("dcm", "dicom", "nii", "exr", "hdr", "fits", "psd", "svg", "ico", "dds", "svs", "ndpi", "czi")
+_CAMERA_FORMATS = ("cr2", "cr3", "nef", "arw", "dng", "orf", "raf", "rw2")
+#: The files that are probably samples, by their extensions.
+_UNREAD_FILES = dict.fromkeys(
+    _UNREAD_FORMATS + _CAMERA_FORMATS,
+    Remark("warning", "images in a format that is not read", "Save them as PNG or TIFF, or use DatasetWriter"),
+) | {"icloud": Remark("warning", "placeholders of files that are only in iCloud", "Download them first")}
 
 _MOST_LINKS_IN_A_ROW = 40
 
@@ -112,7 +120,9 @@ def remark_on(name: str, takes_videos: bool = False) -> Remark:
     """What the account says of a file that is not used."""
     if takes_videos:
         return _IMAGES if has_image_extension(name) else NOT_VIDEOS
-    return _VIDEOS if has_video_extension(name) else OTHER_FILES
+    if has_video_extension(name):
+        return _VIDEOS
+    return _UNREAD_FILES.get(extension_of(name), OTHER_FILES)
 
 
 def read_file(path: str) -> bytes:

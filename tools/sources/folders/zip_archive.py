@@ -8,6 +8,7 @@ members without a bound: a 189-byte archive that declared a 10-byte member made 
 from __future__ import annotations
 
 import bz2
+import codecs
 import lzma
 import os
 import stat
@@ -19,6 +20,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from ....dataset_format.common.account import Remark
 from ....dataset_format.common.errors import UsageError
 from ....dataset_format.common.limits import check_expansion
 from ....dataset_format.common.progress import progress_bar
@@ -36,6 +38,11 @@ _IS_ENCRYPTED, _NAME_IS_UTF_8 = 1, 0x800
 _STORED, _DEFLATE, _BZIP2, _LZMA, _ENCRYPTED = 0, 8, 12, 14, 99
 
 _SPREADSHEET_PARTS = {"xl/workbook.xml", "META-INF/manifest.xml"}
+_LEGACY_NAMES = Remark(
+    "warning",
+    "names that are not Unicode, and were read as Western ones",
+    "If they look wrong, name their code page, as in --encoding cp932 for Japanese",
+)
 
 
 class MemberLocation(NamedTuple):
@@ -50,11 +57,13 @@ class MemberLocation(NamedTuple):
 
 class ZipEntry(NamedTuple):
     name: str
+    #: Whether the name is not UTF-8, so that the archive does not say how to read it.
+    is_legacy: bool
     mode: int
     place: MemberLocation
 
 
-def read_directory(file: IO[bytes]) -> Iterator[ZipEntry]:
+def read_directory(file: IO[bytes], code_page: str) -> Iterator[ZipEntry]:
     """Yield the archive's members one at a time. Raise ValueError with the cause if the directory is damaged."""
     try:
         start, end = _find_directory(file)
@@ -71,7 +80,7 @@ def read_directory(file: IO[bytes]) -> Iterator[ZipEntry]:
             if offset + packed > end or size >> 62:
                 raise ValueError("its directory points outside the file")
             place = MemberLocation(offset, packed, size, _ENCRYPTED if flags & _IS_ENCRYPTED else method, checksum)
-            yield ZipEntry(_decode_name(name, flags), attributes >> 16, place)
+            yield ZipEntry(*_decode_name(name, flags, code_page), attributes >> 16, place)
     except struct.error:
         raise ValueError("its directory is damaged") from None
 
@@ -137,12 +146,13 @@ def _widened(numbers: list[int], extra: bytes) -> list[int]:
     return numbers
 
 
-def _decode_name(name: bytes, flags: int) -> str:
+def _decode_name(name: bytes, flags: int, code_page: str) -> tuple[str, bool]:
     """Try UTF-8 first, because zip tools on macOS and Linux write it without setting the flag that says so."""
     try:
-        return name.decode()
+        return name.decode(), False
     except UnicodeDecodeError:
-        return name.decode(errors="surrogateescape") if flags & _NAME_IS_UTF_8 else name.decode("cp437")
+        is_legacy = not flags & _NAME_IS_UTF_8
+        return name.decode(code_page if is_legacy else "utf-8", "surrogateescape"), is_legacy
 
 
 #: `ZipTree` keeps each image's `MemberLocation` as this many integers in one array.
@@ -159,10 +169,15 @@ class ZipTree(ArchiveTree):
         super().__init__(path, options)
         self._absolute_path = os.path.abspath(path)
         self._places = array("q")
+        # Where text files are in Windows-1252, Windows writes a zip's names in DOS's code page.
+        is_named = codecs.lookup(options.encoding or "cp1252").name not in ("cp1252", "iso8859-1")
+        code_page = options.encoding if is_named and options.encoding else "cp437"
         archive_size, unpacked = os.path.getsize(path), 0
         with open(path, "rb") as file, progress_bar("scanning", None, options.progress, " files") as bar:
             try:
-                for entry in read_directory(file):
+                for entry in read_directory(file, code_page):
+                    if entry.is_legacy and options.encoding is None:
+                        self.account.add(_LEGACY_NAMES, entry.name)
                     # The total is checked too, because many small members can overlap and reuse the same packed bytes.
                     unpacked += entry.place.size
                     check_expansion(entry.place.size, entry.place.packed_size, f"{path}: {entry.name}")

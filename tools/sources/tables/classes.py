@@ -25,7 +25,9 @@ _LARGEST_LABEL = 100_000
 _MARKUP = re.compile(r"\x1b\[[\d;]*m|</?[a-z]+>|&nbsp;")
 _LABEL_SEPARATORS = ",|;/+ "
 #: What pandas, databases and spreadsheets write for a missing value. "none" and "na" are often real classes.
-_MISSING = ("nan", "<na>", "null", "\\n", "n/a", "#n/a")
+_MISSING = ("nan", "<na>", "null", "\\n", "n/a", "#n/a", "#ref!", "#value!", "#name?", "#div/0!")
+#: Names of classes with this many words on average, of which none repeats, are more likely captions.
+_WORDS_OF_A_CAPTION = 4
 
 
 def label_names(
@@ -44,6 +46,17 @@ def label_names(
             f"It has {some(given)}. Rename or remove them"
         )
     return list(given), {name: known.get(name, known[composed(name)]) for name in found}
+
+
+def renumbering(names: Sequence[str], given: Sequence[str], warnings: list[str]) -> list[int]:
+    """The label in `given` of each of a file's declared classes. A name may stand twice, as ImageNet's "crane" does."""
+    if list(names) == list(given):
+        return list(range(len(names)))
+    counts = Counter(given)
+    if repeated := sorted({name for name in names if counts[name] > 1}):
+        raise SourceError(f"{some(repeated)} could be either of two classes of that name. Give each a name of its own")
+    labels = label_names(names, given, warnings)[1]
+    return [labels[name] for name in names]
 
 
 def numbered_classes(found: Collection[str]) -> list[str]:
@@ -80,11 +93,13 @@ class TableLabels:
         self._given = given
         self._found: set[str] = set()
         self._labels: dict[str, int] = {}
+        self._count = 0
         self.are_names = False
 
     def observe(self, name: str) -> None:
         if name:
             self._found.add(composed(name))
+            self._count += 1
 
     def settle(self, is_text: bool, warnings: list[str]) -> list[str] | None:
         """Decide whether the values are names, and return the class names to store.
@@ -100,8 +115,14 @@ class TableLabels:
                     "They are kept as written, as positions in that list"
                 )
             return None if self._given is None else list(self._given)
-        if self._given is None and (gaps := sorted(name for name in self._found if name.lower() in _MISSING)):
+        if self._given is None and (gaps := sorted(name for name in self._found if _is_missing(name))):
             warnings.append(f"'{gaps[0]}' becomes a class of its own. If it marks a missing label, remove those rows")
+        num_words = sum(name.count(" ") + 1 for name in self._found)
+        if self._given is None and 1 < len(self._found) == self._count <= num_words / _WORDS_OF_A_CAPTION:
+            warnings.append(
+                f"each sample gets a class of its own, such as '{min(self._found):.60}'. "
+                "If these are captions, name their column 'caption' in a header"
+            )
         classes, self._labels = label_names(self._found, self._given, warnings)
         return classes
 
@@ -184,6 +205,10 @@ def read_class_list(path: Path) -> list[str]:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise UsageError(f"--classes-from {path} lists {some(repeated)} more than once. Give each class one name")
     return names
+
+
+def _is_missing(name: str) -> bool:
+    return name == "NA" or name.lower() in _MISSING  # R writes NA.
 
 
 def _warn_of_lookalikes(classes: list[str], warnings: list[str]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections import Counter
 from typing import Any
 
@@ -13,6 +14,10 @@ from ..names import composed, has_image_extension, has_video_extension
 from .columns import MISSING, ArrayShape, column_flag, is_code, is_mask_name, read_number
 
 _TRUTH = {"true": 1, "false": 0}
+#: With more different numbers than this, labels are measurements and not classes.
+_MOST_SPELLINGS = 100_000
+#: Numbers that are more often codes: a telephone number, and a hexadecimal one whose only letter is an E.
+_LIKE_A_CODE = re.compile(r"\+\d{7,}|\d+[eE]\d+")
 
 
 class Column:
@@ -29,6 +34,8 @@ class Column:
         #: For messages: the first value in each category of `_sorts_of`, with its line and column.
         self._first: dict[str, str] = {}
         self._decimal = "."
+        #: For labels: the first spelling of each number.
+        self._spellings: dict[float, str] = {}
 
     def observe(self, value: Any, place: str) -> None:
         if isinstance(value, list):
@@ -55,6 +62,23 @@ class Column:
                 self.kind = "int" if is_int else "float"
             if missing and self.kind == "float" and not self._is_label:
                 warnings.append(f"column '{self.name}' lacks a number in {missing:,} of its rows, which get NaN")
+        if not forced:
+            self._warn_of_changes(warnings)
+
+    def _warn_of_changes(self, warnings: list[str]) -> None:
+        """Warn of values that the inferred type does not give back as they were written."""
+        is_number, first = self.kind in ("int", "float"), self._first
+        changes = {
+            "long": self.kind == "float" and "is rounded to a float",
+            "like a code": is_number and "is read as a number",
+            "respelled": is_number and "is the same number as a label that is written differently",
+        }
+        for sort in [sort for sort, change in changes.items() if change and sort in first][:1]:
+            warnings.append(
+                f"{first[sort]} {changes[sort]}. {column_flag(self.name, 'text')} keeps it as it is written"
+            )
+        if self.kind == "text" and "nan" in first and not self._is_label:
+            warnings.append(f"{first['nan']} is stored as the text 'NaN'. For a missing value, write null")
 
     def convert(self, value: Any) -> Any:
         if self.kind in ("int", "float"):
@@ -74,6 +98,8 @@ class Column:
             return []
         if isinstance(value, bool):
             return ["truth"]
+        if isinstance(value, float) and math.isnan(value):
+            return [*self._number_sorts(value, value), "nan"]
         if not isinstance(value, str):
             return self._number_sorts(value, value) if abs(value) < 2**63 or type(value) is float else ["object"]
         if not self._is_typed or self._is_label:
@@ -82,6 +108,8 @@ class Column:
             with_point, with_comma = read_number(value, "."), read_number(value, ",")
             if with_point is not None or with_comma is not None:
                 marks = ["code"] * (is_code(value) and not self._is_label) + ["comma"] * ("," in value)
+                marks += ["like a code"] * bool(_LIKE_A_CODE.fullmatch(value))
+                marks += ["respelled"] * self._is_respelled(value, with_point)
                 return self._number_sorts(with_point, with_comma) + marks
         elif read_number(value, ".") is not None and not is_code(value):
             return ["text", "quoted number"]
@@ -92,6 +120,13 @@ class Column:
             if has_video_extension(value)
             else ["text"]
         )
+
+    def _is_respelled(self, text: str, number: float | None) -> bool:
+        """Whether two labels, such as "1.1" and "1.10" or "7" and "007", become one number. "7.0" is only "7"."""
+        if not self._is_label or number is None or len(self._spellings) > _MOST_SPELLINGS:
+            return False
+        text = re.sub(r"\.0*$", "", text)
+        return self._spellings.setdefault(number, text) != text
 
     @staticmethod
     def _number_sorts(with_point: float | None, with_comma: float | None) -> list[str]:

@@ -159,6 +159,11 @@ def label_lists_warning(name: str) -> str:
     )
 
 
+def paths_remark(name: str) -> Remark:
+    cure = f"{column_flag(name, 'mask' if is_mask_name(name) else 'image')} stores the images"
+    return Remark("warning", "columns that name images, and are stored as text", cure)
+
+
 def videos_warning(name: str, kind: str) -> str:
     flag = column_flag(name, "video")
     return f"the videos in '{name}' are stored as {kind}. To load clips of them, pass --videos or {flag}"

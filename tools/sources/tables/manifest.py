@@ -13,7 +13,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
-from ....dataset_format.common.account import Remark
 from ....dataset_format.common.errors import UsageError
 from ....dataset_format.common.limits import FIELDS
 from ....dataset_format.common.progress import progress_bar
@@ -24,7 +23,7 @@ from ..names import has_image_extension, has_video_extension, some
 from . import columns
 from .classes import LabelLists, TableLabels
 from .column_types import Column
-from .columns import PathFinder, column_flag
+from .columns import PathFinder
 from .manifest_rows import Row, open_rows, start_of
 
 #: The types of the columns that name files.
@@ -56,6 +55,12 @@ class Manifest(StreamSource):
         finders = finders or [PathFinder(path, options) for path in paths]
         self._tables = list(zip((open_rows(path, options, self.warnings) for path in paths), finders, strict=True))
         self._image, self._label = self._choose_columns()
+        for table, _ in self._tables[1:]:
+            names = {name for row in islice(table, 100) for name in row.cells}
+            if names and self._image not in names:
+                raise SourceError(
+                    f"{table.path} has no column '{self._image}', as {self._name} has. Give the tables one header"
+                )
         self.columns[options.medium] = self._image
         self._lists: dict[str, LabelLists] = {}
         self._labels = TableLabels(options.classes)
@@ -110,6 +115,13 @@ class Manifest(StreamSource):
             unmasked = [name for name in pictured if not columns.is_mask_name(name)]
             found = [name for name in known if name in pictured] or unmasked or known
             found = found[:1] if options.videos and pictured else found  # Several cameras each get a field.
+            nested = [name for name in names if all(isinstance(row.cells.get(name), list | dict) for row in good)]
+            for name in nested if set(found) <= set(nested) else ():
+                if any(map(options.names_medium, re.findall(r"\.\w+", str(good[0].cells[name])))):
+                    raise SourceError(
+                        f"in {self._name}, the paths are inside the lists or objects of '{name}'. "
+                        "Give each path a column of its own, or read the table in Python and use DatasetWriter"
+                    )
             if len(found) != 1:
                 state = f"{some(found)} could each" if found else f"none of {some(names, 20)} seems to"
                 raise SourceError(
@@ -189,7 +201,7 @@ class Manifest(StreamSource):
             forced = "multilabel" if name in self._lists else columns.forced_type(name, options)
             column.settle(num_rows, forced, self._decimal_for(column), self.warnings)
             column.kind = forced or columns.chosen_type(name, column.kind, options)
-            if not forced and column.kind == "text" and column.holds_video_names() and self._opens_files:
+            if self._may_name_files(column) and column.holds_video_names():
                 column.kind = "video" if options.videos else "text"
                 self.warnings += [] if options.videos else [columns.videos_warning(name, "text")]
             if column.kind in _FILE_KINDS and not self._opens_files:
@@ -215,17 +227,15 @@ class Manifest(StreamSource):
         is_inferred = columns.forced_type(name, options) is None
         if is_inferred and name == self._label and column.holds_lists():
             self.warnings.append(columns.label_lists_warning(name))
-        if (
-            is_inferred
-            and self._opens_files
-            and column.kind == "text"
-            and column.holds_image_names()
-            and any(self._files(name))
-        ):
-            cure = f"{column_flag(name, 'image')} stores the images"
-            self.account.add(Remark("warning", "columns that name images, and are stored as text", cure), name)
+        if self._may_name_files(column) and column.holds_image_names() and any(self._files(name)):
+            self.account.add(columns.paths_remark(name), name)
         array_field = column.shape.field() if column.kind == "array" else None
         return array_field or columns.make_field(column.kind, options, self._files(name))
+
+    def _may_name_files(self, column: Column) -> bool:
+        """An export's column "key" has the names that the samples had, and is no second column of files."""
+        is_inferred = columns.forced_type(column.name, self._options) is None
+        return is_inferred and self._opens_files and column.kind == "text" and columns.bare(column.name) != "key"
 
     def _decimal_for(self, column: Column) -> str | None:
         """The decimal mark for a column, or None if the file does not show which it is.

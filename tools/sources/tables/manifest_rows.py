@@ -20,9 +20,13 @@ from .columns import bare, field_name, known_names, read_number
 #: A space is tried last, for lists of "path label" such as Caffe's.
 _SEPARATORS = ",\t;| "
 _LINES_FOR_A_HEADER = 100
-_FENCE = "`" * 3
+#: Lines that hold no data: a Markdown code fence or table rule, and what DOS or a crash leaves at a file's end.
+_FILLER = re.compile(r"`{3}|[\x1a\0]+$|\|( *:?-+:? *\|)+\s*$")
 _COCO_LIST = re.compile(r'"(images|licenses)"\s*:\s*\[\s*\{|"annotations"\s*:\s*\[\s*\{[^}]*"image_id"')
 _OTHER_COCO_LIST = re.compile(r'"(annotations|categories)"\s*:\s*\[\s*\{')
+_ARRAY_OF_VALUES = re.compile(r'\[\s*["\[]')
+_FIRST_MEMBER = re.compile(r'\{\s*"([^"]*)"\s*:\s*"?([^"]*)')
+_FILE_NAME = re.compile(r"\S+\.[A-Za-z]{3,4}")
 _HEAD_SIZE = 1 << 20
 _SHORT_LISTS = (["path"], ["path", "label"], ["label", "path"])
 #: A row without a header that has this many numbers is taken for a class and a box.
@@ -98,8 +102,7 @@ class Rows(ABC):
     def __iter__(self) -> Iterator[Row]: ...
 
     def _lines(self) -> Iterator[str]:
-        """The file's lines. A Markdown code fence, which comes along with copied text, counts as an empty line."""
-        return ("\n" if line.startswith(_FENCE) else line for line in read_lines(self.path, self.encoding))
+        return ("\n" if _FILLER.match(line) else line for line in read_lines(self.path, self.encoding))
 
 
 def start_of(path: Path) -> str:
@@ -128,6 +131,13 @@ def open_rows(path: Path, options: SourceOptions, warnings: list[str]) -> Rows:
     first = next((line for _, line in lines.contents()), "")
     if first == "[" or first.replace(" ", "").startswith("[{"):
         raise SourceError(f"{path} is one JSON array, but a manifest has one object a line. `jq -c '.[]'` converts it")
+    member = _FIRST_MEMBER.match(first)
+    is_keyed_by_path = member and options.names_medium(member[1]) and not options.names_medium(member[2])
+    if is_keyed_by_path or _ARRAY_OF_VALUES.match(first):
+        raise SourceError(
+            f"{path} is JSON that does not name its columns. A manifest has one object a line, "
+            'such as {"path": "1.jpg", "label": "cat"}'
+        )
     if first == "{":
         raise SourceError(f"{path} is one JSON document over several lines, but a manifest has one object a line")
     return lines if first.startswith("{") else Delimited(path, lines.encoding, options, warnings)
@@ -198,10 +208,7 @@ class Delimited(Rows):
             warnings.append(f"{path} has no header, so its columns are named {some(layout.names, 20)}")
         # Many tools write tabs between values and give quotes no meaning.
         self._has_quoting = self.separator != "\t" or self._quotes_are_paired()
-        # The first column may be unnamed without a warning, because pandas writes its index there.
-        for number, name in enumerate(layout.names[1:], 1):
-            if not name and any(any(_split(line, self.separator)[number:][:1]) for line in head[layout.skip :]):
-                warnings.append(f"column {number + 1} of {path} has no name, and is left out. Name it to keep it")
+        warnings += self._left_out([_split(line, self.separator) for line in head[: layout.skip]])
 
     def __iter__(self) -> Iterator[Row]:
         names = self._layout.names
@@ -211,12 +218,40 @@ class Delimited(Rows):
                 continue  # The header is repeated where several files were concatenated.
             problem = None
             if len(cells) < width or any(cells[width:]):
-                problem = (
-                    f"it has {len(cells)} values for {width} columns. "
-                    f"A value that holds {self.separator!r} needs double quotes around it"
+                quoting = f"A value that holds {self.separator!r} needs double quotes around it"
+                problem = f"it has {len(cells)} values for {width} columns. " + (
+                    quoting if len(cells) > width else f"An empty value needs its {self.separator!r} too"
                 )
             named = {name: cell for name, cell in zip(names, cells, strict=False) if name}
             yield Row(f"{self.path}, line {number}", named, problem)
+
+    def _left_out(self, above: list[list[str]]) -> Iterator[str]:
+        """Warnings about the cells in the first lines that may be data, but that the layout does not store."""
+        layout = self._layout
+        rows = [
+            cells for _, cells in islice(self._records(self._has_quoting), _LINES_FOR_A_HEADER) if cells not in above
+        ]
+        values = [
+            {cell for row in rows for cell in row[place : place + 1] if cell} for place in range(len(layout.names))
+        ]
+        for place, name in enumerate(layout.names):
+            # pandas and R write the rows' numbers in the first column.
+            if not name and any(place or not cell.isdigit() for cell in values[place]):
+                yield f"column {place + 1} of {self.path} has no name, and is left out. Name it to keep it"
+        for number, cells in enumerate(above, 1):
+            filled = list(filter(None, cells))
+            if any(bare(cell) in self._image_names for cell in filled):
+                continue
+            if layout.has_header and number == layout.skip:
+                is_repeated = any(cell in column for cell, column in zip(cells, values, strict=False))
+                is_doubtful, role = is_repeated or any(map(_FILE_NAME.fullmatch, filled)), "the header"
+            else:
+                is_doubtful, role = not layout.has_header and len(filled) == _width(layout), "a title"
+            if is_doubtful:
+                yield (
+                    f"{self.path}, line {number} is taken for {role}, and is no sample: {some(filled)}. "
+                    "If it is one, start the table with a header such as 'path,label'"
+                )
 
     def _records(self, has_quoting: bool) -> Iterator[tuple[int, list[str]]]:
         number = skip = self._layout.skip

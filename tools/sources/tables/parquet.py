@@ -7,7 +7,9 @@ import contextlib
 import json
 import math
 import re
+import sys
 from collections.abc import Iterator
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,7 @@ from ....fields.image import pillow
 from ..base import Source, SourceError, SourceOptions, StreamSource, Unreadable
 from ..names import some
 from . import columns
-from .classes import LabelLists, TableLabels, label_names
+from .classes import LabelLists, TableLabels, renumbering
 from .columns import PathFinder, column_flag
 from .parquet_table import ParquetTable, image_in_base64, partition_of
 
@@ -63,7 +65,7 @@ class ParquetSource(StreamSource):
         self._order = sorted(self._kinds, key=lambda name: (name != self._image, name != self._label))
         for name in self._order:
             role = "image" if name == self._image else "label" if name == self._label else name
-            role = columns.free_name(role, self.fields)
+            role = columns.free_name(role or "_", self.fields)
             self.fields[role], self.columns[role] = self._field_for(name), self._places.get(name, (name,))[0]
 
     def __iter__(self) -> Iterator[Keyed | Unreadable]:
@@ -174,6 +176,10 @@ class ParquetSource(StreamSource):
                 f"column '{name}' holds images in Base64, which are stored as text. "
                 f"{column_flag(name, 'image')} decodes them"
             )
+        if not columns.forced_type(name, options):
+            self._warn_of_changes(name, kind)
+        if kind == "json" and (nested := first.nested_class_names(name)):
+            self.metadata.setdefault("class_names", {})[name] = nested
         if kind == "json" and "binary" in str(first.types[name]):
             self.warnings.append(f"column '{name}' is stored as JSON, in which its bytes are written in Base64")
         if kind == "int" and not columns.forced_type(name, self._options) and self._has_nulls(name):
@@ -187,6 +193,21 @@ class ParquetSource(StreamSource):
                 return field
             self._kinds[name] = kind = "json"
         return columns.make_field(kind, self._options, self._examples(name))
+
+    def _warn_of_changes(self, name: str, kind: str) -> None:
+        """Warn of what the inferred type does not keep."""
+        first = self._tables[0]
+        if kind == "text" and first.holds_image_names(name) and any(self._examples(name)):
+            self.account.add(columns.paths_remark(name), name)
+        if kind == "array" and len(shape := getattr(first.types[name], "shape", ())) > 1:
+            self.warnings.append(f"column '{name}' holds tensors of the shape {tuple(shape)}, which are stored flat")
+        if getattr(first.types[name], "precision", 0) > sys.float_info.dig:
+            rounded = (each for each in self._scan(name) if each is not None and Decimal(str(float(each))) != each)
+            for value in islice(rounded, 1):
+                self.warnings.append(
+                    f"the {value} in column '{name}' is rounded to a float. "
+                    f"{column_flag(name, 'text')} keeps it as it is written"
+                )
 
     def _are_label_sets(self, name: str) -> bool:
         """Whether declared lists of labels are each sample's classes, and not one for each of its words or boxes."""
@@ -244,9 +265,8 @@ class ParquetSource(StreamSource):
         elif self._options.classes is None:
             raise SourceError(f"the files' classes differ from {some(names)} of {self._name}. Pass --classes-from")
         else:
-            for path, names in own.items():
-                self.classes, labels = label_names(names, self._options.classes, self.warnings)
-                self._relabelled[path] = [labels[each] for each in names]
+            self.classes = list(self._options.classes)
+            self._relabelled = {path: renumbering(each, self.classes, self.warnings) for path, each in own.items()}
 
     def _value(self, name: str, value: Any, table: ParquetTable, finder: PathFinder) -> Any:
         kind = self._kinds[name]
@@ -257,9 +277,7 @@ class ParquetSource(StreamSource):
         if name == self._label and kind in ("int", "text"):
             return self._label_of(value, table)
         if kind in ("image", "mask", "video"):
-            if isinstance(value, dict):
-                value = value.get("path") if value.get("bytes") is None else value["bytes"]
-            return value if isinstance(value, bytes) else image_in_base64(value) or finder.find(value)[1]
+            return _file_in(name, value, finder)
         if kind == "bytes" and isinstance(value, dict):  # Hugging Face stores sound and video as it does images.
             return value["bytes"] if value.get("bytes") is not None else _read_file(finder.find(value.get("path"))[1])
         if kind == "json":
@@ -270,6 +288,8 @@ class ParquetSource(StreamSource):
             return _EMPTY[kind]
         if kind == "float" and isinstance(value, int) and float(value) != value:
             raise UsageError(f"no float holds the {value} in column '{name}'. Pass {column_flag(name, 'json')}")
+        if kind == "int" and isinstance(value, int) and value >= 2**63:  # Hashes of 64 bits are unsigned.
+            raise UsageError(f"no int64 holds the {value} in column '{name}'. Pass {column_flag(name, 'json')}")
         try:
             return _as_text(value) if kind == "text" else float(value) if kind == "float" else value
         except (TypeError, ValueError):
@@ -297,8 +317,17 @@ class ParquetSource(StreamSource):
         table = self._tables[0]
         for row in islice(self._rows(table, [name]), 32):
             with contextlib.suppress(UsageError, OSError):
-                value = self._value(name, row[name], table, PathFinder(table.path, self._options))
+                value = _file_in(name, row[name], PathFinder(table.path, self._options))
                 yield value if isinstance(value, bytes) else Path(value).read_bytes()
+
+
+def _file_in(name: str, value: Any, finder: PathFinder) -> bytes | str:
+    """The bytes or the path of the file in a cell of column `name`."""
+    if isinstance(value, dict):
+        value = value.get("path") if value.get("bytes") is None else value["bytes"]
+    if value is None:
+        raise UsageError(f"it names no image in column '{name}'")
+    return value if isinstance(value, bytes) else image_in_base64(value) or finder.find(value)[1]
 
 
 def _read_file(path: str) -> bytes:

@@ -65,6 +65,18 @@ def partition_of(path: Path) -> dict[str, str | None]:
     return {name: None if value == _NO_VALUE else unquote(value) for name, mark, value in pairs if name and mark}
 
 
+def _class_names_in(feature: Any, path: str) -> Iterator[tuple[str, list[str]]]:
+    if isinstance(feature, list):
+        for item in feature:
+            yield from _class_names_in(item, path)
+    elif isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+        if isinstance(feature.get("names"), list):
+            yield path, [str(each) for each in feature["names"]]
+    elif isinstance(feature, dict):
+        for key, inner in feature.items():
+            yield from _class_names_in(inner, path if key == "feature" else f"{path}.{key}")
+
+
 class ParquetTable:
     """One Parquet file. It is opened anew for each pass over its rows."""
 
@@ -127,6 +139,10 @@ class ParquetTable:
         names = self._feature(name, of_items).get("names")
         return [str(each) for each in names] if isinstance(names, list) else []
 
+    def nested_class_names(self, name: str) -> dict[str, list[str]]:
+        """The declared names of the labels inside a column of objects, by their keys, such as "category"."""
+        return {path[1:]: names for path, names in _class_names_in(self._features.get(name), "") if path}
+
     def kind_of(self, name: str) -> str:
         """The column's type, as one of the words that `--column` takes, or "images" or "masks" for lists of them."""
         tests, kind = self._arrow.types, self.types[name]
@@ -151,8 +167,10 @@ class ParquetTable:
         return bool(tests.is_list(kind) or tests.is_large_list(kind) or tests.is_fixed_size_list(kind))
 
     def holds_paths(self, name: str) -> bool:
-        is_named = bare(name) in IMAGE_NAMES and self.kind_of(name) == "text"
-        return is_named and any(has_image_extension(str(value)) for value in self._first_values(name))
+        return bare(name) in IMAGE_NAMES and self.kind_of(name) == "text" and self.holds_image_names(name)
+
+    def holds_image_names(self, name: str) -> bool:
+        return any(has_image_extension(str(value)) for value in self._first_values(name))
 
     def holds_videos(self, name: str) -> bool:
         """Whether a column of texts or bytes has the paths or the files of videos."""

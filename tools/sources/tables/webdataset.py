@@ -22,6 +22,7 @@ from ....dataset_format.common.errors import UsageError
 from ....dataset_format.common.limits import FIELDS, check_expansion
 from ....dataset_format.files.tar_format import TarReader
 from ....dataset_format.write.encoder import Keyed
+from ....fields import NDArrayField
 from ..base import SourceError, SourceOptions, StreamSource, Unreadable
 from ..folders.tree import clean_name
 from ..names import (
@@ -117,7 +118,7 @@ class WebDatasetShards(StreamSource):
     def __init__(self, paths: list[Path], options: SourceOptions, layout: ShardLayout) -> None:
         super().__init__({}, options.classes)
         self._paths, self._labels, self._pattern = paths, TableLabels(options.classes), layout.pattern
-        self._medium = options.medium
+        self._medium, self._encoding = options.medium, options.encoding or "utf-8"
         self._label_of_name = {composed(name): label for label, name in enumerate(options.classes or ())}
         if options.label_separator is not None or "multilabel" in options.column_types.values():
             raise UsageError("several labels for each sample are read from manifests and Parquet, and not from shards")
@@ -200,11 +201,15 @@ class WebDatasetShards(StreamSource):
         (suffix, data), kind = sample.parts[name], self._kinds[name]
         is_label = (name, kind) == ("label", "int")
         try:
-            value = _PARSERS.get(kind, bytes)(data)
-        except (ValueError, EOFError, RecursionError, MemoryError) as error:
+            value = data.decode(self._encoding) if kind == "text" else _PARSERS.get(kind, bytes)(data)
+            if kind == "array" and isinstance(field := self.fields[name], NDArrayField):
+                value = value.astype(field.dtype, casting="safe", copy=False)
+        except (ValueError, TypeError, EOFError, RecursionError, MemoryError) as error:
             if is_label and (text := composed(data.decode(errors="replace").strip())) in self._label_of_name:
                 return self._label_of_name[text]
             advice = f"{columns.column_flag(name, 'bytes')} keeps it as it is"
+            if kind == "text":
+                advice += ". Or name its encoding, as in --encoding cp1252"
             if is_label:
                 advice += ". If it is a class's name, give --classes-from a file that lists all the names"
             raise UsageError(f"its .{suffix} member cannot be read as {kind} ({error!s:.100}); {advice}") from None
@@ -305,4 +310,4 @@ def _array_field(members: list[bytes]) -> Any:
     return shape.field()
 
 
-_PARSERS: dict[str, Any] = {"int": int, "float": float, "text": bytes.decode, "json": json.loads, "array": _load_array}
+_PARSERS: dict[str, Any] = {"int": int, "float": float, "json": json.loads, "array": _load_array}
