@@ -201,7 +201,7 @@ class WebDatasetShards(StreamSource):
         (suffix, data), kind = sample.parts[name], self._kinds[name]
         is_label = (name, kind) == ("label", "int")
         try:
-            value = data.decode(self._encoding) if kind == "text" else _PARSERS.get(kind, bytes)(data)
+            value: Any = data.decode(self._encoding) if kind == "text" else _PARSERS.get(kind, bytes)(data)
             if kind == "array" and isinstance(field := self.fields[name], NDArrayField):
                 value = value.astype(field.dtype, casting="safe", copy=False)
         except (ValueError, TypeError, EOFError, RecursionError, MemoryError) as error:
