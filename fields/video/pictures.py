@@ -86,7 +86,7 @@ class Converter:
         return checksum
 
 
-class Picture:
+class CurrentFrame:
     """Tells the plane decoder of one frame after another, in `record`. It keeps the latest frame's memory alive."""
 
     def __init__(self) -> None:

@@ -179,12 +179,12 @@ class ClipStage(SampleStage):
     def _decode(self, work: RunningJob, chosen: ChosenFrames, sample: int) -> None:
         """Take each frame through its steps as soon as it is decoded, so that a thread holds only one."""
         from ...fields.video.packets import decode_runs
-        from ...fields.video.pictures import Picture
+        from ...fields.video.pictures import CurrentFrame
 
         frames, places = range(sample * self.num_frames, (sample + 1) * self.num_frames), defaultdict(list)
         for frame, number in zip(frames, chosen.numbers[sample].tolist(), strict=True):
             places[number].append(frame)
-        picture, decoded = Picture(), decode_runs(chosen.runs(sample), work.batch.cancellation.check)
+        picture, decoded = CurrentFrame(), decode_runs(chosen.runs(sample), work.batch.cancellation.check)
 
         def in_turn() -> Iterator[int]:
             for number in sorted(places):
