@@ -49,6 +49,9 @@ FIELDS = Limit("STOKER_MAX_FIELDS", 4096, "fields")
 #: Photos hardly compress and text compresses about tenfold, while a zip bomb reaches a thousandfold.
 ARCHIVE_EXPANSION = Limit("STOKER_MAX_ARCHIVE_EXPANSION", 200, "times its size")
 
+#: libjpeg's limit on an image's sides.
+LONGEST_JPEG_SIDE = 65_500
+
 #: Up to this many unpacked bytes any ratio is allowed, because a blank bitmap compresses as well as a zip bomb.
 EXPANSION_ALLOWANCE = 64 << 20
 

@@ -14,7 +14,7 @@ from PIL import Image, PngImagePlugin
 from ...dataset_format.common.downloads import failed_download
 from ...dataset_format.common.errors import LimitError, StokerError, UsageError, describe_exception
 from ...dataset_format.common.lazy import import_extra
-from ...dataset_format.common.limits import check_image_size
+from ...dataset_format.common.limits import LONGEST_JPEG_SIDE, check_image_size
 from ...dataset_format.common.memory import Array
 from ...dataset_format.layout import Buffer
 from . import formats
@@ -29,7 +29,6 @@ _REDUCING_GAP = 3
 #: Written into the images that Stoker encodes. An export then knows to correct their extension, and leaves the names of
 #: unchanged source files alone.
 SIGNATURE = "Stoker"
-_LONGEST_JPEG_SIDE = 65_500
 
 _ORIENTATION_TAG = 0x0112
 _TURNS = {
@@ -205,9 +204,9 @@ def shrunk(image: Image.Image, mode: str, size: tuple[int, int], may_draft: bool
 
 def encoded(image: Image.Image, file_format: str, **options: Any) -> bytes:
     """Encode the pixels without the source's metadata, since its profile and orientation no longer apply to them."""
-    if file_format == "JPEG" and max(image.size) > _LONGEST_JPEG_SIDE:
+    if file_format == "JPEG" and max(image.size) > LONGEST_JPEG_SIDE:
         raise UsageError(
-            f"it has a side of {max(image.size):,} pixels, and a JPEG has at most {_LONGEST_JPEG_SIDE:,}. "
+            f"it has a side of {max(image.size):,} pixels, and a JPEG has at most {LONGEST_JPEG_SIDE:,}. "
             "The codec 'tiled' has no such limit"
         )
     image, file = image.copy(), io.BytesIO()

@@ -12,6 +12,7 @@ from PIL import Image
 
 from ...dataset_format.common.account import Remark, report
 from ...dataset_format.common.errors import CorruptDatasetError
+from ...dataset_format.common.limits import LONGEST_JPEG_SIDE
 from ...dataset_format.common.memory import Array
 from ..jpeg.markers import parse_frame
 from ..jpeg.reading import read_coefficients
@@ -27,7 +28,6 @@ from .record import COEFFICIENT_TILES, ENCODED, SAMPLE_TILES
 
 __all__ = ["TileEncoder", "jpeg_of", "pack_samples", "unpack_samples"]
 
-_LONGEST_JPEG_SIDE = 65500
 _DRAWING = Remark(
     "slow",
     "flat drawings, which are stored as PNG because tiles would take over twice the bytes",
@@ -94,7 +94,7 @@ def _coefficient_tiles(jpeg: bytes, size: Size, orientation: int) -> StoredImage
 def jpeg_of(tiles: Array, orientation: int) -> bytes:
     """A JPEG file with the coefficients of these tiles, and with their orientation as its EXIF data."""
     coefficients = unpack_coefficients(tiles, orientation)
-    fits = max(coefficients.height, coefficients.width) <= _LONGEST_JPEG_SIDE
+    fits = max(coefficients.height, coefficients.width) <= LONGEST_JPEG_SIDE
     jpeg = write_jpeg(coefficients, pillow.exif_of(orientation), pillow.SIGNATURE.encode()) if fits else None
     if jpeg is None:
         raise CorruptDatasetError("the tiles hold a size or a coefficient that no JPEG can have")

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from ...dataset_format.common.limits import check_image_size
+from ...dataset_format.common.limits import LONGEST_JPEG_SIDE, check_image_size
 from ...dataset_format.common.memory import Array
 from ..tiles.coefficients import Coefficients
 from . import scan_reader
@@ -29,8 +29,6 @@ AC = 0x10
 
 # The next marker that has a meaning. Like libjpeg, this passes over fill bytes, stray bytes and restart markers.
 _MARKER = re.compile(rb"\xff([^\x00\x01\xd0-\xd7\xff])")
-# libjpeg's limit on an image's sides.
-_LONGEST_SIDE = 65500
 # Encoders write about ten scans. Each costs a pass over all blocks, however few bytes it has.
 _MOST_SCANS = 256
 # If bits of this many lowest frequencies are missing, libjpeg makes them up from the neighbouring blocks.
@@ -124,7 +122,7 @@ class _JpegReader:
     def _read_frame(self, body: bytes, is_progressive: bool) -> None:
         precision, self._height, self._width, count = struct.unpack_from(">BHHB", body)
         _require(not self._components and precision == 8 and count in (1, 3) and len(body) == 6 + 3 * count)
-        _require(0 < self._height <= _LONGEST_SIDE and 0 < self._width <= _LONGEST_SIDE)
+        _require(0 < self._height <= LONGEST_JPEG_SIDE and 0 < self._width <= LONGEST_JPEG_SIDE)
         check_image_size(self._height, self._width)
         for identifier, factors, quantiser in struct.iter_unpack("BBB", body[6:]):
             _require(1 <= factors >> 4 <= 4 and 1 <= factors & 15 <= 4)

@@ -168,3 +168,15 @@ def test_an_image_too_long_for_jpeg_is_told_the_limit(tmp_path):
     writer = DatasetWriter(tmp_path / "a.stoker", {"image": ImageField("jpeg")}, num_workers=1)
     with pytest.raises(BadSampleError, match="at most 65,500"):
         writer.from_iterable([(np.zeros((1, 65_501, 3), np.uint8),)])
+
+
+@pytest.mark.parametrize("lists", [([2**63 + 1, 5], [1, 2]), ([2**53 + 1, 5], [0.5, 2])])
+def test_long_integers_in_lists_are_not_rounded(convert, table, lists):
+    rows = (json.dumps({"path": path, "ids": ids}) for path, ids in zip(("a.png", "b.png"), lists, strict=True))
+    outcome = convert(table("\n".join(rows), "t.jsonl"))
+    assert outcome.column(-1) == list(lists)
+
+
+def test_a_mistyped_deep_field_of_a_stoker_file_is_told_the_fields(convert, tmp_path):
+    DatasetWriter(tmp_path / "old.stoker", {"scan": ImageField()}, num_workers=1).from_iterable([(png(0),)])
+    assert convert(tmp_path / "old.stoker", "--column", "image=deep").failed(2, "has only 'scan'")

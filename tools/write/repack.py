@@ -61,6 +61,8 @@ class RepackedSource(StreamSource):
                 if entry.type in kinds
             }
         names = list(map(field_name, description.field_names))
+        if unknown := [name for name in options.deep_columns if name not in names]:
+            raise UsageError(f"--column names {some(unknown)} as deep, but {storage.name} has only {some(names, 20)}")
         #: The fields whose values are handed on as arrays. The conversion replaces them with fields of deep images.
         self._deep = {number: field for number, field in known.items() if names[number] in options.deep_columns}
         self._images = {

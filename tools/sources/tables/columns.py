@@ -192,6 +192,7 @@ class ArrayShape:
         self._inner: tuple[int, ...] = ()
         self._lengths: set[int] = set()
         self._fits = True
+        self._has_long_integers = False  # Floats would round them.
 
     def observe(self, value: Any) -> None:
         if not self._fits:
@@ -203,6 +204,8 @@ class ArrayShape:
         if array.dtype.kind not in "biuf" or not array.ndim or 0 in array.shape[1:]:
             self._fits = False
             return
+        if array.dtype.itemsize == 8 and (np.abs(array) >= 2**53).any():
+            self._has_long_integers |= any(type(n) is int and float(n) != n for n in np.asarray(value, object).flat)
         if len(self._lengths) < 2:
             self._lengths.add(len(array))
         if len(array):
@@ -212,6 +215,8 @@ class ArrayShape:
 
     def field(self, dtype: Any = None) -> Field | None:
         if not self._fits or self._dtype is None:
+            return None
+        if self._has_long_integers and np.dtype(dtype or self._dtype).kind == "f":
             return None
         length = min(self._lengths) if len(self._lengths) == 1 else None
         return NDArrayField(dtype or self._dtype, (length, *self._inner))
