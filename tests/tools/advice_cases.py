@@ -338,6 +338,7 @@ CASES = [
     # These only name flags that were given, so there is no advice to follow. The test holds them to that.
     Case("as an array, but the images are in", "pets --column x=array"),
     Case("as deep, but the images are in", "pets --column x=deep"),
+    Case("as deep, but", "a.stoker --column x=deep", {"a.stoker": shell("write_dataset pets a.stoker")}),
     Case("cannot shrink them", "pets --column image=deep --max-resolution 4"),
     Case("does not shrink the images", "pets --column image=array --max-resolution 4"),
     Case("each decide the labels", "pets --numeric-labels --classes-from pets"),
