@@ -166,6 +166,7 @@ CASES = [
     Case("To pair images with masks, pass", "s/images s/masks", PAIRED, {"--masks": "s/masks"}, replaces="s/masks"),
     Case("If the folders in that are the classes", "s", {f"s/all/{name}/1.png": png(0) for name in "abc"}),
     Case("gives each class the number", "s", {f"s/{n}/1.png": png(0) for n in (2, 10)}),
+    Case("has no effect on its own", "pets --seed 3"),
     Case("If each source is a class", "pets/cat pets/dog"),
     Case("stores them as a field", "pets", {"pets/cat/1.txt": "A cat"}),
     Case("stores their columns", "pets", {"pets/metadata.csv": "file_name,text\ncat/1.png,A cat\n"}),

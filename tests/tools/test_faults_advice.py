@@ -20,7 +20,7 @@ from stoker.tools import write_dataset
 
 ROOT = Path(__file__).parents[2]
 FLAGS_WITHOUT_VALUES = {"--skip-bad", "--overwrite", "--sidecars", "--webdataset", "--no-orientation", "--stats"}
-FLAGS_WITHOUT_VALUES |= {"--numeric-labels", "--class-per-source"}
+FLAGS_WITHOUT_VALUES |= {"--numeric-labels", "--class-per-source", "--shuffle"}
 
 
 def run(words, capsys):

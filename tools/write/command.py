@@ -79,6 +79,8 @@ def run(arguments: Namespace) -> None:
         if is_one_folder and (files := files_in_place_of(Path(names[0]), left_out, not arguments.quiet, videos)):
             kind, names = detect(files), list(map(str, files))
         refuse_unused(arguments, kind)
+        if arguments.seed and not arguments.shuffle:
+            warn("--seed has no effect on its own. To store the samples in a random order, add --shuffle")
         _check_output(destination, names, kind, arguments.overwrite)
         conversion: Conversion | None
         if kind == STOKER and repacks(arguments):
