@@ -53,6 +53,21 @@ def select(mask: Any, if_true: Any, if_false: Any) -> Any:
     return vector, emit
 
 
+@primitive
+def multiply_then_add(first: Any, factor: Any, addend: Any) -> Any:
+    """`first * factor + addend` of floats, with the product rounded. The operators fuse the two on CPUs that can."""
+    vector = common_vector(first, factor, addend)
+    if vector is None:
+        return None
+
+    def emit(context: Any, builder: Any, *values: Any) -> Any:
+        pairs = zip(values, (first, factor, addend), strict=True)
+        left, right, last = (broadcast(context, builder, *pair, vector) for pair in pairs)
+        return builder.fadd(builder.fmul(left, right), last)
+
+    return vector, emit
+
+
 def _float_function(name: str, vector: VectorType) -> Any:
     full_name = f"llvm.{name}.v{vector.lanes}f{vector.dtype.bitwidth}"
     return vector, lambda context, builder, value: call_llvm(builder, full_name, value.type, [value])

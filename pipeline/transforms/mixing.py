@@ -23,7 +23,7 @@ from ..imaging.formats import BFLOAT16, FLOAT16, FLOAT32, UINT8, format_of, item
 from ..interop.dtypes import dtype_name, is_tensor, to_array, to_tensor, torch_dtype
 from ..jit.kernels import inline, kernel, routine
 from ..simd.access import load
-from ..simd.lanewise import convert, reinterpret, select
+from ..simd.lanewise import convert, multiply_then_add, reinterpret
 from ..simd.span import Span, cast, copy, span_of, stack_span
 from ..simd.target import LANES
 from ..simd.vector import Vector
@@ -302,9 +302,8 @@ def _blend(image: Span, before: Span, target: Span, weight: float, number_format
     for at in range(0, len(image) // item_size(number_format), LANES):
         own, other = _as_floats(image, at, number_format), _as_floats(before, at, number_format)
         if as_ffcv:
-            # `select` keeps the product and the sum from being fused. A fused one rounds differently, and only
-            # on some CPUs, which would change a level here and there once it is rounded down.
-            mixed = other + select(own == other, own - other, (own - other) * weight)
+            # A fused multiply-add rounds differently, which would change a level here and there on some CPUs.
+            mixed = multiply_then_add(own - other, weight, other)
         else:
             mixed = own * weight + (other * (1 - weight) + rounding)
         put(target, at, mixed, number_format)
