@@ -82,7 +82,10 @@ class Workload:
         return self.outputs[0].dtype != "uint8"
 
     @property
-    def bytes_per_sample(self) -> int:
+    def bytes_per_sample(self) -> int | None:
+        """None if the size varies from batch to batch."""
+        if any(-1 in output.shape for output in self.outputs):
+            return None
         return sum(math.prod(output.shape) * np.dtype(output.dtype).itemsize for output in self.outputs)
 
 

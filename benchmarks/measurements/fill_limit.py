@@ -29,7 +29,8 @@ _FILLS: list[Fill] = [lambda block: block.fill(1.5), lambda block: ctypes.memset
 def measure(bench: Bench, races: Races) -> dict[str, Any]:
     workloads, limits = all_workloads(), {}
     for name in races or ["train"]:
-        sample_bytes = workloads[name].bytes_per_sample
+        if (sample_bytes := workloads[name].bytes_per_sample) is None:
+            continue
         bandwidth = _bytes_per_second(sample_bytes * workloads[name].batch_size * _BATCHES_IN_FLIGHT, bench.cores)
         rate = median_rate(races[name][STOKER]) if name in races else 0
         limits[name] = {"bytes_per_second": bandwidth, "limit": bandwidth / sample_bytes, "stoker": rate}
