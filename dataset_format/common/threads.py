@@ -101,8 +101,9 @@ class _Entry(Generic[T]):
 class Memo(Generic[T]):
     """A cache of the `most` results that were used last. Unlike `functools.lru_cache`, it computes each only once.
 
-    Threads that ask for a result while it is being computed wait for it. If the computation fails they all get its
-    error, because otherwise each in turn would wait for a server that does not answer.
+    Threads that ask for a result while it is being computed wait for it. If that computation fails, its error may
+    be older than their question: the server may have come back since. So they share one more computation, and all
+    get its error if it fails too. One computation each would have them wait in turn for a server that does not answer.
     """
 
     def __init__(self, most: int) -> None:
@@ -112,6 +113,26 @@ class Memo(Generic[T]):
 
     def get(self, key: Hashable, compute: Callable[[], T], keeps: Callable[[T], bool] = lambda _: True) -> T:
         """The result for `key`. A new one is remembered only if `keeps(result)` is true."""
+        for _ in range(2):
+            entry = self._entry(key)
+            with entry.lock:
+                if entry.result:
+                    return entry.result[0]
+                if (failure := entry.error) is not None:
+                    continue
+                try:
+                    computed = compute()
+                except Exception as error:
+                    entry.error = error
+                    raise
+                if keeps(computed):
+                    entry.result.append(computed)
+                return computed
+        assert failure is not None
+        raise failure
+
+    def _entry(self, key: Hashable) -> _Entry[T]:
+        """The entry for `key`, marked as used last. One that has failed is replaced."""
         lock, entries = self._table
         with lock:
             if (entry := entries.get(key)) is None or entry.error is not None:
@@ -119,20 +140,7 @@ class Memo(Generic[T]):
             entries.move_to_end(key)
             if len(entries) > self._most:
                 entries.popitem(last=False)
-        del entries  # If `compute` clears the memo, the other results must be freed at once.
-        with entry.lock:
-            if entry.error is not None:
-                raise entry.error
-            if entry.result:
-                return entry.result[0]
-            try:
-                computed = compute()
-            except Exception as error:
-                entry.error = error
-                raise
-            if keeps(computed):
-                entry.result.append(computed)
-            return computed
+        return entry
 
     def clear(self) -> None:
         """Forget all results. A thread that is using or computing one keeps it until it is done."""

@@ -142,6 +142,19 @@ def test_lasting_faults_are_clear_errors_and_poison_nothing(remote, faults, monk
     assert epoch(loader, SIZE) == list(range(COUNT))
 
 
+@pytest.mark.parametrize("cache_size", [None, "1MB"])
+def test_a_read_after_an_outage_is_not_failed_by_a_request_from_during_it(remote, faults, monkeypatch, cache_size):
+    monkeypatch.setenv("STOKER_REMOTE_ATTEMPTS", "1")
+    dataset, is_stalled = Dataset(URL, cache_size=cache_size), threading.Event()
+    remote.fault = lambda number, start, data: is_stalled.set() or faults["slow"](data)
+    with ThreadPoolExecutor(1) as pool:
+        earlier = pool.submit(dataset.__getitem__, 300)
+        is_stalled.wait()
+        remote.fault = None
+        assert bytes(dataset[300][0]) == payload(300, SIZE)
+    assert "no reply" in str(earlier.exception())
+
+
 def test_readers_that_wait_for_one_page_share_its_failure(remote, faults, monkeypatch):
     monkeypatch.setenv("STOKER_REMOTE_ATTEMPTS", "1")
     loader, starts, earlier = open_loader(URL), [], set(threading.enumerate())
