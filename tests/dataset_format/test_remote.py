@@ -41,7 +41,14 @@ def remote(local, tmp_path, monkeypatch):
     fsspec.register_implementation("faulty", FaultyFileSystem, clobber=True)
     FaultyFileSystem.reset()
     FaultyFileSystem().pipe_file(URL, local.read_bytes())
-    return FaultyFileSystem
+    yield FaultyFileSystem
+    wait_for_readers()  # The next test would count their requests as its own.
+
+
+def wait_for_readers():
+    for thread in threading.enumerate():
+        if thread.name == "stoker-reader" and thread.is_alive():
+            thread.join()
 
 
 @pytest.fixture
@@ -157,13 +164,11 @@ def test_a_read_after_an_outage_is_not_failed_by_a_request_from_during_it(remote
 
 def test_readers_that_wait_for_one_page_share_its_failure(remote, faults, monkeypatch):
     monkeypatch.setenv("STOKER_REMOTE_ATTEMPTS", "1")
-    loader, starts, earlier = open_loader(URL), [], set(threading.enumerate())
+    loader, starts = open_loader(URL), []
     remote.fault = lambda number, start, data: starts.append(start) or faults["slow"](data)
     with pytest.raises(StokerError, match="no reply"):
         epoch(loader, SIZE)
-    for thread in set(threading.enumerate()) - earlier:
-        if thread.name == "stoker-reader":
-            thread.join()
+    wait_for_readers()
     assert max(map(starts.count, starts)) < 8
 
 
