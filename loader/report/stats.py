@@ -89,7 +89,9 @@ class Stopwatch:
 
     def stats(self) -> LoaderStats:
         operations: dict[str, float] = {}
-        for names, ticks, frames in self._ticks if self._batches and _ticks_per_second() else ():
+        for names, ticks, frames in self._ticks:
+            if not self._batches or not _ticks_per_second():
+                break
             *counts, timed = ticks.tolist()
             scale = self._samples * frames / timed / _ticks_per_second()
             for name, count in zip(names, counts, strict=True):
