@@ -27,8 +27,18 @@ from ..pipeline.transforms.python_transform import PythonTransform
 from ..pipeline.transforms.resize import Resize
 from .policies import is_either
 from .python_steps import Form, FullSizeTransform, Size, fixed_size, python_transform
-from .steps import CONVERSIONS, FLIPS, MODE_CHANGES, RANDOM_RESIZED_CROPS, AsTensor, kind_of, name_of
-from .translator import Translator, may_resize, size_of
+from .steps import (
+    CONVERSIONS,
+    FLIPS,
+    MODE_CHANGES,
+    RANDOM_RESIZED_CROPS,
+    AsTensor,
+    kind_of,
+    may_resize,
+    name_of,
+    size_of,
+)
+from .translator import Translator
 
 _CENTRAL_CROPS = ("CenterCrop", "timm.CenterCropOrPad")
 _DECODER_STEPS = (*RANDOM_RESIZED_CROPS, *_CENTRAL_CROPS, "Resize", "RandomCrop", "timm.ResizeKeepRatio")

@@ -9,7 +9,10 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
+import numpy as np
 import torch
+
+from ..dataset_format.common.errors import UsageError
 
 _LIBRARIES = ("torchvision.transforms", "timm.data", "torch.nn")
 #: A subclass may define these without changing what its step does.
@@ -114,6 +117,23 @@ def is_v2(step: Any) -> bool:
 
 def name_of(step: Any) -> str:
     return str(getattr(step, "__name__", type(step).__name__))
+
+
+def size_of(step: Any) -> tuple[int, int]:
+    """The (height, width) of a crop."""
+    sides = np.ravel(step.size).tolist()
+    return sides[0], sides[-1]
+
+
+def may_resize(step: Any) -> bool:
+    kind = kind_of(step)
+    return kind is None or "Crop" in kind or "Resize" in kind or kind in CHOICES
+
+
+def require(condition: bool, reason: str) -> None:
+    """Refuse to compile a step unless the condition holds. The translator then runs the step as Python."""
+    if not condition:
+        raise UsageError(reason)
 
 
 def flattened(step: Any) -> list[Any]:

@@ -12,7 +12,7 @@ import itertools
 import logging
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,49 +23,32 @@ from ..dataset_format.common.memory import Array
 from ..pipeline.branching import RandomApply, RandomChoice
 from ..pipeline.imaging.options import Fill, fill_values
 from ..pipeline.operation import Operation
-from ..pipeline.transforms import affine, colour, crop, policies, resize
+from ..pipeline.transforms import crop, resize
 from ..pipeline.transforms.base import GeometricTransform
 from ..pipeline.transforms.channels import ConvertMode
 from ..pipeline.transforms.erasing import RandomErasing
 from ..pipeline.transforms.flip import RandomHorizontalFlip
-from ..pipeline.transforms.gaussian_blur import GaussianBlur
 from ..pipeline.transforms.normalize import NormalizeImage
-from .policies import timm_policy, torchvision_augmix
+from .pixel_steps import pixel_operations
 from .python_steps import TRIAL_SIZES, Form, Size, fixed_size, python_transform, try_steps
 from .steps import (
     CHOICES,
     CONVERSIONS,
     FLIPS,
-    MODE_CHANGES,
     RANDOM_RESIZED_CROPS,
     TO_TENSOR,
     AsTensor,
     flattened,
     is_v2,
     kind_of,
+    may_resize,
     name_of,
+    require,
+    size_of,
 )
 
 _logger = logging.getLogger(__name__)
 
-#: The steps on 8-bit pixels whose counterpart has the same name and takes these attributes as its arguments.
-_SAME_ARGUMENTS: dict[str, tuple[Callable[..., Operation], str]] = {
-    "ColorJitter": (colour.ColorJitter, "brightness contrast saturation hue"),
-    "RandomGrayscale": (colour.RandomGrayscale, "p"),
-    "RandomSolarize": (colour.RandomSolarize, "threshold p"),
-    "RandomPosterize": (colour.RandomPosterize, "bits p"),
-    "RandomInvert": (colour.RandomInvert, "p"),
-    "RandomAutocontrast": (colour.RandomAutocontrast, "p"),
-    "RandomEqualize": (colour.RandomEqualize, "p"),
-    "RandomAdjustSharpness": (colour.RandomAdjustSharpness, "sharpness_factor p"),
-    "GaussianBlur": (GaussianBlur, "kernel_size sigma"),
-    "RandomRotation": (affine.RandomRotation, "degrees interpolation expand center fill"),
-    "RandomAffine": (affine.RandomAffine, "degrees translate scale shear interpolation fill center"),
-    "RandAugment": (policies.RandAugment, "num_ops magnitude num_magnitude_bins interpolation fill"),
-    "TrivialAugmentWide": (policies.TrivialAugmentWide, "num_magnitude_bins interpolation fill"),
-    "AutoAugment": (policies.AutoAugment, "policy interpolation fill"),
-}
-_TIMM_POLICIES = ("timm.RandAugment", "timm.AutoAugment", "timm.AugMixAugment")
 _TIMM_ERASING_VALUES = {"": 0.0, "const": 0.0, "pixel": "random", "rand": "random-color"}
 _CROPS = ("CenterCrop", "RandomCrop", "Pad", "timm.CenterCropOrPad")
 #: `RandomOrder` becomes a choice among all orders, if it has no more steps than this.
@@ -146,8 +129,8 @@ class Translator:
         """A resizing step's interpolation, if the step resamples as Pillow does."""
         name = getattr(step.interpolation, "value", step.interpolation)
         if self._form.kind != "pil" and name != "nearest-exact":
-            _require(name not in ("nearest", 0), "on tensors, 'nearest' picks other pixels than Pillow's")
-            _require(getattr(step, "antialias", True) is True, "tensors are resized without antialiasing")
+            require(name not in ("nearest", 0), "on tensors, 'nearest' picks other pixels than Pillow's")
+            require(getattr(step, "antialias", True) is True, "tensors are resized without antialiasing")
         return step.interpolation
 
     @property
@@ -191,29 +174,11 @@ class Translator:
         elif kind in CHOICES:
             self._branch(step, kind)
         else:
-            _require(kind is not None, "it is not one of torchvision's or timm's steps, or it overrides one")
-            _require(self.holds_levels and (self.deferred is None or self.deferred.is_unit), "it needs 8-bit pixels")
-            for operation in self._on_pixels(step, str(kind)):
+            require(kind is not None, "it is not one of torchvision's or timm's steps, or it overrides one")
+            require(self.holds_levels and (self.deferred is None or self.deferred.is_unit), "it needs 8-bit pixels")
+            scale = 1 if self.deferred is None else 255
+            for operation in pixel_operations(step, str(kind), scale, is_pil=self._form.kind == "pil"):
                 self._emit(operation)
-
-    def _on_pixels(self, step: Any, kind: str) -> list[Operation]:
-        scale = 1 if self.deferred is None else 255
-        if kind in _SAME_ARGUMENTS:
-            counterpart, names = _SAME_ARGUMENTS[kind]
-            arguments = {name: getattr(step, name) for name in names.split()}
-            if "fill" in arguments:
-                arguments["fill"] = _scaled(step.fill, scale)
-            if "threshold" in arguments:
-                arguments["threshold"] = round(step.threshold * scale, 4)
-            return [counterpart(**arguments)]
-        if kind == "AugMix":
-            return [torchvision_augmix(step, _scaled(step.fill, scale))]
-        if kind == "Grayscale":
-            _require(step.num_output_channels in (1, 3), "it must give 1 or 3 channels")
-            return [ConvertMode("L")] if step.num_output_channels == 1 else [ConvertMode("L"), ConvertMode("RGB")]
-        _require(kind in (*MODE_CHANGES, *_TIMM_POLICIES), "it has no counterpart")
-        _require(kind == "RGB" or self._form.kind == "pil", "it needs a PIL image")
-        return [timm_policy(step) if kind in _TIMM_POLICIES else ConvertMode("L" if kind == "convert('L')" else "RGB")]
 
     def _convert(self, step: Any, kind: str) -> None:
         form, is_pil = self._form, self._form.kind == "pil"
@@ -226,13 +191,13 @@ class Translator:
             elif kind == "timm.ToTensor":
                 self._change_dtype(step.dtype, False)
         elif kind in TO_TENSOR:
-            _require(is_v2(step) or "Maybe" in kind or isinstance(step, AsTensor), "it needs a PIL image")
+            require(is_v2(step) or "Maybe" in kind or isinstance(step, AsTensor), "it needs a PIL image")
         elif is_pil:
-            _require(is_v2(step) and kind != "Normalize", "it needs a tensor")  # v2's steps pass over other types.
+            require(is_v2(step) and kind != "Normalize", "it needs a tensor")  # v2's steps pass over other types.
         elif kind == "ToPureTensor":
             self.form = form._replace(kind="tensor")
         elif kind == "ToPILImage":
-            _require(step.mode is None, "it names a mode")
+            require(step.mode is None, "it names a mode")
             self._change_dtype(torch.uint8, True)
             self.form = Form("pil")
         elif kind == "Normalize":
@@ -245,29 +210,29 @@ class Translator:
         if not isinstance(dtype, dict):
             return dtype
         own_type = sys.modules["torchvision.tv_tensors"].Image if self._form.kind == "image" else torch.Tensor
-        _require(own_type in dtype or "others" in dtype, "it has no dtype for the image")
+        require(own_type in dtype or "others" in dtype, "it has no dtype for the image")
         return dtype.get(own_type, dtype.get("others")) or self._form.dtype
 
     def _change_dtype(self, dtype: Any, scales: bool) -> None:
         if dtype == self._form.dtype:
             return
-        _require(isinstance(dtype, torch.dtype) and self.holds_levels, "it needs one dtype, and 8-bit pixels")
+        require(isinstance(dtype, torch.dtype) and self.holds_levels, "it needs one dtype, and 8-bit pixels")
         if not dtype.is_floating_point:
             is_undone = dtype == torch.uint8 and scales and self.deferred is not None and self.deferred.is_unit
-            _require(is_undone, f"it converts to {dtype}")
+            require(is_undone, f"it converts to {dtype}")
             self.deferred = None
         elif self.deferred is None:
             self.deferred = Deferred(np.zeros(1), np.full(1, 255.0 if scales else 1.0))
         self.form = self._form._replace(dtype=dtype)
 
     def _normalize(self, step: Any) -> None:
-        _require(self._form.dtype.is_floating_point, "it needs floats")
+        require(self._form.dtype.is_floating_point, "it needs floats")
         before = self.deferred
         if before is None:  # After other work on floats, there is no conversion that it could become a part of.
             raise UsageError("its input is no longer 8-bit pixels")
         mean, std = _per_channel(step.mean), _per_channel(step.std)
-        _require(bool((std > 0).all()), "std must be above 0")
-        _require(len({len(numbers) for numbers in (mean, std, *before)} - {1}) <= 1, "its statistics differ in length")
+        require(bool((std > 0).all()), "std must be above 0")
+        require(len({len(numbers) for numbers in (mean, std, *before)} - {1}) <= 1, "its statistics differ in length")
         self.deferred = Deferred(before.mean + mean * before.std, before.std * std)
 
     def _painted(self, value: Any) -> Fill:
@@ -291,20 +256,20 @@ class Translator:
                 padding = [padding[side] for side in (0, 2, 1, 3)]
             is_padded = padding is not None or (step.pad_if_needed and not is_inside)
             # v1 pads twice if it must, so that its second border mirrors the first.
-            _require(
+            require(
                 is_v2(step) or padding is None or not step.pad_if_needed or step.padding_mode in ("constant", "edge"),
                 "it may mirror its own padding",
             )
             fill = self._painted(step.fill) if is_padded and step.padding_mode == "constant" else 0
             self._emit(crop.RandomCrop(size, padding, step.pad_if_needed, fill, step.padding_mode))
             return
-        _require(is_inside or kind == "CenterCrop", "it may pad")
+        require(is_inside or kind == "CenterCrop", "it may pad")
         if not is_inside:
             self._painted(0)
         self._emit(crop.CenterCrop(size))
 
     def _resize(self, step: Any, kind: str) -> None:
-        _require(self.holds_levels, "it needs 8-bit pixels")
+        require(self.holds_levels, "it needs 8-bit pixels")
         interpolation = self.interpolation_of(step)
         if kind == "Resize":
             self._emit(resize.Resize(step.size, interpolation, step.max_size))
@@ -312,10 +277,10 @@ class Translator:
             self._emit(resize.RandomResizedCrop(step.scale, step.ratio, size_of(step), interpolation))
 
     def _erase(self, step: Any, kind: str) -> None:
-        _require(self._form.kind != "pil" or is_v2(step), "it needs a tensor")
+        require(self._form.kind != "pil" or is_v2(step), "it needs a tensor")
         value: Any = _TIMM_ERASING_VALUES.get(step.mode) if kind.startswith("timm") else step.value
         if value is None or isinstance(value, str):
-            _require(self._form.dtype.is_floating_point, "its noise needs floats")
+            require(self._form.dtype.is_floating_point, "its noise needs floats")
             self.settle()
             value = value or "random"
         else:
@@ -325,7 +290,7 @@ class Translator:
             return
         # timm erases some number of rectangles, which share the area.
         ratio = [math.exp(bound) for bound in step.log_aspect_ratio]
-        _require(1 <= step.min_count <= step.max_count, "it may erase no rectangle")
+        require(1 <= step.min_count <= step.max_count, "it may erase no rectangle")
 
         def erasing(p: float, count: int) -> Operation:
             return RandomErasing(p, (step.min_area / count, step.max_area / count), ratio, value)
@@ -340,7 +305,7 @@ class Translator:
         if kind == "RandomApply":
             branches, chances = [[inner for child in step.transforms for inner in flattened(child)]], [step.p]
         elif kind == "RandomOrder":
-            _require(len(step.transforms) <= _MOST_ORDERED_STEPS, "it has too many orders")
+            require(len(step.transforms) <= _MOST_ORDERED_STEPS, "it has too many orders")
             orders = itertools.permutations(step.transforms)
             branches = [[inner for child in order for inner in flattened(child)] for order in orders]
             chances = [1 / len(branches)] * len(branches)
@@ -351,7 +316,7 @@ class Translator:
         if translated is None:
             self.settle()  # Perhaps a branch needed the values themselves.
             translated = self._branch_operations(branches)
-        _require(translated is not None, "a branch changes the size, the channels or the type of the image")
+        require(translated is not None, "a branch changes the size, the channels or the type of the image")
         self._emit_choice(translated or [], chances)
 
     def _branch_operations(self, branches: list[list[Any]]) -> list[list[Operation]] | None:
@@ -381,30 +346,8 @@ class Translator:
             self._emit(choice if math.isclose(total, 1) else RandomApply([choice], total))
 
 
-def size_of(step: Any) -> Size:
-    """The (height, width) of a crop."""
-    sides = np.ravel(step.size).tolist()
-    return sides[0], sides[-1]
-
-
-def _require(condition: bool, reason: str) -> None:
-    if not condition:
-        raise UsageError(reason)
-
-
-def may_resize(step: Any) -> bool:
-    kind = kind_of(step)
-    return kind is None or "Crop" in kind or "Resize" in kind or kind in CHOICES
-
-
-def _scaled(fill: Any, scale: int) -> Fill:
-    return [round(level * scale) if scale > 1 else level for level in fill_values(fill)]
-
-
 def _per_channel(statistic: Any) -> Array:
     rows = statistic if isinstance(statistic, list | tuple) else [statistic]
     parts = [torch.as_tensor(row, dtype=torch.float64, device="cpu") for row in rows]
-    _require(
-        all(part.numel() == 1 or (part.ndim == 1 == len(parts)) for part in parts), "it varies from pixel to pixel"
-    )
+    require(all(part.numel() == 1 or (part.ndim == 1 == len(parts)) for part in parts), "it varies from pixel to pixel")
     return torch.cat([part.ravel() for part in parts]).numpy()
