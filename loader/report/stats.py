@@ -90,6 +90,7 @@ class Stopwatch:
     def stats(self) -> LoaderStats:
         operations: dict[str, float] = {}
         for names, ticks, frames in self._ticks:
+            # Measuring the clock's rate takes 20 ms, so it is done only if a stage has counted ticks.
             if not self._batches or not _ticks_per_second():
                 break
             *counts, timed = ticks.tolist()

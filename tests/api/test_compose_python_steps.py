@@ -16,9 +16,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from stoker import Loader, PipelineError
 from stoker.fields import ImageField, MaskField
-from stoker.fields.decoders import (
-    MaskDecoder,
-)
+from stoker.fields.decoders import MaskDecoder
 from stoker.pipeline import PipelineSpec
 from stoker.transforms import from_torchvision
 
